@@ -1,0 +1,113 @@
+"""Picks the kernel and config with the lowest estimated time."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cache
+from math import inf
+
+from cutegemm import settings
+from cutegemm.dispatch.gpu import Gpu
+from cutegemm.dispatch.kernel import Kernel, Launch
+from cutegemm.dispatch.problem import Problem
+from cutegemm.jit.build import Build, KernelUnavailableError
+from cutegemm.reference.gemm import Reference
+from cutegemm.sm90 import gemm as sm90
+from cutegemm.triton_fallback.gemm import TritonGemm
+
+KERNELS: dict[str, Kernel] = {
+    kernel.name: kernel for kernel in (*sm90.KERNELS, TritonGemm(), Reference())
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call will run. Passed as `kernel=`, it forces its kernel and config."""
+
+    problem: Problem
+    gpu: Gpu
+    kernel: str
+    config: Hashable
+    microseconds: float = field(default=inf, compare=False)  # an estimate
+    rejected: dict[str, str] = field(default_factory=dict, compare=False)
+    copies: tuple[str, ...] = field(default=(), compare=False)
+
+    def builds(self) -> list[Build]:
+        return list(KERNELS[self.kernel].builds(self.problem, self.config, self.gpu))
+
+    def __str__(self) -> str:
+        lines = [f"{self.problem} on {self.gpu.name}", f"  kernel    {self.kernel}"]
+        if self.config is not None:
+            lines.append(f"  config    {self.config}")
+        if self.microseconds < inf:
+            lines.append(f"  estimate  {self.microseconds:.1f} µs")
+        lines += [f"  copies    {copy}" for copy in self.copies or ["none"]]
+        lines += [f"  rejected  {name}: {reason}" for name, reason in self.rejected.items()]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def matching(forced: str | None) -> list[str]:
+    """The kernels that `kernel=` names: all, one folder's, or one."""
+    names = [name for name in KERNELS if forced in (None, name, name.split(".")[0])]
+    if forced == "triton":
+        return matching("triton_fallback")
+    if not names:
+        raise ValueError(
+            f"Unknown kernel {forced!r}. Use one of {', '.join(KERNELS)}, or a prefix."
+        )
+    return names
+
+
+def plans(problem: Problem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
+    """Every kernel and config that can serve the problem, the best first."""
+    found = [
+        Plan(problem, gpu, name, config, KERNELS[name].estimate(problem, config, gpu))
+        for name in matching(forced)
+        if KERNELS[name].refusal(problem, gpu) is None
+        for config in KERNELS[name].candidates(problem, gpu)
+    ]
+    return sorted(found, key=lambda plan: plan.microseconds)
+
+
+def choose(problem: Problem, gpu: Gpu, forced: str | Plan | None = None) -> Plan:
+    name = forced.kernel if isinstance(forced, Plan) else forced
+    options = plans(problem, gpu, name)
+    refusals = {name: kernel.refusal(problem, gpu) for name, kernel in KERNELS.items()}
+    if not options:
+        reasons = "; ".join(f"{other}: {refusals[other]}" for other in matching(name))
+        fix = " Leave out kernel= to let dispatch choose." if name else ""
+        raise ValueError(f"No kernel can serve {problem} on {gpu.name}. {reasons}.{fix}")
+    if isinstance(forced, Plan):
+        options = [plan for plan in options if plan.config == forced.config]
+        if not options:
+            raise ValueError(f"{forced.config} cannot serve {problem}. Call explain again.")
+    best = options[0]
+
+    def reason(other: str) -> str:
+        time = next((plan.microseconds for plan in options if plan.kernel == other), None)
+        if time is None:
+            return refusals[other] or f"kernel={name!r} rules it out"
+        return f"estimated at {time:.1f} µs" if time < inf else "it is only a fallback"
+
+    rejected = {other: reason(other) for other in KERNELS if other != best.kernel}
+    copies = tuple(KERNELS[best.kernel].copies(problem))
+    return Plan(problem, gpu, best.kernel, best.config, best.microseconds, rejected, copies)
+
+
+def bind(plan: Plan, forced: bool) -> Launch:
+    """The plan's kernel, or Triton's if that one can be neither loaded nor built."""
+    settings.log(f"{plan.problem}: {plan.kernel} {plan.config or ''}")
+    try:
+        return KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
+    except KernelUnavailableError as error:
+        if forced or settings.strict():
+            raise
+        _warn_once(error.reason)
+    return bind(choose(plan.problem, plan.gpu, "triton_fallback"), forced=True)
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"cutegemm is using its slower Triton kernel: {reason}", stacklevel=2)

@@ -1,0 +1,82 @@
+"""What dispatch knows about a GPU: probed from a device, or looked up by name."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    vendor: str  # "nvidia", "amd" or "cpu"
+    arch: str  # such as "sm90" or "gfx942"
+    sms: int
+    shared_kib: int  # for one block
+    # The maker's figures, or None for a model that is not listed here.
+    bandwidth: float | None = None  # GB/s
+    tflops: tuple[float | None, ...] = (None, None, None, None)  # dense BF16, FP8, INT8, FP4
+
+    def peak(self, dtype: str) -> float | None:
+        """Dense tensor-core TFLOPS for operands of this dtype, with FP32 or INT32 sums."""
+        kinds = ("float16", "float8", "int8", "float4")
+        return next((n for kind, n in zip(kinds, self.tflops, strict=True) if kind in dtype), None)
+
+
+CPU = Gpu("CPU", "cpu", "cpu", 1, 0)
+
+NAMED = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("A100", "nvidia", "sm80", 108, 163, 2039, (312, None, 624, None)),
+        Gpu("A10", "nvidia", "sm86", 72, 99, 600, (125, None, 250, None)),
+        Gpu("L4", "nvidia", "sm89", 58, 99, 300, (121, 242, 242, None)),
+        Gpu("RTX4090", "nvidia", "sm89", 128, 99, 1008, (165, 330, 661, None)),
+        Gpu("H100", "nvidia", "sm90", 132, 227, 3350, (989, 1979, 1979, None)),
+        Gpu("H200", "nvidia", "sm90", 132, 227, 4800, (989, 1979, 1979, None)),
+        Gpu("B200", "nvidia", "sm100", 148, 227, 7700, (2250, 4500, 4500, 9000)),
+        Gpu("B300", "nvidia", "sm103", 148, 227, 7700, (2250, 4500, None, 13500)),
+        Gpu("RTX5090", "nvidia", "sm120", 170, 99, 1792, (210, 419, 838, 1676)),
+        Gpu("RTXPRO6000", "nvidia", "sm120", 188, 99, 1792, (504, 1008, 1008, 2015)),
+        Gpu("GB10", "nvidia", "sm121", 48, 99, 273, (None, None, None, 500)),
+        Gpu("MI300X", "amd", "gfx942", 304, 64, 5300, (1307, 2615, 2615, None)),
+        Gpu("MI355X", "amd", "gfx950", 256, 160, 8000, (2517, 5033, 5033, 10066)),
+    )
+}
+
+
+def find_gpu(name: str | Gpu) -> Gpu:
+    if isinstance(name, Gpu):
+        return name
+    if gpu := NAMED.get(re.sub(r"[\s_-]", "", str(name)).upper()):
+        return gpu
+    raise ValueError(f"Unknown GPU {name!r}. Use one of: {', '.join(NAMED)}.")
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cuda":
+        return _probe(torch.cuda.current_device() if device.index is None else device.index)
+    if device.type == "cpu":
+        return CPU
+    raise ValueError(f"Tensors on {device} are not supported. Move them to a GPU or the CPU.")
+
+
+@cache
+def _probe(index: int) -> Gpu:
+    device: Any = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        vendor, arch = "amd", device.gcnArchName.split(":")[0]
+        shared = device.shared_memory_per_block
+    else:
+        vendor, arch = "nvidia", f"sm{device.major}{device.minor}"
+        shared = device.shared_memory_per_block_optin
+    gpu = Gpu(device.name, vendor, arch, device.multi_processor_count, shared // 1024)
+    # PCIe and NVL boards share a name with the listed ones, but not their clocks.
+    label = re.sub(r"[\s_-]", "", device.name).upper()
+    for known in NAMED.values():
+        same_chip = (known.arch, known.sms) == (gpu.arch, gpu.sms)
+        if same_chip and known.name in label and not re.search("PCIE|NVL", label):
+            return replace(gpu, bandwidth=known.bandwidth, tflops=known.tflops)
+    return gpu

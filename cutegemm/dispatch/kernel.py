@@ -1,0 +1,41 @@
+"""What a back end offers to dispatch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from math import inf
+from typing import Any, Protocol
+
+from cutegemm.dispatch.gpu import Gpu
+from cutegemm.dispatch.problem import Problem
+from cutegemm.jit.build import Build
+
+# Called as (out, a, b, scale_a, scale_b, global_a, global_b, bias). `out` is [M, N]. Of the
+# other tensors only the dtype and first address count: the problem holds their strides.
+Launch = Callable[..., None]
+
+
+class Kernel(Protocol):
+    """Plain Python: nothing here imports a compiler before `bind` needs one."""
+
+    name: str  # starts with the back end's folder
+
+    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+        """Why this kernel cannot serve the problem, or None if it can."""
+
+    def bind(self, problem: Problem, config: Any, gpu: Gpu) -> Launch:
+        """Load or build the code, and fix everything but the tensors' addresses."""
+
+    def candidates(self, problem: Problem, gpu: Gpu) -> Sequence[Hashable]:
+        """The configs that can serve a problem that was not refused."""
+        return [None]
+
+    def estimate(self, problem: Problem, config: Any, gpu: Gpu) -> float:
+        """Microseconds. A kernel with no estimate serves only when no other can."""
+        return inf
+
+    def builds(self, problem: Problem, config: Any, gpu: Gpu) -> Sequence[Build]:
+        """What `bind` will ask the kernel cache for."""
+        return []
+
+    def copies(self, problem: Problem) -> Sequence[str]:
+        """Any copy or repacking that each call makes, in words."""
+        return []

@@ -1,0 +1,1 @@
+"""Parts that CuTe DSL kernels share. Only a build imports them."""

@@ -1,0 +1,1 @@
+"""Number formats, scale layouts and quantised tensors."""

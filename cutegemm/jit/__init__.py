@@ -1,0 +1,1 @@
+"""Compiles CuTe DSL kernels and keeps them in a portable disk cache."""

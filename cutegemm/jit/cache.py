@@ -1,0 +1,85 @@
+"""The disk cache: a plain `.so` for each kernel, with its checksum beside it."""
+
+import json
+import os
+import tempfile
+import time
+import warnings
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from filelock import FileLock
+
+from cutegemm import settings
+from cutegemm.jit import compiler
+from cutegemm.jit.build import Build, torch_cuda
+
+
+@cache
+def load(build: Build) -> Any:
+    """The kernel as a TVM-FFI function, built first if the cache lacks it."""
+    try:
+        return _open(ensure(build, torch_cuda(), settings.cache_dir()))
+    except OSError as error:
+        _warn_unwritable(settings.cache_dir(), error.strerror)
+    with tempfile.TemporaryDirectory() as folder:  # a loaded library outlives its file
+        return _open(compiler.compile_library(build, torch_cuda(), Path(folder)))
+
+
+def ensure(build: Build, cuda: int, root: Path) -> Path:
+    """The path of a sound entry under `root`."""
+    path = root / build.path(cuda)
+    if is_sound(path):
+        return path
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that gets loaded
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # the system frees it if its holder dies
+        if not is_sound(path):
+            if path.exists():
+                warnings.warn(f"{path} is damaged, and is being rebuilt.", stacklevel=2)
+            _write_entry(build, cuda, path)
+    return path
+
+
+def is_sound(path: Path) -> bool:
+    try:
+        expected = json.loads(path.with_suffix(".json").read_bytes())["sha256"]
+        return bool(sha256(path.read_bytes()).hexdigest() == expected)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _write_entry(build: Build, cuda: int, path: Path) -> None:
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        code = compiler.compile_library(build, cuda, Path(folder)).read_bytes()
+    notes = {"sha256": sha256(code).hexdigest(), "dsl": compiler.dsl_version()}
+    # The checksum goes first, so a library that lacks its own is always a damaged one.
+    _replace(path.with_suffix(".json"), json.dumps(notes | {"spec": repr(build.spec)}).encode())
+    _replace(path, code)
+    settings.log(f"built {path} in {time.perf_counter() - start:.1f} s")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(content)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _open(path: Path) -> Any:
+    return tvm_ffi.load_module(str(path))[compiler.SYMBOL]
+
+
+@cache
+def _warn_unwritable(root: Path, reason: str | None) -> None:
+    warnings.warn(
+        f"The kernel cache {root} cannot be written ({reason}), so each process builds its own "
+        "kernels. Set CUTEGEMM_CACHE_DIR to a folder that can.",
+        stacklevel=2,
+    )

@@ -1,0 +1,68 @@
+"""Compiles a kernel into a shared library. This needs no GPU and no CUDA toolkit."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import threading
+from importlib import import_module, metadata
+from pathlib import Path
+
+from cutegemm.jit.build import Build, KernelUnavailableError
+
+SYMBOL = "run"
+
+_one_at_a_time = threading.Lock()  # the DSL keeps global state
+
+
+def compile_library(build: Build, cuda: int, folder: Path) -> Path:
+    """Write `kernel.so` in `folder`, with the `.cubin` that it holds beside it."""
+    linker, runtime = _linker(build), _runtime(build, cuda)
+    from cutlass import cute
+
+    options = (
+        f"--enable-tvm-ffi --gpu-arch {build.target} --divmod-semantics=legacy "
+        f"--keep-cubin --dump-dir {shlex.quote(str(folder))}"
+    )
+    with _one_at_a_time:
+        compiled = cute.compile(*import_module(build.module).entry(build.spec), options=options)
+        compiled.export_to_c(str(folder / "kernel.o"), SYMBOL)
+    # The CUDA runtime is left unlinked: torch has loaded it by the time this is.
+    command = [*linker, "-shared", "-s", "kernel.o", str(runtime), "-o", "kernel.so"]
+    link = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if link.returncode:
+        raise KernelUnavailableError(f"linking failed: {link.stderr.strip()}", build)
+    return folder / "kernel.so"
+
+
+def dsl_version() -> str:
+    return metadata.version("nvidia-cutlass-dsl")
+
+
+def _linker(build: Build) -> list[str]:
+    for command in (os.environ.get("CC"), "cc", "gcc", "clang"):
+        if command and shutil.which(shlex.split(command)[0]):
+            return shlex.split(command)
+    raise KernelUnavailableError("no C compiler was found. Install gcc, or set CC.", build)
+
+
+def _runtime(build: Build, cuda: int) -> Path:
+    """The DSL's static launch library for this CUDA version."""
+    try:
+        import cutlass
+        import nvidia_cutlass_dsl
+    except ImportError:
+        raise KernelUnavailableError(
+            "the CuTe DSL is not installed. Install 'nvidia-cutlass-dsl[cu13]>=4.9,<4.10', or "
+            "point CUTEGEMM_CACHE_DIR at a cache from `python -m cutegemm.precompile`.",
+            build,
+        ) from None
+    flavour = cutlass.CUDA_VERSION.major  # the newest installed one that the driver can run
+    if flavour != cuda:
+        fix = "uninstall" if flavour > cuda else "install"
+        raise KernelUnavailableError(
+            f"CUDA {cuda} is wanted, but the CuTe DSL has loaded its CUDA {flavour} compiler. "
+            f"Use a torch built for CUDA {flavour}, or {fix} nvidia-cutlass-dsl-libs-cu13.",
+            build,
+        )
+    return Path(nvidia_cutlass_dsl.__path__[0], f"cu{cuda}/lib/libcuda_dialect_runtime_static.a")

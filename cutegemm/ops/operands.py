@@ -1,0 +1,215 @@
+"""Works out what an operand and its raw scale mean, or says why that is not clear."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegemm.formats import layouts
+from cutegemm.formats.names import (
+    E8M0,
+    FLOATS,
+    FORMATS,
+    FP4,
+    Format,
+    ceil_div,
+    check_whole_groups,
+    dtype_name,
+)
+from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.scaled import Scaled
+
+
+def read_operands(a: Any, b: Any, scale_a: Any, scale_b: Any, layout: Any) -> tuple[Scaled, Scaled]:
+    """Both operands as `[..., rows, K]`, so `b` comes back transposed."""
+    layout_a, layout_b = _layouts(layout)
+    shapes = _shape(a, "a"), _shape(b, "b")
+    if shapes[0][-1] != shapes[1][0]:
+        fix = " For a weight of [N, K], pass b.T." if shapes[0][-1] == shapes[1][1] else ""
+        raise ValueError(
+            f"a holds {list(shapes[0])} values and b holds {list(shapes[1])}, "
+            f"but they must be [..., M, K] and [K, N].{fix}"
+        )
+    left, right = _operand(a, scale_a, layout_a, "a"), _operand(b, scale_b, layout_b, "b")
+    _check_pair(left, right)
+    _check_layout_was_used(layout, left, right)
+    return left, right
+
+
+def _shape(x: Any, name: str) -> tuple[int, ...]:
+    if not isinstance(x, Tensor | Quantized):
+        raise TypeError(f"{name} must be a torch.Tensor or a Quantized, not {type(x).__name__}.")
+    shape = list(x.shape)
+    if len(shape) < 2 or (name == "b" and len(shape) > 2):
+        fits = "[..., M, K]. Use a[None] for one row" if name == "a" else "[K, N]"
+        raise ValueError(f"{name} has shape {shape}, but must be {fits}.")
+    if isinstance(x, Tensor):
+        _check_data_dtype(x.dtype, name)
+        shape[-1 if name == "a" else 0] *= 2 if x.dtype == FP4 else 1
+    return tuple(shape)
+
+
+def _check_data_dtype(dtype: torch.dtype, name: str) -> None:
+    if dtype == torch.uint8:
+        raise TypeError(
+            f"{name} is uint8, which names no format. Use {name}.view(torch.float4_e2m1fn_x2) "
+            f"or {name}.view(torch.float8_e4m3fn), or Quantized(data, scale, format)."
+        )
+    if not any(dtype in format.data for format in FORMATS.values()):
+        raise TypeError(
+            f"{name} is {dtype_name(dtype)}, but must be float32, bfloat16, float16, FP8, FP4 "
+            f"or int8. Convert it with {name}.to(...) or cutegemm.quantize."
+        )
+
+
+def _layouts(layout: Any) -> tuple[str | None, str | None]:
+    pair = tuple(layout) if isinstance(layout, tuple | list) else (layout, layout)
+    if len(pair) != 2 or any(item not in (None, *layouts.LAYOUTS) for item in pair):
+        raise ValueError(f'scale_layout must be "linear", "swizzled" or a pair, not {layout!r}.')
+    return pair[0], pair[1]
+
+
+def _check_layout_was_used(layout: Any, a: Scaled, b: Scaled) -> None:
+    """A layout that was named must never be ignored in silence."""
+    found = [x.scale is not None and layouts.LAYOUTS[x.swizzled] for x in (a, b)]
+    if isinstance(layout, str):
+        agrees = layout in found or (layout == "linear" and not any(found))
+    else:
+        agrees = all(x in (None, y) or not y for x, y in zip(_layouts(layout), found, strict=True))
+    if not agrees:
+        raise ValueError(
+            f"scale_layout={layout!r} does not describe the scales of {a.format.name} x "
+            f"{b.format.name}. It is for raw E8M0 and E4M3 scales only: leave it out."
+        )
+
+
+def _operand(x: Tensor | Quantized, scale: Any, layout: str | None, name: str) -> Scaled:
+    if isinstance(x, Quantized):
+        if scale is not None:
+            raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+        return _along_k(x, name)
+    data = x if name == "a" else x.T
+    if isinstance(scale, bool) or not isinstance(scale, Tensor | float | int | None):
+        raise TypeError(f"scale_{name} must be a tensor or a float, not {type(scale).__name__}.")
+    formats = _formats(data.dtype, scale, name)
+    parts = Scaled(formats[0], data, scale)
+    if not isinstance(scale, Tensor):
+        return parts
+    if parts.format.micro:
+        check_whole_groups(parts.format, parts.shape[-1])
+        if _is_swizzled(scale, layout, name):
+            *rows, columns = parts.format.scale_shape(parts.shape)
+            flat = layouts.flatten_swizzled(scale, prod(rows), columns, f"scale_{name}")
+            return parts._replace(scale=flat, swizzled=True)
+    return _with_linear_scale(parts, scale, formats, name)
+
+
+def _along_k(x: Quantized, name: str) -> Scaled:
+    parts = x.parts
+    if x.transposed == (name == "b"):
+        return parts
+    if parts.format.rows == parts.format.group and parts.data.dim() == 2:
+        # These scales cover squares, so they serve either way round.
+        scale = x.T.scale if not x.transposed else x.scale
+        return parts._replace(data=parts.data.T, scale=scale)
+    fix = "Quantise the weight as [N, K] and pass its .T" if name == "b" else "Quantise a as [M, K]"
+    raise ValueError(f"{name} is {x.format} with scales that do not run along K. {fix}.")
+
+
+def _formats(dtype: torch.dtype, scale: Any, name: str) -> list[Format]:
+    """The formats that raw data and a raw scale of these dtypes can be, coarsest first."""
+    formats = [format for format in FORMATS.values() if dtype in format.data]
+    if scale is None and dtype != FP4:
+        return formats[:1]
+    if dtype in FLOATS:
+        raise ValueError(
+            f"{name} is {dtype_name(dtype)}, which takes no scale_{name}. Leave it out."
+        )
+    kind = scale.dtype if isinstance(scale, Tensor) else scale is not None and torch.float32
+    if kind == torch.uint8:
+        raise TypeError(
+            f"scale_{name} is uint8, which names no format. Use .view(torch.float8_e8m0fnu) for MX "
+            "or .view(torch.float8_e4m3fn) for NVFP4, or Quantized(data, scale, format)."
+        )
+    if fitting := [f for f in formats if kind in f.scales and (f.micro or kind != E8M0)]:
+        return fitting
+    fits = dict.fromkeys(dtype_name(scale) for format in formats for scale in format.scales)
+    raise TypeError(
+        f"scale_{name} is {dtype_name(kind) if kind else 'missing'}, but {dtype_name(dtype)} data "
+        f"needs a scale of {' or '.join(fits)}. A global scale goes in a Quantized."
+    )
+
+
+def _is_swizzled(scale: Tensor, layout: str | None, name: str) -> bool:
+    if scale.dim() == 1 and layout != "linear":
+        return True
+    if layout is None:
+        raise ValueError(
+            f"scale_{name} is {dtype_name(scale.dtype)} of shape {list(scale.shape)}, which can "
+            'hold either layout. Pass scale_layout="linear" (as checkpoints store scales) '
+            'or scale_layout="swizzled" (as vLLM\'s quantisers return them).'
+        )
+    return layout == "swizzled"
+
+
+def _with_linear_scale(parts: Scaled, given: Tensor, formats: list[Format], name: str) -> Scaled:
+    if given.numel() == 1 and not formats[0].rows:
+        return parts._replace(scale=given.view(()))
+    if name == "a":  # [1, K/128] would be both a block's and a row's, and M must not matter
+        formats = [format for format in formats if format.rows <= 1]
+    shapes = {format: format.scale_shape(parts.shape) for format in formats if format.rows}
+    scale = given.T if name == "b" and given.dim() == 2 else given
+    for format, shape in shapes.items():
+        if scale.shape == shape or (not format.group and scale.shape == shape[:-1]):
+            found = parts._replace(format=format, scale=scale.view(shape))
+            if name == "b" and format.group:
+                _refuse_doubtful(found, given)
+            return found
+
+    order = 1 if name == "a" else -1
+    fits = [f"{list(shape[::order])} for {format.name}" for format, shape in shapes.items()]
+    fits = fits if formats[0].rows else ["one element", *fits]
+    fix = "Other scalings, such as groups of 64, go in a Quantized(data, scale, format)"
+    if scale.dim() > 1 and scale.mT.shape in shapes.values():
+        fix = f"It fits when transposed: pass scale_{name}.{'T' if scale.dim() == 2 else 'mT'}"
+    raise ValueError(
+        f"scale_{name} has shape {list(given.shape)}, but {name} of {list(parts.shape[::order])} "
+        f"values takes {', or '.join(fits)}. {fix}."
+    )
+
+
+def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
+    """Refuse a raw `scale_b` whose shape fits, but likely by accident."""
+    (n, k), format = b.shape, b.format.name
+    if n > 1 and scale.shape == (n, 1) and n == ceil_div(k, 128):
+        raise ValueError(
+            f"scale_b of shape [{n}, 1] could be one scale a channel, or one a 128x128 block. Pass "
+            'Quantized(b.T, scale_b, "fp8_row").T or Quantized(b.T, scale_b.T, "fp8_block").T as b.'
+        )
+    data_order = b.data.stride(1) - b.data.stride(0)
+    scale_order = scale.stride(0) - scale.stride(1)
+    square = scale.shape[0] == scale.shape[1] > 1
+    if square and data_order * scale_order < 0 and 0 not in scale.stride():
+        raise ValueError(
+            f"scale_b is square and its strides {scale.stride()} run the other way from b's, as "
+            "when only the weight was transposed. If so, pass as b "
+            f'Quantized(b.T, scale_b, "{format}").T. '
+            f'If it does lie as b does, pass Quantized(b.T, scale_b.T, "{format}").T.'
+        )
+
+
+def _check_pair(a: Scaled, b: Scaled) -> None:
+    left, right = a.format, b.format
+    if left.family == right.family or (left.name in ("bf16", "fp16") and right.scales):
+        return
+    fix = "Quantise both alike, or keep a in bfloat16 or float16 with a quantised b"
+    for name, bare, other in (("a", left, right), ("b", right, left)):
+        weight_only = (
+            name == "b" and other.name in ("bf16", "fp16") and bare.name in ("fp8", "int8")
+        )
+        if weight_only or other.family == f"scaled {bare.name}":
+            fix = f"scale_{name} is missing; pass scale_{name}=1.0 if {name} really has none"
+    if a.data.dtype in FLOATS and b.data.dtype in FLOATS:
+        fix = f"Convert one of them, as in b.to({a.data.dtype})"
+    raise TypeError(f"a is {left.name} and b is {right.name}, which is no legal pair. {fix}.")

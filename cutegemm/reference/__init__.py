@@ -1,0 +1,1 @@
+"""The meaning of each call, in plain PyTorch."""

@@ -1,0 +1,62 @@
+"""What `mm` computes, in float64. CPU tensors run this."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegemm.dispatch.gpu import Gpu
+from cutegemm.dispatch.kernel import Kernel, Launch
+from cutegemm.dispatch.problem import Operand, Problem
+from cutegemm.formats.layouts import swizzled_size
+from cutegemm.formats.names import find_format
+from cutegemm.formats.scaled import Scaled
+
+ACTIVATIONS: dict[str | None, Any] = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+class Reference(Kernel):
+    name = "reference.gemm"
+
+    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+        return None if gpu.vendor == "cpu" else "it serves CPU tensors only"
+
+    def bind(self, problem: Problem, config: Any, gpu: Gpu) -> Launch:
+        return partial(_multiply, problem)
+
+
+def _multiply(
+    problem: Problem, out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
+    global_a: Any, global_b: Any, bias: Any,
+) -> None:  # fmt: skip
+    left = _values(problem.a, (problem.m, problem.k), a, scale_a, global_a)
+    right = _values(problem.b, (problem.n, problem.k), b, scale_b, global_b).T
+    if problem.batch_invariant:  # BLAS picks its order of summation by the shape
+        result = torch.stack([row.clone() @ right for row in left])
+    else:
+        result = left @ right
+    if bias is not None:
+        result += bias.as_strided([problem.n], [problem.bias_stride])
+    result = ACTIVATIONS[problem.activation](result)
+    out.copy_(result.long() if out.dtype == torch.int32 else result.float())
+
+
+def _values(
+    operand: Operand, shape: tuple[int, int], data: Tensor, scale: Any, global_scale: Any
+) -> Tensor:
+    format = find_format(operand.format, operand.group or None)
+    data = data.as_strided((shape[0], shape[1] // format.packing), operand.strides)
+    swizzled = operand.scale is not None and operand.scale.swizzled
+    if operand.scale and isinstance(scale, Tensor):
+        size, strides = format.scale_shape(shape), operand.scale.strides
+        if swizzled:
+            scale = scale.as_strided([swizzled_size(*size)], strides[1:])
+        else:
+            scale = scale.as_strided(size, strides[: len(size)])
+    return Scaled(format, data, scale, global_scale, swizzled).values(torch.float64)

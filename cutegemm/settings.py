@@ -1,0 +1,29 @@
+"""The environment variables, each read at the moment it matters."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    if named := os.environ.get("CUTEGEMM_CACHE_DIR"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "cutegemm"
+
+
+def record_file() -> Path | None:
+    named = os.environ.get("CUTEGEMM_RECORD")
+    return Path(named).expanduser() if named else None
+
+
+def strict() -> bool:
+    return _is_on("CUTEGEMM_STRICT")
+
+
+def log(message: str) -> None:
+    if _is_on("CUTEGEMM_LOG"):
+        print(f"cutegemm: {message}", file=sys.stderr)
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")

@@ -1,0 +1,177 @@
+"""The choices that shape the Hopper kernel, and all that follows from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegemm.dispatch.problem import BITS
+from cutegemm.dsl.spec import CHUNK_WORDS, Side, scale_line
+
+SM_SHARED_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
+BARRIER_BYTES = 384
+MAX_STAGES = 12
+PRODUCER_REGISTERS = 40
+
+
+@dataclass(frozen=True)
+class Config:
+    """Tile rows come from the left operand: `a`, or `b` where the two are swapped."""
+
+    rows: int
+    columns: int
+    depth: int  # values of K in one pipeline stage
+    consumers: int = 2  # warpgroups that multiply
+    cluster: tuple[int, int] = (1, 1)  # CTAs that share loads, along rows and columns
+    swap: bool = False
+    pingpong: bool = False  # consumers take whole tiles in turn, instead of sharing each
+    resident: int = 1  # CTAs that fit on an SM together
+    split_k: int = 1  # a run-time argument: a change compiles nothing
+
+    def __str__(self) -> str:
+        extras = {
+            "swapped": self.swap,
+            "ping-pong": self.pingpong,
+            f"consumers={self.consumers}": self.consumers != 2,
+            f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
+            f"resident={self.resident}": self.resident > 1,
+            f"split_k={self.split_k}": self.split_k > 1,
+        }
+        tile = f"{self.rows}x{self.columns}x{self.depth}"
+        return " ".join([tile, *(text for text, shown in extras.items() if shown)])
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled kernel."""
+
+    config: Config
+    left: Side
+    right: Side
+    out_dtype: str
+    activation: str | None
+    promote_every: int  # values of K between additions into FP32 registers; 0 for never
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.config.rows, self.config.columns, self.config.depth
+
+    @property
+    def ctas(self) -> int:
+        return self.config.cluster[0] * self.config.cluster[1]
+
+    @property
+    def tile_warps(self) -> int:
+        """Warps that work on one tile."""
+        return 4 if self.config.pingpong else 4 * self.config.consumers
+
+    @property
+    def slabs(self) -> int:
+        """Slabs of 16 rows that each of those warps holds."""
+        return self.config.rows // (16 * self.tile_warps)
+
+    @property
+    def mma_columns(self) -> int:
+        """The width of one wgmma. Promotion needs a second set of registers this wide."""
+        too_wide = self.promote_every and self.config.columns > 192
+        return self.config.columns // 2 if too_wide else self.config.columns
+
+    @property
+    def expands(self) -> bool:
+        """Whether the left operand is a weight that is widened in registers."""
+        return self.left.bits < self.right.bits
+
+    @property
+    def packed_scales(self) -> bool:
+        """Whether block scales are multiplied into that weight, not into partial sums."""
+        return self.left.block_scale is not None and not self.promote_every
+
+    @property
+    def word_k(self) -> int:
+        scale = self.left.block_scale
+        return 4 * scale.group if scale and self.packed_scales else self.promote_every
+
+    @property
+    def holds_scales(self) -> bool:
+        """Whether there are registers to read a step's scales ahead, while its wgmma runs."""
+        columns, run = self.tile[1], self.right.scale_run(self.tile[1])
+        by_row = self.left.scale_entries(self.tile[0]) == self.tile[0]
+        products = (columns // 4 if run == 1 else columns // run) * (2 if by_row else 1)
+        sums = (self.slabs * columns + self.mma_columns) // 2
+        return sums + products + 24 <= self.consumer_registers  # 24 for addresses and counters
+
+    @property
+    def unroll(self) -> int:
+        """Unrolling a chunk gives its scales fixed addresses, which is worth 3% on wide tiles."""
+        wide = self.tile[0] * self.tile[1] >= 128 * 160 and not self.config.swap
+        few_scales = 0 < self.right.scale_entries(self.tile[1]) <= 16
+        return CHUNK_WORDS if wide and few_scales and self.word_k == self.tile[2] else 1
+
+    @property
+    def launch_registers(self) -> int:
+        return 512 // ((self.config.consumers + 1) * self.config.resident) // 8 * 8
+
+    @property
+    def consumer_registers(self) -> int:
+        """What each consumer thread has, once the producers have given up theirs."""
+        spare = self.launch_registers * (self.config.consumers + 1) - PRODUCER_REGISTERS
+        return min(232, spare // self.config.consumers // 8 * 8)
+
+    # Shared memory holds the stages, the store buffers, block scales and vectors.
+
+    @property
+    def stage_bytes(self) -> int:
+        rows, columns, depth = self.tile
+        return (rows * self.left.bits + columns * self.right.bits) * depth // 8
+
+    @property
+    def scale_slots(self) -> int:
+        return 3 if self.expands else 2
+
+    @property
+    def scale_bytes(self) -> int:
+        entries = self.left.scale_entries(self.tile[0]), self.right.scale_entries(self.tile[1])
+        return 4 * self.scale_slots * CHUNK_WORDS * scale_line(*entries)[1] if any(entries) else 0
+
+    @property
+    def vector_slots(self) -> int:
+        return 2 if self.config.pingpong else 1
+
+    @property
+    def vector_bytes(self) -> int:
+        entries = self.left.vector_entries(self.tile[0]) + self.right.vector_entries(self.tile[1])
+        return 4 * self.vector_slots * entries
+
+    @cached_property
+    def _room(self) -> int:
+        total = SM_SHARED_BYTES // self.config.resident - 1024
+        return total - BARRIER_BYTES - self.scale_bytes - self.vector_bytes
+
+    @cached_property
+    def _column_bytes(self) -> int:
+        """What one more column in every warp's store buffers costs."""
+        return 4 * self.config.consumers * 16 * BITS[self.out_dtype] // 8
+
+    @cached_property
+    def stages(self) -> int:
+        def beside(columns: int) -> int:
+            """How many stages fit beside store buffers for this many columns."""
+            stores = self._column_bytes * min(self.config.columns * self.slabs, columns)
+            return min((self._room - stores) // self.stage_bytes, MAX_STAGES)
+
+        # Unless ping-pong hides the epilogue, wide store buffers pay more than a fifth stage.
+        return beside(32) if self.config.pingpong else max(beside(128), min(beside(32), 4))
+
+    @cached_property
+    def store_shape(self) -> tuple[int, int]:
+        """How many store buffers each warp has, and how many columns each holds."""
+        columns = self.config.columns
+        fit = (self._room - self.stages * self.stage_bytes) // self._column_bytes
+        fit = min(fit, columns * self.slabs)
+        widths = [n for n in (64, 32) if columns % n == 0 and n * BITS[self.out_dtype] <= 1024]
+        width = next((n for n in widths if fit >= min(2 * n, columns)), 16)
+        return fit // width, width
+
+    def can_split(self, splits: int) -> bool:
+        """A CTA that splits K has one tile, and receives partial sums where its stages were."""
+        parts = -(-self.tile_warps // splits) * (splits - 1)
+        inbox = parts * 4 * self.tile[0] * self.tile[1] // self.tile_warps
+        return inbox <= self.stages * self.stage_bytes and not self.config.pingpong

@@ -1,0 +1,90 @@
+"""The tile shapes that dispatch chooses from, for each kind of main loop.
+
+Each one costs a compile, so these are the few that covered a survey of many shapes best.
+Odd widths fill the last wave, or fit a ragged M. Depths are for 8-bit operands.
+"""
+
+from dataclasses import replace
+from functools import cache, partial
+
+from cutegemm.dispatch.problem import Problem
+from cutegemm.sm90.config import Config
+from cutegemm.sm90.variants import is_k_major, loop_kind, promotion
+
+DOWN, ACROSS = (2, 1), (1, 2)  # a cluster's CTAs share the right tile, or the left
+swapped = partial(Config, swap=True)
+
+SKINNY = [swapped(64, 16, 256, 1, resident=2), swapped(64, 32, 128, 1, resident=2)]
+TILES = {
+    "plain": [
+        *SKINNY,
+        *(swapped(64, n, 128, 1, ACROSS) for n in (112, 144)),
+        *(swapped(128, n, 128, 2, ACROSS) for n in (80, 96, 144)),
+        swapped(128, 176, 128, 2, DOWN),
+        *(swapped(192, n, 128, 3, ACROSS) for n in (96, 112)),
+        *(swapped(192, n, 128, 3) for n in (144, 160)),
+        *(Config(64, n, 256, 1) for n in (64, 128)),
+        *(Config(128, n, 128) for n in (80, 192, 224, 256)),
+        *(Config(128, n, 128, 2, DOWN) for n in (96, 112, 256)),
+        *(Config(128, 128, 128, 2, cluster) for cluster in (ACROSS, (4, 1))),
+        *(Config(128, n, 128, 2, DOWN, pingpong=True) for n in (160, 192)),
+        *(Config(192, n, 128, 3, ACROSS) for n in (128, 192)),
+    ],
+    "promoted": [
+        *SKINNY,
+        *(swapped(128, n, 128) for n in (64, 160, 208)),
+        *(swapped(128, n, 128, 2, ACROSS) for n in (96, 112)),
+        *(swapped(128, n, 128, 2, DOWN) for n in (144, 176)),
+        *(swapped(192, n, 128, 3, ACROSS) for n in (80, 96)),
+        Config(128, 64, 256),
+        *(Config(128, n, 128) for n in (80, 128, 224, 256)),
+        *(Config(128, n, 128, 2, DOWN) for n in (96, 112, 160)),
+        Config(128, 128, 128, 2, (4, 1)),
+        Config(192, 128, 128, 3, ACROSS),
+    ],
+    "block_scaled": [
+        *SKINNY,
+        swapped(64, 48, 128, 1, resident=2),
+        swapped(128, 176, 128),
+        Config(64, 128, 256, 1),
+        Config(128, 64, 256),
+        *(Config(128, n, 128) for n in (96, 128, 160, 192, 224, 256)),
+        *(Config(128, n, 128, 2, DOWN) for n in (96, 192, 256)),
+        *(Config(192, n, 128, 3, ACROSS) for n in (96, 128)),
+    ],
+}
+# Depths count values here.
+WEIGHT_ONLY = [
+    *(swapped(128, n, 256, resident=2) for n in (16, 32)),
+    swapped(128, 64, 128, resident=2),
+    *(swapped(128, n, 128) for n in (96, 128)),
+    *(swapped(128, n, 64) for n in (160, 192, 224, 256)),
+]
+# Partial sums take a second set of registers.
+PROMOTED_WEIGHT_ONLY = [
+    swapped(128, 16, 128, resident=2),
+    *(swapped(128, n, 128) for n in (32, 64, 96, 128)),
+]
+
+
+def shapes(problem: Problem, swap: bool) -> list[Config]:
+    kind = loop_kind(problem)
+    if kind != "weight_only":
+        configs = _for_bits(kind, problem.a.bits)
+    elif promotion(problem):
+        configs = PROMOTED_WEIGHT_ONLY
+    else:  # a stage holds one swizzle's width of the weight at most
+        configs = [replace(c, depth=min(c.depth, 1024 // problem.b.bits)) for c in WEIGHT_ONLY]
+    right = problem.a if swap else problem.b
+    # An operand that is contiguous along its rows loads slowly in strips of under 128 bytes.
+    return [
+        config
+        for config in configs
+        if config.swap == swap
+        and (is_k_major(right) or config.columns % 64 == 0 or config.columns <= 32)
+    ]
+
+
+@cache
+def _for_bits(kind: str, bits: int) -> list[Config]:
+    return [replace(config, depth=config.depth * 8 // bits) for config in TILES[kind]]

@@ -1,0 +1,103 @@
+"""Starts wgmmas on one stage. A quantised weight is widened on its way into registers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, Uint8, Uint16, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+
+from cutegemm.dsl import decode, ptx
+from cutegemm.dsl.block_scales import BlockScales
+from cutegemm.dsl.epilogue import lane_origin, position
+from cutegemm.dsl.ring import Cursor
+from cutegemm.dsl.schedule import divide
+from cutegemm.sm90.config import Variant
+
+
+class Place(NamedTuple):
+    """Where the operands and scales of one step along K are."""
+
+    stage: Cursor
+    chunk: Cursor
+    step: Int32  # counted from the start of that chunk
+
+
+def sum_dtype(variant: Variant) -> Any:
+    return Int32 if variant.right.dtype == "int8" else Float32
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    variant: Variant
+    left: cute.Tensor  # (rows, depth, stage) in shared memory
+    right: cute.Tensor
+    scales: BlockScales
+    first_block: Int32  # this warpgroup's first block of 64 rows
+    top: Int32  # this warp's first row
+
+    def start(
+        self, targets: dict[int, cute.Tensor], part: int, span: range, place: Place, add: Any
+    ) -> None:
+        """Start one group of wgmmas over a span of K, for each slab into its target."""
+        variant, mma, slot = self.variant, self._instruction(), place.stage.slot
+        thread = mma.get_slice(0)
+        right = mma.make_fragment_B(thread.partition_B(self.right))
+        mma_k = 256 // variant.right.bits
+        pairs = [(k, slab) for k in span[::mma_k] for slab in targets]
+        if variant.expands:
+            left = [self._expand(mma, place, k, slab) for k, slab in pairs]
+        else:
+            blocks = mma.make_fragment_A(thread.partition_A(self.left))
+            left = [blocks[None, self.first_block + slab, k // mma_k, slot] for k, slab in pairs]
+        layout = cute.make_layout(mma.partition_shape_C((64, variant.mma_columns)))
+        warpgroup.fence()  # orders earlier register accesses before the wgmmas
+        for (k, slab), fragment in zip(pairs, left, strict=True):
+            target = cute.make_tensor(targets[slab].iterator, layout)
+            operands = fragment, right[None, part, k // mma_k, slot]
+            mma.set(warpgroup.Field.ACCUMULATE, add if k == span.start else True)
+            cute.gemm(mma, target, *(cute.append_ones(x, up_to_rank=3) for x in operands), target)
+        warpgroup.commit_group()
+
+    def _instruction(self) -> cute.TiledMma:
+        variant = self.variant
+        left, right = variant.right if variant.expands else variant.left, variant.right
+        modes = [OperandMajorMode.K if s.k_major else OperandMajorMode.MN for s in (left, right)]
+        if variant.expands:
+            modes[0] = OperandMajorMode.K  # registers have no other layout
+        source = warpgroup.OperandSource.RMEM if variant.expands else warpgroup.OperandSource.SMEM
+        dtypes = ptx.DTYPES[left.dtype], ptx.DTYPES[right.dtype]
+        shape = 64, variant.mma_columns
+        return make_trivial_tiled_mma(*dtypes, *modes, sum_dtype(variant), (1, 1, 1), shape, source)
+
+    def _expand(self, mma: cute.TiledMma, place: Place, k: int, slab: int) -> cute.Tensor:
+        """Widen 16 values of K of a slab's weights, read as the checkpoint stores them."""
+        variant, (row, column) = self.variant, lane_origin()
+        weight, wide = variant.left, variant.right.dtype
+        row += self.top + 64 * slab
+        row_bytes = variant.tile[2] * weight.bits // 8
+        stage = self.left.iterator.toint() + place.stage.slot * (variant.tile[0] * row_bytes)
+        line = stage + ptx.swizzle(row * row_bytes + column * weight.bits // 8, row_bytes)
+        fragment = cute.make_rmem_tensor(mma.partition_shape_A((64, 16)), ptx.DTYPES[wide])
+        registers = cute.recast_tensor(fragment, Int32)
+        for i in range(4):
+            down, across = position(2 * i)
+            byte = (k + across) * weight.bits // 8
+            address = (line ^ (byte & -16)) + (byte & 15) + down * row_bytes
+            code = ptx.shared_values(address, Uint8 if weight.bits == 4 else Uint16)[0]
+            code = Int32(code) & (4**weight.bits - 1)
+            if variant.packed_scales:
+                scales = self._packed_scales(place, k, row + down)
+                registers[i] = decode.scaled_pair(code, *scales, weight, wide)
+            else:
+                registers[i] = decode.widen_pair(code, weight.dtype, wide)
+        return fragment[None, 0, 0]
+
+    def _packed_scales(self, place: Place, k: int, row: Int32) -> tuple[Int32, int]:
+        """A word of a row's scales, and which of its bytes is the one for `k`."""
+        group = self.variant.word_k // 4
+        each_step = self.variant.tile[2] // group
+        first, skip = divide(place.step * each_step, 4)
+        word, index = divmod(k // group, 4)
+        four = ptx.shared_values(self.scales.address(place.chunk, first + word, 0, row), Int32)[0]
+        return four >> 8 * skip if each_step < 4 else four, index

@@ -1,0 +1,1 @@
+"""Triton kernels, for any GPU and for whatever a CuTe kernel refuses."""

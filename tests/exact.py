@@ -1,0 +1,132 @@
+"""Operands whose product is exact, and a check of `mm` against it.
+
+Data are small integers and scales are powers of two that differ from block to block.
+Every buffer lies in the middle of NaN. Nothing here decodes with the library's code.
+"""
+
+from math import prod
+
+import pytest
+import torch
+
+import cutegemm
+from cutegemm import Quantized
+from cutegemm.dispatch import record
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
+FP4 = torch.float4_e2m1fn_x2
+FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BLOCKS = {"tensor": (0, 0), "row": (1, 0), "group": (1, 128), "block": (128, 128)}
+MICRO = {"mxfp8": (32, E8M0), "mxfp4": (32, E8M0), "nvfp4": (16, E4M3)}
+MARGIN = 256
+
+
+def guarded(x, pitch=None, offset=0):
+    """A copy of `x` amid bytes of 0xFF, which every float type reads as NaN."""
+    width = x.shape[-1] if x.dim() else 1
+    pitch, rows = pitch or width, prod(x.shape[:-1])
+    size = (rows * pitch + offset) * x.itemsize
+    memory = torch.full([size + 2 * MARGIN], 0xFF, dtype=torch.uint8, device=DEVICE)
+    inner = memory[MARGIN : MARGIN + size]
+    inner = inner.view(x.dtype) if x.itemsize > 1 else inner
+    view = inner[offset:].view(rows, pitch)[:, :width].view(x.shape)
+    return view.copy_(x if x.itemsize > 1 else x.view(torch.uint8)).view(x.dtype)
+
+
+def integers(*shape, top=2, seed=0):
+    generator = torch.Generator(DEVICE).manual_seed(seed + prod(shape))
+    return torch.randint(-top, top + 1, shape, generator=generator, device=DEVICE).double()
+
+
+def swizzled(scale):
+    """The layout's formula as documented, with NaN in the padding."""
+    rows, columns = scale.shape
+    across = -(-columns // 4)
+    r, c = torch.arange(rows, device=DEVICE)[:, None], torch.arange(columns, device=DEVICE)
+    place = (r // 128 * across + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+    flat = torch.full([-(-rows // 128) * across * 512], 0xFF, dtype=torch.uint8, device=DEVICE)
+    flat[place] = scale.view(torch.uint8)
+    return guarded(flat).view(scale.dtype)
+
+
+def operand(
+    format, rows, k, *, seed=0, fp8=E4M3, scale_dtype=torch.float32, group=None, layout="linear"
+):
+    """A `[rows, k]` tensor or Quantized, and its float64 value."""
+    value = integers(rows, k, seed=seed)
+    if format.endswith("fp4"):
+        codes = (integers(rows, k, top=8, seed=seed) % 16).to(torch.uint8)
+        value = torch.tensor(FP4_VALUES, device=DEVICE).double()[codes.long()]
+        data = guarded(codes[:, 0::2] | codes[:, 1::2] << 4).view(FP4)
+    else:
+        data = guarded(value.to(PLAIN.get(format, torch.int8 if "int8" in format else fp8)))
+    if format in MICRO:
+        run, (group, scale_dtype) = 1, MICRO[format]
+    elif "_" in format:
+        run, usual = BLOCKS[format.split("_")[1]]
+        run, group = min(run, group or run), usual and (group or usual)
+    else:
+        return data, value
+
+    down, across = run or rows or 1, group or k or 1
+    shape = -(-rows // down) if run else 1, -(-k // across) if group else 1
+    scale = 2 ** integers(*shape, top=1, seed=seed + 1)
+    value = value * scale.repeat_interleave(down, 0)[:rows].repeat_interleave(across, 1)[:, :k]
+    scale = scale.float().to(scale_dtype)
+    scale = swizzled(scale) if layout == "swizzled" else guarded(scale)
+    return Quantized(data, scale, format, layout=layout, group_size=group or None), value
+
+
+def operands(formats, m, n, k, **options):
+    """`a`, `weight.T` and their exact product. `formats` is as the commands take it."""
+    left, _, right = formats.partition(":")
+    left, right = (left, right) if right else (left.replace("block", "group"), left)
+    a, a_value = operand(left, m, k, **options)
+    weight, weight_value = operand(right, n, k, seed=7, **options)
+    return a, weight.T, a_value @ weight_value.T
+
+
+def run(*arguments, runs="sm90", kernel=None, **options):
+    """`mm`, asserting which kernel an H100 runs. The CPU runs the reference in its place."""
+    plan = cutegemm.explain(*arguments, gpu=None if ON_HOPPER else "H100", kernel=kernel, **options)
+    assert plan.kernel.startswith(runs), plan
+    if not (ON_HOPPER or (DEVICE == "cuda" and runs.startswith("triton"))):
+        record.note(plan.problem, kernel)  # so that a CPU run can fill a GPU run's cache
+        kernel = None
+    return cutegemm.mm(*arguments, kernel=kernel, **options)
+
+
+def check(expected, *arguments, out_dtype=torch.float32, pitch=None, **options):
+    """`mm` writes exactly `expected` into a NaN-filled output, and nothing around it."""
+    out = guarded(torch.empty(expected.shape, dtype=out_dtype, device=DEVICE), pitch)
+    memory = torch.tensor([], dtype=torch.uint8, device=DEVICE).set_(out.untyped_storage())
+    memory.fill_(0xFF)
+    assert run(*arguments, out=out, **options) is out
+    wrong = (out != expected.to(out_dtype)).nonzero()
+    assert not len(wrong), f"{len(wrong)} wrong, from {wrong[0]} to {wrong[-1]}, with {options}"
+    out.view(torch.int32 if out.itemsize == 4 else torch.int16).fill_(-1)
+    assert (memory == 0xFF).all(), f"wrote outside the output, with {options}"
+
+
+def forced(name):
+    """Options for `check` that force a back end, and assert that it ran."""
+    return {"kernel": name, "runs": name}
+
+
+def backends(formats):
+    """Each kernel that serves these formats on an H100."""
+    if formats == "fp32":
+        return ["triton_fallback"]
+    if formats.startswith(("bf16:", "fp16:", "mx", "nv")):
+        return ["sm90.weight_only", "triton_fallback"]
+    return ["sm90.persistent", "sm90.skinny", "triton_fallback"]
+
+
+def on_each_backend(*formats):
+    pairs = [(name, backend) for name in formats for backend in backends(name)]
+    return pytest.mark.parametrize(("formats", "backend"), pairs)

@@ -1,0 +1,88 @@
+"""`quantize`, against values worked out by hand."""
+
+import pytest
+import torch
+from exact import DEVICE, FP4_VALUES
+
+from cutegemm import quantize
+
+# The relative error on normal data: about 2.7% for E4M3, 1% for INT8 and 10% for FP4.
+ERRORS = {"fp8_tensor": 0.03, "fp8_row": 0.03, "fp8_group": 0.03, "fp8_block": 0.03}
+ERRORS |= {"int8_tensor": 0.012, "int8_row": 0.009, "mxfp8": 0.035, "mxfp4": 0.125, "nvfp4": 0.1}
+
+
+def row(*values, length=32):
+    return torch.tensor([[*values, *[0.0] * (length - len(values))]], device=DEVICE)
+
+
+@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_round_trip(format, dtype):
+    torch.manual_seed(0)
+    x = torch.randn(2, 416, 130, device=DEVICE).to(dtype).mT
+    q = quantize(x, format)
+    assert (q.format, q.shape, q.data.stride(-1)) == (format, x.shape, 1)
+    assert 0 < (q.dequantize() - x).norm() / x.float().norm() < ERRORS[format]
+
+
+@pytest.mark.parametrize("format", ERRORS)
+def test_zeros_stay_zeros_and_nan_is_not_hidden(format):
+    x = torch.zeros(4, 256, device=DEVICE)
+    assert torch.equal(quantize(x, format).dequantize(), x)
+    assert quantize(x[:0], format).dequantize().shape == (0, 256)
+    x[1, 3] = torch.nan
+    assert quantize(x, format).dequantize()[1, 3].isnan()
+
+
+@pytest.mark.parametrize(("size", "amax"), [(None, [128, 200]), (64, [64, 128, 192, 200])])
+def test_group_scales(size, amax):
+    q = quantize(torch.arange(1.0, 201, device=DEVICE)[None], "fp8_group", group_size=size)
+    assert torch.equal(q.scale.cpu(), torch.tensor([amax]) / 448)
+    assert (q.group_size, q.data[0, -1].item()) == (size or 128, 448)
+    assert quantize(row(0), "fp8_group").scale.item() == (torch.tensor(1e-10) / 448).item()
+
+
+def test_block_scales_cover_partial_blocks():
+    x = torch.ones(130, 200, device=DEVICE)
+    x[129, 0], x[5, 199] = -896, 448
+    assert torch.equal(
+        quantize(x, "fp8_block").scale.cpu(), torch.tensor([[1, 448], [896, 1]]) / 448
+    )
+
+
+def test_fp4_packs_the_even_value_low_and_rounds_ties_to_even():
+    codes = quantize(row(*FP4_VALUES), "mxfp4").data.view(torch.uint8)
+    assert codes[0, :8].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]
+    q = quantize(row(0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.26, 2.51, 5.01), "mxfp4")
+    assert q.dequantize()[0, :11].tolist() == [0, 1, 1, 2, 2, 4, 4, 6, -0.5, 3, 6]
+
+
+def test_mx_scales_round_down_and_values_saturate():
+    assert quantize(row(1.0), "mxfp8").scale.item() == 2**-8
+    assert quantize(row(7.9), "mxfp4").scale.item() == 1
+    assert quantize(row(511.0), "mxfp8").dequantize()[0, 0] == 448
+
+
+def test_nvfp4_with_one_huge_value():
+    x = torch.ones(2, 64, device=DEVICE)
+    x[0, 0] = 1e6
+    q = quantize(x, "nvfp4")
+    assert q.global_scale.item() == (torch.tensor(1e6) / (448 * 6)).item()
+    assert q.dequantize().isfinite().all()
+    assert q.dequantize()[0, 0].item() == pytest.approx(1e6)
+
+
+@pytest.mark.parametrize(
+    ("x", "format", "options", "message"),
+    [
+        (torch.ones(2, 64), "fp4", {}, "mxfp4, nvfp4"),
+        (torch.ones(2, 40), "nvfp4", {}, "Pad K with zeros to 48"),
+        (torch.ones(2, 64), "fp8_group", {"group_size": 32}, "64 or 128"),
+        (torch.ones(2, 64), "fp8_row", {"group_size": 64}, "has no groups"),
+        (torch.ones(64), "fp8_block", {}, r"x\[None\]"),
+        (torch.ones(2, 64).long(), "fp8_row", {}, r"x\.float\(\)"),
+    ],
+)
+def test_refused(x, format, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        quantize(x, format, **options)
