@@ -1,0 +1,1 @@
+"""Inputs, peers and timing for the sweep and the benchmarks."""

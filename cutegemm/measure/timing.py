@@ -1,0 +1,102 @@
+"""Times contenders against each other. docs/performance.md gives the method."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import cycle, islice
+from statistics import median
+from typing import Any
+
+import torch
+
+from cutegemm.formats.names import ceil_div
+from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.values import as_bytes
+from cutegemm.measure.cases import Matrix
+
+ROUNDS = 20
+ROTATION_BYTES = 160 * 10**6  # over three times an H100's L2
+MAX_SETS = 256
+
+Calls = Sequence[Callable[[], Any]]  # the same work, once for each set of inputs
+
+
+def input_sets(a: Matrix, b: Matrix) -> list[tuple[Matrix, Matrix]]:
+    """Enough copies of the operands that none stays in L2 between its uses."""
+    if a.device.type == "cpu":
+        return [(a, b)]
+    count = min(ceil_div(ROTATION_BYTES, size_in_bytes(a) + size_in_bytes(b)), MAX_SETS)
+    return [(a, b), *((_clone(a), _clone(b)) for _ in range(count - 1))]
+
+
+def size_in_bytes(x: Matrix) -> int:
+    return sum(part.nbytes for part in _tensors(x).values())
+
+
+def race(contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3) -> list[list[float]]:
+    """Each contender's microseconds a call, in every round. A round lasts about `span` µs."""
+    if not torch.cuda.is_available():
+        return [[_time_on_host(calls[0]) for _ in range(3)] for calls in contenders]
+    stream = _side_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for calls in contenders:
+            calls[0]()  # builds, loads and allocates outside the capture
+        sets = max(map(len, contenders))
+        (once,) = _replay([_capture(contenders[0], sets)], 2)
+        count = sets * max(min(round(span / once[-1]), MAX_SETS // sets), 1)
+        graphs = [_capture(calls, count) for calls in contenders]
+        return [[t / count for t in times[1:]] for times in _replay(graphs, rounds + 1)]
+
+
+def ratio(peer: Sequence[float], ours: Sequence[float]) -> float:
+    """The median of each round's ratio. Above 1, ours is faster."""
+    return median(theirs / mine for theirs, mine in zip(peer, ours, strict=True))
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _capture(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for call in islice(cycle(calls), count):
+            call()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _replay(graphs: Sequence[torch.cuda.CUDAGraph], rounds: int) -> list[list[float]]:
+    """Alternate the order, as the chip's clock drifts with its power."""
+    marks: list[list[Any]] = [[] for _ in graphs]
+    for number in range(rounds):
+        for graph, pairs in list(zip(graphs, marks, strict=True))[:: -1 if number % 2 else 1]:
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            stop.record()
+            pairs.append((start, stop))
+    torch.cuda.synchronize()
+    return [[1e3 * start.elapsed_time(stop) for start, stop in pairs] for pairs in marks]
+
+
+def _time_on_host(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1e6 * (time.perf_counter() - start)
+
+
+def _tensors(x: Matrix) -> dict[str, Any]:
+    parts = x.parts._asdict() if isinstance(x, Quantized) else {"data": x}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def _clone(x: Matrix) -> Matrix:
+    copies: Any = {name: as_bytes(t).clone().view(t.dtype) for name, t in _tensors(x).items()}
+    if isinstance(x, Quantized):
+        return Quantized.wrap(x.parts._replace(**copies), x.transposed)
+    return copies["data"]  # type: ignore[no-any-return]

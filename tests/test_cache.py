@@ -1,0 +1,200 @@
+"""The kernel cache. Most tests stand a tiny C library in for a kernel, to be quick."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+
+import pytest
+
+import cutegemm
+from cutegemm import KernelUnavailableError, precompile
+from cutegemm.dispatch import choice, record
+from cutegemm.jit import cache, compiler
+from cutegemm.jit.build import PACKAGE, torch_cuda
+from cutegemm.measure.cases import example
+
+needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
+PLAN = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100")
+(BUILD,) = PLAN.builds()
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CUTEGEMM_RECORD", raising=False)
+    cache.load.cache_clear()
+    yield tmp_path / "cache"
+    cache.load.cache_clear()
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Replaces the compiler. The file that this gives gains a line for each build."""
+    log = tmp_path / "builds"
+
+    def compile_library(build, cuda, folder):
+        with log.open("a") as file:
+            file.write(f"{os.getpid()}\n")
+        time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
+        source = b"int __tvm_ffi_run(void) { return 0; }"
+        subprocess.run(
+            ["cc", "-shared", "-xc", "-", "-o", folder / "k.so"], input=source, check=True
+        )
+        return folder / "k.so"
+
+    log.touch()
+    monkeypatch.setattr(compiler, "compile_library", compile_library)
+    monkeypatch.setattr(compiler, "dsl_version", lambda: "0")
+    return log
+
+
+def count(log):
+    return len(log.read_text().split())
+
+
+def test_an_entry_is_built_once_in_a_private_folder(root, builds):
+    assert cache.load(BUILD)() is None
+    path = cache.ensure(BUILD, torch_cuda(), root)
+    assert (count(builds), path.parent.name, path.suffix) == (1, "sm90.skinny", ".so")
+    assert root.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "no checksum", "bad checksum"])
+def test_a_damaged_entry_is_rebuilt_with_one_warning(root, builds, damage):
+    path = cache.ensure(BUILD, torch_cuda(), root)
+    code = path.read_bytes()
+    if damage == "no checksum":
+        path.with_suffix(".json").unlink()
+    elif damage == "bad checksum":
+        path.with_suffix(".json").write_bytes(b"\xff[")
+    else:
+        path.write_bytes(code[:-1] + (bytes([code[-1] ^ 1]) if damage == "flipped" else b""))
+    with pytest.warns(UserWarning, match="damaged") as warned:
+        assert cache.load(BUILD)() is None
+    assert (len(warned), count(builds), cache.is_sound(path)) == (1, 2, True)
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC], ids=["read-only", "full"])
+def test_an_unwritable_cache_serves_from_memory_with_one_warning(root, builds, monkeypatch, code):
+    def refuse(path, content):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    (other,) = cutegemm.explain(*example("fp16", 8, 512, 512, "meta"), gpu="H100").builds()
+    with pytest.warns(UserWarning, match="CUTEGEMM_CACHE_DIR") as warned:
+        assert (cache.load(BUILD)(), cache.load(other)()) == (None, None)
+    assert len(warned) == 1
+    assert not list(root.rglob("*.so"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_eight_processes_build_once_and_outlive_a_killed_builder(root, builds, monkeypatch):
+    def start(seconds):
+        monkeypatch.setenv("BUILD_SECONDS", str(seconds))
+        process = get_context("fork").Process(target=cache.ensure, args=(BUILD, 13, root))
+        process.start()
+        return process
+
+    victim = start(60)
+    while not count(builds) and victim.is_alive():
+        time.sleep(0.01)
+    others = [start(0.2) for _ in range(7)]
+    victim.kill()
+    for process in others:
+        process.join(60)
+    assert [process.exitcode for process in others] == [0] * 7
+    assert count(builds) == 2  # the killed one, and one more
+    assert cache.is_sound(root / BUILD.path(13))
+
+
+def test_a_missing_compiler_is_an_error_if_strict_and_else_one_warning(root, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cutlass", None)
+    with pytest.raises(KernelUnavailableError, match=r"cutegemm\.precompile"):
+        choice.bind(PLAN, forced=False)
+    monkeypatch.delenv("CUTEGEMM_STRICT")
+    with pytest.raises(KernelUnavailableError):
+        choice.bind(PLAN, forced=True)
+    with pytest.warns(UserWarning, match="Triton") as warned:
+        launches = [choice.bind(PLAN, forced=False) for _ in range(2)]
+    assert len(warned) == 1
+    assert launches[1].__module__ == "cutegemm.triton_fallback.gemm"
+
+
+def test_a_missing_linker_is_named(root, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    with pytest.raises(KernelUnavailableError, match="Install gcc"):
+        cache.load(BUILD)
+
+
+def test_the_key_follows_the_source_and_not_its_place(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "cutegemm")
+    program = """if True:
+        import cutegemm
+        from cutegemm.measure.cases import example
+        print(cutegemm.__file__)
+        (build,) = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100").builds()
+        print(build.path(13))
+    """
+
+    def key():
+        command = [sys.executable, "-c", program]
+        file, path = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+        assert file.startswith(str(tmp_path))
+        return path
+
+    assert key() == str(BUILD.path(13)) != str(BUILD.path(12))
+    with (tmp_path / "cutegemm/sm90/wgmma.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    assert key() != str(BUILD.path(13))
+
+
+@needs_dsl
+def test_precompile_builds_what_a_run_recorded(root, tmp_path, monkeypatch, capsys):
+    calls = tmp_path / "calls.jsonl"
+    monkeypatch.setenv("CUTEGEMM_RECORD", str(calls))
+    cases = [example("fp8_block", 3, 136, 640, "cpu"), example("nvfp4", 5, 136, 640, "meta")]
+    for operands in cases * 2:
+        cutegemm.mm(*operands)
+    assert len(calls.read_text().splitlines()) == 2
+    plans = [cutegemm.explain(*operands, gpu="H100") for operands in cases]
+    assert [entry.problem for entry in record.read(calls)] == [plan.problem for plan in plans]
+
+    for summary in ("3 kernels built and 0", "0 kernels built and 3"):
+        precompile.main(["--gpu", "H100", "--from", str(calls)])
+        assert summary in capsys.readouterr().out
+    monkeypatch.setitem(sys.modules, "cutlass", None)
+    for build in (build for plan in plans for build in plan.builds()):
+        path = root / build.path(torch_cuda())
+        assert cache.ensure(build, torch_cuda(), root) == path
+        assert b"libcudart" not in subprocess.check_output(["readelf", "-d", path])
+
+
+def test_precompiling_a_format_covers_every_shape():
+    built = set(precompile.builds_for_format("fp8_block", PLAN.gpu))
+    for shape in ((1, 576, 1024), (77, 7168, 2048), (900, 2880, 2880), (9000, 8192, 28672)):
+        assert (
+            set(cutegemm.explain(*example("fp8_block", *shape, "meta"), gpu="H100").builds())
+            <= built
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu", "H10"], "H100, H200"),
+        (["--gpu", "H100", "--formats", "fp9"], "Unknown format 'fp9'"),
+        (["--gpu", "H100", "--formats", "fp8:bf16"], "no legal pair"),
+        (["--gpu", "H100", "--from", __file__], "line 1, is not a recorded call"),
+        (["--gpu", "H100", "--from", "nowhere"], "No such file"),
+    ],
+)
+def test_precompile_refuses(root, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="1"):
+        precompile.main(arguments)
+    assert message in capsys.readouterr().err

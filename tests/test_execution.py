@@ -1,0 +1,104 @@
+"""Repeatability, streams, graphs and memory."""
+
+import pytest
+import torch
+from exact import DEVICE, needs_gpu, operands, run
+
+import cutegemm
+from cutegemm.measure.cases import example
+
+FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "nvfp4"]
+
+
+@pytest.mark.parametrize("formats", FORMATS)
+def test_split_k_gives_the_same_bits_on_every_run(formats):
+    a, b = example(formats, 16, 256, 8192, DEVICE)
+    assert cutegemm.explain(a, b, gpu="H100", out_dtype=torch.float32).config.split_k > 1
+    first = run(a, b, out_dtype=torch.float32)
+    for _ in range(100 if DEVICE == "cuda" else 1):
+        assert torch.equal(cutegemm.mm(a, b, out_dtype=torch.float32), first)
+
+
+@pytest.mark.parametrize("formats", FORMATS)
+def test_batch_invariant_rows_do_not_depend_on_m(formats):
+    a, b = example(formats, 2100, 2048, 1024, DEVICE)
+    options = {"bias": torch.randn(2048, device=DEVICE), "out_dtype": torch.float32}
+    whole = run(a, b, batch_invariant=True, **options)
+    for rows in (1, 17, 64, 200, 700):
+        assert torch.equal(
+            run(a[3 : 3 + rows], b, batch_invariant=True, **options), whole[3:][:rows]
+        )
+
+
+def test_batch_invariant_rows_do_not_depend_on_alignment():
+    a, b = example("bf16", 8, 64, 256, DEVICE)
+    shifted = torch.cat([a[:, :1], a], 1)[:, 1:]
+    assert torch.equal(run(shifted, b, batch_invariant=True), run(a, b, batch_invariant=True))
+    a, b = example("bf16", 2, 67, 256, DEVICE)  # one row of this output would suit TMA
+    one, two = (run(x, b, batch_invariant=True, runs="triton") for x in (a[:1], a))
+    assert torch.equal(one, two[:1])
+
+
+@pytest.mark.parametrize("m", [8, 520])
+def test_a_chain_of_calls_sees_each_result(m):
+    """Each kernel starts before the one that writes its input has ended."""
+    x, _, _ = operands("bf16", m, 8, 2048)
+    shift = torch.eye(2048, dtype=torch.bfloat16, device=DEVICE).roll(1, 0).T
+    y = run(x, shift)
+    for _ in range(29):
+        y = cutegemm.mm(y, shift)
+    assert torch.equal(y, x.roll(30, 1))
+    # Now as the weight, which is prefetched before the wait.
+    assert torch.equal(run(x[:8], run(shift.T, shift.T).T).double(), x[:8].roll(2, 1).double())
+
+
+@pytest.mark.parametrize("formats", ["fp8_block", "nvfp4"])
+def test_a_side_stream_and_a_graph_replayed_after_a_larger_call(formats):
+    a, b, expected = operands(formats, 24, 328, 2048)
+    larger = operands(formats, 900, 328, 2048)[0]
+    if DEVICE == "cpu":
+        assert torch.equal(run(larger, b)[:0], run(a, b)[:0])
+        assert torch.equal(run(a, b), expected.bfloat16())
+        return
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the first call of its shape
+        captured = run(a, b)
+    run(larger, b)
+    graph.replay()
+    assert torch.equal(captured, expected.bfloat16())
+
+    data = a.data.view(torch.uint8)
+    saved, side = data.clone(), torch.cuda.Stream()
+    data.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(20_000_000)
+        data.copy_(saved)
+        result = cutegemm.mm(a, b)
+    side.synchronize()
+    assert torch.equal(result, expected.bfloat16())
+
+
+@needs_gpu
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4"])
+def test_a_call_allocates_only_its_output(formats):
+    a, b, _ = operands(formats, 77, 328, 4384)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    run(a, b)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+
+
+def test_backward_is_refused_rather_than_dropped():
+    a, b, expected = operands("bf16", 8, 64, 64)
+    result = run(a, b.requires_grad_())
+    assert torch.equal(result, expected.bfloat16())
+    with pytest.raises(NotImplementedError, match="no backward"):
+        result.sum().backward()
+    with torch.no_grad():
+        assert not cutegemm.mm(a, b).requires_grad
+
+
+def test_a_compiled_function_may_call_mm():
+    a, b, expected = operands("bf16", 8, 64, 64)
+    compiled = torch.compile(lambda x: cutegemm.mm(x * 2, b) + 1, backend="eager")
+    assert torch.equal(compiled(a), (2 * expected).bfloat16() + 1)
