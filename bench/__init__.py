@@ -1,0 +1,1 @@
+"""Benchmarks. Run each from the repository root, as in `python -m bench.suite`."""

@@ -1,0 +1,99 @@
+"""Fit the sm90 cost model to a `bench.survey` file, and check it on shapes left out."""
+
+import argparse
+import csv
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from cutegemm.dispatch import choice
+from cutegemm.measure.cases import example
+from cutegemm.measure.tables import table
+from cutegemm.ops.explain import explain
+from cutegemm.sm90 import cost
+from cutegemm.sm90.variants import loop_kind
+
+HELD_OUT = 4  # every fourth shape takes no part in the first fit
+
+
+class Timing(NamedTuple):
+    tile: str
+    work: cost.Work
+    microseconds: float
+
+
+def read(path: Path) -> dict[str, list[list[Timing]]]:
+    """For each kind of main loop, the timings of each shape."""
+    times: dict[tuple[Any, ...], dict[str, float]] = defaultdict(dict)
+    with path.open() as file:
+        for formats, *shape, config, microseconds, _ in csv.reader(file):
+            times[(formats, *map(int, shape))][config] = float(microseconds)
+    kinds = defaultdict(list)
+    for case, timed in times.items():
+        default = explain(*example(*case, "meta"), gpu="H100")
+        problem, gpu = default.problem, default.gpu
+        configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
+        timings = [
+            Timing(cost.tile_name(c), cost.work_of(problem, c, gpu), timed[str(c)]) for c in configs
+        ]
+        kinds[loop_kind(problem)] += [timings] if timings else []
+    return kinds
+
+
+def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, Any]]:
+    rows = [timing for shape in shapes for timing in shape]
+    tiles, tile_of = np.unique([row.tile for row in rows], return_inverse=True)
+    shape_of = np.repeat(range(len(shapes)), [len(shape) for shape in shapes])
+    work = cost.Work(*np.array([row.work for row in rows], float).T)
+    measured = np.log([row.microseconds for row in rows])
+    best = np.log([min(row.microseconds for row in shape) for shape in shapes])
+    weight = 1 / (1 + 8 * (measured - best[shape_of]))  # errors matter most near the best
+    weight *= 1 + np.minimum(np.exp(best[shape_of]) / 500, 1)  # and in long calls
+    first = np.concatenate([np.log(cost.Rates()), np.zeros(2 * len(tiles))])
+    count = len(cost.Rates._fields)
+
+    def residuals(x: Any) -> Any:
+        rates, corrections = cost.Rates(*np.exp(x[:count])), np.exp(x[count:]).reshape(-1, 2)
+        error = np.log(cost.microseconds(work, rates, corrections[tile_of].T)) - measured
+        # The clock differs from shape to shape, and only the order within one counts.
+        common = np.bincount(shape_of, weight**2 * error) / np.bincount(shape_of, weight**2)
+        pull = (x - first) * np.where(np.arange(len(x)) < count, 0.02, 0.6)
+        return np.concatenate([weight * (error - 0.8 * common[shape_of]), pull])
+
+    x = np.exp(least_squares(residuals, first, loss="soft_l1", f_scale=0.03, max_nfev=40).x)
+    rates = cost.Rates(*(float(f"{rate:.4g}") for rate in x[:count]))
+    return rates, dict(zip(tiles.tolist(), x[count:].reshape(-1, 2).round(3).tolist(), strict=True))
+
+
+def losses(shapes: list[list[Timing]], rates: cost.Rates, corrections: dict[str, Any]) -> Any:
+    """For each shape, the time of the model's choice over the best time."""
+
+    def estimate(row: Timing) -> Any:
+        return cost.microseconds(row.work, rates, corrections.get(row.tile, (1, 1)))
+
+    chosen = [min(shape, key=estimate).microseconds for shape in shapes]
+    return np.divide(chosen, [min(row.microseconds for row in shape) for shape in shapes])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.fit", description=__doc__)
+    parser.add_argument("survey", type=Path)
+    fitted, report = json.loads(cost.FITTED.read_text()), []
+    for kind, shapes in read(parser.parse_args().survey).items():
+        seen = [shape for number, shape in enumerate(shapes) if number % HELD_OUT]
+        loss = 100 * (losses(shapes[::HELD_OUT], *fit(seen)) - 1)
+        report.append((kind, len(shapes), len(loss), float(loss.mean()), float(loss.max())))
+        rates, corrections = fit(shapes)
+        fitted[kind] = {"rates": rates._asdict(), "corrections": corrections}
+    text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(fitted, indent=1))
+    cost.FITTED.write_text(text + "\n")
+    print(table(["main loop", "shapes", "left out", "mean loss, %", "worst loss, %"], report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The shapes that speed is judged on, as (M, N, K)."""
+
+import random
+
+Shape = tuple[int, int, int]
+
+GEMM_SUITE = [
+    (1024, 1024, 1024),
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4096, 7168, 16384),
+    (4096, 24576, 1536),
+    (1024, 896, 7168),
+    (256, 7168, 35840),
+    (128, 20480, 7168),
+    (128, 7168, 2048),
+    (32, 7168, 35840),
+    (16, 4096, 4096),
+    (16, 2112, 7168),
+    (8, 20480, 7168),
+    (1, 7168, 35840),
+]
+MODEL_LAYERS = [
+    (8192, 28672),
+    (10240, 8192),
+    (1536, 7168),
+    (5120, 13824),
+    (4096, 14336),
+    (14336, 4096),
+    (2944, 2944),
+    (6144, 6144),
+]
+WEIGHT_SUITE = [(m, 8192, 8192) for m in (1, 8, 16, 64, 256, 1024, 4096)]
+
+
+def model_suite(seed: int, draws: int) -> list[Shape]:
+    """Each layer at M drawn log-uniformly from 1 to 8192, once in each of `draws` ranges."""
+    draw = random.Random(seed).random
+    return [
+        (round(8192 ** ((i + draw()) / draws)), n, k) for n, k in MODEL_LAYERS for i in range(draws)
+    ]
+
+
+def assorted(seed: int, count: int) -> list[Shape]:
+    """Shapes from neither suite, with each size log-uniform."""
+    draw = random.Random(seed).uniform
+
+    def size(least: int, most: int, multiple: int) -> int:
+        return multiple * round(least * (most / least) ** draw(0, 1) / multiple)
+
+    return [(size(8, 8192, 1), size(512, 32768, 64), size(512, 16384, 128)) for _ in range(count)]

@@ -1,0 +1,101 @@
+"""Time `mm` beside torch, and DeepGEMM where it is installed, on a suite of shapes."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+import cutegemm
+from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, model_suite
+from cutegemm.measure import peers
+from cutegemm.measure.cases import example, parse_formats
+from cutegemm.measure.compare import Comparison, compare
+from cutegemm.measure.tables import table
+from cutegemm.measure.timing import size_in_bytes
+
+FORMATS = "bf16,fp8_tensor,fp8_row,fp8_block,int8_row"
+WEIGHT_FORMATS = "bf16:mxfp4,bf16:nvfp4"
+
+
+class Result(NamedTuple):
+    shape: Shape
+    config: str
+    timing: Comparison
+    roofline: float | None  # the share of the GPU's peak compute or bandwidth, whichever binds
+
+
+def deep_gemm_peer(formats: str, a: Any, b: Any) -> peers.Peer | None:
+    if formats != "fp8_block" or not find_spec("deep_gemm"):
+        return None
+    import deep_gemm
+
+    def multiply(a: Any, b: Any) -> None:
+        out = torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16, device=a.device)
+        deep_gemm.fp8_gemm_nt((a.data, a.scale), (b.T.data, b.T.scale), out)
+
+    # Its own quantiser writes this layout, so the transposition is not timed.
+    scale = deep_gemm.get_mn_major_tma_aligned_tensor(a.scale)
+    return peers.attempt("DeepGEMM", multiply, cutegemm.Quantized(a.data, scale, a.format), b)
+
+
+def run(formats: str, shapes: list[Shape], all_peers: bool, **options: Any) -> Iterator[Result]:
+    for m, n, k in tqdm(shapes, formats, disable=None):
+        a, b = example(formats, m, n, k, "cuda")
+        others = [peers.baseline(formats, a, b)]
+        if all_peers:
+            others += [peers.same_format(formats, a, b), deep_gemm_peer(formats, a, b)]
+        plan, timing = cutegemm.explain(a, b, **options), compare(a, b, others, **options)
+        peak, bandwidth, share = plan.gpu.peak(plan.problem.a.dtype), plan.gpu.bandwidth, None
+        if peak and bandwidth:
+            moved = size_in_bytes(a) + size_in_bytes(b) + 2 * m * n
+            least = max(2 * m * n * k / peak / 1e6, moved / bandwidth / 1e3)
+            share = least / timing.microseconds
+        yield Result((m, n, k), str(plan.config), timing, share)
+
+
+def report(formats: str, results: list[Result]) -> str:
+    names = list(dict.fromkeys(name for result in results for name in result.timing.ratios))
+    rows = [
+        (*r.shape, r.config, r.timing.microseconds, r.roofline, *map(r.timing.ratios.get, names))
+        for r in results
+    ]
+    lines = [formats, table(["M", "N", "K", "config", "µs", "roofline", *names], rows)]
+    for name in names:
+        ratios = [r.timing.ratios[name] for r in results if name in r.timing.ratios]
+        lines.append(
+            f"{formats} against {name}: geometric mean {geometric_mean(ratios):.3f}, "
+            f"least {min(ratios):.3f}, {sum(x < 0.9 for x in ratios)} of {len(ratios)} under 0.90"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m bench.suite", description=__doc__)
+    add = parser.add_argument
+    add("suite", nargs="?", default="gemm", choices=("gemm", "model", "weights"))
+    add("--formats", help=f"default: {FORMATS}, or {WEIGHT_FORMATS} for weights")
+    add("--seed", type=int, default=100, help="of the model suite's M; the cost model saw others")
+    add("--draws", type=int, default=10, help="values of M for each layer of the model suite")
+    add("--batch-invariant", action="store_true")
+    add("--baseline-only", action="store_true", help="leave out torch's other kernels and DeepGEMM")
+    options = parser.parse_args(arguments)
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    os.environ["CUTEGEMM_STRICT"] = "1"
+    suites = {"gemm": GEMM_SUITE, "weights": WEIGHT_SUITE}
+    shapes = suites.get(options.suite) or model_suite(options.seed, options.draws)
+    default = WEIGHT_FORMATS if options.suite == "weights" else FORMATS
+    print(f"{torch.cuda.get_device_name()}. A ratio is the peer's time over ours.\n")
+    for formats in parse_formats(options.formats or default):
+        invariant = options.batch_invariant
+        results = run(formats, shapes, not options.baseline_only, batch_invariant=invariant)
+        print(report(formats, list(results)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

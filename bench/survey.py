@@ -1,0 +1,61 @@
+"""Time every promising config on many shapes, for `bench.fit` to fit the cost model to."""
+
+import argparse
+import csv
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from tqdm import tqdm
+
+from bench.shapes import GEMM_SUITE, Shape, assorted, model_suite
+from cutegemm.dispatch import choice
+from cutegemm.dispatch.gpu import gpu_of
+from cutegemm.measure import peers, timing
+from cutegemm.measure.cases import example, parse_formats, values
+from cutegemm.measure.compare import checked_error
+from cutegemm.ops.arguments import check
+
+
+def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
+    """One row for each of the `most` configs that the present model likes best."""
+    a, b = example(formats, *shape, "cuda")
+    sets = [check(*operands) for operands in timing.input_sets(a, b)]
+    plans = choice.plans(sets[0].problem, gpu_of(a.device), "sm90")
+    plans = [plan for plan in plans[:most] if plan.microseconds < 1.5 * plans[0].microseconds]
+    out, expected = (
+        torch.empty(shape[:2], dtype=sets[0].dtype, device="cuda"),
+        values(a) @ values(b),
+    )
+    contenders = []
+    for plan in plans:
+        launch = choice.bind(plan, forced=True)
+        contenders.append([partial(launch, out, *checked.inputs) for checked in sets])
+        out.fill_(torch.nan)
+        contenders[-1][0]()
+        checked_error(out, expected)
+    peer = peers.baseline(formats, a, b)
+    *ours, theirs = timing.race([*contenders, peer.calls], rounds=4, span=300)
+    for plan, times in zip(plans, ours, strict=True):
+        yield [formats, *shape, plan.config, f"{median(times):.2f}", f"{median(theirs):.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.survey", description=__doc__)
+    add = parser.add_argument
+    add("file", type=Path, help="gains rows of formats, M, N, K, config, µs and cuBLAS's µs")
+    add("--formats", default="bf16,fp8_row,fp8_block,bf16:nvfp4", help="one for each main loop")
+    add("--seed", type=int, default=1)
+    add("--configs", type=int, default=36, help="the most to time for one shape")
+    options = parser.parse_args()
+    shapes = GEMM_SUITE + model_suite(options.seed, 13) + assorted(options.seed, 40)
+    with options.file.open("a", newline="") as file:
+        for formats in parse_formats(options.formats):
+            for shape in tqdm(shapes, formats):
+                csv.writer(file).writerows(survey(formats, shape, options.configs))
+
+
+if __name__ == "__main__":
+    main()
