@@ -16,13 +16,14 @@ from cutegemm.measure.cases import example
 from cutegemm.measure.tables import table
 from cutegemm.ops.explain import explain
 from cutegemm.sm90 import cost
+from cutegemm.sm90.config import Config
 from cutegemm.sm90.variants import loop_kind
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
 
 
 class Timing(NamedTuple):
-    tile: str
+    config: Config
     work: cost.Work
     microseconds: float
 
@@ -38,16 +39,14 @@ def read(path: Path) -> dict[str, list[list[Timing]]]:
         default = explain(*example(*case, "meta"), gpu="H100")
         problem, gpu = default.problem, default.gpu
         configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
-        timings = [
-            Timing(cost.tile_name(c), cost.work_of(problem, c, gpu), timed[str(c)]) for c in configs
-        ]
+        timings = [Timing(c, cost.work_of(problem, c, gpu), timed[str(c)]) for c in configs]
         kinds[loop_kind(problem)] += [timings] if timings else []
     return kinds
 
 
 def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, Any]]:
     rows = [timing for shape in shapes for timing in shape]
-    tiles, tile_of = np.unique([row.tile for row in rows], return_inverse=True)
+    tiles, tile_of = np.unique([cost.tile_name(row.config) for row in rows], return_inverse=True)
     shape_of = np.repeat(range(len(shapes)), [len(shape) for shape in shapes])
     work = cost.Work(*np.array([row.work for row in rows], float).T)
     measured = np.log([row.microseconds for row in rows])
@@ -74,7 +73,7 @@ def losses(shapes: list[list[Timing]], rates: cost.Rates, corrections: dict[str,
     """For each shape, the time of the model's choice over the best time."""
 
     def estimate(row: Timing) -> Any:
-        return cost.microseconds(row.work, rates, corrections.get(row.tile, (1, 1)))
+        return cost.price(row.config, row.work, rates, corrections)
 
     chosen = [min(shape, key=estimate).microseconds for shape in shapes]
     return np.divide(chosen, [min(row.microseconds for row in shape) for shape in shapes])

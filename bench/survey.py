@@ -5,8 +5,8 @@ import csv
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -37,9 +37,11 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
         contenders[-1][0]()
         checked_error(out, expected)
     peer = peers.baseline(formats, a, b)
-    *ours, theirs = timing.race([*contenders, peer.calls], rounds=4, span=300)
-    for plan, times in zip(plans, ours, strict=True):
-        yield [formats, *shape, plan.config, f"{median(times):.2f}", f"{median(theirs):.2f}"]
+    times = np.array(timing.race([*contenders, peer.calls], rounds=12, span=300))
+    pace = times.mean(0)  # of each round, as the clock wanders
+    *ours, theirs = np.median(times / pace, 1) * np.median(pace)
+    for plan, time in zip(plans, ours, strict=True):
+        yield [formats, *shape, plan.config, f"{time:.2f}", f"{theirs:.2f}"]
 
 
 def main() -> None:
@@ -48,7 +50,7 @@ def main() -> None:
     add("file", type=Path, help="gains rows of formats, M, N, K, config, µs and cuBLAS's µs")
     add("--formats", default="bf16,fp8_row,fp8_block,bf16:nvfp4", help="one for each main loop")
     add("--seed", type=int, default=1)
-    add("--configs", type=int, default=36, help="the most to time for one shape")
+    add("--configs", type=int, default=12, help="the most to time for one shape")
     options = parser.parse_args()
     shapes = GEMM_SUITE + model_suite(options.seed, 13) + assorted(options.seed, 40)
     with options.file.open("a", newline="") as file:

@@ -13,5 +13,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+        return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
     return "-" if value is None else str(value)

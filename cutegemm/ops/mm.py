@@ -32,9 +32,10 @@ class Call:
     stages_out: bool
     needs_grad: bool
     spans: tuple[int, ...]
+    plain: bool  # raw 2-D tensors, with none of the above to see to
 
 
-_calls: dict[tuple[Any, ...], Call] = {}
+_calls: dict[Any, Call] = {}
 
 
 def mm(
@@ -57,46 +58,43 @@ def mm(
     `weight.T` is the fastest layout of `b`. docs/api.md describes each option, and
     docs/formats.md the scales.
     """
-    options = scale_layout, activation, out_dtype, accumulate, batch_invariant, kernel
-    run: Any = torch.compiler.disable(_mm) if is_dynamo_compiling() else _mm  # it cannot be traced
-    return run(a, b, scale_a, scale_b, bias, out, options)
-
-
-def _mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, options: Any) -> Tensor:
+    if is_dynamo_compiling():  # addresses and launches cannot be traced
+        return torch.compiler.disable(mm)(
+            a, b, scale_a, scale_b, scale_layout=scale_layout, bias=bias, activation=activation,
+            out=out, out_dtype=out_dtype, accumulate=accumulate, batch_invariant=batch_invariant,
+            kernel=kernel,
+        )  # fmt: skip
     key: Any = (
-        _key(a),
-        _key(b),
-        scale_a is None or _key(scale_a),
-        scale_b is None or _key(scale_b),
-        bias is None or _key(bias),
-        out is None or _key(out),
-        options,
-    )
+        _key(a), _key(b), scale_a is None or _key(scale_a), scale_b is None or _key(scale_b),
+        bias is None or _key(bias), out is None or _key(out),
+        scale_layout, activation, out_dtype, accumulate, batch_invariant, kernel,
+    )  # fmt: skip
     try:
         call = _calls.get(key)
     except TypeError:  # an option is a list, or worse; `check` will judge it
-        key = *key[:-1], repr(options)
+        key = repr(key)
         call = _calls.get(key)
+    if call is not None and call.plain:
+        out = call.allocate()
+        call.launch(out, a, b, scale_a, scale_b, None, None, bias)
+        return out
 
-    global_a = global_b = None
-    given = a, b, scale_a, scale_b
-    if isinstance(a, Quantized):
-        _, a, scale_a, global_a, _ = a.parts
-    if isinstance(b, Quantized):
-        _, b, scale_b, global_b, _ = b.parts
-    inputs = held = a, b, scale_a, scale_b, global_a, global_b, bias
+    left = a.parts if isinstance(a, Quantized) else (None, a, scale_a, None)
+    right = b.parts if isinstance(b, Quantized) else (None, b, scale_b, None)
+    held: tuple[Any, ...] = left[1], right[1], left[2], right[2], left[3], right[3], bias
+    inputs = held
 
     if call is None or call.copies_inputs:
-        layout, activation, out_dtype, accumulate, batch_invariant, kernel = options
         checked = check(
-            *given, scale_layout=layout, bias=bias, activation=activation, out=out,
-            out_dtype=out_dtype, accumulate=accumulate, batch_invariant=batch_invariant,
+            a, b, scale_a, scale_b, scale_layout=scale_layout, bias=bias, activation=activation,
+            out=out, out_dtype=out_dtype, accumulate=accumulate, batch_invariant=batch_invariant,
         )  # fmt: skip
         inputs = checked.inputs
         if call is None:
             if len(_calls) >= MAX_CALLS:
                 _calls.clear()
-            call = _calls[key] = _prepare(checked, kernel, (out, *held))
+            raw = isinstance(a, Tensor) and isinstance(b, Tensor)
+            call = _calls[key] = _prepare(checked, kernel, (out, *held), raw)
 
     if call.needs_grad and torch.is_grad_enabled():
         if out is not None:
@@ -121,7 +119,9 @@ def _run(call: Call, inputs: tuple[Any, ...]) -> Tensor:
 def _key(x: Any) -> Any:
     """Everything about an argument that can change how a call is checked or run."""
     if isinstance(x, Tensor):
-        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
+        place: Any = x.get_device()  # an int is quicker to look up, but is -1 for both CPU and meta
+        place = place if place >= 0 else x.device
+        return x.shape, x.stride(), x.dtype, place, x.data_ptr() & 15, x.requires_grad
     if isinstance(x, Quantized):
         format, data, scale, global_scale, swizzled = x.parts
         # `module.to` can move a tensor's memory under a Quantized that holds it.
@@ -136,7 +136,9 @@ def _key(x: Any) -> Any:
     return type(x)
 
 
-def _prepare(checked: Checked, kernel: str | Plan | None, tensors: tuple[Any, ...]) -> Call:
+def _prepare(
+    checked: Checked, kernel: str | Plan | None, tensors: tuple[Any, ...], raw: bool
+) -> Call:
     problem, device = checked.problem, checked.device
     choice.matching(kernel.kernel if isinstance(kernel, Plan) else kernel)  # is the name known?
     launch: Launch = _do_nothing
@@ -144,15 +146,18 @@ def _prepare(checked: Checked, kernel: str | Plan | None, tensors: tuple[Any, ..
         launch = choice.bind(choice.choose(problem, gpu_of(device), kernel), kernel is not None)
     record.note(problem, kernel)
     matrix, strides = (problem.m, problem.n), (max(problem.n, 1), 1)
+    batch = checked.shape if len(checked.shape) > 2 else None
+    needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
     return Call(
         launch,
         matrix,
-        checked.shape if len(checked.shape) > 2 else None,
+        batch,
         partial(torch.empty_strided, matrix, strides, dtype=checked.dtype, device=device),
         bool(checked.input_copies),
         checked.stages_out,
-        any(isinstance(x, Tensor) and x.requires_grad for x in tensors),
+        needs_grad,
         tuple(0 if launch is _do_nothing else span(x) for x in tensors),
+        raw and not (batch or checked.input_copies or needs_grad or tensors[0] is not None),
     )
 
 

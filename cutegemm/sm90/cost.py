@@ -135,12 +135,23 @@ def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
-    rates, corrections = _fitted(loop_kind(problem))
+    return price(config, work_of(problem, config, gpu), *_fitted(loop_kind(problem)))
+
+
+def price(config: Config, work: Work, rates: Rates, corrections: dict[str, Any]) -> float:
     correction = corrections.get(tile_name(config), (1, 1))
-    work = work_of(problem, config, gpu)
-    # Over many waves, small tiles now and then thrash L2: too seldom for the fit to learn.
-    risk = 1 + 0.1 * work.drift if config.rows * config.columns < 128 * 160 else 1
-    return risk * microseconds(work, rates, correction)
+    return _thrashing(config, work.drift) * microseconds(work, rates, correction)
+
+
+def _thrashing(config: Config, drift: float) -> float:
+    """In long runs, tiles with little reuse now and then thrash L2 and lose a third.
+
+    That is too seldom for the fit to learn, so they carry a handicap.
+    """
+    loaded_rows = config.rows / config.cluster[1] + config.columns / config.cluster[0]
+    sums = config.rows * config.columns
+    little_reuse = sums < 100 * loaded_rows and sums < 128 * 256
+    return 1 + 0.1 * drift if little_reuse and drift > 0.25 else 1
 
 
 @cache
