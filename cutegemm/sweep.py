@@ -127,7 +127,8 @@ def main(arguments: list[str] | None = None) -> None:
         print("No GPU was found. These figures time the CPU reference, not a kernel.\n")
 
     bandwidth, rows, failures = copy_bandwidth(device), [], []
-    for name, size in tqdm(list(product(formats, sorted({*best_of, *by_size}))), "measuring"):
+    cases = list(product(formats, sorted({*best_of, *by_size})))
+    for name, size in tqdm(cases, "measuring", mininterval=1):
         try:
             rows.append(measure(name, size, device, size in by_size))
         except (ArithmeticError, KernelUnavailableError, torch.OutOfMemoryError) as error:

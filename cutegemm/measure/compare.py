@@ -50,5 +50,6 @@ def checked_error(result: Tensor, expected: Tensor) -> float:
 def copy_bandwidth(device: str) -> float:
     """GB/s of a large copy, counting bytes read and bytes written."""
     source = torch.randn(2**28 if device == "cuda" else 2**22, device=device)
-    (times,) = timing.race([[partial(torch.empty_like(source).copy_, source)]])
+    # Not in a graph, whose copies are a fifth slower.
+    (times,) = timing.alternate([partial(torch.empty_like(source).copy_, source)], timing.ROUNDS)
     return 2 * source.nbytes / median(times) / 1e3

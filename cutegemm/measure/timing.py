@@ -36,17 +36,33 @@ def size_in_bytes(x: Matrix) -> int:
 def race(contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3) -> list[list[float]]:
     """Each contender's microseconds a call, in every round. A round lasts about `span` µs."""
     if not torch.cuda.is_available():
-        return [[_time_on_host(calls[0]) for _ in range(3)] for calls in contenders]
+        return alternate([calls[0] for calls in contenders], 3)
     stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for calls in contenders:
             calls[0]()  # builds, loads and allocates outside the capture
         sets = max(map(len, contenders))
-        (once,) = _replay([_capture(contenders[0], sets)], 2)
+        (once,) = alternate([_capture(contenders[0], sets).replay], 2)
         count = sets * max(min(round(span / once[-1]), MAX_SETS // sets), 1)
-        graphs = [_capture(calls, count) for calls in contenders]
-        return [[t / count for t in times[1:]] for times in _replay(graphs, rounds + 1)]
+        replays = [_capture(calls, count).replay for calls in contenders]
+        return [[t / count for t in times[1:]] for times in alternate(replays, rounds + 1)]
+
+
+def alternate(runs: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
+    """Each run's microseconds in every round. The order flips, as a chip's clock drifts."""
+    if not torch.cuda.is_available():
+        return [[_time_on_host(run) for _ in range(rounds)] for run in runs]
+    marks: list[list[Any]] = [[] for _ in runs]
+    for number in range(rounds):
+        for run, pairs in list(zip(runs, marks, strict=True))[:: -1 if number % 2 else 1]:
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            run()
+            stop.record()
+            pairs.append((start, stop))
+    torch.cuda.synchronize()
+    return [[1e3 * start.elapsed_time(stop) for start, stop in pairs] for pairs in marks]
 
 
 def ratio(peer: Sequence[float], ours: Sequence[float]) -> float:
@@ -68,20 +84,6 @@ def _capture(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
     finally:
         graph.capture_end()
     return graph
-
-
-def _replay(graphs: Sequence[torch.cuda.CUDAGraph], rounds: int) -> list[list[float]]:
-    """Alternate the order, as the chip's clock drifts with its power."""
-    marks: list[list[Any]] = [[] for _ in graphs]
-    for number in range(rounds):
-        for graph, pairs in list(zip(graphs, marks, strict=True))[:: -1 if number % 2 else 1]:
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graph.replay()
-            stop.record()
-            pairs.append((start, stop))
-    torch.cuda.synchronize()
-    return [[1e3 * start.elapsed_time(stop) for start, stop in pairs] for pairs in marks]
 
 
 def _time_on_host(call: Callable[[], Any]) -> float:
