@@ -8,6 +8,7 @@ import cutegemm
 from cutegemm.dispatch import choice, record
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
+FORMATS += ["bf16:fp8_block", "fp16:mxfp4"]
 SHAPES = {
     "more tiles than SMs": (1093, 9224, 1184),
     "split K": (77, 328, 4384),

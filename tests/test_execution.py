@@ -1,5 +1,7 @@
 """Repeatability, streams, graphs and memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from exact import DEVICE, needs_gpu, operands, run
@@ -57,7 +59,7 @@ def test_a_side_stream_and_a_graph_replayed_after_a_larger_call(formats):
     a, b, expected = operands(formats, 24, 328, 2048)
     larger = operands(formats, 900, 328, 2048)[0]
     if DEVICE == "cpu":
-        assert torch.equal(run(larger, b)[:0], run(a, b)[:0])
+        assert run(larger, b).shape == (900, 328)
         assert torch.equal(run(a, b), expected.bfloat16())
         return
     graph = torch.cuda.CUDAGraph()
@@ -77,6 +79,16 @@ def test_a_side_stream_and_a_graph_replayed_after_a_larger_call(formats):
         result = cutegemm.mm(a, b)
     side.synchronize()
     assert torch.equal(result, expected.bfloat16())
+
+
+def test_a_warm_call_from_new_threads():
+    a, b, expected = operands("fp8_block", 24, 328, 2048)
+    run(a, b)
+    outs = [torch.empty_like(expected, dtype=torch.bfloat16) for _ in range(4)]
+    run(a, b, out=outs[0])  # with `out`, nothing else touches CUDA in those threads
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda out: cutegemm.mm(a, b, out=out), outs):
+            assert torch.equal(result, expected.bfloat16())
 
 
 @needs_gpu

@@ -58,6 +58,13 @@ def test_changes_in_place_are_seen():
     check(2 * x @ w.T, a, weight.T)
 
 
+def test_a_tensor_whose_memory_is_swapped_is_looked_at_again():
+    (a, x), (weight, w) = operand("bf16", 8, 512), operand("fp8_row", 64, 512)
+    check(x @ w.T, a, weight.T)
+    weight.scale.data = torch.cat([weight.scale * 2] * 3, 1)[:, :1]  # other strides too
+    check(2 * x @ w.T, a, weight.T)
+
+
 def test_swizzle_follows_the_formula():
     scale = torch.randint(0, 255, (130, 22), dtype=torch.uint8, device=DEVICE)
     expected = swizzled(scale)

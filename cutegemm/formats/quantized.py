@@ -125,6 +125,9 @@ class Quantized:
         """Slices count values, and must keep each scale's block whole."""
         return Quantized.wrap(take(self.parts, index, self.transposed), self.transposed)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantized.wrap, (self.parts, self.transposed)  # the memo holds addresses
+
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"
 

@@ -130,7 +130,7 @@ def _key(x: Any) -> Any:
             isinstance(scale, Tensor) and (scale.data_ptr(), scale.requires_grad),
         )
         if x.memo.get("state") != state:
-            tensors = _key(data), _key(scale), global_scale is None
+            tensors = _key(data), _key(scale), _key(global_scale)
             x.memo.update(state=state, key=(format.name, format.group, swizzled, *tensors))
         return x.memo["key"], x.transposed
     return type(x)

@@ -1,8 +1,10 @@
 """Turns a problem and a config into a call of the compiled kernel."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import tvm_ffi
 from torch import Tensor
 
@@ -17,6 +19,13 @@ from cutegemm.sm90.variants import pitch, variant_of
 
 TARGET = "sm_90a"
 SOURCES = ("dsl/*.py", "sm90/config.py", "sm90/mainloop.py", "sm90/wgmma.py", "sm90/*_kernel.py")
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 def build_of(name: str, problem: Problem, config: Config) -> Build:
@@ -42,6 +51,11 @@ def bind(name: str, problem: Problem, config: Config, gpu: Gpu) -> Launch:
         out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
         global_a: Any, global_b: Any, bias: Any,
     ) -> None:  # fmt: skip
+        if not _thread.has_context:
+            # The driver encodes tensor maps, and a new thread has no context for it until it
+            # has made a runtime call. This one is allowed during graph capture.
+            torch.cuda.is_current_stream_capturing()
+            _thread.has_context = True
         run(
             out,
             a.data_ptr(),
