@@ -20,7 +20,7 @@ SHAPES = {
 @pytest.mark.parametrize("formats", FORMATS)
 def test_every_config(formats, shape):
     a, b, expected = operands(formats, *SHAPES[shape])
-    default = cutegemm.explain(a, b, gpu=None if ON_HOPPER else "H100")
+    default = cutegemm.explain(a, b, out_dtype=torch.bfloat16, gpu=None if ON_HOPPER else "H100")
     plans = choice.plans(default.problem, default.gpu, "sm90")
     assert len(plans) > 2
     for plan in plans if ON_HOPPER else plans[:1]:  # the CPU would repeat the same sum

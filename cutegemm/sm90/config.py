@@ -100,10 +100,15 @@ class Variant:
 
     @property
     def unroll(self) -> int:
-        """Unrolling a chunk gives its scales fixed addresses, which is worth 3% on wide tiles."""
+        """Unrolling gives the scales fixed addresses, which is worth 2 to 3% on wide tiles.
+
+        More than eight promotions in a row would double the time of a build, for 1% more.
+        """
         wide = self.tile[0] * self.tile[1] >= 128 * 160 and not self.config.swap
         few_scales = 0 < self.right.scale_entries(self.tile[1]) <= 16
-        return CHUNK_WORDS if wide and few_scales and self.word_k == self.tile[2] else 1
+        if wide and few_scales and self.word_k == self.tile[2]:
+            return CHUNK_WORDS * self.mma_columns // self.tile[1]
+        return 1
 
     @property
     def launch_registers(self) -> int:
