@@ -76,9 +76,9 @@ def main() -> None:
         rows = [(name, in_new_process("first_call", name)) for name in FORMATS]
         print(table(["cached first call", "s"], rows), end="\n\n")
     if find_spec("cutlass"):
-        print(
-            table(["build", "s"], [(name, in_new_process("first_build", name)) for name in FORMATS])
-        )
+        times = {name: [in_new_process("first_build", name) for _ in range(5)] for name in FORMATS}
+        builds = [(name, median(each), max(each)) for name, each in times.items()]
+        print(table(["first build", "median s", "most s"], builds))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Compiles a kernel into a shared library. This needs no GPU and no CUDA toolkit."""
 
+import gc
 import os
 import shlex
 import shutil
 import subprocess
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -15,6 +18,19 @@ SYMBOL = "run"
 _one_at_a_time = threading.Lock()  # the DSL keeps global state
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each pass over torch's objects is slow, and a build would set off several."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def compile_library(build: Build, cuda: int, folder: Path) -> Path:
     """Write `kernel.so` in `folder`, with the `.cubin` that it holds beside it."""
     linker, runtime = _linker(build), _runtime(build, cuda)
