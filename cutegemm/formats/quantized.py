@@ -10,7 +10,6 @@ from cutegemm.formats import layouts
 from cutegemm.formats.names import Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.slicing import take
-from cutegemm.formats.values import as_bytes
 
 
 class Quantized:
@@ -110,12 +109,8 @@ class Quantized:
             raise TypeError(
                 f"Quantized.to takes a device. For {device}, use .dequantize({device})."
             )
-        moved: Any = {
-            name: as_bytes(part).to(device, non_blocking=non_blocking).view(part.dtype)
-            for name, part in self.parts._asdict().items()
-            if isinstance(part, Tensor)
-        }
-        return Quantized.wrap(self.parts._replace(**moved), self.transposed)
+        moved = self.parts.copied(lambda part: part.to(device, non_blocking=non_blocking))
+        return Quantized.wrap(moved, self.transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values = self.parts.values(torch.promote_types(dtype, torch.float32)).to(dtype)

@@ -1,14 +1,15 @@
 """Data with its scales, checked and seen as `[..., rows, K]`."""
 
+from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cutegemm.formats.layouts import unswizzle
 from cutegemm.formats.names import Format
-from cutegemm.formats.values import decode, spread
+from cutegemm.formats.values import as_bytes, decode, spread
 
 
 class Scaled(NamedTuple):
@@ -24,6 +25,15 @@ class Scaled(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """In values, not packed bytes."""
         return *self.data.shape[:-1], self.data.shape[-1] * self.format.packing
+
+    def copied(self, copy: Callable[[Tensor], Tensor]) -> "Scaled":
+        """These parts, with `copy` applied to each tensor."""
+        copies: Any = {
+            name: copy(as_bytes(part)).view(part.dtype)
+            for name, part in self._asdict().items()
+            if isinstance(part, Tensor)
+        }
+        return self._replace(**copies)
 
     def linear_scale(self) -> Tensor:
         assert isinstance(self.scale, Tensor)

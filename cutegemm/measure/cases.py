@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cutegemm.formats.names import find_format
 from cutegemm.formats.quantized import Quantized
-from cutegemm.ops.explain import explain
+from cutegemm.ops.arguments import check
 from cutegemm.ops.quantize import quantize
 
 Matrix = Tensor | Quantized
@@ -23,7 +23,7 @@ def parse_formats(text: str) -> list[str]:
         raise ValueError(f"{text!r} names no format. Write them as in bf16,fp8_block,bf16:nvfp4.")
     for name in names:
         try:
-            explain(*example(name, 128, 128, 128, "meta"), gpu="H100")
+            check(*example(name, 128, 128, 128, "meta"))
         except TypeError as error:
             raise ValueError(f"{name}: {error}") from None
     return names

@@ -11,7 +11,6 @@ import torch
 
 from cutegemm.formats.names import ceil_div
 from cutegemm.formats.quantized import Quantized
-from cutegemm.formats.values import as_bytes
 from cutegemm.measure.cases import Matrix
 
 ROUNDS = 20
@@ -30,7 +29,8 @@ def input_sets(a: Matrix, b: Matrix) -> list[tuple[Matrix, Matrix]]:
 
 
 def size_in_bytes(x: Matrix) -> int:
-    return sum(part.nbytes for part in _tensors(x).values())
+    parts = x.parts if isinstance(x, Quantized) else [x]
+    return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
 
 
 def race(contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3) -> list[list[float]]:
@@ -92,13 +92,7 @@ def _time_on_host(call: Callable[[], Any]) -> float:
     return 1e6 * (time.perf_counter() - start)
 
 
-def _tensors(x: Matrix) -> dict[str, Any]:
-    parts = x.parts._asdict() if isinstance(x, Quantized) else {"data": x}
-    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
-
-
 def _clone(x: Matrix) -> Matrix:
-    copies: Any = {name: as_bytes(t).clone().view(t.dtype) for name, t in _tensors(x).items()}
     if isinstance(x, Quantized):
-        return Quantized.wrap(x.parts._replace(**copies), x.transposed)
-    return copies["data"]  # type: ignore[no-any-return]
+        return Quantized.wrap(x.parts.copied(torch.clone), x.transposed)
+    return x.clone()
