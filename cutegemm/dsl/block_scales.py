@@ -43,6 +43,15 @@ class BlockScales:
         line = chunk.slot * CHUNK_WORDS + word
         return self.base + 4 * (line * pitch + side * start + entry)
 
+    def packed_word(self, chunk: Cursor, step: Int32, k: int, row: Int32) -> tuple[Int32, int]:
+        """A word of a left row's scales, and which of its bytes is the one for a step's `k`."""
+        group = self.word_k // 4
+        each_step = self.tile[2] // group
+        first, skip = divide(step * each_step, 4)
+        word, index = divmod(k // group, 4)
+        four = ptx.shared_values(self.address(chunk, first + word, 0, row), Int32)[0]
+        return four >> 8 * skip if each_step < 4 else four, index
+
     def chunk(self, schedule: Schedule, turn: Int32, step: Int32) -> Cursor:
         """The chunk that holds a step's scales."""
         earlier = turn * ceil_div(schedule.steps, self.chunk_steps)

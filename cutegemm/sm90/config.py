@@ -81,8 +81,8 @@ class Variant:
 
     @property
     def packed_scales(self) -> bool:
-        """Whether block scales are multiplied into that weight, not into partial sums."""
-        return self.left.block_scale is not None and not self.promote_every
+        """Whether that weight has MX or NVFP4 scales, which travel four to a word."""
+        return self.left.block_scale is not None and self.left.block_scale.group <= 32
 
     @property
     def word_k(self) -> int:

@@ -35,6 +35,7 @@ class Work(NamedTuple):
     relaunches: float  # waves that start with an empty pipeline
     crowd: float  # CTAs on the fullest SM
     busy: float  # the mean load of an SM, over that of the fullest
+    wanted: float  # the share of the tiles' rows that are multiplied
     readers: float  # the share of the SMs that have a CTA
     alone: float  # 1 if no other warpgroup covers a consumer's pauses
     clustered: float
@@ -71,6 +72,7 @@ class Rates(NamedTuple):
     padding: float = 0.02
     reread: float = 0.02
     throttle: float = 0.2  # an exponent: fewer busy SMs run at a higher clock
+    skip: float = 0.2  # likewise, for warpgroups whose rows are past M
     overlap: float = 8.0  # an exponent: how well an SM's units work side by side
     memory_overlap: float = 5.0
 
@@ -86,7 +88,8 @@ def microseconds(work: Any, rate: Rates, correction: Any) -> Any:
 
     tensor = work.crowd * slowest(8, rate.mma * work.mma_cycles, rate.operand * work.operand_cycles)
     scalar = work.scalar_values * (work.crowd * rate.scalar + work.alone * rate.lone_scalar)
-    compute = (tensor + scalar) * work.busy**rate.throttle + rate.step + work.alone * rate.lone_step
+    clock = work.busy**rate.throttle * work.wanted**rate.skip
+    compute = (tensor + scalar) * clock + rate.step + work.alone * rate.lone_step
     step = rate.drift * work.drift * work.l2_kb + slowest(
         rate.overlap,
         compute,
@@ -123,6 +126,7 @@ def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
         relaunches=(grid.waves - 1) * (splits > 1) / grid.crowd**2,
         crowd=grid.crowd,
         busy=grid.fill * grid.running / (gpu.sms * grid.crowd),
+        wanted=1 if config.swap or config.pingpong else _wanted(problem.m, config),
         readers=min(grid.running / gpu.sms, 1),
         alone=config.consumers * grid.crowd == 1,
         clustered=variant.ctas * splits > 1,
@@ -132,6 +136,11 @@ def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
         padding=min(max(variant.tile[config.swap] - problem.m, 0) / 128, 1),
         rereads=grid.weight_reads > 1,
     )
+
+
+def _wanted(m: int, config: Config) -> float:
+    height, each = config.rows * config.cluster[0], config.rows // config.consumers
+    return ceil_div(m, each) * each / (ceil_div(m, height) * height)
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
@@ -151,7 +160,7 @@ def _thrashing(config: Config, drift: float) -> float:
     loaded_rows = config.rows / config.cluster[1] + config.columns / config.cluster[0]
     sums = config.rows * config.columns
     little_reuse = sums < 100 * loaded_rows and sums < 128 * 256
-    return 1 + 0.1 * drift if little_reuse and drift > 0.25 else 1
+    return 1 + min(0.5 * drift, 0.06) if little_reuse else 1
 
 
 @cache

@@ -162,7 +162,7 @@ class Gemm:
                 tma.Stores.make(store, out_tiles), out_tiles.iterator.toint(), buffers, width,
                 variant.out_dtype, config.swap, variant.activation, factors,
             )  # fmt: skip
-            self.compute_tiles(mainloop, epilogue, inbox, warp - 4)
+            self.compute_tiles(mainloop, epilogue, inbox, warp - 4, size[0])
 
     def initialise_barriers(self, stages: Ring, scales: Ring, factors: Ring, inbox: Any) -> None:
         variant, readers = self.variant, self.variant.tile_warps
@@ -223,7 +223,7 @@ class Gemm:
 
     @cute.jit
     def compute_tiles(
-        self, mainloop: Mainloop, epilogue: Epilogue, inbox: Any, warp: Int32
+        self, mainloop: Mainloop, epilogue: Epilogue, inbox: Any, warp: Int32, rows: Int32
     ) -> None:
         variant, schedule, pingpong = self.variant, mainloop.schedule, self.config.pingpong
         consumer, splits = warp >> 2, cute.arch.grid_dim()[1]
@@ -236,12 +236,20 @@ class Gemm:
                 mine, other = CONSUMER_BARRIER + consumer, CONSUMER_BARRIER + 1 - consumer
                 if turn > 0:
                     cute.arch.barrier(barrier_id=mine, number_of_threads=256)
-                mainloop.multiply(sums, turn)
+                mainloop.multiply(sums, turn, schedule.steps)
                 if turn + 1 < schedule.turns:
                     cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
+                mainloop.finish(sums, turn, schedule.steps)
             else:
-                mainloop.multiply(sums, turn)
-            mainloop.finish(sums, turn)
+                # Rows past M would only burn power, which is what limits the clock. They take
+                # no steps: with a branch around the loop, ptxas would wait for every wgmma.
+                top = tile[0] * variant.tile[0] + 64 * mainloop.wgmma.first_block
+                steps = cutlass.select_((top < rows) | self.config.swap, schedule.steps, Int32(0))
+                mainloop.multiply(sums, turn, steps)
+                mainloop.finish(sums, turn, steps)
+                if const_expr(not self.config.swap):
+                    if steps == 0:
+                        mainloop.pass_over(turn)
 
             owner = cutlass.Boolean(True)
             if const_expr(variant.can_split(2)):

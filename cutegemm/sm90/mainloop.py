@@ -30,10 +30,9 @@ class Mainloop:
     wgmma: Wgmma
 
     @cute.jit
-    def multiply(self, sums: cute.Tensor, turn: Int32) -> None:
-        """Start every wgmma of a tile. `sums` is ready after `finish`."""
-        variant, steps = self.variant, self.schedule.steps
-        stage = self.stages.at(turn * steps)
+    def multiply(self, sums: cute.Tensor, turn: Int32, steps: Int32) -> None:
+        """Start the wgmmas of all a tile's steps, or none. `sums` is ready after `finish`."""
+        variant, stage = self.variant, self.stages.at(turn * self.schedule.steps)
         # One set of registers serves every promotion. Given a set each, ptxas spills.
         partial = cute.make_rmem_tensor(variant.mma_columns // 2, Float32)
         if const_expr(variant.promote_every):
@@ -50,13 +49,28 @@ class Mainloop:
         else:
             self._steps(sums, partial, stage, stage, Int32(0), steps)
 
-    def finish(self, sums: cute.Tensor, turn: Int32) -> None:
-        if not (self.variant.promote_every or self.variant.expands):
+    @cute.jit
+    def pass_over(self, turn: Int32) -> None:
+        """Free a tile's stages and scales without reading them."""
+        stage = self.stages.at(turn * self.schedule.steps)
+        for step in cutlass.range(self.schedule.steps, unroll=1):
+            self.stages.wait_full(stage)
+            self.stages.release(stage, self.variant.ctas)
+            stage = self.stages.after(stage)
+            if const_expr(self.variant.scale_bytes):
+                if step % self.scales.chunk_steps == 0:
+                    chunk = self.scales.chunk(self.schedule, turn, step)
+                    self.scales.ring.wait_full(chunk)
+                    self.scales.ring.release(chunk)
+
+    @cute.jit
+    def finish(self, sums: cute.Tensor, turn: Int32, steps: Int32) -> None:
+        if const_expr(not (self.variant.promote_every or self.variant.expands)):
             warpgroup.wait_group(0)
-            last = self.stages.at((turn + 1) * self.schedule.steps - 1)
-            self.stages.release(last, self.variant.ctas)
-        if (shortfall := decode.shortfall(self.variant.left)) != 1:
-            sums.store(sums.load() * float(shortfall))
+            if steps > 0:
+                self.stages.release(self.stages.at((turn + 1) * steps - 1), self.variant.ctas)
+        if const_expr(decode.shortfall(self.variant.left) != 1):
+            sums.store(sums.load() * float(decode.shortfall(self.variant.left)))
 
     @cute.jit
     def _steps(
@@ -102,12 +116,12 @@ class Mainloop:
         variant, (_, columns, depth) = self.variant, self.variant.tile
         every, values = variant.promote_every, variant.mma_columns // 2
         groups = product(range(0, depth, every), range(variant.slabs))
-        factors = {(k, slab): self._factors(place, k // every, slab) for k, slab in groups}
+        factors = {(k, slab): self._factors(place, k, slab) for k, slab in groups}
         rounds = list(product(factors, range(columns // variant.mma_columns)))
         for number, ((k, slab), part) in enumerate(rounds, 1):
             factor = factors[k, slab]
             self.wgmma.start({slab: partial}, part, range(k, k + every), place, False)
-            if variant.scale_bytes and number == 1:
+            if variant.scale_bytes and number == 1 and not variant.packed_scales:
                 # Waiting on every step keeps ptxas from putting reads among the wgmmas.
                 self.scales.ring.wait_full(place.chunk)
             if part == 0 and variant.holds_scales:
@@ -126,18 +140,21 @@ class Mainloop:
         if more:
             self.stages.wait_full(self.stages.after(stage))
 
-    def _factors(self, place: Place, word: int, slab: int) -> Callable[[int], Float32]:
+    def _factors(self, place: Place, k: int, slab: int) -> Callable[[int], Float32]:
         """A function from the number of a slab's value to its block scales' product."""
         variant, (row, column) = self.variant, lane_origin()
         sides = variant.left, variant.right
         runs = [side.scale_run(n) for side, n in zip(sides, variant.tile, strict=False)]
         firsts = (self.wgmma.top + 64 * slab + row) // runs[0], column if runs[1] == 1 else 0
-        word = place.step * (variant.tile[2] // variant.word_k) + word
+        word = place.step * (variant.tile[2] // variant.word_k) + k // variant.word_k
 
         @cache
         def read(side: int, entry: int) -> Float32:
             if sides[side].block_scale is None:
                 return Float32(1.0)
+            if variant.packed_scales:
+                four, index = self.scales.packed_word(place.chunk, place.step, k, firsts[0] + entry)
+                return decode.e8m0_to_float((four >> 8 * index) & 0xFF)
             count = 2 if side == 1 and runs[1] == 1 else 1  # a lane's columns come in pairs
             return load(side, entry & -count, count)[entry % count]
 

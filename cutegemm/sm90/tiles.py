@@ -56,6 +56,22 @@ TILES = {
         *(Config(192, n, 128, 3, ACROSS) for n in (96, 128)),
     ],
 }
+# Past this M, calls are few and long, so a closer fit is worth some more builds.
+MANY_ROWS = 512
+MANY_ROW_TILES = {
+    "plain": [
+        *(swapped(128, n, 128, 2, DOWN) for n in (160, 192, 224, 240)),
+        *(swapped(256, n, 128, 2, DOWN) for n in (112, 128, 144, 176)),
+        *(swapped(192, n, 128, 3, ACROSS) for n in (144, 176)),
+        Config(128, 224, 128, 2, DOWN),
+        Config(128, 256, 128, 2, ACROSS),
+    ],
+    "promoted": [swapped(128, n, 128, 2, DOWN) for n in (192, 224)],
+    "block_scaled": [
+        *(Config(128, n, 128, 2, ACROSS) for n in (160, 192, 208, 256)),
+        Config(128, 224, 128, 2, DOWN),
+    ],
+}
 # Depths count values here.
 WEIGHT_ONLY = [
     *(swapped(128, n, 256, resident=2) for n in (16, 32)),
@@ -65,19 +81,18 @@ WEIGHT_ONLY = [
 ]
 # Partial sums take a second set of registers.
 PROMOTED_WEIGHT_ONLY = [
-    swapped(128, 16, 128, resident=2),
-    *(swapped(128, n, 128) for n in (32, 64, 96, 128)),
+    *(swapped(128, n, 256, resident=2) for n in (16, 32)),
+    *(swapped(128, n, 128) for n in (64, 96, 128, 160)),
 ]
 
 
 def shapes(problem: Problem, swap: bool) -> list[Config]:
     kind = loop_kind(problem)
     if kind != "weight_only":
-        configs = _for_bits(kind, problem.a.bits)
-    elif promotion(problem):
-        configs = PROMOTED_WEIGHT_ONLY
+        configs = _for_bits(kind, problem.a.bits, problem.m > MANY_ROWS)
     else:  # a stage holds one swizzle's width of the weight at most
-        configs = [replace(c, depth=min(c.depth, 1024 // problem.b.bits)) for c in WEIGHT_ONLY]
+        configs = PROMOTED_WEIGHT_ONLY if promotion(problem) else WEIGHT_ONLY
+        configs = [replace(c, depth=min(c.depth, 1024 // problem.b.bits)) for c in configs]
     right = problem.a if swap else problem.b
     # An operand that is contiguous along its rows loads slowly in strips of under 128 bytes.
     return [
@@ -89,5 +104,6 @@ def shapes(problem: Problem, swap: bool) -> list[Config]:
 
 
 @cache
-def _for_bits(kind: str, bits: int) -> list[Config]:
-    return [replace(config, depth=config.depth * 8 // bits) for config in TILES[kind]]
+def _for_bits(kind: str, bits: int, many_rows: bool) -> list[Config]:
+    configs = TILES[kind] + MANY_ROW_TILES[kind] * many_rows
+    return [replace(config, depth=config.depth * 8 // bits) for config in configs]

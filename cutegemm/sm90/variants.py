@@ -5,6 +5,7 @@ from functools import cache
 
 from cutegemm.dispatch.problem import BITS, Operand, Problem
 from cutegemm.dsl.spec import BlockScale, Side
+from cutegemm.formats.names import FORMATS
 from cutegemm.sm90.config import Config, Variant
 
 FP8_PROMOTION = 128  # values of K that Hopper's FP8 accumulators are trusted with
@@ -54,7 +55,7 @@ def side_of(operand: Operand, packed: bool, bias: str | None = None) -> Side:
 def variants_of(problem: Problem, configs: list[Config]) -> list[Variant]:
     every = promotion(problem)
     a = side_of(problem.a, packed=False)
-    b = side_of(problem.b, packed=not every, bias=problem.bias_dtype)
+    b = side_of(problem.b, packed=FORMATS[problem.b.format].micro, bias=problem.bias_dtype)
     return [_variant(c, a, b, problem.out_dtype, problem.activation, every) for c in configs]
 
 

@@ -11,7 +11,6 @@ from cutegemm.dsl import decode, ptx
 from cutegemm.dsl.block_scales import BlockScales
 from cutegemm.dsl.epilogue import lane_origin, position
 from cutegemm.dsl.ring import Cursor
-from cutegemm.dsl.schedule import divide
 from cutegemm.sm90.config import Variant
 
 
@@ -86,18 +85,9 @@ class Wgmma:
             address = (line ^ (byte & -16)) + (byte & 15) + down * row_bytes
             code = ptx.shared_values(address, Uint8 if weight.bits == 4 else Uint16)[0]
             code = Int32(code) & (4**weight.bits - 1)
-            if variant.packed_scales:
-                scales = self._packed_scales(place, k, row + down)
+            if variant.packed_scales and not variant.promote_every:
+                scales = self.scales.packed_word(place.chunk, place.step, k, row + down)
                 registers[i] = decode.scaled_pair(code, *scales, weight, wide)
             else:
                 registers[i] = decode.widen_pair(code, weight.dtype, wide)
         return fragment[None, 0, 0]
-
-    def _packed_scales(self, place: Place, k: int, row: Int32) -> tuple[Int32, int]:
-        """A word of a row's scales, and which of its bytes is the one for `k`."""
-        group = self.variant.word_k // 4
-        each_step = self.variant.tile[2] // group
-        first, skip = divide(place.step * each_step, 4)
-        word, index = divmod(k // group, 4)
-        four = ptx.shared_values(self.scales.address(place.chunk, first + word, 0, row), Int32)[0]
-        return four >> 8 * skip if each_step < 4 else four, index
