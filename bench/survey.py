@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from bench.shapes import GEMM_SUITE, Shape, assorted, model_suite
-from cutegemm.dispatch import choice
+from cutegemm.dispatch import binding, choice
 from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.measure import peers, timing
 from cutegemm.measure.cases import example, parse_formats, values
@@ -31,7 +31,7 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
     )
     contenders = []
     for plan in plans:
-        launch = choice.bind(plan, forced=True)
+        launch = binding.bind(plan, forced=True)
         contenders.append([partial(launch, out, *checked.inputs) for checked in sets])
         out.fill_(torch.nan)
         contenders[-1][0]()

@@ -20,10 +20,15 @@ def strict() -> bool:
     return _is_on("CUTEGEMM_STRICT")
 
 
+def self_check() -> bool:
+    return _is_on("CUTEGEMM_SELF_CHECK", default=True)
+
+
 def log(message: str) -> None:
     if _is_on("CUTEGEMM_LOG"):
         print(f"cutegemm: {message}", file=sys.stderr)
 
 
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+def _is_on(name: str, default: bool = False) -> bool:
+    value = os.environ.get(name, "").lower()
+    return value not in ("0", "false", "no", "off") if value else default

@@ -1,4 +1,28 @@
 import os
 
+import chips
+import pytest
+
 # A missing kernel must fail a test, not hand it to Triton.
 os.environ["CUTEGEMM_STRICT"] = "1"
+
+EXACT_SUITE = ("configs", "execution", "formats", "scales", "shapes")
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--chip", choices=chips.STAND_INS, help="run the exact suite on another GPU's kernels")
+    add("--build", action="store_true", help="with no GPU: build what a run on an H100 will load")
+
+
+def pytest_configure(config):
+    if name := config.getoption("chip"):
+        if chips.REAL and chips.REAL.arch != "sm90":
+            raise pytest.UsageError("--chip needs a Hopper GPU, or none. Leave it out.")
+        chips.stand_in(name)
+    chips.CHIP.builds = config.getoption("build")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_other = collection_path.stem.removeprefix("test_") not in EXACT_SUITE
+    return True if config.getoption("chip") and collection_path.is_file() and is_other else None

@@ -8,13 +8,15 @@ from math import prod
 
 import pytest
 import torch
+from chips import CHIP
 
 import cutegemm
-from cutegemm import Quantized
+from cutegemm import Quantized, settings
 from cutegemm.dispatch import record
+from cutegemm.jit import cache
+from cutegemm.jit.build import torch_cuda
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ON_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
@@ -91,14 +93,38 @@ def operands(formats, m, n, k, **options):
     return a, weight.T, a_value @ weight_value.T
 
 
-def run(*arguments, runs="sm90", kernel=None, **options):
-    """`mm`, asserting which kernel an H100 runs. The CPU runs the reference in its place."""
-    plan = cutegemm.explain(*arguments, gpu=None if ON_HOPPER else "H100", kernel=kernel, **options)
-    assert plan.kernel.startswith(runs), plan
-    if not (ON_HOPPER or (DEVICE == "cuda" and runs.startswith("triton"))):
-        record.note(plan.problem, kernel)  # so that a CPU run can fill a GPU run's cache
-        kernel = None
-    return cutegemm.mm(*arguments, kernel=kernel, **options)
+def explain(*arguments, **options):
+    return cutegemm.explain(*arguments, gpu=CHIP.gpu, **options)
+
+
+def prepare(plan, forced=None):
+    """Let a run with no GPU fill the cache for one with a GPU."""
+    record.note(plan.problem, forced)
+    for build in plan.builds() if CHIP.builds else []:
+        cache.ensure(build, torch_cuda(), settings.cache_dir())
+
+
+def skip_unless_tested_here(plan):
+    """Other tests see to it that each chip gets the kernels that it should."""
+    a = plan.problem.a
+    if CHIP.gpu.arch in ("sm80", "sm86") and "float8" in a.dtype and a.format != "mxfp8":
+        pytest.skip("this chip has no FP8 MMA")
+    if CHIP.folder == "sm100" and plan.kernel.startswith("sm80"):
+        pytest.skip("this chip borrows an sm80 kernel here")
+    if CHIP.emulated and CHIP.folder == "sm120" and plan.builds():
+        spec = plan.builds()[-1].spec
+        if not (spec.unit_scales or spec.mma_scales):
+            pytest.skip("`--chip sm120` runs this kernel with no emulator")
+
+
+def run(*arguments, runs=None, kernel=None, **options):
+    """`mm`, asserting which kernel the chip runs. The CPU runs the reference in its place."""
+    skip_unless_tested_here(explain(*arguments, **options))
+    plan = explain(*arguments, kernel=kernel, **options)
+    assert plan.kernel.startswith(runs or CHIP.folder), plan
+    if DEVICE == "cpu":
+        prepare(plan, kernel)
+    return cutegemm.mm(*arguments, kernel=kernel if DEVICE == "cuda" else None, **options)
 
 
 def check(expected, *arguments, out_dtype=torch.float32, pitch=None, **options):
@@ -119,12 +145,22 @@ def forced(name):
 
 
 def backends(formats):
-    """Each kernel that serves these formats on an H100."""
-    if formats == "fp32":
-        return ["triton_fallback"]
-    if formats.startswith(("bf16:", "fp16:", "mx", "nv")):
-        return ["sm90.weight_only", "triton_fallback"]
-    return ["sm90.persistent", "sm90.skinny", "triton_fallback"]
+    """Each kernel that serves these formats on the chip. Triton's does not depend on `--chip`."""
+    left, _, right = formats.partition(":")
+    folder, micro = CHIP.folder, left in MICRO
+    has_scaled_mma = CHIP.gpu.arch.startswith(("sm10", "sm11", "sm12"))
+    if left == "fp32" or folder == "triton":
+        names = []
+    elif micro and has_scaled_mma and right in ("", left):
+        names = [f"{folder}.block_scaled"]
+    elif micro or (left in PLAIN and right):
+        names = [] if folder == "sm100" else [f"{folder}.weight_only"]
+    else:
+        names = [
+            f"{folder}.{'multistage' if folder == 'sm80' else 'persistent'}",
+            f"{folder}.skinny",
+        ]
+    return names + ["triton_fallback"] * (not CHIP.stands_in)
 
 
 def on_each_backend(*formats):

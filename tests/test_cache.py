@@ -14,7 +14,7 @@ import pytest
 
 import cutegemm
 from cutegemm import KernelUnavailableError, precompile
-from cutegemm.dispatch import choice, record
+from cutegemm.dispatch import binding, record
 from cutegemm.jit import cache, compiler
 from cutegemm.jit.build import PACKAGE, torch_cuda
 from cutegemm.measure.cases import example
@@ -116,12 +116,12 @@ def test_eight_processes_build_once_and_outlive_a_killed_builder(root, builds, m
 def test_a_missing_compiler_is_an_error_if_strict_and_else_one_warning(root, monkeypatch):
     monkeypatch.setitem(sys.modules, "cutlass", None)
     with pytest.raises(KernelUnavailableError, match=r"cutegemm\.precompile"):
-        choice.bind(PLAN, forced=False)
+        binding.bind(PLAN, forced=False)
     monkeypatch.delenv("CUTEGEMM_STRICT")
     with pytest.raises(KernelUnavailableError):
-        choice.bind(PLAN, forced=True)
+        binding.bind(PLAN, forced=True)
     with pytest.warns(UserWarning, match="Triton") as warned:
-        launches = [choice.bind(PLAN, forced=False) for _ in range(2)]
+        launches = [binding.bind(PLAN, forced=False) for _ in range(2)]
     assert len(warned) == 1
     assert launches[1].__module__ == "cutegemm.triton_fallback.gemm"
 

@@ -1,14 +1,28 @@
-"""Every config that dispatch can choose on Hopper gives the exact result."""
+"""Every config that dispatch can choose gives the exact result."""
+
+from dataclasses import replace
 
 import pytest
 import torch
-from exact import ON_HOPPER, check, integers, operands
+from chips import CHIP
+from exact import (
+    DEVICE,
+    check,
+    explain,
+    forced,
+    guarded,
+    integers,
+    operands,
+    prepare,
+    skip_unless_tested_here,
+)
 
-import cutegemm
-from cutegemm.dispatch import choice, record
+from cutegemm.dispatch import choice
+from cutegemm.ops.mm import _calls
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
 FORMATS += ["bf16:fp8_block", "fp16:mxfp4"]
+SCALED_MMA = ["mxfp8", "mxfp4", "nvfp4"] if CHIP.gpu.arch.startswith("sm1") else []
 SHAPES = {
     "more tiles than SMs": (1093, 9224, 1184),
     "split K": (77, 328, 4384),
@@ -16,17 +30,49 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("formats", FORMATS)
-def test_every_config(formats, shape):
-    a, b, expected = operands(formats, *SHAPES[shape])
-    default = cutegemm.explain(a, b, out_dtype=torch.bfloat16, gpu=None if ON_HOPPER else "H100")
-    plans = choice.plans(default.problem, default.gpu, "sm90")
+@pytest.fixture
+def shape(request, monkeypatch, formats):
+    size = SHAPES[request.param]
+    if request.param == "more tiles than SMs" and CHIP.emulated:
+        # Fewer SMs make the same point sooner. K spans more steps than any kernel has stages.
+        monkeypatch.setattr(CHIP, "gpu", replace(CHIP.gpu, sms=4))
+        size = 300, 520, 3104 if "fp4" in formats else 800 if "16" in formats else 1568
+    yield size
+    _calls.clear()  # they were planned for that number of SMs
+
+
+every_shape = pytest.mark.parametrize("shape", SHAPES, indirect=True)
+
+
+def check_every_config(expected, a, b, **options):
+    default = explain(a, b, out_dtype=torch.bfloat16, **options)
+    skip_unless_tested_here(default)
+    plans = choice.plans(default.problem, default.gpu, CHIP.folder)
     assert len(plans) > 2
-    for plan in plans if ON_HOPPER else plans[:1]:  # the CPU would repeat the same sum
-        check(expected, a, b, out_dtype=torch.bfloat16, kernel=plan)
+    for plan in plans if DEVICE == "cuda" else plans[:1]:  # the CPU would repeat the same sum
+        check(expected, a, b, out_dtype=torch.bfloat16, kernel=plan, **options)
     for plan in plans:
-        record.note(plan.problem, plan)
+        prepare(plan, plan)
+
+
+@every_shape
+@pytest.mark.parametrize("formats", FORMATS + SCALED_MMA)
+def test_every_config(formats, shape):
+    a, b, expected = operands(formats, *shape)
+    check_every_config(expected, a, b)
+
+
+@every_shape
+@pytest.mark.parametrize("formats", SCALED_MMA)
+def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
+    a, b, product = operands(formats, *shape, layout="swizzled")
+    bias = integers(shape[1], top=50).float()
+    check_every_config(product + bias, a, b, bias=bias)
+
+
+def test_every_config_with_operands_that_are_contiguous_along_their_rows():
+    a, b, expected = operands("bf16", 300, 520, 200)
+    check_every_config(expected, guarded(a.T, pitch=304).T, guarded(b))
 
 
 @pytest.mark.parametrize("formats", ["fp8_row", "bf16:nvfp4"])
@@ -34,5 +80,14 @@ def test_bias_is_added_once_when_k_is_split(formats):
     a, b, product = operands(formats, 9, 328, 8192)
     bias = integers(328, top=50).float()
     options = {"bias": bias, "out_dtype": torch.float32}
-    assert cutegemm.explain(a, b, gpu="H100", **options).config.split_k > 1
+    skip_unless_tested_here(explain(a, b, **options))
+    assert explain(a, b, **options).config.split_k > 1
     check(product + bias, a, b, **options)
+
+
+@pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper's dispatch")
+@pytest.mark.parametrize("guest", ["sm80", "sm120"])
+@pytest.mark.parametrize("formats", ["fp16", "fp8_block", "bf16:nvfp4"])
+def test_another_back_end_can_be_forced_on_hopper(formats, guest):
+    a, b, expected = operands(formats, 141, 328, 416)
+    check(expected, a, b, **forced(guest))

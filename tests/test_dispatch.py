@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import cutegemm
+from cutegemm.dispatch import choice
 from cutegemm.dispatch import gpu as gpus
 from cutegemm.measure.cases import example
 
@@ -17,15 +18,52 @@ def plan(formats, m, n, k, **options):
     return cutegemm.explain(*example(formats, m, n, k, "meta"), **{"gpu": "H100"} | options)
 
 
+CAPABILITIES = {
+    # The target, then the kernels for BF16, INT8, block-scaled FP8, NVFP4 and NVFP4 weights.
+    "A100": "sm_80 sm80.multistage sm80.multistage triton sm80.weight_only sm80.weight_only",
+    "A10": "sm_86 sm80.multistage sm80.multistage triton sm80.weight_only sm80.weight_only",
+    "L4": "sm_89 sm80.multistage sm80.multistage sm80.multistage sm80.weight_only sm80.weight_only",
+    "RTX4090": "sm_89 sm80 sm80 sm80 sm80.weight_only sm80.weight_only",
+    "H100": "sm_90a sm90 sm90 sm90.persistent sm90.weight_only sm90.weight_only",
+    "H200": "sm_90a sm90 sm90 sm90.persistent sm90.weight_only sm90.weight_only",
+    "B200": "sm_100a sm100.persistent sm100.persistent sm100 sm100.block_scaled sm80.weight_only",
+    "B300": "sm_103a sm100.persistent sm80.multistage sm100 sm100.block_scaled sm80.weight_only",
+    "RTX5090": "sm_120a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
+    "RTXPRO6000": "sm_120a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
+    "GB10": "sm_121a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
+    "MI300X": "none triton triton triton triton triton",
+    "MI355X": "none triton triton triton triton triton",
+}
+
+
 @pytest.mark.parametrize("name", gpus.NAMED)
-def test_only_hopper_gets_the_sm90_kernel(name):
-    chosen = plan("fp8_block", 4096, 4096, 4096, gpu=name.lower())
-    if name in ("H100", "H200"):
-        assert chosen.kernel == "sm90.persistent"
-        assert chosen.rejected["triton_fallback.gemm"] == "it is only a fallback"
-    else:
-        assert chosen.kernel == "triton_fallback.gemm"
-        assert "needs an sm90 GPU" in chosen.rejected["sm90.persistent"]
+def test_each_gpu_gets_its_own_kernels(name):
+    target, *kernels = CAPABILITIES[name].split()
+    formats = "bf16", "int8_row", "fp8_block", "nvfp4", "bf16:nvfp4"
+    for pair, kernel in zip(formats, kernels, strict=True):
+        chosen = plan(pair, 4096, 4096, 4096, gpu=name.lower())
+        assert chosen.kernel.startswith(kernel), chosen
+        assert all(build.target == target for build in chosen.builds())
+        if kernel != "triton":
+            assert chosen.rejected["triton_fallback.gemm"] == "it is only a fallback"
+        if not kernel.startswith("sm90"):
+            assert "needs an sm90 GPU" in chosen.rejected["sm90.persistent"]
+
+
+@pytest.mark.parametrize("gpu", ["A100", "RTX4090", "B200", "RTX5090"])
+@pytest.mark.parametrize("formats", ["bf16", "int8_row", "nvfp4", "bf16:mxfp4"])
+def test_few_rows_get_a_narrow_swapped_tile_on_every_gpu(gpu, formats):
+    chosen = plan(formats, 8, 1024, 16384, gpu=gpu)
+    assert chosen.config.swap
+    assert chosen.config.columns <= 32
+    assert chosen.config.split_k > 1
+    assert plan(formats, 8, 1024, 16384, gpu=gpu, batch_invariant=True).config.split_k == 1
+    assert ("partial sums" in str(chosen)) == chosen.kernel.startswith("sm80")
+
+
+def test_mx_operands_of_two_widths_are_widened_on_blackwell():
+    assert plan("mxfp8:mxfp4", 64, 512, 512, gpu="RTX5090").kernel == "sm120.weight_only"
+    assert "widened to BF16" in plan("mxfp8:mxfp4", 64, 512, 512, gpu="B200").copies[0]
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_row", "fp8_block", "int8_row"])
@@ -48,6 +86,11 @@ def test_a_forced_kernel_serves_or_says_why_not():
     assert plan("bf16", 8, 512, 512, kernel="triton").kernel == "triton_fallback.gemm"
     with pytest.raises(ValueError, match="needs an sm90 GPU, not sm80"):
         plan("bf16", 8, 512, 512, kernel="sm90", gpu="A100")
+    assert plan("bf16", 8, 512, 512).rejected["sm80.skinny"] == "it was written for another GPU"
+    with pytest.raises(ValueError, match="sm90 has no block-scaled MMA"):
+        plan("nvfp4", 8, 512, 512, kernel="sm120.block_scaled")
+    with pytest.raises(ValueError, match="sm86 has no FP8 MMA"):
+        plan("fp8_row", 8, 512, 512, kernel="sm80", gpu="A10")
     with pytest.raises(ValueError, match="pitch of a, 200 bytes"):
         plan("bf16", 8, 512, 100, kernel="sm90")
     with pytest.raises(ValueError, match="CPU tensors only"):
@@ -58,7 +101,9 @@ def test_a_forced_kernel_serves_or_says_why_not():
 
 def test_a_plan_forces_its_config():
     first = plan("bf16", 4096, 4096, 4096)
-    assert plan("bf16", 8, 512, 512, kernel=first).config == first.config
+    for other in choice.plans(first.problem, first.gpu, "sm90"):
+        if other.config.split_k == 1:
+            assert plan("bf16", 8, 512, 512, kernel=other).config == other.config
     with pytest.raises(ValueError, match="cannot serve"):
         plan("bf16", 8, 512, 512, kernel=replace(first, config=replace(first.config, rows=72)))
 
@@ -83,7 +128,11 @@ def test_a_plan_prints_its_choice_and_its_copies():
         ("NVIDIA H100 80GB HBM3", (9, 0), 132, 989, "sm90"),
         ("NVIDIA H100 PCIe", (9, 0), 114, None, "sm90"),
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", (9, 0), 16, None, "sm90"),
-        ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 312, "triton"),
+        ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 312, "sm80"),
+        ("NVIDIA A40", (8, 6), 84, None, "sm80"),
+        ("NVIDIA Thor", (11, 0), 20, None, "sm100"),
+        ("NVIDIA GeForce RTX 5070", (12, 0), 48, None, "sm120"),
+        ("Tesla T4", (7, 5), 40, None, "triton"),
         ("NVIDIA Future", (15, 0), 400, None, "triton"),
     ],
 )

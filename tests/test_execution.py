@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from exact import DEVICE, needs_gpu, operands, run
+from chips import CHIP
+from exact import DEVICE, explain, needs_gpu, operands, run
 
 import cutegemm
 from cutegemm.measure.cases import example
@@ -15,9 +16,9 @@ FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "nvfp4"]
 @pytest.mark.parametrize("formats", FORMATS)
 def test_split_k_gives_the_same_bits_on_every_run(formats):
     a, b = example(formats, 16, 256, 8192, DEVICE)
-    assert cutegemm.explain(a, b, gpu="H100", out_dtype=torch.float32).config.split_k > 1
     first = run(a, b, out_dtype=torch.float32)
-    for _ in range(100 if DEVICE == "cuda" else 1):
+    assert explain(a, b, out_dtype=torch.float32).config.split_k > 1
+    for _ in range(100 if DEVICE == "cuda" and not CHIP.emulated else 2):
         assert torch.equal(cutegemm.mm(a, b, out_dtype=torch.float32), first)
 
 
@@ -95,9 +96,10 @@ def test_a_warm_call_from_new_threads():
 @pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4"])
 def test_a_call_allocates_only_its_output(formats):
     a, b, _ = operands(formats, 77, 328, 4384)
+    workspaces = explain(a, b).kernel.startswith("sm80")  # which has no clusters to split K in
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     run(a, b)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1 + workspaces
 
 
 def test_backward_is_refused_rather_than_dropped():

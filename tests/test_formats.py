@@ -129,6 +129,14 @@ def test_other_accumulations(formats, backend, accumulate):
     check(expected, a, b, accumulate=accumulate, **forced(backend))
 
 
+@on_each_backend("fp16")
+@pytest.mark.parametrize("k", [K, 2048])
+def test_fp16_sums(formats, backend, k):
+    a, b, expected = operands(formats, 24, N, k)
+    assert expected.abs().max() < 1024  # FP16 holds integers up to 2048
+    check(expected, a, b, accumulate="fp16", **forced(backend))
+
+
 @pytest.mark.parametrize(
     ("formats", "dtype"),
     [

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from chips import CHIP
 from exact import (
     DEVICE,
     check,
@@ -18,7 +19,8 @@ import cutegemm
 from cutegemm import Quantized
 
 
-@pytest.mark.parametrize("backend", ["sm90", "triton_fallback"])
+@pytest.mark.skipif(CHIP.emulated, reason="too large to emulate")
+@pytest.mark.parametrize("backend", [CHIP.folder, "triton_fallback"])
 def test_an_output_past_2_to_the_31_elements(backend):
     a, b = integers(32769, 16).to(torch.int8), integers(65536, 16, seed=1).to(torch.int8).T
     if DEVICE == "cpu":  # 8 GiB is too much there, so only the plan and the shape are checked

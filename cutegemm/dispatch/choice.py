@@ -1,22 +1,24 @@
 """Picks the kernel and config with the lowest estimated time."""
 
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cache
 from math import inf
 
-from cutegemm import settings
 from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Kernel, Launch
+from cutegemm.dispatch.kernel import Kernel
 from cutegemm.dispatch.problem import Problem
-from cutegemm.jit.build import Build, KernelUnavailableError
+from cutegemm.jit.build import Build
+from cutegemm.native.kernel import CuteGemm
 from cutegemm.reference.gemm import Reference
+from cutegemm.sm80 import gemm as sm80
 from cutegemm.sm90 import gemm as sm90
+from cutegemm.sm100 import gemm as sm100
+from cutegemm.sm120 import gemm as sm120
 from cutegemm.triton_fallback.gemm import TritonGemm
 
+NATIVE = *sm80.KERNELS, *sm90.KERNELS, *sm100.KERNELS, *sm120.KERNELS
 KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel for kernel in (*sm90.KERNELS, TritonGemm(), Reference())
+    kernel.name: kernel for kernel in (*NATIVE, TritonGemm(), Reference())
 }
 
 
@@ -62,11 +64,13 @@ def matching(forced: str | None) -> list[str]:
 
 def plans(problem: Problem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
     """Every kernel and config that can serve the problem, the best first."""
+    able = [KERNELS[name] for name in matching(forced) if not KERNELS[name].refusal(problem, gpu)]
+    if any(isinstance(kernel, CuteGemm) and not kernel.is_guest(gpu) for kernel in able):
+        able = [kernel for kernel in able if not kernel.is_guest(gpu)]
     found = [
-        Plan(problem, gpu, name, config, KERNELS[name].estimate(problem, config, gpu))
-        for name in matching(forced)
-        if KERNELS[name].refusal(problem, gpu) is None
-        for config in KERNELS[name].candidates(problem, gpu)
+        Plan(problem, gpu, kernel.name, config, kernel.estimate(problem, config, gpu))
+        for kernel in able
+        for config in kernel.candidates(problem, gpu)
     ]
     return sorted(found, key=lambda plan: plan.microseconds)
 
@@ -88,26 +92,10 @@ def choose(problem: Problem, gpu: Gpu, forced: str | Plan | None = None) -> Plan
     def reason(other: str) -> str:
         time = next((plan.microseconds for plan in options if plan.kernel == other), None)
         if time is None:
-            return refusals[other] or f"kernel={name!r} rules it out"
+            unwanted = f"kernel={name!r} rules it out" if name else "it was written for another GPU"
+            return refusals[other] or unwanted
         return f"estimated at {time:.1f} µs" if time < inf else "it is only a fallback"
 
     rejected = {other: reason(other) for other in KERNELS if other != best.kernel}
-    copies = tuple(KERNELS[best.kernel].copies(problem))
+    copies = tuple(KERNELS[best.kernel].copies(problem, best.config, gpu))
     return Plan(problem, gpu, best.kernel, best.config, best.microseconds, rejected, copies)
-
-
-def bind(plan: Plan, forced: bool) -> Launch:
-    """The plan's kernel, or Triton's if that one can be neither loaded nor built."""
-    settings.log(f"{plan.problem}: {plan.kernel} {plan.config or ''}")
-    try:
-        return KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
-    except KernelUnavailableError as error:
-        if forced or settings.strict():
-            raise
-        _warn_once(error.reason)
-    return bind(choose(plan.problem, plan.gpu, "triton_fallback"), forced=True)
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"cutegemm is using its slower Triton kernel: {reason}", stacklevel=2)

@@ -18,6 +18,18 @@ class Gpu:
     # The maker's figures, or None for a model that is not listed here.
     bandwidth: float | None = None  # GB/s
     tflops: tuple[float | None, ...] = (None, None, None, None)  # dense BF16, FP8, INT8, FP4
+    compiled_for: str | None = None  # another GPU's target, to run this one's kernels there
+
+    @property
+    def target(self) -> str:
+        """What CuTe kernels are compiled for. An `a` target loads on that capability alone."""
+        number = int(self.arch.removeprefix("sm"))
+        return self.compiled_for or f"sm_{number}" + "a" * (number >= 90)
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the project has run its kernels on this model."""
+        return "H100" in self.name
 
     def peak(self, dtype: str) -> float | None:
         """Dense tensor-core TFLOPS for operands of this dtype, with FP32 or INT32 sums."""

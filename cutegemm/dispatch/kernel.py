@@ -36,6 +36,14 @@ class Kernel(Protocol):
         """What `bind` will ask the kernel cache for."""
         return []
 
-    def copies(self, problem: Problem) -> Sequence[str]:
+    def copies(self, problem: Problem, config: Any, gpu: Gpu) -> Sequence[str]:
         """Any copy or repacking that each call makes, in words."""
         return []
+
+    def is_guest(self, gpu: Gpu) -> bool:
+        """Whether it was written for another GPU. It then yields to this one's own kernels."""
+        return False
+
+    def family(self, problem: Problem, config: Any) -> str | None:
+        """What one self-check vouches for, or None if it needs none."""
+        return None

@@ -1,1 +1,1 @@
-"""Parts that CuTe DSL kernels share. Only a build imports them."""
+"""Parts that CuTe DSL kernels share. Only a build imports those that need the DSL."""

@@ -1,83 +1,116 @@
 """Turns 4- and 8-bit numbers into wider floats, exactly, two to a register."""
 
+from dataclasses import dataclass
+
 from cutlass import Float32, Int32
 
 from cutegemm.dsl import ptx
-from cutegemm.dsl.spec import Side
+from cutegemm.dsl.spec import Side, Spec
 
 FP8_NAMES = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
-FP4_REBIAS = {"bfloat16": 126, "float16": 14}  # the differences of the exponents' biases
+EXPONENT_BITS = {
+    "bfloat16": 8,
+    "float16": 5,
+    "float8_e5m2": 5,
+    "float8_e4m3fn": 4,
+    "float4_e2m1fn_x2": 2,
+}
 NVFP4_SHORTFALL = 8  # with any more of the rebias, a scale of 448 would overflow
+SIGNS = ~0x7FFF7FFF
 
 
-def widen_pair(code: Int32, source: str, target: str) -> Int32:
-    """Two values, from the low byte or two of `code`, as BF16 or FP16."""
-    if source == "float4_e2m1fn_x2":
-        return _times_power_of_two(_place_fp4(code, target), FP4_REBIAS[target], target)
-    halves = _int8_to_halves(code) if source == "int8" else _fp8_to_halves(code, source)
-    if target == "float16":
-        return halves
-    return ptx.compute(
-        "{ .reg .f16 l, h; .reg .f32 x, y; mov.b32 {l, h}, {$r0};"
-        " cvt.f32.f16 x, l; cvt.f32.f16 y, h; cvt.rn.bf16x2.f32 {$w0}, y, x; }",
-        Int32,
-        halves,
-    )
+@dataclass(frozen=True)
+class Decoder:
+    target: str  # BF16 or FP16
+    converts_fp8: bool  # Ampere has no instruction for it
+
+    def pair(self, code: Int32, source: str) -> Int32:
+        """Two values, from the low byte or two of `code`."""
+        if source == "float4_e2m1fn_x2":
+            return self._times_power_of_two(self._place_fp4(code), self._rebias(source))
+        if source != "int8" and not self.converts_fp8:
+            return self._times_power_of_two(self._place_fp8(code, source), self._rebias(source))
+        halves = _int8_to_halves(code) if source == "int8" else _fp8_to_halves(code, source)
+        if self.target == "float16":
+            return halves
+        return ptx.compute(
+            "{ .reg .f16 l, h; .reg .f32 x, y; mov.b32 {l, h}, {$r0};"
+            " cvt.f32.f16 x, l; cvt.f32.f16 y, h; cvt.rn.bf16x2.f32 {$w0}, y, x; }",
+            Int32,
+            halves,
+        )
+
+    def scales(self, code: Int32, source: str) -> Int32:
+        """Two scales, from the low two bytes of `code`. E8M0 fits BF16 only."""
+        return _e8m0_pair(code) if source == "float8_e8m0fnu" else self.pair(code, source)
+
+    def scaled_pair(self, code: Int32, scales: Int32, index: int, side: Side) -> Int32:
+        """Two values times byte `index` of `scales`. NVFP4 ends up too small by `shortfall`."""
+        assert side.block_scale is not None
+        two = self.scales(scales >> 16 * (index // 2), side.block_scale.dtype)
+        if _is_nvfp4(side):
+            pair = self._place_fp4(code)
+            two = self._times_power_of_two(two, self._rebias(side.dtype) - NVFP4_SHORTFALL)
+        else:
+            pair = self.pair(code, side.dtype)
+        return ptx.multiply_by_half(pair, two, index % 2, self.target)
+
+    def _rebias(self, source: str) -> int:
+        """The difference of the exponents' biases."""
+        return ((1 << EXPONENT_BITS[self.target]) - (1 << EXPONENT_BITS[source])) // 2
+
+    def _place_fp4(self, byte: Int32) -> Int32:
+        """Put the bits where the wide float has its own. That leaves out the rebias.
+
+        One product makes two copies of the byte, 12 bits apart, which brings its high
+        nibble into the upper half.
+        """
+        if self.target == "float16":
+            return (byte * (0x1001 << 9)) & 0x0E000E00 | (byte * (0x1001 << 12)) & Int32(SIGNS)
+        # The high nibble's sign lands on bit 25, and carries through the added ones to bit 31.
+        copies = byte * (0x1001 << 6) + 0x7E000000
+        code = "lop3.b32 {$w0}, {$r0}, {$r1}, 0x81C081C0, 0xA8;"  # (x | y) & mask
+        return ptx.compute(code, Int32, copies, byte << 12)
+
+    def _place_fp8(self, code: Int32, source: str) -> Int32:
+        """The same for FP8, whose NaN and infinity need the wide exponent all ones."""
+        both = ptx.permute_bytes(code, Int32(0), 0x1404)  # a byte at the top of each half
+        shift = EXPONENT_BITS[self.target] - EXPONENT_BITS[source]
+        if shift == 0:
+            return both
+        size = (both >> shift) & (0x7F007F00 >> shift)
+        # Only those codes carry out of the exponent when this is added.
+        nudge = 0x01000100 if source == "float8_e4m3fn" else 0x04000400
+        carry = (size + (nudge >> shift)) & (0x80008000 >> shift)
+        return size + carry * (2**shift - 1) | both & Int32(SIGNS)
+
+    def _times_power_of_two(self, pair: Int32, power: int) -> Int32:
+        bits = (power + 127) << 7 if self.target == "bfloat16" else (power + 15) << 10
+        return ptx.multiply_pairs(pair, Int32(bits * 0x10001), self.target) if power else pair
 
 
-def widen_scales(code: Int32, source: str, target: str) -> Int32:
-    """Two scales, from the low two bytes of `code`. E8M0 fits BF16 only."""
-    if source != "float8_e8m0fnu":
-        return widen_pair(code, source, target)
+def shortfall(spec: Spec) -> float:
+    """An E4M3 scale can take on most of FP4's rebias, which saves a multiplication a pair."""
+    return 2.0**NVFP4_SHORTFALL if spec.expands and _is_nvfp4(spec.left) else 1.0
+
+
+def e8m0_to_float(byte: Int32) -> Float32:
+    return (_e8m0_pair(byte) << 16).bitcast(Float32)
+
+
+def _is_nvfp4(side: Side) -> bool:
+    return side.block_scale is not None and side.block_scale.dtype == "float8_e4m3fn"
+
+
+def _e8m0_pair(code: Int32) -> Int32:
     # Byte 0 is the subnormal 0x0040. Byte 255 is infinity so far; x * 0 + x makes it NaN.
     return ptx.compute(
-        "{ .reg .b32 x; max.u16x2 x, {$r0}, {$r1}; fma.rn.bf16x2 {$w0}, x, {$r2}, x; }",
+        "{ .reg .b32 x; max.bf16x2 x, {$r0}, {$r1}; fma.rn.bf16x2 {$w0}, x, {$r2}, x; }",
         Int32,
         ptx.permute_bytes(code, Int32(0), 0x4140) << 7,
         Int32(0x00400040),
         Int32(0),
     )
-
-
-def e8m0_to_float(byte: Int32) -> Float32:
-    return (widen_scales(byte, "float8_e8m0fnu", "bfloat16") << 16).bitcast(Float32)
-
-
-def scaled_pair(code: Int32, scales: Int32, index: int, side: Side, target: str) -> Int32:
-    """Two values times byte `index` of `scales`, and divided by `shortfall(side)`."""
-    assert side.block_scale is not None
-    two = widen_scales(scales >> 16 * (index // 2), side.block_scale.dtype, target)
-    if shortfall(side) == 1:
-        pair = widen_pair(code, side.dtype, target)
-    else:
-        pair = _place_fp4(code, target)
-        two = _times_power_of_two(two, FP4_REBIAS[target] - NVFP4_SHORTFALL, target)
-    return ptx.multiply_by_half(pair, two, index % 2, target)
-
-
-def shortfall(side: Side) -> int:
-    """An E4M3 scale can take on most of FP4's rebias, which saves a multiplication a pair."""
-    is_nvfp4 = side.block_scale is not None and side.block_scale.dtype == "float8_e4m3fn"
-    return 2**NVFP4_SHORTFALL if is_nvfp4 else 1
-
-
-def _place_fp4(byte: Int32, target: str) -> Int32:
-    """Hopper has no FP4 conversion, so put the bits where the wide float has its own.
-
-    The result is too small by 2^FP4_REBIAS. One product makes two copies of the byte,
-    12 bits apart, which brings its high nibble into the upper half.
-    """
-    if target == "float16":
-        return (byte * (0x1001 << 9)) & 0x0E000E00 | (byte * (0x1001 << 12)) & Int32(~0x7FFF7FFF)
-    # The high nibble's sign lands on bit 25, and carries through the added ones to bit 31.
-    copies = byte * (0x1001 << 6) + 0x7E000000
-    code = "lop3.b32 {$w0}, {$r0}, {$r1}, 0x81C081C0, 0xA8;"  # (x | y) & mask
-    return ptx.compute(code, Int32, copies, byte << 12)
-
-
-def _times_power_of_two(pair: Int32, power: int, dtype: str) -> Int32:
-    bits = (power + 127) << 7 if dtype == "bfloat16" else (power + 15) << 10
-    return ptx.multiply_pairs(pair, Int32(bits * 0x10001), dtype)
 
 
 def _fp8_to_halves(code: Int32, source: str) -> Int32:

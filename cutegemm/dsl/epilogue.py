@@ -1,59 +1,53 @@
-"""Scales, bias and activation, then the way out through shared memory and TMA.
+"""The way out through shared memory and TMA. No warp waits for another."""
 
-Each warp finishes its own slabs of 16 rows, so no warp waits for another. In a slab,
-value `i` of lane `l` is at row `l // 4 + 8 * (i // 2 % 2)` and column
-`8 * (i // 4) + 2 * (l % 4) + i % 2`, as every NVIDIA MMA leaves it.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from typing import Any
 
-import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
+from cutlass.memory import SmemAllocator
 
-from cutegemm.dsl import ptx
-from cutegemm.dsl.tma import Stores
+from cutegemm.dsl import ptx, tma
+from cutegemm.dsl.slab import SLAB_ROWS, lane_origin, position
 from cutegemm.dsl.vectors import Vectors
 
-SLAB_ROWS = 16
 
-ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
-    None: lambda x: x,
-    "relu": lambda x: cutlass.select_(x < 0.0, Float32(0.0), x),  # keeps NaN, as torch does
-    "gelu": lambda x: 0.5 * x * (1.0 + cute.math.erf(x * 0.5**0.5)),
-    "silu": lambda x: x * cute.arch.rcp_approx(1.0 + cute.math.exp(-x, fastmath=True)),
-}
+def store_tile(spec: Any) -> tuple[int, int]:
+    """What one TMA store covers, as the output lies."""
+    width = spec.store_shape[1]
+    return (width, SLAB_ROWS) if spec.config.swap else (SLAB_ROWS, width)
 
 
-def position(i: int) -> tuple[int, int]:
-    """The row and column of a slab's value `i`, from those of the lane's first."""
-    return 8 * (i // 2 % 2), 8 * (i // 4) + i % 2
-
-
-def lane_origin() -> tuple[Int32, Int32]:
-    lane = cute.arch.lane_idx()
-    return lane >> 2, 2 * (lane & 3)
+def allocate_buffers(smem: SmemAllocator, spec: Any, warps: int) -> cute.Tensor:
+    count = warps * spec.store_shape[0]
+    return tma.allocate_tiles(smem, ptx.DTYPES[spec.out_dtype], store_tile(spec), count)
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    stores: Stores
+    stores: tma.Stores
     base: Int32  # the shared address of all warps' buffers
     buffers: int  # for each warp
     width: int  # the columns of a slab that one buffer holds
     dtype: str
     transposed: bool
-    activation: str | None
     vectors: Vectors
 
-    def store(self, sums: cute.Tensor, warp: Int32, turn: Int32, top: Int32, tile: Any) -> None:
-        """Write out this warp's slabs. They lie 64 rows apart in `tile`, from row `top`."""
+    @staticmethod
+    def make(descriptor: Any, buffers: cute.Tensor, vectors: Vectors) -> "Epilogue":
+        spec: Any = vectors.spec
+        stores, base = tma.Stores.make(descriptor, buffers), buffers.iterator.toint()
+        count, width = spec.store_shape
+        return Epilogue(stores, base, count, width, spec.out_dtype, spec.config.swap, vectors)
+
+    def store(
+        self, sums: cute.Tensor, warp: Int32, turn: Int32, tile: Any, top: Int32, left: Any = 0
+    ) -> None:
+        """Write out this warp's slabs. They lie 64 rows apart in `tile`, from that corner."""
         across, slabs = 2 * cute.size(sums, mode=[0]) // self.width, cute.size(sums, mode=[1])
-        finishers = [self._finisher(turn, top + 64 * slab) for slab in range(slabs)]
+        finishers = [self.vectors.finisher(turn, top + 64 * slab, left) for slab in range(slabs)]
         size = SLAB_ROWS * self.width * ptx.DTYPES[self.dtype].width // 8
+        rows, columns, _ = self.vectors.spec.tile
         for used, (slab, piece) in enumerate(product(range(slabs), range(across))):
             indices = range(piece * self.width // 2, (piece + 1) * self.width // 2)
             values = [finishers[slab](sums[i, slab], i) for i in indices]
@@ -65,39 +59,9 @@ class Epilogue:
             self._stage(values, self.base + slot * size)
             cute.arch.fence_view_async_shared()  # TMA reads through another proxy
             cute.arch.sync_warp()
-            row = (tile[0] * self.vectors.tile[0] + top + 64 * slab) >> 4
-            column = tile[1] * across + piece
+            row = (tile[0] * rows + top + 64 * slab) >> 4
+            column = tile[1] * (columns // self.width) + left // self.width + piece
             self.stores.start(*((column, row) if self.transposed else (row, column)), slot)
-
-    def _finisher(self, turn: Int32, top: Int32) -> Callable[[Any, int], Any]:
-        """A function from a slab's value and its number to the output value."""
-        vectors, (row, column) = self.vectors, lane_origin()
-
-        @cache
-        def read(address: Any, side: int, offset: int) -> Float32:
-            if side == 0:
-                return ptx.shared_values(address(turn, 0, top + row + offset), Float32)[0]
-            return read_pair(address, offset & -2)[offset & 1]
-
-        @cache
-        def read_pair(address: Any, offset: int) -> Any:
-            return ptx.shared_values(address(turn, 1, column + offset), Float32, 2).load()
-
-        def finish(value: Any, i: int) -> Any:
-            if self.dtype == "int32":
-                return value
-            sides = list(zip(range(2), vectors.sides, position(i), strict=True))
-            factor = Float32(1.0)
-            for index, side, offset in sides:
-                if side.has_factor:
-                    factor *= read(vectors.factor_address, index, 0 if side.uniform else offset)
-            value = Float32(value) * factor
-            for index, side, offset in sides:
-                if side.bias:
-                    value += read(vectors.bias_address, index, offset)
-            return ACTIVATIONS[self.activation](value)
-
-        return finish
 
     def _stage(self, values: list[Any], buffer: Int32) -> None:
         """Put one piece of a slab in a buffer, laid out as the output is."""

@@ -13,11 +13,10 @@ from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.arch import inline_ptx
 from cutlass.experimental.cuda import tensor_map
 
-from cutegemm.dsl.arguments import Extent
+from cutegemm.dsl.arguments import Source
 from cutegemm.dsl.ptx import DTYPES
-from cutegemm.dsl.schedule import divide
-from cutegemm.dsl.spec import Side
-from cutegemm.dsl.tma import swizzle_bytes
+from cutegemm.dsl.schedule import Schedule, divide
+from cutegemm.dsl.tile import Tile
 
 TensorMap = cutlass.GridConstant[tensor_map.TensorMap]
 
@@ -28,43 +27,33 @@ EVICT_FIRST = 0x12F0000000000000
 
 @dataclass(frozen=True)
 class Boxes:
-    """A tile is cut into strips one swizzle wide. Each of `sharers` CTAs fetches a box of each."""
+    """Each of `sharers` CTAs fetches one box of each strip of a tile."""
 
-    side: Side
-    rows: int
-    depth: int  # in elements, which for FP4 are bytes
-    sharers: int
-
-    @property
-    def size(self) -> int:
-        return max(self.side.bits // 8, 1)
-
-    @property
-    def span(self) -> int:
-        """The tile's contiguous side."""
-        return self.depth if self.side.k_major else self.rows
+    tile: Tile
+    sharers: int = 1
 
     @property
     def width(self) -> int:
-        return swizzle_bytes(self.span * self.size) // self.size
+        return self.tile.strip_width // self.tile.size
 
     @property
     def height(self) -> int:
-        return self.rows * self.depth // self.span // self.sharers
+        return self.tile.lines // self.sharers
 
-    def describe(self, address: Int64, extent: Extent, k: Int32) -> list[Any]:
+    def describe(self, source: Source, k: Int32) -> list[Any]:
         """On the host: the tensor maps for whole boxes, and for the last rows."""
-        sizes, last = [extent.rows, k // self.side.packing], self.height
-        if self.side.k_major:
+        tile, extent = self.tile, source.extent
+        sizes, last = [extent.rows, k // tile.side.packing], self.height
+        if tile.side.k_major:
             sizes, last = sizes[::-1], divide(extent.rows - 1, self.height)[1] + 1
         return [
             tensor_map.create_tensor_map_tiled(
-                address,
-                DTYPES["bfloat16" if self.size == 2 else "int8"],  # only its size matters
+                source.data,
+                DTYPES["bfloat16" if tile.size == 2 else "int8"],  # only its size matters
                 sizes,
-                [extent.pitch // (16 // self.size)],
+                [extent.pitch // (16 // tile.size)],
                 [self.width, height],
-                swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{self.width * self.size}b"),
+                swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{tile.strip_width}b"),
                 l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
             )
             for height in (self.height, last)
@@ -88,30 +77,33 @@ class Loader:
     maps: tuple[Int64, Int64]
     rows: Int32
     base: Int32  # the shared address of the stages
-    place: Int32  # of this CTA among the sharers
-    mask: Int16  # their ranks in the cluster
     policy: Int64
+    place: Int32 = 0  # of this CTA among the sharers
+    mask: Int16 = 0  # their ranks in the cluster
+    paired: bool = False  # the barrier may be in the other CTA of a Blackwell pair
 
     def share(self, top: Int32) -> Share:
-        boxes = self.boxes
-        if not boxes.side.k_major:
-            return Share(self.maps[0], top, True, Int32(boxes.rows * boxes.depth * boxes.size))
-        row = top + self.place * boxes.height
-        whole = row + boxes.height <= self.rows
-        rows = cutlass.max(cutlass.min(self.rows - top, boxes.rows), 0)
-        size = rows * (boxes.depth * boxes.size)
+        tile, height = self.boxes.tile, self.boxes.height
+        if not tile.side.k_major:
+            return Share(self.maps[0], top, True, Int32(tile.bytes))
+        row = top + self.place * height
+        whole = row + height <= self.rows
+        rows = cutlass.max(cutlass.min(self.rows - top, tile.rows), 0)
+        size = rows * tile.line_bytes
         return Share(cutlass.select_(whole, *self.maps), row, row < self.rows, size)
 
-    def load(self, share: Share, step: Int32, slot: Int32, barrier: cute.Pointer) -> None:
-        boxes = self.boxes
-        code = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        code += ".multicast::cluster" * (boxes.sharers > 1) + ".L2::cache_hint "
-        code += "[{$r0}], [{$r1}, {{$r2}, {$r3}}], [{$r4}], " + "{$r6}, " * (boxes.sharers > 1)
-        stage = self.base + slot * (boxes.rows * boxes.depth * boxes.size)
+    def load(self, share: Share, step: Int32, slot: Int32, barrier: Int32) -> None:
+        tile, shared = self.boxes.tile, self.boxes.sharers > 1
+        # On sm120, a copy that names the cluster's memory takes a slow path.
+        space = "shared::cluster" if shared or self.paired else "shared::cta"
+        code = "cp.async.bulk.tensor.2d" + ".cta_group::2" * self.paired
+        code += f".{space}.global.mbarrier::complete_tx::bytes"
+        code += ".multicast::cluster" * shared + ".L2::cache_hint "
+        code += "[{$r0}], [{$r1}, {{$r2}, {$r3}}], [{$r4}], " + "{$r6}, " * shared
+        first = self.base + slot * tile.bytes + self.place * (self.boxes.height * tile.strip_width)
         for strip, corner in enumerate(self._corners(share, step)):
-            box = strip * boxes.sharers + self.place
-            target = stage + box * (boxes.width * boxes.height * boxes.size)
-            inputs = [target, share.map, *corner, barrier.toint(), self.policy, self.mask]
+            target = first + strip * tile.strip_bytes
+            inputs = [target, share.map, *corner, barrier, self.policy, self.mask]
             _issue(code + "{$r5};", inputs, share.wanted)
 
     def prefetch(self, share: Share, step: Int32) -> None:
@@ -122,19 +114,28 @@ class Loader:
 
     def _corners(self, share: Share, step: Int32) -> list[tuple[Int32, Int32]]:
         """Where each strip's box starts, the contiguous side first."""
-        boxes, k = self.boxes, step * self.boxes.depth
+        tile, k = self.boxes.tile, step * self.boxes.tile.depth
         start, line = (k, share.row)
-        if not boxes.side.k_major:
-            start, line = share.row, k + self.place * boxes.height
-        return [(start + offset, line) for offset in range(0, boxes.span, boxes.width)]
+        if not tile.side.k_major:
+            start, line = share.row, k + self.place * self.boxes.height
+        offsets = range(0, tile.line_bytes // tile.size, self.boxes.width)
+        return [(start + offset, line) for offset in offsets]
+
+
+def policy_of(schedule: Schedule, swap: bool, side: int) -> Int64:
+    """A weight that is read only once should not push anything else out of L2."""
+    if side == swap:
+        return Int64(EVICT_NORMAL)
+    return cutlass.select_(schedule.blocks[swap] == 1, Int64(EVICT_FIRST), Int64(EVICT_NORMAL))
 
 
 def address_of(map: Any) -> Int64:
     return Int64(map.get_ptr().toint())
 
 
-def prefetch_map(address: Int64) -> None:
-    inline_ptx("prefetch.tensormap [{$r0}];", read_only_args=[address])
+def prefetch_maps(addresses: list[Int64]) -> None:
+    for address in addresses:
+        inline_ptx("prefetch.tensormap [{$r0}];", read_only_args=[address])
 
 
 @cute.jit

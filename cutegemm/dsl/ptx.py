@@ -6,6 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.arch import inline_ptx
+from cutlass.memory import SmemAllocator
 
 DTYPES = {
     "float32": cutlass.Float32,
@@ -29,6 +30,18 @@ def compute(code: str, result: Any, *inputs: Any) -> Any:
     )
 
 
+def vector(role: str, first: int, count: int) -> str:
+    """A list of `count` operands that are written ("w") or read ("r")."""
+    return "{" + ", ".join(f"{{${role}{first + i}}}" for i in range(count)) + "}"
+
+
+def global_values(address: Int64, dtype: Any, count: int) -> cute.Tensor:
+    """`count` values at a byte address that is aligned to their size, or to 16."""
+    size = min(count * dtype.width // 8, 16)
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=size)
+    return cute.make_tensor(pointer, count)
+
+
 def load_global(address: Int64, dtype: Any, index: Int64 | int = 0) -> Any:
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem)
     return cute.make_tensor(pointer + index, 1)[0]
@@ -46,18 +59,35 @@ def add_product(total: Float32, x: Float32, y: Float32) -> Float32:
 
 
 def multiply_pairs(x: Int32, y: Int32, dtype: str) -> Int32:
-    return compute(f"mul.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}};", Int32, x, y)
+    return compute(f"{{ .reg .b32 z; {_product(dtype, '{$r1}')} }}", Int32, x, y)
 
 
 def multiply_by_half(x: Int32, y: Int32, half: int, dtype: str) -> Int32:
     """Both halves of `x` times one half of `y`. The choice costs no instruction."""
     spread = f"mov.b32 {{h0, h1}}, {{$r1}}; mov.b32 y, {{h{half}, h{half}}};"
-    product = f"mul.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, y;"
-    return compute(f"{{ .reg .b16 h0, h1; .reg .b32 y; {spread} {product} }}", Int32, x, y)
+    code = f"{{ .reg .b16 h0, h1; .reg .b32 y, z; {spread} {_product(dtype, 'y')} }}"
+    return compute(code, Int32, x, y)
+
+
+def _product(dtype: str, factor: str) -> str:
+    # Ampere has no BF16 `mul`, and adding -0 changes nothing.
+    return f"mov.b32 z, 0x80008000; fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {factor}, z;"
 
 
 def permute_bytes(x: Int32, y: Int32, selector: int) -> Int32:
     return compute(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", Int32, x, y)
+
+
+def load_matrices(address: Int32, transpose: bool) -> tuple[Int32, ...]:
+    """Load four 8x8 matrices of 16-bit values. Each lane gives the address of a row."""
+    kind = "x4.trans" if transpose else "x4"
+    code = f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 {vector('w', 0, 4)}, [{{$r0}}];"
+    return tuple(inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address]))
+
+
+def transpose_matrix(register: Int32) -> Int32:
+    code = "movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};"
+    return inline_ptx(code, write_only_types=[Int32], read_only_args=[register])
 
 
 def store_matrices(address: Int32, registers: Sequence[Int32], transpose: bool) -> None:
@@ -72,10 +102,20 @@ def store_matrices(address: Int32, registers: Sequence[Int32], transpose: bool) 
 
 def copy_word_async(shared: Int32, source: Int64, valid_bytes: Int32 | None = None) -> None:
     """Start a 4-byte copy to shared memory. Bytes past `valid_bytes` become zero."""
-    code, inputs = "cp.async.ca.shared.global [{$r0}], [{$r1}], 4", [shared, source]
-    if valid_bytes is not None:
-        code, inputs = code + ", {$r2}", [*inputs, valid_bytes]
-    inline_ptx(code + ";", read_only_args=inputs)
+    _copy_async("ca", 4, [shared, source, valid_bytes], None)
+
+
+def copy_line_async(
+    shared: Int32, source: Int64, valid_bytes: Int32 | None = None, wanted: Any = None
+) -> None:
+    """The same for 16 bytes, which need not pass through L1."""
+    _copy_async("cg", 16, [shared, source, valid_bytes], wanted)
+
+
+def _copy_async(cache: str, size: int, inputs: list[Any], wanted: Any) -> None:
+    inputs = [x for x in inputs if x is not None]
+    code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}"
+    inline_ptx(code + ", {$r2}" * (len(inputs) > 2) + ";", read_only_args=inputs, predicate=wanted)
 
 
 def hold_until_copied(barrier: cute.Pointer) -> None:
@@ -95,6 +135,11 @@ def store_to_peer(address: Int32, quad: Sequence[Any], barrier: Int32) -> None:
         "[{$r0}], {{$r2}, {$r3}, {$r4}, {$r5}}, [{$r1}];",
         read_only_args=[address, barrier, *quad],
     )
+
+
+def allocate_bytes(smem: SmemAllocator, size: int, alignment: int = 16) -> Int32:
+    """The shared address of a new buffer."""
+    return smem.allocate_array(cutlass.Uint8, max(size, 16), byte_alignment=alignment).toint()
 
 
 def shared_values(address: Int32, dtype: Any, count: int = 1) -> cute.Tensor:

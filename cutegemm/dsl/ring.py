@@ -16,20 +16,10 @@ class Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ring:
+class Slots:
     """Writers and readers number the items alike; item `i` uses slot `i % slots`."""
 
-    barriers: cute.Pointer  # one "full" barrier a slot, then one "empty" barrier a slot
     slots: int
-
-    @staticmethod
-    def allocate(smem: SmemAllocator, slots: int) -> "Ring":
-        return Ring(smem.allocate_array(Int64, 2 * slots), slots)
-
-    def initialise(self, writers: int, readers: int) -> None:
-        """Set how many arrivals fill and free a slot. One thread calls this."""
-        for i in range(2 * self.slots):
-            cute.arch.mbarrier_init(self.barriers + i, writers if i < self.slots else readers)
 
     def at(self, item: Int32) -> Cursor:
         laps, slot = divide(item, self.slots)
@@ -39,6 +29,20 @@ class Ring:
         """The next item's cursor, with no division."""
         wraps = cursor.slot == self.slots - 1
         return Cursor(cutlass.select_(wraps, Int32(0), cursor.slot + 1), cursor.lap ^ Int32(wraps))
+
+
+@dataclass(frozen=True)
+class Ring(Slots):
+    barriers: cute.Pointer  # one "full" barrier a slot, then one "empty" barrier a slot
+
+    @staticmethod
+    def allocate(smem: SmemAllocator, slots: int) -> "Ring":
+        return Ring(slots, smem.allocate_array(Int64, 2 * slots))
+
+    def initialise(self, writers: int, readers: int) -> None:
+        """Set how many arrivals fill and free a slot. One thread calls this."""
+        for i in range(2 * self.slots):
+            cute.arch.mbarrier_init(self.barriers + i, writers if i < self.slots else readers)
 
     def full(self, cursor: Cursor) -> cute.Pointer:
         return self.barriers + cursor.slot
@@ -52,6 +56,13 @@ class Ring:
     def wait_empty(self, cursor: Cursor) -> None:
         # A new barrier counts the phase before its first as done, so lap 0 never waits.
         cute.arch.mbarrier_wait(self.empty(cursor), cursor.lap ^ 1)
+
+    @cute.jit
+    def drain(self, cursor: Cursor) -> None:
+        """After the last item: stay until other CTAs have signalled here for the last time."""
+        for _ in cutlass.range(self.slots, unroll=1):
+            self.wait_empty(cursor)
+            cursor = self.after(cursor)
 
     def publish(self, cursor: Cursor) -> None:
         """One arrival from each writing thread."""

@@ -7,10 +7,12 @@ inbox, and it adds them in a fixed order, so the total has the same bits on ever
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass.memory import SmemAllocator
 
 from cutegemm.dsl import ptx
 from cutegemm.dsl.schedule import divide
+from cutegemm.dsl.spec import Spec
 
 WARP_BYTES = 32 * 16  # a warp moves four 32-bit values a lane at a time
 # A quad takes four registers in a row. This order puts each sum in the other register bank
@@ -22,11 +24,29 @@ ORDER = (1, 0, 3, 2)
 class Inbox:
     base: Int32  # the shared address of [owned warp][sender][quad][lane]
     barriers: cute.Pointer  # one for each consumer warp, which expects one arrival
+    warps: int  # 0 in a kernel that never splits K
     group: int  # the splits of one tile lie this many cluster ranks apart
+
+    @staticmethod
+    def allocate(smem: SmemAllocator, spec: Spec, stages: Int32) -> "Inbox":
+        warps = spec.tile_warps if spec.can_split(2) else 0
+        return Inbox(stages, smem.allocate_array(Int64, spec.tile_warps), warps, spec.ctas)
+
+    def initialise(self) -> None:
+        for warp in range(self.warps):
+            cute.arch.mbarrier_init(self.barriers + warp, 1)
 
     @cute.jit
     def reduce(self, sums: cute.Tensor, warp: Int32) -> Boolean:
         """Whether this warp is the owner, whose `sums` now hold the total."""
+        owner = Boolean(True)
+        if const_expr(self.warps):
+            if cute.arch.grid_dim()[1] > 1:
+                owner = self._exchange(sums, warp)
+        return owner
+
+    @cute.jit
+    def _exchange(self, sums: cute.Tensor, warp: Int32) -> Boolean:
         split, splits = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
         owned, owner = divide(warp, splits)
         size = cute.size(sums) // 4 * WARP_BYTES

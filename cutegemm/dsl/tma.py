@@ -8,10 +8,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
-
-def swizzle_bytes(row_bytes: int) -> int:
-    """The widest swizzle that divides a tile's contiguous side."""
-    return next(n for n in (128, 64, 32) if row_bytes % n == 0)
+from cutegemm.dsl.tile import swizzle_bytes
 
 
 def tile_layout(

@@ -1,34 +1,86 @@
-"""Brings the epilogue's row scales and bias into shared memory, as FP32."""
+"""The epilogue's row scales and bias, which wait in shared memory as FP32."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutegemm.dispatch.problem import PYTHON_FLOAT
 from cutegemm.dsl import ptx
 from cutegemm.dsl.arguments import Source
-from cutegemm.dsl.ring import Ring
 from cutegemm.dsl.schedule import Schedule
-from cutegemm.dsl.spec import Side
+from cutegemm.dsl.slab import lane_origin, position
+from cutegemm.dsl.spec import Side, Spec
 
 WRITERS = 32
+
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": lambda x: cutlass.select_(x < 0.0, Float32(0.0), x),  # keeps NaN, as torch does
+    "gelu": lambda x: 0.5 * x * (1.0 + cute.math.erf(x * 0.5**0.5)),
+    "silu": lambda x: x * cute.arch.rcp_approx(1.0 + cute.math.exp(-x, fastmath=True)),
+}
 
 
 @dataclass(frozen=True)
 class Vectors:
-    ring: Ring
+    spec: Spec
+    ring: Any  # a Ring, or Slots where a kernel has no mbarriers
     base: Int32  # the shared address of [slot][side][factors, then biases]
-    sides: tuple[Side, Side]
-    tile: tuple[int, int]
 
     def factor_address(self, turn: Int32, side: int, row: Any) -> Int32:
-        left, right = (s.vector_entries(n) for s, n in zip(self.sides, self.tile, strict=True))
+        left, right = (self.spec.sides[i].vector_entries(self.spec.tile[i]) for i in range(2))
         return self.base + 4 * (self.ring.at(turn).slot * (left + right) + side * left + row)
 
     def bias_address(self, turn: Int32, side: int, row: Any) -> Int32:
-        return self.factor_address(turn, side, row + self.sides[side].has_factor * self.tile[side])
+        factors = self.spec.sides[side].has_factor * self.spec.tile[side]
+        return self.factor_address(turn, side, row + factors)
+
+    @cute.jit
+    def enter(self, turn: Int32) -> None:
+        """Wait for a tile's vectors, if it has any."""
+        if const_expr(self.spec.vector_bytes):
+            self.ring.wait_full(self.ring.at(turn))
+
+    @cute.jit
+    def leave(self, turn: Int32) -> None:
+        if const_expr(self.spec.vector_bytes):
+            self.ring.release(self.ring.at(turn))
+
+    def finisher(self, turn: Int32, top: Int32, left: Any = 0) -> Callable[[Any, int], Any]:
+        """For the slab with this corner: a function from a sum and its number to the output."""
+        spec, (row, column) = self.spec, lane_origin()
+
+        @cache
+        def read(address: Any, side: int, offset: int | None) -> Float32:
+            if offset is None:
+                return ptx.shared_values(address(turn, side, 0), Float32)[0]
+            if side == 0:
+                return ptx.shared_values(address(turn, 0, top + row + offset), Float32)[0]
+            return read_pair(address, offset & -2)[offset & 1]
+
+        @cache
+        def read_pair(address: Any, offset: int) -> Any:
+            return ptx.shared_values(address(turn, 1, left + column + offset), Float32, 2).load()
+
+        def finish(value: Any, i: int) -> Any:
+            if spec.out_dtype == "int32":
+                return value
+            sides = list(zip(range(2), spec.sides, position(i), strict=True))
+            factor = Float32(1.0)
+            for index, side, offset in sides:
+                if side.has_factor:
+                    factor *= read(self.factor_address, index, None if side.uniform else offset)
+            value = Float32(value) * factor
+            for index, side, offset in sides:
+                if side.bias:
+                    value += read(self.bias_address, index, offset)
+            return ACTIVATIONS[spec.activation](value)
+
+        return finish
 
     @cute.jit
     def load(self, schedule: Schedule, sources: tuple[Source, Source]) -> None:
@@ -36,15 +88,15 @@ class Vectors:
         for turn in cutlass.range(schedule.turns, unroll=1):
             origin = schedule.origin(turn)
             self.ring.wait_empty(self.ring.at(turn))
-            self._copy(turn, origin, sources)
+            self.copy(turn, origin, sources)
             self.ring.publish(self.ring.at(turn))
 
-    def _copy(self, turn: Int32, origin: tuple[Int32, Int32], sources: Any) -> None:
+    def copy(self, turn: Int32, origin: tuple[Int32, Int32], sources: Any) -> None:
         # All loads come before any store, so that their latencies overlap.
         loaded = []
-        for index, (side, source) in enumerate(zip(self.sides, sources, strict=True)):
-            for first in range(0, self.tile[index], WRITERS):
-                entry = cutlass.min(first + cute.arch.lane_idx(), self.tile[index] - 1)
+        for index, (side, source) in enumerate(zip(self.spec.sides, sources, strict=True)):
+            for first in range(0, self.spec.tile[index], WRITERS):
+                entry = cutlass.min(first + cute.arch.lane_idx(), self.spec.tile[index] - 1)
                 row = Int64(cutlass.min(origin[index] + entry, source.extent.rows - 1))
                 if side.has_factor and not (side.uniform and first):
                     value = _factor(side, source, row)

@@ -29,9 +29,13 @@ class Build:
     spec: Hashable  # its repr must say all that it holds
     target: str
 
+    @property
+    def source_hash(self) -> str:
+        return _source_hash(self.sources)
+
     def path(self, cuda: int) -> Path:
         """Where the entry lies in a cache."""
-        key = f"{_source_hash(self.sources)} {self.module} {self.spec!r}"
+        key = f"{self.source_hash} {self.module} {self.spec!r}"
         digest = sha256(key.encode()).hexdigest()[:24]
         return Path(self.name, f"{self.target}-cuda{cuda}-{digest}.so")
 

@@ -34,14 +34,18 @@ def ensure(build: Build, cuda: int, root: Path) -> Path:
     path = root / build.path(cuda)
     if is_sound(path):
         return path
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that gets loaded
-    path.parent.mkdir(exist_ok=True)
+    make_folder(root, path.parent)
     with FileLock(path.with_suffix(".lock")):  # the system frees it if its holder dies
         if not is_sound(path):
             if path.exists():
                 warnings.warn(f"{path} is damaged, and is being rebuilt.", stacklevel=2)
             _write_entry(build, cuda, path)
     return path
+
+
+def make_folder(root: Path, folder: Path) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that gets loaded
+    folder.mkdir(exist_ok=True)
 
 
 def is_sound(path: Path) -> bool:
@@ -58,12 +62,13 @@ def _write_entry(build: Build, cuda: int, path: Path) -> None:
         code = compiler.compile_library(build, cuda, Path(folder)).read_bytes()
     notes = {"sha256": sha256(code).hexdigest(), "dsl": compiler.dsl_version()}
     # The checksum goes first, so a library that lacks its own is always a damaged one.
-    _replace(path.with_suffix(".json"), json.dumps(notes | {"spec": repr(build.spec)}).encode())
-    _replace(path, code)
+    notes["spec"] = repr(build.spec)
+    write_atomically(path.with_suffix(".json"), json.dumps(notes).encode())
+    write_atomically(path, code)
     settings.log(f"built {path} in {time.perf_counter() - start:.1f} s")
 
 
-def _replace(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_suffix(".draft")
     try:
         draft.write_bytes(content)

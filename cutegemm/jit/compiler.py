@@ -32,13 +32,13 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def compile_library(build: Build, cuda: int, folder: Path) -> Path:
-    """Write `kernel.so` in `folder`, with the `.cubin` that it holds beside it."""
-    linker, runtime = _linker(build), _runtime(build, cuda)
+    """Write `kernel.so` in `folder`, with its `.ptx`, `.cubin` and `kernel.o` beside it."""
+    linker, runtime = _linker(build), runtime_library(build, cuda)
     from cutlass import cute
 
     options = (
         f"--enable-tvm-ffi --gpu-arch {build.target} --divmod-semantics=legacy "
-        f"--keep-cubin --dump-dir {shlex.quote(str(folder))}"
+        f"--keep-cubin --keep-ptx --dump-dir {shlex.quote(str(folder))}"
     )
     with _one_at_a_time:
         compiled = cute.compile(*import_module(build.module).entry(build.spec), options=options)
@@ -62,7 +62,7 @@ def _linker(build: Build) -> list[str]:
     raise KernelUnavailableError("no C compiler was found. Install gcc, or set CC.", build)
 
 
-def _runtime(build: Build, cuda: int) -> Path:
+def runtime_library(build: Build, cuda: int) -> Path:
     """The DSL's static launch library for this CUDA version."""
     try:
         import cutlass

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutegemm.dispatch import binding
 from cutegemm.dispatch.choice import Plan, choose
 from cutegemm.dispatch.gpu import Gpu, find_gpu, gpu_of
 from cutegemm.formats.quantized import Quantized
@@ -31,5 +32,8 @@ def explain(
     if device.type == "meta":
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     plan = choose(checked.problem, gpu_of(device) if gpu is None else find_gpu(gpu), kernel)
+    if gpu is None and kernel is None and (failure := binding.known_failure(plan)):
+        other = binding.fallback(plan)
+        plan = replace(other, rejected=other.rejected | {plan.kernel: failure})
     staged = ("the result, into an out whose strides do not make one aligned matrix",)
     return replace(plan, copies=checked.input_copies + plan.copies + staged * checked.stages_out)

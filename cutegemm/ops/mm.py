@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cutegemm.dispatch import choice, record
+from cutegemm.dispatch import binding, choice, record
 from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.dispatch.kernel import Launch
@@ -143,7 +143,7 @@ def _prepare(
     choice.matching(kernel.kernel if isinstance(kernel, Plan) else kernel)  # is the name known?
     launch: Launch = _do_nothing
     if device.type != "meta" and problem.m and problem.n:
-        launch = choice.bind(choice.choose(problem, gpu_of(device), kernel), kernel is not None)
+        launch = binding.bind(choice.choose(problem, gpu_of(device), kernel), kernel is not None)
     record.note(problem, kernel)
     matrix, strides = (problem.m, problem.n), (max(problem.n, 1), 1)
     batch = checked.shape if len(checked.shape) > 2 else None

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegemm.dispatch.problem import BITS
-from cutegemm.dsl.spec import CHUNK_WORDS, Side, scale_line
+from cutegemm.dsl.spec import CHUNK_WORDS, MAX_STAGES, Spec, describe
 
 SM_SHARED_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
-BARRIER_BYTES = 384
-MAX_STAGES = 12
 PRODUCER_REGISTERS = 40
 
 
@@ -26,41 +24,30 @@ class Config:
     resident: int = 1  # CTAs that fit on an SM together
     split_k: int = 1  # a run-time argument: a change compiles nothing
 
+    @property
+    def skips_rows(self) -> bool:
+        """Whether a warpgroup whose rows are past M sits its tile out.
+
+        Finding out costs 1% on every tile, which clusters along M do not win back.
+        """
+        return not (self.swap or self.pingpong or self.cluster[0] > 1)
+
     def __str__(self) -> str:
         extras = {
-            "swapped": self.swap,
             "ping-pong": self.pingpong,
             f"consumers={self.consumers}": self.consumers != 2,
             f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
             f"resident={self.resident}": self.resident > 1,
-            f"split_k={self.split_k}": self.split_k > 1,
         }
-        tile = f"{self.rows}x{self.columns}x{self.depth}"
-        return " ".join([tile, *(text for text, shown in extras.items() if shown)])
+        return describe(self, extras)
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One compiled kernel."""
-
+class Variant(Spec):
     config: Config
-    left: Side
-    right: Side
-    out_dtype: str
-    activation: str | None
-    promote_every: int  # values of K between additions into FP32 registers; 0 for never
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return self.config.rows, self.config.columns, self.config.depth
-
-    @property
-    def ctas(self) -> int:
-        return self.config.cluster[0] * self.config.cluster[1]
 
     @property
     def tile_warps(self) -> int:
-        """Warps that work on one tile."""
         return 4 if self.config.pingpong else 4 * self.config.consumers
 
     @property
@@ -73,21 +60,6 @@ class Variant:
         """The width of one wgmma. Promotion needs a second set of registers this wide."""
         too_wide = self.promote_every and self.config.columns > 192
         return self.config.columns // 2 if too_wide else self.config.columns
-
-    @property
-    def expands(self) -> bool:
-        """Whether the left operand is a weight that is widened in registers."""
-        return self.left.bits < self.right.bits
-
-    @property
-    def packed_scales(self) -> bool:
-        """Whether that weight has MX or NVFP4 scales, which travel four to a word."""
-        return self.left.block_scale is not None and self.left.block_scale.group <= 32
-
-    @property
-    def word_k(self) -> int:
-        scale = self.left.block_scale
-        return 4 * scale.group if scale and self.packed_scales else self.promote_every
 
     @property
     def holds_scales(self) -> bool:
@@ -120,35 +92,14 @@ class Variant:
         spare = self.launch_registers * (self.config.consumers + 1) - PRODUCER_REGISTERS
         return min(232, spare // self.config.consumers // 8 * 8)
 
-    # Shared memory holds the stages, the store buffers, block scales and vectors.
-
-    @property
-    def stage_bytes(self) -> int:
-        rows, columns, depth = self.tile
-        return (rows * self.left.bits + columns * self.right.bits) * depth // 8
-
-    @property
-    def scale_slots(self) -> int:
-        return 3 if self.expands else 2
-
-    @property
-    def scale_bytes(self) -> int:
-        entries = self.left.scale_entries(self.tile[0]), self.right.scale_entries(self.tile[1])
-        return 4 * self.scale_slots * CHUNK_WORDS * scale_line(*entries)[1] if any(entries) else 0
-
     @property
     def vector_slots(self) -> int:
         return 2 if self.config.pingpong else 1
 
-    @property
-    def vector_bytes(self) -> int:
-        entries = self.left.vector_entries(self.tile[0]) + self.right.vector_entries(self.tile[1])
-        return 4 * self.vector_slots * entries
-
     @cached_property
     def _room(self) -> int:
-        total = SM_SHARED_BYTES // self.config.resident - 1024
-        return total - BARRIER_BYTES - self.scale_bytes - self.vector_bytes
+        """Shared memory for the stages and the store buffers."""
+        return SM_SHARED_BYTES // self.config.resident - 1024 - self.spare_bytes
 
     @cached_property
     def _column_bytes(self) -> int:
@@ -176,7 +127,4 @@ class Variant:
         return fit // width, width
 
     def can_split(self, splits: int) -> bool:
-        """A CTA that splits K has one tile, and receives partial sums where its stages were."""
-        parts = -(-self.tile_warps // splits) * (splits - 1)
-        inbox = parts * 4 * self.tile[0] * self.tile[1] // self.tile_warps
-        return inbox <= self.stages * self.stage_bytes and not self.config.pingpong
+        return super().can_split(splits) and not self.config.pingpong

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.problem import BITS, Problem
 from cutegemm.formats.names import ceil_div
+from cutegemm.native.grid import plan_grid
 from cutegemm.sm90.config import Config, Variant
-from cutegemm.sm90.grid import plan_grid
 from cutegemm.sm90.variants import loop_kind, variant_of
 
 FITTED = Path(__file__).with_name("cost.json")
@@ -126,7 +126,7 @@ def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
         relaunches=(grid.waves - 1) * (splits > 1) / grid.crowd**2,
         crowd=grid.crowd,
         busy=grid.fill * grid.running / (gpu.sms * grid.crowd),
-        wanted=1 if config.swap or config.pingpong else _wanted(problem.m, config),
+        wanted=_wanted(problem.m, config) if config.skips_rows else 1,
         readers=min(grid.running / gpu.sms, 1),
         alone=config.consumers * grid.crowd == 1,
         clustered=variant.ctas * splits > 1,
@@ -139,8 +139,8 @@ def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
 
 
 def _wanted(m: int, config: Config) -> float:
-    height, each = config.rows * config.cluster[0], config.rows // config.consumers
-    return ceil_div(m, each) * each / (ceil_div(m, height) * height)
+    each = config.rows // config.consumers
+    return ceil_div(m, each) * each / (ceil_div(m, config.rows) * config.rows)
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:

@@ -1,8 +1,6 @@
 """How a consumer warpgroup multiplies one tile, stage by stage along K."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from typing import Any
 
@@ -11,12 +9,11 @@ from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from cutegemm.dsl import decode, ptx
-from cutegemm.dsl.block_scales import BlockScales
-from cutegemm.dsl.epilogue import lane_origin, position
+from cutegemm.dsl.block_scales import BlockScales, Place
 from cutegemm.dsl.ring import Cursor, Ring
 from cutegemm.dsl.schedule import Schedule
 from cutegemm.sm90.config import Variant
-from cutegemm.sm90.wgmma import Place, Wgmma
+from cutegemm.sm90.wgmma import Wgmma
 
 EXPAND_K = 64  # weights are widened this many values of K at a time, into 16 registers
 
@@ -39,9 +36,9 @@ class Mainloop:
             sums.fill(0.0)
             self.stages.wait_full(stage)
         if const_expr(variant.scale_bytes):
-            for first in cutlass.range(0, steps, self.scales.chunk_steps, unroll=1):
+            for first in cutlass.range(0, steps, self.variant.chunk_steps, unroll=1):
                 chunk = self.scales.chunk(self.schedule, turn, first)
-                count = cutlass.min(steps - first, self.scales.chunk_steps)
+                count = cutlass.min(steps - first, self.variant.chunk_steps)
                 if const_expr(variant.packed_scales):
                     self.scales.ring.wait_full(chunk)
                 stage = self._steps(sums, partial, stage, chunk, first, count)
@@ -54,14 +51,12 @@ class Mainloop:
         """Free a tile's stages and scales without reading them."""
         stage = self.stages.at(turn * self.schedule.steps)
         for step in cutlass.range(self.schedule.steps, unroll=1):
+            place = self.scales.place(self.schedule, turn, step, stage)
+            self.scales.enter(place)
+            self.scales.leave(place, step + 1 == self.schedule.steps)
             self.stages.wait_full(stage)
             self.stages.release(stage, self.variant.ctas)
             stage = self.stages.after(stage)
-            if const_expr(self.variant.scale_bytes):
-                if step % self.scales.chunk_steps == 0:
-                    chunk = self.scales.chunk(self.schedule, turn, step)
-                    self.scales.ring.wait_full(chunk)
-                    self.scales.ring.release(chunk)
 
     @cute.jit
     def finish(self, sums: cute.Tensor, turn: Int32, steps: Int32) -> None:
@@ -69,8 +64,8 @@ class Mainloop:
             warpgroup.wait_group(0)
             if steps > 0:
                 self.stages.release(self.stages.at((turn + 1) * steps - 1), self.variant.ctas)
-        if const_expr(decode.shortfall(self.variant.left) != 1):
-            sums.store(sums.load() * float(decode.shortfall(self.variant.left)))
+        if const_expr(decode.shortfall(self.variant) != 1):
+            sums.store(sums.load() * decode.shortfall(self.variant))
 
     @cute.jit
     def _steps(
@@ -116,7 +111,8 @@ class Mainloop:
         variant, (_, columns, depth) = self.variant, self.variant.tile
         every, values = variant.promote_every, variant.mma_columns // 2
         groups = product(range(0, depth, every), range(variant.slabs))
-        factors = {(k, slab): self._factors(place, k, slab) for k, slab in groups}
+        top = self.wgmma.top
+        factors = {(k, slab): self.scales.factors(place, k, top + 64 * slab) for k, slab in groups}
         rounds = list(product(factors, range(columns // variant.mma_columns)))
         for number, ((k, slab), part) in enumerate(rounds, 1):
             factor = factors[k, slab]
@@ -139,32 +135,3 @@ class Mainloop:
     def _await_next(self, stage: Cursor, more: Any) -> None:
         if more:
             self.stages.wait_full(self.stages.after(stage))
-
-    def _factors(self, place: Place, k: int, slab: int) -> Callable[[int], Float32]:
-        """A function from the number of a slab's value to its block scales' product."""
-        variant, (row, column) = self.variant, lane_origin()
-        sides = variant.left, variant.right
-        runs = [side.scale_run(n) for side, n in zip(sides, variant.tile, strict=False)]
-        firsts = (self.wgmma.top + 64 * slab + row) // runs[0], column if runs[1] == 1 else 0
-        word = place.step * (variant.tile[2] // variant.word_k) + k // variant.word_k
-
-        @cache
-        def read(side: int, entry: int) -> Float32:
-            if sides[side].block_scale is None:
-                return Float32(1.0)
-            if variant.packed_scales:
-                four, index = self.scales.packed_word(place.chunk, place.step, k, firsts[0] + entry)
-                return decode.e8m0_to_float((four >> 8 * index) & 0xFF)
-            count = 2 if side == 1 and runs[1] == 1 else 1  # a lane's columns come in pairs
-            return load(side, entry & -count, count)[entry % count]
-
-        @cache
-        def load(side: int, entry: int, count: int) -> Any:
-            address = self.scales.address(place.chunk, word, side, firsts[side])
-            return ptx.shared_values(address + 4 * entry, Float32, count).load()
-
-        @cache
-        def both(down: int, across: int) -> Float32:
-            return read(0, down) * read(1, across)
-
-        return lambda i: both(position(i)[0] // runs[0], position(i)[1] // runs[1])

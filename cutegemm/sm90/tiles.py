@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import cache, partial
 
 from cutegemm.dispatch.problem import Problem
+from cutegemm.native.sides import is_k_major, promotion
 from cutegemm.sm90.config import Config
-from cutegemm.sm90.variants import is_k_major, loop_kind, promotion
+from cutegemm.sm90.variants import loop_kind
 
 DOWN, ACROSS = (2, 1), (1, 2)  # a cluster's CTAs share the right tile, or the left
 swapped = partial(Config, swap=True)
@@ -89,7 +90,7 @@ PROMOTED_WEIGHT_ONLY = [
 def shapes(problem: Problem, swap: bool) -> list[Config]:
     kind = loop_kind(problem)
     if kind != "weight_only":
-        configs = _for_bits(kind, problem.a.bits, problem.m > MANY_ROWS)
+        configs = _for_bits(kind, problem.a.bits)
     else:  # a stage holds one swizzle's width of the weight at most
         configs = PROMOTED_WEIGHT_ONLY if promotion(problem) else WEIGHT_ONLY
         configs = [replace(c, depth=min(c.depth, 1024 // problem.b.bits)) for c in configs]
@@ -103,7 +104,14 @@ def shapes(problem: Problem, swap: bool) -> list[Config]:
     ]
 
 
+def is_worth_a_build(problem: Problem, config: Config) -> bool:
+    if problem.m > MANY_ROWS:
+        return True
+    tile = replace(config, depth=config.depth * problem.a.bits // 8, split_k=1)
+    return tile not in MANY_ROW_TILES.get(loop_kind(problem), [])
+
+
 @cache
-def _for_bits(kind: str, bits: int, many_rows: bool) -> list[Config]:
-    configs = TILES[kind] + MANY_ROW_TILES[kind] * many_rows
+def _for_bits(kind: str, bits: int) -> list[Config]:
+    configs = TILES[kind] + MANY_ROW_TILES[kind]
     return [replace(config, depth=config.depth * 8 // bits) for config in configs]

@@ -1,29 +1,16 @@
 """Starts wgmmas on one stage. A quantised weight is widened on its way into registers."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from cutlass import Float32, Int32, Uint8, Uint16, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
-from cutegemm.dsl import decode, ptx
-from cutegemm.dsl.block_scales import BlockScales
-from cutegemm.dsl.epilogue import lane_origin, position
-from cutegemm.dsl.ring import Cursor
+from cutegemm.dsl import ptx, weights
+from cutegemm.dsl.block_scales import BlockScales, Place
+from cutegemm.dsl.slab import sum_dtype
 from cutegemm.sm90.config import Variant
-
-
-class Place(NamedTuple):
-    """Where the operands and scales of one step along K are."""
-
-    stage: Cursor
-    chunk: Cursor
-    step: Int32  # counted from the start of that chunk
-
-
-def sum_dtype(variant: Variant) -> Any:
-    return Int32 if variant.right.dtype == "int8" else Float32
 
 
 @dataclass(frozen=True)
@@ -70,24 +57,10 @@ class Wgmma:
         return make_trivial_tiled_mma(*dtypes, *modes, sum_dtype(variant), (1, 1, 1), shape, source)
 
     def _expand(self, mma: cute.TiledMma, place: Place, k: int, slab: int) -> cute.Tensor:
-        """Widen 16 values of K of a slab's weights, read as the checkpoint stores them."""
-        variant, (row, column) = self.variant, lane_origin()
-        weight, wide = variant.left, variant.right.dtype
-        row += self.top + 64 * slab
-        row_bytes = variant.tile[2] * weight.bits // 8
-        stage = self.left.iterator.toint() + place.stage.slot * (variant.tile[0] * row_bytes)
-        line = stage + ptx.swizzle(row * row_bytes + column * weight.bits // 8, row_bytes)
-        fragment = cute.make_rmem_tensor(mma.partition_shape_A((64, 16)), ptx.DTYPES[wide])
+        dtype = ptx.DTYPES[self.variant.right.dtype]
+        fragment = cute.make_rmem_tensor(mma.partition_shape_A((64, 16)), dtype)
         registers = cute.recast_tensor(fragment, Int32)
-        for i in range(4):
-            down, across = position(2 * i)
-            byte = (k + across) * weight.bits // 8
-            address = (line ^ (byte & -16)) + (byte & 15) + down * row_bytes
-            code = ptx.shared_values(address, Uint8 if weight.bits == 4 else Uint16)[0]
-            code = Int32(code) & (4**weight.bits - 1)
-            if variant.packed_scales and not variant.promote_every:
-                scales = self.scales.packed_word(place.chunk, place.step, k, row + down)
-                registers[i] = decode.scaled_pair(code, *scales, weight, wide)
-            else:
-                registers[i] = decode.widen_pair(code, weight.dtype, wide)
+        stages, top = self.left.iterator.toint(), self.top + 64 * slab
+        for i, pair in enumerate(weights.widen(stages, self.scales, place, k, top)):
+            registers[i] = pair
         return fragment[None, 0, 0]

@@ -1,4 +1,4 @@
-"""Hopper has no block-scaled MMA, so an MX or NVFP4 `a` is first widened to BF16.
+"""Where no block-scaled MMA fits, an MX or NVFP4 `a` is first widened to BF16.
 
 That is exact, and leaves a weight-only product. It goes a few rows at a time, which
 bounds the workspace.
@@ -14,22 +14,18 @@ from torch import Tensor
 
 from cutegemm.dispatch.kernel import Launch
 from cutegemm.dispatch.problem import Operand, Problem
-from cutegemm.formats.names import FORMATS, ceil_div
+from cutegemm.formats.names import ceil_div
 from cutegemm.jit.build import Build
 from cutegemm.jit.cache import load
-from cutegemm.sm90.launch import SOURCES, TARGET, extent
-from cutegemm.sm90.variants import side_of
+from cutegemm.native.launch import extent
+from cutegemm.native.sides import is_micro, side_of
 
 WORKSPACE_BYTES = 30 * 2**20
 
 
-def is_needed(problem: Problem) -> bool:
-    return FORMATS[problem.a.format].micro
-
-
 def remainder(problem: Problem) -> Problem:
     """The weight-only product that is left for one batch of rows."""
-    if not is_needed(problem):
+    if not is_micro(problem.a):
         return problem
     most = max(WORKSPACE_BYTES // (2 * max(problem.k, 1)), 1)
     tile = 256 if most >= 256 else 1
@@ -39,13 +35,13 @@ def remainder(problem: Problem) -> Problem:
     return replace(problem, m=rows, a=a)
 
 
-def build_of(problem: Problem) -> Build:
-    side = side_of(replace(problem.a, global_scale=False), packed=False)
-    return Build("sm90.widen", "cutegemm.sm90.widen_kernel", SOURCES, side, TARGET)
+def build_of(problem: Problem, folder: str, target: str) -> Build:
+    spec = side_of(replace(problem.a, global_scale=False)), folder != "sm80"
+    return Build(f"{folder}.widen", "cutegemm.dsl.widen_kernel", ("dsl/*.py",), spec, target)
 
 
-def bind(problem: Problem, bind_gemm: Callable[[Problem], Launch]) -> Launch:
-    widen, batch = load(build_of(problem)), remainder(problem)
+def bind(build: Build, problem: Problem, bind_gemm: Callable[[Problem], Launch]) -> Launch:
+    widen, batch = load(build), remainder(problem)
     source = tvm_ffi.convert(extent(problem.a, problem.m))
     heights = {top: min(batch.m, problem.m - top) for top in range(0, problem.m, batch.m)}
     gemms = {rows: bind_gemm(replace(batch, m=rows)) for rows in set(heights.values())}

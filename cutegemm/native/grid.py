@@ -2,19 +2,20 @@
 
 from functools import cache
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.problem import Problem
 from cutegemm.formats.names import ceil_div
-from cutegemm.sm90.config import Config
 
 # A cluster of more than two CTAs must fit in one of these groups of an H100 SXM's 132 SMs.
-# The sizes reproduce `cudaOccupancyMaxActiveClusters`. Only speed depends on them.
+# The sizes reproduce `cudaOccupancyMaxActiveClusters`. Other GPUs are taken to be alike:
+# only speed depends on it.
 CLUSTER_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
 class Grid(NamedTuple):
+    tiles: int
     ctas: int  # for each split of K
     running: int  # CTAs of all splits that run at once
     crowd: int  # of those, on the fullest SM
@@ -24,7 +25,7 @@ class Grid(NamedTuple):
     band: int  # rows of clusters that the tile order keeps together
 
 
-def plan_grid(problem: Problem, config: Config, gpu: Gpu) -> Grid:
+def plan_grid(problem: Problem, config: Any, gpu: Gpu) -> Grid:
     rows, columns = (problem.n, problem.m) if config.swap else (problem.m, problem.n)
     height, width = config.rows * config.cluster[0], config.columns * config.cluster[1]
     down, across = ceil_div(rows, height), ceil_div(columns, width)
@@ -40,7 +41,8 @@ def plan_grid(problem: Problem, config: Config, gpu: Gpu) -> Grid:
     bands = max(round(down * height / sqrt(gpu.sms * config.rows * config.columns)), 1)
     crowd = min(ceil_div(running, _clusters_at_once(size, 1, gpu.sms)), config.resident)
     fill, reads = down * across / (waves * running), across if config.swap else down
-    return Grid(launched * ctas, running * size, crowd, waves, fill, reads, ceil_div(down, bands))
+    tiles, band = down * across * ctas, ceil_div(down, bands)
+    return Grid(tiles, launched * ctas, running * size, crowd, waves, fill, reads, band)
 
 
 @cache

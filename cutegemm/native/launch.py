@@ -1,4 +1,4 @@
-"""Turns a problem and a config into a call of the compiled kernel."""
+"""Turns a problem into a call of a compiled kernel."""
 
 import threading
 from collections.abc import Callable
@@ -8,17 +8,9 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Launch
 from cutegemm.dispatch.problem import PYTHON_FLOAT, Operand, Problem
-from cutegemm.jit.build import Build
-from cutegemm.jit.cache import load
-from cutegemm.sm90.config import Config
-from cutegemm.sm90.grid import plan_grid
-from cutegemm.sm90.variants import pitch, variant_of
-
-TARGET = "sm_90a"
-SOURCES = ("dsl/*.py", "sm90/config.py", "sm90/mainloop.py", "sm90/wgmma.py", "sm90/*_kernel.py")
+from cutegemm.native.sides import pitch
 
 
 class _Thread(threading.local):
@@ -28,23 +20,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def build_of(name: str, problem: Problem, config: Config) -> Build:
-    return Build(name, "cutegemm.sm90.gemm_kernel", SOURCES, variant_of(problem, config), TARGET)
-
-
 def extent(operand: Operand, rows: int, bias_stride: int = 0) -> tuple[int, ...]:
     """The fields of the kernel's `Extent`."""
     scale_strides = operand.scale.strides if operand.scale else (0, 0)
     return rows, pitch(operand), *scale_strides, bias_stride
 
 
-def bind(name: str, problem: Problem, config: Config, gpu: Gpu) -> Launch:
-    run = load(build_of(name, problem, config))
+def bind(run: Callable[..., None], problem: Problem, ctas: int, splits: int, band: int) -> Launch:
     extents = extent(problem.a, problem.m), extent(problem.b, problem.n, problem.bias_stride)
-    grid = plan_grid(problem, config, gpu)
-    schedule = grid.ctas, config.split_k, grid.band
     # The kernel's `Sizes`, converted once so that a call passes one handle.
-    sizes = tvm_ffi.convert((*extents, problem.k, problem.out_strides[0], *schedule))
+    sizes = tvm_ffi.convert((*extents, problem.k, problem.out_strides[0], ctas, splits, band))
     pass_a, pass_b = _scale_passer(problem.a), _scale_passer(problem.b)
 
     def launch(

@@ -1,0 +1,127 @@
+"""Before a kernel family first runs on an untried GPU model, another process tries it out.
+
+A kernel that hangs or faults takes its process's CUDA context with it, hence the other
+process. `cutegemm.trial` is what runs there.
+"""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Hashable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from time import monotonic
+from typing import Literal, NamedTuple
+
+import torch
+from filelock import FileLock
+
+from cutegemm import settings
+from cutegemm.dispatch.gpu import Gpu
+from cutegemm.dispatch.kernel import Kernel
+from cutegemm.dispatch.problem import Problem
+from cutegemm.jit.build import PACKAGE, torch_cuda
+from cutegemm.jit.cache import make_folder, write_atomically
+
+COMMAND = [sys.executable, "-m", "cutegemm.trial"]
+KERNEL_SECONDS = 20  # from the launch
+PROCESS_SECONDS = 180  # from the start, which may be slow on a busy machine
+RETRY_SECONDS = 300
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["passed", "failed", "not run"]
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.outcome} ({self.detail})" if self.detail else self.outcome
+
+
+class Trial(NamedTuple):
+    """The very build that a call is about to use, which so needs no compiler."""
+
+    kernel: Kernel
+    problem: Problem
+    config: Hashable
+    gpu: Gpu
+
+    @property
+    def family(self) -> str | None:
+        return self.kernel.family(self.problem, self.config)
+
+    @property
+    def path(self) -> Path:
+        """Where its verdict is kept. A change to the kernel's source calls for a new one."""
+        builds = self.kernel.builds(self.problem, self.config, self.gpu)
+        key = self.gpu.name, torch_cuda(), self.family, [build.source_hash for build in builds]
+        name = sha256(repr(key).encode()).hexdigest()[:24]
+        return settings.cache_dir() / "checks" / f"{name}.json"
+
+
+_verdicts: dict[Path, tuple[Verdict, float]] = {}  # and until when each holds
+
+
+def is_needed(trial: Trial) -> bool:
+    return trial.family is not None and not trial.gpu.is_tested and settings.self_check()
+
+
+def recall(trial: Trial) -> Verdict | None:
+    path = trial.path
+    verdict, until = _verdicts.get(path, (None, 0.0))
+    if monotonic() < until:
+        return verdict
+    try:
+        fields = json.loads(path.read_bytes())
+        kept = Verdict(fields["outcome"], fields["detail"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return kept if kept.outcome in ("passed", "failed") else None
+
+
+def consult(trial: Trial, device: torch.device) -> Verdict:
+    """The verdict that is known, or else a new one."""
+    if verdict := recall(trial):
+        return verdict
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return Verdict("not run", "a CUDA graph is being captured")
+    with suppress(OSError):  # with a read-only cache, each process checks for itself
+        make_folder(settings.cache_dir(), trial.path.parent)
+        with FileLock(trial.path.with_suffix(".lock")):
+            return recall(trial) or run(trial, device)
+    return run(trial, device)
+
+
+def run(trial: Trial, device: torch.device) -> Verdict:
+    """Check anew, and keep the verdict."""
+    verdict = _ask(trial, device)
+    settings.log(f"self-check of {trial.family}: {verdict}")
+    lasts = RETRY_SECONDS if verdict.outcome == "not run" else float("inf")
+    _verdicts[trial.path] = verdict, monotonic() + lasts
+    if trial.family and verdict.outcome != "not run":
+        notes = {"gpu": trial.gpu.name, "family": trial.family, **verdict._asdict()}
+        with suppress(OSError):
+            make_folder(settings.cache_dir(), trial.path.parent)
+            write_atomically(trial.path, json.dumps(notes).encode())
+    return verdict
+
+
+def _ask(trial: Trial, device: torch.device) -> Verdict:
+    paths = [*filter(None, sys.path), str(PACKAGE.parent)]  # so that it finds the same packages
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    request = pickle.dumps((trial, device, KERNEL_SECONDS))
+    try:
+        child = subprocess.run(
+            COMMAND, input=request, env=environment, capture_output=True, timeout=PROCESS_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Verdict("not run", str(error))
+    if child.returncode == -signal.SIGALRM:
+        return Verdict("failed", "it hung")
+    with suppress(ValueError, TypeError, IndexError):
+        return Verdict(*json.loads(child.stdout.splitlines()[-1]))
+    lines = child.stderr.decode(errors="replace").strip().splitlines()
+    return Verdict("not run", lines[-1] if lines else f"its process ended with {child.returncode}")

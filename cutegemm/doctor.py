@@ -1,0 +1,92 @@
+"""Report the GPU, versions and cache, and check the kernel that each format gets."""
+
+import argparse
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+import torch
+from tqdm import tqdm
+
+import cutegemm
+from cutegemm import settings
+from cutegemm.dispatch import binding, choice, self_check
+from cutegemm.dispatch.gpu import Gpu, gpu_of
+from cutegemm.dispatch.self_check import Trial, Verdict
+from cutegemm.jit.build import KernelUnavailableError
+from cutegemm.measure.cases import example, parse_formats
+from cutegemm.measure.tables import table
+
+FORMATS = "bf16,fp16,int8_row,fp8_tensor,fp8_row,fp8_block,mxfp8,mxfp4,nvfp4"
+FORMATS += ",bf16:fp8_block,bf16:mxfp4,bf16:nvfp4"
+PACKAGES = "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"
+SIZE = 4096
+
+
+def surroundings(gpu: Gpu) -> dict[str, str]:
+    chip = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs, {gpu.shared_kib} KiB of shared memory"
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    entries = len(list(settings.cache_dir().glob("*/*.so")))
+    return {
+        "GPU": "none; CPU tensors run the reference" if gpu.vendor == "cpu" else chip,
+        "cutegemm": cutegemm.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": f"{torch.__version__}, {runtime}",
+        **{name: _version(name) for name in PACKAGES},
+        "cache": f"{settings.cache_dir()}, with {entries} kernels",
+    }
+
+
+def trials(formats: str, gpu: Gpu) -> list[Trial]:
+    """The best config of each CuTe family that these formats can get, or else the fallback."""
+    problem = cutegemm.explain(*example(formats, SIZE, SIZE, SIZE, "meta"), gpu=gpu).problem
+    options = [binding.trial_of(plan) for plan in choice.plans(problem, gpu)]
+    families = {trial.family: trial for trial in reversed(options) if trial.family}
+    return [families[name] for name in sorted(families)] or options[:1]
+
+
+def examine(trial: Trial, device: torch.device) -> Verdict:
+    try:
+        trial.kernel.bind(trial.problem, trial.config, trial.gpu)  # builds outside the time limit
+    except KernelUnavailableError as error:
+        return Verdict("not run", error.reason)
+    return self_check.run(trial, device)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m cutegemm.doctor", description=__doc__)
+    parser.add_argument("--formats", default=FORMATS, help="default: %(default)s")
+    parser.add_argument("--jobs", type=int, default=4, help="checks to run at once")
+    options = parser.parse_args(arguments)
+    try:
+        names = parse_formats(options.formats)
+    except ValueError as error:
+        parser.error(str(error))
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    gpu = gpu_of(device)
+    print("\n".join(f"{name}: {text}" for name, text in surroundings(gpu).items()), end="\n\n")
+
+    cases = [(name, trial) for name in names for trial in trials(name, gpu)]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        running = pool.map(lambda case: examine(case[1], device), cases)
+        verdicts = list(tqdm(running, "checking", len(cases), disable=None, leave=False))
+    rows = [
+        (name, trial.kernel.name, str(trial.config or "-"), str(verdict))
+        for (name, trial), verdict in zip(cases, verdicts, strict=True)
+    ]
+    print(table(["formats", "kernel", "config", "self-check"], rows))
+    if bad := sum(verdict.outcome != "passed" for verdict in verdicts):
+        parser.exit(1, f"\n{bad} of {len(rows)} checks did not pass. Please report this output.\n")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+if __name__ == "__main__":
+    main()

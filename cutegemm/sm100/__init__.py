@@ -1,0 +1,1 @@
+"""TMA and tcgen05 kernels for data-centre Blackwell."""

@@ -1,0 +1,1 @@
+"""TMA and mma.sync kernels for GeForce and workstation Blackwell."""

@@ -1,0 +1,1 @@
+"""cp.async and mma.sync kernels for Ampere and Ada."""

@@ -1,0 +1,49 @@
+"""Which GPU the tests take this machine for. docs/testing.md describes `--chip`."""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+from emulator import link
+
+from cutegemm import settings
+from cutegemm.dispatch import choice, gpu
+from cutegemm.dispatch.gpu import NAMED, Gpu
+from cutegemm.jit import compiler
+
+REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
+FOLDERS = {"sm8": "sm80", "sm9": "sm90", "sm10": "sm100", "sm11": "sm100", "sm12": "sm120"}
+
+
+@dataclass
+class Chip:
+    gpu: Gpu
+    folder: str  # the back end under test
+    emulated: bool = False
+    stands_in: bool = False
+    builds: bool = False  # a run with no GPU fills the cache for one that has no compiler
+
+
+STAND_INS = {
+    "A100": Chip(replace(NAMED["A100"], compiled_for="sm_90a"), "sm80"),
+    "RTX4090": Chip(replace(NAMED["RTX4090"], compiled_for="sm_90a"), "sm80"),
+    "sm120": Chip(NAMED["H100"], "sm120"),
+    "RTX5090": Chip(NAMED["RTX5090"], "sm120", emulated=True),
+    "B200": Chip(NAMED["B200"], "sm100", emulated=True),
+}
+CHIP = Chip(REAL or NAMED["H100"], FOLDERS.get((REAL or NAMED["H100"]).arch[:-1], "triton"))
+
+
+def stand_in(name):
+    """Make dispatch see another GPU, whose kernels then run on this H100."""
+    vars(CHIP).update(vars(STAND_INS[name]), stands_in=True)
+    os.environ["CUTEGEMM_SELF_CHECK"] = "0"  # its process would see the real GPU
+    gpu._probe = lambda index: CHIP.gpu
+    if name == "sm120":  # a guest on an H100, where it must have no rival
+        for other in choice.matching("sm90") + choice.matching("sm80"):
+            del choice.KERNELS[other]
+    if CHIP.emulated:  # these builds must never be taken for the real ones
+        if not settings.cache_dir().name.startswith("emulated-"):  # as it is in xdist's workers
+            folder = settings.cache_dir() / f"emulated-{link.version()}"
+            os.environ["CUTEGEMM_CACHE_DIR"] = str(folder)
+        compiler.compile_library = link.compile_emulated
