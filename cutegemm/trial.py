@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cutegemm.dispatch.gpu import CPU
 from cutegemm.dispatch.problem import PYTHON_FLOAT, Operand, Problem
-from cutegemm.dispatch.self_check import Trial, Verdict
+from cutegemm.dispatch.self_check import LAUNCHING, Trial, Verdict
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.names import FP4, ceil_div, find_format
 from cutegemm.formats.values import as_bytes, encode
@@ -37,13 +37,12 @@ def judge(trial: Trial, device: torch.device, seconds: int) -> Verdict:
     # compiles in its first launch, so it has only the process's own limit.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(seconds if trial.family else 0)
+    print(LAUNCHING, flush=True)
     try:
         launch(out, *inputs)
         result = out.cpu()
     except Exception as error:
-        text = (str(error) or type(error).__name__).splitlines()[0]
-        short = any(x in text.lower() for x in ("out of memory", "memoryallocation"))
-        return Verdict("not run" if short else "failed", text)
+        return Verdict.of_error((str(error) or type(error).__name__).splitlines()[0])
     finally:
         signal.alarm(0)
 

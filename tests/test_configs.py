@@ -70,6 +70,13 @@ def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     check_every_config(product + bias, a, b, bias=bias)
 
 
+@pytest.mark.parametrize("layout", ["linear", "swizzled"])
+def test_every_split_of_k_starts_on_a_whole_word_of_scales(layout):
+    """Steps of 64 hold half a word of MX scales, and 14 of them do not split evenly."""
+    a, b, expected = operands("bf16:mxfp4", 77, 328, 896, layout=layout)
+    check_every_config(expected, a, b)
+
+
 def test_every_config_with_operands_that_are_contiguous_along_their_rows():
     a, b, expected = operands("bf16", 300, 520, 200)
     check_every_config(expected, guarded(a.T, pitch=304).T, guarded(b))

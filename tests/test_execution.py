@@ -114,5 +114,6 @@ def test_backward_is_refused_rather_than_dropped():
 
 def test_a_compiled_function_may_call_mm():
     a, b, expected = operands("bf16", 8, 64, 64)
+    run(a, b)
     compiled = torch.compile(lambda x: cutegemm.mm(x * 2, b) + 1, backend="eager")
     assert torch.equal(compiled(a), (2 * expected).bfloat16() + 1)

@@ -51,6 +51,8 @@ class Planted(Sm90Gemm):
                 torch.cuda._sleep(2**62) if DEVICE == "cuda" else time.sleep(1000)
             if fault == "crash":
                 out.view(-1)[torch.tensor([2**30], device=DEVICE)] = 0
+            if fault == "abort":
+                os.abort()
             run(out, *inputs)
             out[-1, -1] += 64 * (fault == "wrong")
 
@@ -125,7 +127,8 @@ def test_a_sound_kernel_is_checked_once_in_another_process(scene):
 
 
 @pytest.mark.parametrize(
-    ("fault", "detail"), [("wrong", "1 of 403520 values"), ("hang", "it hung"), ("crash", "")]
+    ("fault", "detail"),
+    [("wrong", "1 of 403520 values"), ("hang", "it hung"), ("crash", ""), ("abort", "")],
 )
 def test_a_faulty_kernel_ends_in_a_right_answer_from_triton(scene, monkeypatch, fault, detail):
     scene.plant(fault)

@@ -31,11 +31,18 @@ COMMAND = [sys.executable, "-m", "cutegemm.trial"]
 KERNEL_SECONDS = 20  # from the launch
 PROCESS_SECONDS = 180  # from the start, which may be slow on a busy machine
 RETRY_SECONDS = 300
+LAUNCHING = "launching"  # the line after which a failure is the kernel's
 
 
 class Verdict(NamedTuple):
     outcome: Literal["passed", "failed", "not run"]
     detail: str = ""
+
+    @staticmethod
+    def of_error(text: str) -> "Verdict":
+        """For an error in a launch."""
+        short = any(x in text.lower() for x in ("out of memory", "memoryallocation"))
+        return Verdict("not run" if short else "failed", text)
 
     def __str__(self) -> str:
         return f"{self.outcome} ({self.detail})" if self.detail else self.outcome
@@ -124,4 +131,9 @@ def _ask(trial: Trial, device: torch.device) -> Verdict:
     with suppress(ValueError, TypeError, IndexError):
         return Verdict(*json.loads(child.stdout.splitlines()[-1]))
     lines = child.stderr.decode(errors="replace").strip().splitlines()
-    return Verdict("not run", lines[-1] if lines else f"its process ended with {child.returncode}")
+    text = lines[-1] if lines else f"its process ended with {child.returncode}"
+    # A kernel's host code aborts on a CUDA error. These signals come from outside.
+    stopped = -child.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+    if LAUNCHING.encode() in child.stdout and not stopped:
+        return Verdict.of_error(text)
+    return Verdict("not run", text)

@@ -89,7 +89,7 @@ class Feed:
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
         vector_base = ptx.allocate_bytes(smem, spec.vector_bytes)
         return cls(
-            spec, Schedule.make(size, spec.tile, spec.config.cluster, band), sources, k, bases,
+            spec, Schedule.make(spec, size, band), sources, k, bases,
             Ring.allocate(smem, spec.stages),
             scales(spec, Ring.allocate(smem, spec.scale_slots), scale_base),
             Vectors(spec, Ring.allocate(smem, spec.vector_slots), vector_base),

@@ -6,6 +6,8 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Uint32, cute
 
+from cutegemm.dsl.spec import Spec
+
 
 def divide(x: Any, y: Any) -> tuple[Int32, Int32]:
     """Quotient and remainder of non-negative numbers, which is cheaper unsigned."""
@@ -37,12 +39,8 @@ class Schedule:
     steps: Int32  # how many steps along K each of them takes
 
     @staticmethod
-    def make(
-        size: tuple[Int32, Int32, Int32],
-        tile: tuple[int, int, int],
-        group: tuple[int, int],
-        band: Int32,
-    ) -> "Schedule":
+    def make(spec: Spec, size: tuple[Int32, Int32, Int32], band: Int32) -> "Schedule":
+        tile, group = spec.tile, spec.config.cluster
         x, split, _ = cute.arch.block_idx()
         width, splits, _ = cute.arch.grid_dim()
         first, rank = divide(x, group[0] * group[1])
@@ -50,9 +48,12 @@ class Schedule:
         column, row = divide(rank, group[0])
         blocks = ceil_div(size[0], tile[0] * group[0]), ceil_div(size[1], tile[1] * group[1])
         turns = ceil_div(blocks[0] * blocks[1] - first, stride)
-        each, extra = divide(ceil_div(size[2], tile[2]), splits)
+        each, extra = divide(ceil_div(size[2], spec.split_grain), splits)
         first_step = split * each + cutlass.min(split, extra)
         steps = each + Int32(split < extra)
+        if (grain := spec.split_grain // tile[2]) > 1:
+            first_step *= grain
+            steps = cutlass.min(steps * grain, ceil_div(size[2], tile[2]) - first_step)
         return Schedule(
             tile[:2], group, (row, column), blocks, band, first, stride, turns, first_step, steps
         )

@@ -119,6 +119,11 @@ class Spec:
         """How many steps one chunk of scales serves."""
         return CHUNK_WORDS * (self.word_k or self.tile[2]) // self.tile[2]
 
+    @property
+    def split_grain(self) -> int:
+        """K is split on multiples of this: whole steps, and whole words of scales."""
+        return max(self.tile[2], self.word_k)
+
     # Shared memory holds the stages, block scales and the epilogue's vectors.
 
     @property

@@ -85,7 +85,8 @@ class CuteGemm(Kernel):
         problem, found = self.launched(problem), []
         for config in self.shapes(problem, gpu):
             # Splits change the order of summation, and how many pay depends on M.
-            most = 1 if problem.batch_invariant else ceil_div(problem.k, config.depth)
+            grain = self.spec(problem, config, gpu).split_grain
+            most = 1 if problem.batch_invariant else ceil_div(problem.k, grain)
             splits = [replace(config, split_k=n) for n in range(2, min(most, MAX_CLUSTER) + 1)]
             found += [config, *(split for split in splits if self.can_split(problem, split, gpu))]
         return found

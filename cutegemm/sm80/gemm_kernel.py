@@ -122,7 +122,7 @@ class Gemm:
 
     def schedule(self, sources: tuple[Source, Source], k: Int32, band: Int32) -> Schedule:
         size = sources[0].extent.rows, sources[1].extent.rows, k
-        return Schedule.make(size, self.variant.tile, (1, 1), band)
+        return Schedule.make(self.variant, size, band)
 
     def loaders(self, bases: Any, sources: Any, origin: Any, k: Int32) -> list[Loader]:
         return [

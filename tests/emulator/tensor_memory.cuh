@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr u32 MAX_CTAS = 256, LANES = 128, COLUMNS = 512;
+constexpr u32 MAX_CTAS = 512, LANES = 128, COLUMNS = 512;
 
 __device__ __align__(16) u32 bw_tmem[MAX_CTAS][LANES][COLUMNS];
 __device__ u32 bw_allocated[MAX_CTAS];  // one bit for each 32 columns
