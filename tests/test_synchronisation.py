@@ -22,7 +22,7 @@ CASES = {
     "one CTA": ("bf16", "128x64x64", (128, 192, 192)),
     "pair": ("int8_row", "128x128x128 pair", (256, 384, 384)),
     "FP32 scales": ("fp8_block", "128x16x128 swapped", (16, 384, 640)),
-    "MX scales": ("mxfp4", "128x16x256 swapped", (16, 512, 768)),
+    "MX scales": ("mxfp4", "128x64x256", (128, 256, 512)),
 }
 SLOW_CASES = {
     "FP32 scales in a pair": ("fp8_block", "128x128x128 pair", (256, 384, 384)),
