@@ -82,6 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--seed", type=int, default=100, help="of the model suite's M; the cost model saw others")
     add("--draws", type=int, default=10, help="values of M for each layer of the model suite")
     add("--batch-invariant", action="store_true")
+    add("--kernel", help="force a back end, such as triton, or sm80 on an H100")
     add("--baseline-only", action="store_true", help="leave out torch's other kernels and DeepGEMM")
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
@@ -92,8 +93,8 @@ def main(arguments: list[str] | None = None) -> None:
     default = WEIGHT_FORMATS if options.suite == "weights" else FORMATS
     print(f"{torch.cuda.get_device_name()}. A ratio is the peer's time over ours.\n")
     for formats in parse_formats(options.formats or default):
-        invariant = options.batch_invariant
-        results = run(formats, shapes, not options.baseline_only, batch_invariant=invariant)
+        chosen = {"batch_invariant": options.batch_invariant, "kernel": options.kernel}
+        results = run(formats, shapes, not options.baseline_only, **chosen)
         print(report(formats, list(results)), flush=True)
 
 

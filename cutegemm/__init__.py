@@ -3,9 +3,22 @@
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.quantized import Quantized
 from cutegemm.jit.build import KernelUnavailableError
+from cutegemm.ops.conv1d import causal_conv1d
 from cutegemm.ops.explain import explain
+from cutegemm.ops.gated_delta import gated_delta_chunk_output
+from cutegemm.ops.linear import linear
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize
 
-__all__ = ["KernelUnavailableError", "Plan", "Quantized", "explain", "mm", "quantize"]
+__all__ = [
+    "KernelUnavailableError",
+    "Plan",
+    "Quantized",
+    "causal_conv1d",
+    "explain",
+    "gated_delta_chunk_output",
+    "linear",
+    "mm",
+    "quantize",
+]
 __version__ = "0.1.0"

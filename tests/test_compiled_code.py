@@ -9,9 +9,6 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import cutegemm
 from cutegemm.dispatch import choice
@@ -19,8 +16,6 @@ from cutegemm.dispatch.gpu import NAMED
 from cutegemm.jit.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
 from cutegemm.measure.cases import example
-from cutegemm.ops.arguments import check
-from cutegemm.triton_fallback import gemm, gemm_kernel
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 
@@ -163,31 +158,3 @@ def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
     for other in widen:
         (tmp_path / "widen").mkdir()
         compiled(other, tmp_path / "widen")
-
-
-@pytest.mark.parametrize(
-    ("target", "mma"),
-    [
-        (("cuda", 80, 32), "mma.sync"),
-        (("cuda", 90, 32), "wgmma"),
-        (("hip", "gfx942", 64), "v_mfma"),
-    ],
-    ids=["sm80", "sm90", "gfx942"],
-)
-@pytest.mark.parametrize("formats", ["int8", "fp8_block", "nvfp4", "fp16:mxfp8", "bf16:int8_row"])
-def test_the_triton_kernel_compiles(formats, target, mma):
-    a, b = example(formats, 100, 200, 320, "meta")
-    checked = check(a, b)
-    config = cutegemm.explain(a, b, gpu="A100", kernel="triton").config
-    out = torch.empty(0, dtype=checked.dtype, device="meta")
-    kernel, values = gemm_kernel.gemm, [out, *map(gemm.as_argument, checked.inputs)]
-    given = dict(zip(kernel.arg_names, values, strict=False))
-    given |= gemm.arguments(checked.problem, config)
-    constants = {name: x for name, x in given.items() if name.isupper() or x is None}
-    signature = {
-        name: "constexpr" if name in constants else triton.runtime.jit.mangle_type(given[name])
-        for name in kernel.arg_names
-    }
-    constants |= {name: given[name] for name, kind in signature.items() if kind == "constexpr"}
-    compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget(*target))
-    assert mma in compiled.asm["ptx" if target[0] == "cuda" else "amdgcn"]

@@ -155,3 +155,17 @@ def test_importing_and_explaining_import_no_compiler():
         assert not {"cutlass", "triton", "torch._dynamo"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_amd_gpu_needs_no_nvidia_package():
+    program = """if True:
+        import sys, torch
+        for name in ("cutlass", "nvidia_cutlass_dsl", "cuda", "cuda.bindings"):
+            sys.modules[name] = None  # so that importing it fails
+        import cutegemm.doctor
+        from cutegemm.dispatch import binding
+        from cutegemm.triton_fallback import conv1d_kernel, gated_delta_kernel, quantize_kernel
+        a = cutegemm.quantize(torch.ones(64, 128), "fp8_row")
+        assert binding.bind(cutegemm.explain(a, a.T, gpu="MI300X"), forced=False)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

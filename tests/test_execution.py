@@ -33,6 +33,18 @@ def test_batch_invariant_rows_do_not_depend_on_m(formats):
         )
 
 
+@needs_gpu
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block"])
+def test_triton_repeats_its_bits_and_can_be_batch_invariant(formats):
+    a, b = example(formats, 700, 256, 8192, DEVICE)
+    options = {"out_dtype": torch.float32, "kernel": "triton"}
+    assert explain(a[:16], b, **options).config.split_k > 1
+    first = cutegemm.mm(a[:16], b, **options)
+    assert all(torch.equal(cutegemm.mm(a[:16], b, **options), first) for _ in range(100))
+    few, whole = (cutegemm.mm(x, b, batch_invariant=True, **options) for x in (a[:3], a))
+    assert torch.equal(few, whole[:3])
+
+
 def test_batch_invariant_rows_do_not_depend_on_alignment():
     a, b = example("bf16", 8, 64, 256, DEVICE)
     shifted = torch.cat([a[:, :1], a], 1)[:, 1:]

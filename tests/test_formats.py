@@ -10,6 +10,7 @@ from exact import (
     forced,
     guarded,
     integers,
+    needs_gpu,
     on_each_backend,
     operand,
     operands,
@@ -127,6 +128,14 @@ def test_int32_output_keeps_every_bit(formats, backend):
 def test_other_accumulations(formats, backend, accumulate):
     a, b, expected = operands(formats, M, N, K)
     check(expected, a, b, accumulate=accumulate, **forced(backend))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("precision", "expected"), [("ieee", 1 + 2**-16), ("tf32", 1)])
+def test_fp32_follows_torchs_tf32_setting(monkeypatch, precision, expected):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    a, b = torch.full((64, 64), 1 + 2**-16, device=DEVICE), torch.eye(64, device=DEVICE)
+    assert (run(a, b, runs="triton") == expected).all()
 
 
 @on_each_backend("fp16")

@@ -72,6 +72,19 @@ def test_nvfp4_with_one_huge_value():
     assert q.dequantize()[0, 0].item() == pytest.approx(1e6)
 
 
+@pytest.mark.parametrize("shape", [(64,), (2, 65, 96)])
+def test_swizzled_scales_hold_the_same_values(shape):
+    x = torch.randn(shape, device=DEVICE)
+    q = quantize(x, "nvfp4", layout="swizzled")
+    assert (q.layout, q.scale.dim()) == ("swizzled", 1)
+    assert torch.equal(q.dequantize(), quantize(x, "nvfp4").dequantize())
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "fp8_row", "int8_tensor", "mxfp8", "nvfp4"])
+def test_infinity_is_not_hidden(format):
+    assert not quantize(row(1.0, torch.inf), format).dequantize()[0, 1].isfinite()
+
+
 @pytest.mark.parametrize(
     ("x", "format", "options", "message"),
     [
@@ -79,6 +92,7 @@ def test_nvfp4_with_one_huge_value():
         (torch.ones(2, 40), "nvfp4", {}, "Pad K with zeros to 48"),
         (torch.ones(2, 64), "fp8_group", {"group_size": 32}, "64 or 128"),
         (torch.ones(2, 64), "fp8_row", {"group_size": 64}, "has no groups"),
+        (torch.ones(2, 64), "fp8_row", {"layout": "swizzled"}, 'Use "linear"'),
         (torch.ones(64), "fp8_block", {}, r"x\[None\]"),
         (torch.ones(2, 64).long(), "fp8_row", {}, r"x\.float\(\)"),
     ],

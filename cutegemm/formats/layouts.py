@@ -7,9 +7,15 @@ With rows padded to 128 and the C columns to 4, scale (r, c) is byte
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.names import Format, ceil_div
 
 LAYOUTS = ("linear", "swizzled")
+
+
+def check_layout(layout: str, format: Format) -> None:
+    if layout not in LAYOUTS or (layout == "swizzled" and not format.micro):
+        fits = '"linear" or "swizzled"' if format.micro else '"linear"'
+        raise ValueError(f"layout={layout!r} does not fit {format.name}. Use {fits}.")
 
 
 def swizzled_size(rows: int, columns: int) -> int:

@@ -35,9 +35,7 @@ class Quantized:
         group_size: int | None = None,
     ) -> None:
         kind = find_format(format, group_size)
-        if layout not in layouts.LAYOUTS or (layout == "swizzled" and not kind.micro):
-            fits = '"linear" or "swizzled"' if kind.micro else '"linear"'
-            raise ValueError(f"layout={layout!r} does not fit {format}. Use {fits}.")
+        layouts.check_layout(layout, kind)
         data = _with_dtype(data, "data", kind.data, kind)
         if data.dim() < (2 if kind.rows > 1 else 1):
             raise ValueError(f"data has shape {list(data.shape)}; {format} needs [..., rows, K].")

@@ -11,6 +11,7 @@ from cutegemm.formats.names import FLOATS, ceil_div, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.values import as_bytes
 from cutegemm.ops.operands import read_operands
+from cutegemm.ops.tensors import check_option, one_device
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 ACCUMULATIONS = ("fp32", "fast", "fp16")
@@ -34,12 +35,12 @@ def check(
     left, right = read_operands(a, b, scale_a, scale_b, scale_layout)
     *batch, k = left.shape
     m, n = prod(batch), right.shape[0]
-    _check_option("activation", activation, ACTIVATIONS)
-    _check_option("accumulate", accumulate, ACCUMULATIONS)
+    check_option("activation", activation, ACTIVATIONS)
+    check_option("accumulate", accumulate, ACCUMULATIONS)
     _check_bias(bias, n)
     _check_out(out, (*batch, n), out_dtype)
     dtype = _result_dtype(left, out_dtype if out is None else out.dtype, bias, activation)
-    device = _one_device(
+    device = one_device(
         a=left.data, b=right.data, scale_a=left.scale, scale_b=right.scale, bias=bias, out=out
     )
 
@@ -57,11 +58,6 @@ def check(
     inputs = left.data, right.data, left.scale, right.scale, left.global_scale, right.global_scale
     stages_out = out is not None and flat_out is None
     return Checked(problem, (*inputs, bias), (*batch, n), dtype, device, copies, stages_out)
-
-
-def _check_option(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, allowed))}.")
 
 
 def _check_bias(bias: Any, n: int) -> None:
@@ -107,14 +103,6 @@ def _result_dtype(a: Scaled, asked: Any, bias: Any, activation: Any) -> torch.dt
             "Pass out_dtype=torch.float32 or torch.bfloat16."
         )
     return dtype
-
-
-def _one_device(**arguments: Any) -> torch.device:
-    device: torch.device = arguments["a"].device
-    for name, x in arguments.items():
-        if isinstance(x, Tensor) and x.device != device:
-            raise ValueError(f'{name} is on {x.device} but a is on {device}. Use .to("{device}").')
-    return device
 
 
 def _flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:

@@ -15,6 +15,7 @@ from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.dispatch.kernel import Launch
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
+from cutegemm.ops.gradients import without_backward
 from cutegemm.ops.overlap import refuse_overlap, span
 
 MAX_CALLS = 16384  # bounds the memory of a server that sees ever new shapes
@@ -99,7 +100,7 @@ def mm(
     if call.needs_grad and torch.is_grad_enabled():
         if out is not None:
             raise ValueError("out= cannot be used with gradients. Use torch.no_grad(), or drop it.")
-        return _WithoutBackward.apply(call, *inputs)
+        return without_backward("mm", partial(_run, call, inputs), *inputs)
     if out is None:
         return _run(call, inputs)
     refuse_overlap(out, held, call.spans)
@@ -163,17 +164,3 @@ def _prepare(
 
 def _do_nothing(*tensors: Any) -> None:
     """The launch for meta tensors and empty results."""
-
-
-class _WithoutBackward(torch.autograd.Function):
-    """Lets a model run outside `no_grad`, and never drops a gradient in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensor:
-        return _run(call, inputs).detach()  # a view made in here could not be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(
-            "cutegemm.mm has no backward. Detach its inputs, or use torch.mm."
-        )

@@ -1,4 +1,4 @@
-"""The plain Triton GEMM, which takes every valid call on any GPU."""
+"""The Triton GEMM, which takes every valid call on any GPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,28 @@ from cutegemm.dispatch.kernel import Kernel, Launch
 from cutegemm.dispatch.problem import Operand, Problem
 from cutegemm.formats.names import ceil_div
 from cutegemm.formats.values import as_bytes
+from cutegemm.native import limits
+from cutegemm.native.sides import FP8_PROMOTION, is_k_major
+from cutegemm.triton_fallback import chips, tiles
+from cutegemm.triton_fallback.readings import readings
+from cutegemm.triton_fallback.tiles import Config
+
+DIES = {"gfx942": 8, "gfx950": 8}
 
 
 @dataclass(frozen=True)
-class Config:
+class Constants:
+    """What the kernel is compiled for, beside its operands."""
+
     rows: int
     columns: int
     depth: int
-    warps: int = 4
-    stages: int = 2
+    tma: bool
+    ragged: bool  # the last step reaches past K
+    sums: str
+    imprecise: int | None  # values of K that FP8 sums may stay in the tensor core for
+    dies: int
+    activation: str | None
 
 
 class TritonGemm(Kernel):
@@ -32,53 +45,81 @@ class TritonGemm(Kernel):
         return None
 
     def candidates(self, problem: Problem, gpu: Gpu) -> list[Config]:
-        # Block scales multiply each step's product, so a step stays inside one group.
-        deepest = 32 if problem.a.bits == 32 else 64
-        depth = min(deepest, problem.a.group or deepest, problem.b.group or deepest)
-        return [Config(64, 128, depth)]
+        return tiles.configs(problem, gpu)
+
+    def copies(self, problem: Problem, config: Config, gpu: Gpu) -> list[str]:
+        size = 4 * config.split_k * problem.m * problem.n / 2**20
+        return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
 
     def bind(self, problem: Problem, config: Config, gpu: Gpu) -> Launch:
-        from cutegemm.triton_fallback.gemm_kernel import gemm
+        from triton.tools.tensor_descriptor import TensorDescriptor
 
-        grid = (ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns),)
-        fixed = arguments(problem, config)
+        from cutegemm.triton_fallback.gemm_kernel import add_splits, gemm
+
+        count, splits = tiles.count(problem, config), config.split_k
+        fixed, options = arguments(problem, config, gpu), compiler_options(config, gpu)
+        options |= {"k": problem.k, "steps": _steps(problem, config)}
+        dtype = torch.int32 if problem.a.dtype == "int8" else torch.float32
+
+        def describe(data: torch.Tensor, operand: Operand, shape: list[int], rows: int) -> Any:
+            return TensorDescriptor(data, shape, list(operand.strides), [rows, config.depth])
 
         def launch(out: torch.Tensor, *inputs: Any) -> None:
-            inputs = tuple(as_argument(x) for x in inputs)
+            a, b, *rest = map(as_argument, inputs)
+            if fixed["PLAN"].tma:
+                a = describe(inputs[0], problem.a, [problem.m, problem.k], config.rows)
+                b = describe(inputs[1], problem.b, [problem.n, problem.k], config.columns)
+            parts = out.new_empty((splits, *out.shape), dtype=dtype) if splits > 1 else None
+            precision = chips.fp32_precision(gpu) if problem.a.bits == 32 else "ieee"
             with torch.cuda.device_of(out):
-                gemm[grid](out, *inputs, **fixed, num_warps=config.warps, num_stages=config.stages)
+                gemm[count, splits](
+                    out, a, b, *rest, parts, PRECISION=precision, **fixed, **options
+                )
+                if splits > 1:
+                    add_splits[(count,)](out, *rest, parts, splits, **fixed)
 
         return launch
 
 
-def arguments(problem: Problem, config: Config) -> dict[str, Any]:
-    """The kernel's arguments after its tensors."""
-    fixed: dict[str, Any] = {"m": problem.m, "n": problem.n, "k": problem.k}
-    fixed["out_row_stride"], fixed["out_column_stride"] = problem.out_strides
-    fixed |= _operand_arguments(problem.a, "a") | _operand_arguments(problem.b, "b")
-    return fixed | {
-        "bias_stride": problem.bias_stride,
-        "ACTIVATION": problem.activation,
-        "ROWS": config.rows,
-        "COLUMNS": config.columns,
-        "DEPTH": config.depth,
-    }
-
-
-def _operand_arguments(operand: Operand, name: str) -> dict[str, Any]:
-    scale, upper = operand.scale, name.upper()
-    strides = scale.strides if scale else (0, 0)
+def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
+    """The arguments that both kernels take after their tensors."""
+    a, b = readings(problem, gpu)
+    half = problem.accumulate == "fp16" and problem.a.dtype == problem.b.dtype == "float16"
+    sums = "int32" if problem.a.dtype == "int8" else "fp16" if half else "fp32"
+    promotes = a.values == "cast" and problem.accumulate != "fast"
+    ragged = _steps(problem, config) * config.depth * config.split_k != problem.k
+    constants = Constants(
+        config.rows, config.columns, config.depth, uses_tma(problem, config, gpu), ragged, sums,
+        min(FP8_PROMOTION, config.depth) if promotes else None, DIES.get(gpu.arch, 1),
+        problem.activation,
+    )  # fmt: skip
     return {
-        f"{name}_row_stride": operand.strides[0],
-        f"{name}_k_stride": operand.strides[1],
-        f"{name}_scale_row_stride": strides[0],
-        f"{name}_scale_k_stride": strides[1],
-        f"{upper}_DTYPE": operand.dtype,
-        f"{upper}_SCALE": scale and scale.dtype,
-        f"{upper}_RUN": max(scale.rows, 1) if scale else 1,
-        f"{upper}_GROUP": operand.group,
-        f"{upper}_SWIZZLED": bool(scale and scale.swizzled),
+        "m": problem.m,
+        "n": problem.n,
+        "a_strides": _strides(problem.a),
+        "b_strides": _strides(problem.b),
+        "out_strides": problem.out_strides,
+        "bias_stride": problem.bias_stride,
+        "A": a,
+        "B": b,
+        "PLAN": constants,
     }
+
+
+def uses_tma(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    """For large tiles of operands that reach the dot as they lie in memory."""
+    if chips.capability(gpu) < 90 or config.rows < 64 or problem.a.bits == 32:
+        return False
+    direct = all(x.values != "widened" and x.scales != "in the dot" for x in readings(problem, gpu))
+    return (
+        direct and is_k_major(problem.a) and is_k_major(problem.b) and not limits.refusal(problem)
+    )
+
+
+def compiler_options(config: Config, gpu: Gpu) -> dict[str, int]:
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    # MFMAs of 16 x 16 draw less power than those of 32 x 32, and so run faster.
+    return options | {"matrix_instr_nonkdim": 16} if gpu.arch in DIES else options
 
 
 def as_argument(x: Any) -> Any:
@@ -86,3 +127,12 @@ def as_argument(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return as_bytes(x) if x.is_floating_point() else x
     return x if x is None else float(x)
+
+
+def _steps(problem: Problem, config: Config) -> int:
+    """For each part of K."""
+    return max(ceil_div(problem.k, config.depth * config.split_k), 1)
+
+
+def _strides(operand: Operand) -> tuple[int, ...]:
+    return *operand.strides, *(operand.scale.strides if operand.scale else (0, 0))

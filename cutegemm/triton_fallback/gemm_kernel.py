@@ -1,156 +1,194 @@
-"""One output tile a program. Narrow floats are widened to 16 bits before the dot."""
+"""The Triton GEMM. A program has one output tile, and one part of K if that is split.
+
+Each operand comes with a `Reading`, which says how its bytes reach the dot, and its strides:
+of its rows and K, then of its scale's.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from cutegemm.triton_fallback.numbers import activate, decode, halve_as_fnuz, swizzled_offset
+
 BAND = constexpr(8)  # rows of tiles that run together, to share `b` in L2
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "steps"])
 def gemm(
     out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
-    global_a: tensor, global_b: tensor, bias: tensor,
-    m: int, n: int, k: int, out_row_stride: int, out_column_stride: int, bias_stride: int,
-    a_row_stride: int, a_k_stride: int, a_scale_row_stride: int, a_scale_k_stride: int,
-    b_row_stride: int, b_k_stride: int, b_scale_row_stride: int, b_scale_k_stride: int,
-    A_DTYPE: constexpr, A_SCALE: constexpr, A_RUN: constexpr, A_GROUP: constexpr,
-    A_SWIZZLED: constexpr,
-    B_DTYPE: constexpr, B_SCALE: constexpr, B_RUN: constexpr, B_GROUP: constexpr,
-    B_SWIZZLED: constexpr,
-    ACTIVATION: constexpr, ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
+    global_a: tensor, global_b: tensor, bias: tensor, parts: tensor,
+    m: int, n: int, k: int, steps: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, PLAN: constexpr, PRECISION: constexpr,
 ) -> None:  # fmt: skip
-    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
-    tile = tl.program_id(0)
-    tile_row, tile_column = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
-    rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    top, side, rows, columns = locate(m, n, PLAN)
+    first = tl.program_id(1) * steps * PLAN.depth
+    if not PLAN.tma:
+        a = point_at(a, rows, first, a_strides, A, PLAN.depth)
+        b = point_at(b, columns, first, b_strides, B, PLAN.depth)
 
-    if A_DTYPE == "int8":
-        sums = tl.zeros((ROWS, COLUMNS), tl.int32)
-    else:
-        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, k, DEPTH):
-        depth = start + tl.arange(0, DEPTH).to(tl.int64)
-        left = load_values(a, rows, depth, m, k, a_row_stride, a_k_stride, A_DTYPE)
-        right = load_values(b, columns, depth, n, k, b_row_stride, b_k_stride, B_DTYPE)
-        right = right.to(left.dtype).T
-        if A_GROUP or B_GROUP:
-            part = tl.dot(left, right)
-            factor = tl.full((1, 1), 1.0, tl.float32)
-            if A_GROUP:
-                factor *= load_scales(
-                    scale_a, rows, start // A_GROUP, m, tl.cdiv(k, A_GROUP),
-                    a_scale_row_stride, a_scale_k_stride, A_SCALE, A_RUN, A_SWIZZLED,
-                )[:, None]  # fmt: skip
-            if B_GROUP:
-                factor *= load_scales(
-                    scale_b, columns, start // B_GROUP, n, tl.cdiv(k, B_GROUP),
-                    b_scale_row_stride, b_scale_k_stride, B_SCALE, B_RUN, B_SWIZZLED,
-                )[None, :]  # fmt: skip
-            sums += part * factor
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.dtype(PLAN.sums))
+    tl.assume(steps > 0)  # with a way round the loop, ptxas waits for every wgmma
+    for step in range(steps):
+        start = first + step * PLAN.depth
+        if PLAN.tma:
+            x, y = a.load([top, start]), b.load([side, start]).T
         else:
-            sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+            x = load_tile(a, scale_a, rows, m, start, k, a_strides, A, PLAN)
+            y = load_tile(b, scale_b, columns, n, start, k, b_strides, B, PLAN).T
+            a += tl.cast(a_strides[1], tl.int64) * (PLAN.depth // A.packing)
+            b += tl.cast(b_strides[1], tl.int64) * (PLAN.depth // B.packing)
+        if A.scales == "in the dot":
+            down = load_scales(scale_a, rows, m, start, k, a_strides, A, PLAN.depth // A.group)
+            across = load_scales(scale_b, columns, n, start, k, b_strides, B, PLAN.depth // B.group)
+            sums = tl.dot_scaled(
+                x, down, constexpr(A.element), y, across, constexpr(B.element), sums
+            )
+        elif A.scales == "on the sums" or B.scales == "on the sums":
+            down = step_factors(scale_a, rows, m, start, k, a_strides, A)
+            across = step_factors(scale_b, columns, n, start, k, b_strides, B)
+            sums += tl.dot(x, y) * (down * across.T)
+        else:
+            sums = tl.dot(
+                x, y, sums, PRECISION, max_num_imprecise_acc=PLAN.imprecise, out_dtype=sums.dtype
+            )
 
-    result = sums
-    if out.dtype.element_ty != tl.int32:
-        down_factor = row_factors(scale_a, global_a, rows, m, a_scale_row_stride, A_SCALE, A_GROUP)
-        across_factor = row_factors(
-            scale_b, global_b, columns, n, b_scale_row_stride, B_SCALE, B_GROUP
-        )
-        result = sums.to(tl.float32) * (down_factor[:, None] * across_factor[None, :])
-        if bias is not None:
-            result += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]
-        result = activate(result, ACTIVATION)
-    target = out + rows[:, None] * out_row_stride + columns[None, :] * out_column_stride
-    tl.store(target, result, (rows < m)[:, None] & (columns < n)[None, :])
+    if parts is None:
+        finish(
+            out, sums, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+            a_strides, b_strides, out_strides, bias_stride, A, B, PLAN,
+        )  # fmt: skip
+    else:
+        part = parts + (tl.program_id(1) * m + rows)[:, None] * n + columns[None, :]
+        tl.store(part, sums, (rows < m)[:, None] & (columns < n)[None, :])
+
+
+@triton.jit(do_not_specialize=["m", "splits"])
+def add_splits(
+    out: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor, global_b: tensor,
+    bias: tensor, parts: tensor, splits: int, m: int, n: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, PLAN: constexpr,
+) -> None:  # fmt: skip
+    """In a fixed order, so that the total has the same bits on every run."""
+    _, _, rows, columns = locate(m, n, PLAN)
+    inside = (rows < m)[:, None] & (columns < n)[None, :]
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), parts.dtype.element_ty)
+    for split in range(splits):
+        sums += tl.load(parts + (split * m + rows)[:, None] * n + columns[None, :], inside, 0)
+    finish(
+        out, sums, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+        a_strides, b_strides, out_strides, bias_stride, A, B, PLAN,
+    )  # fmt: skip
 
 
 @triton.jit
-def load_values(
-    data: tensor, rows: tensor, depth: tensor, height: int, k: int,
-    row_stride: int, k_stride: int, DTYPE: constexpr,
+def locate(m: int, n: int, PLAN: constexpr) -> tl.tuple:
+    """This program's first row and column, then all of them."""
+    tile, down, across = tl.program_id(0), tl.cdiv(m, PLAN.rows), tl.cdiv(n, PLAN.columns)
+    if PLAN.dies > 1:
+        # AMD deals programs out to its dies in turn. Each die has its own L2, so it gets a
+        # run of neighbouring tiles.
+        die, each, extra = tile % PLAN.dies, down * across // PLAN.dies, down * across % PLAN.dies
+        tile = die * each + tl.minimum(die, extra) + tile // PLAN.dies
+    row, column = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
+    rows = row.to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)
+    columns = column.to(tl.int64) * PLAN.columns + tl.arange(0, PLAN.columns)
+    return row * PLAN.rows, column * PLAN.columns, rows, columns
+
+
+@triton.jit
+def point_at(
+    data: tensor, rows: tensor, start: int, strides: tl.tuple, X: constexpr, DEPTH: constexpr
+) -> tensor:
+    if X.values == "cast":  # cast as values, they would pass through registers
+        data = data.to(tl.pointer_type(tl.dtype(X.element)))
+    depth = start // DEPTH * (DEPTH // X.packing) + tl.arange(0, DEPTH // X.packing)
+    return data + rows[:, None] * strides[0] + depth.to(tl.int64)[None, :] * strides[1]
+
+
+@triton.jit
+def load_tile(
+    pointers: tensor, scale: tensor, rows: tensor, height: int, start: int, k: int,
+    strides: tl.tuple, X: constexpr, PLAN: constexpr,
 ) -> tensor:  # fmt: skip
-    """A `[rows, depth]` tile in a dtype that `tl.dot` takes, with zeros past the edges."""
-    inside = (rows < height)[:, None] & (depth < k)[None, :]
-    line = data + rows[:, None] * row_stride
-    if DTYPE == "float4_e2m1fn_x2":
-        pairs = tl.load(line + (depth // 2)[None, :] * k_stride, inside, 0)
-        values = pairs >> (4 * (depth % 2)).to(tl.uint8)[None, :]
-    else:
-        values = tl.load(line + depth[None, :] * k_stride, inside, 0)
-    if values.dtype == tl.uint8:
-        values = decode(values, DTYPE).to(tl.bfloat16)
+    """`[rows, depth]` as the dot takes it, with zeros past the edges."""
+    inside = (rows < height)[:, None]
+    if PLAN.ragged:
+        inside &= (start + X.packing * tl.arange(0, PLAN.depth // X.packing) < k)[None, :]
+    values = tl.load(pointers, inside, 0.0)
+    if X.values == "widened":
+        if X.packing == 2:
+            values = tl.interleave(values & 15, values >> 4)
+        if values.dtype == tl.uint8:
+            values = decode(values, constexpr(X.dtype))
+        if X.scales == "on the values":
+            scales = load_scales(scale, rows, height, start, k, strides, X, PLAN.depth // X.group)
+            grouped = values.reshape(rows.shape[0], scales.shape[1], constexpr(X.group))
+            values = (grouped * decode(scales, constexpr(X.scale))[:, :, None]).reshape(
+                values.shape
+            )
+        values = values.to(tl.dtype(X.element))
+    elif X.values == "halved":
+        values = halve_as_fnuz(values).to(tl.dtype(X.element), bitcast=True)
     return values
 
 
 @triton.jit
 def load_scales(
-    scale: tensor, rows: tensor, column: int, height: int, columns: int, row_stride: int,
-    k_stride: int, DTYPE: constexpr, RUN: constexpr, SWIZZLED: constexpr,
+    scale: tensor, rows: tensor, height: int, start: int, k: int, strides: tl.tuple, X: constexpr,
+    COUNT: constexpr,
 ) -> tensor:  # fmt: skip
-    if SWIZZLED:
-        block = rows // 128 * tl.cdiv(columns, 4) + column // 4
-        offset = (block * 512 + rows % 32 * 16 + rows % 128 // 32 * 4 + column % 4) * k_stride
+    """`[rows, COUNT]` block scales as they are stored, from K = `start` on."""
+    column, columns = (start // X.group + tl.arange(0, COUNT))[None, :], tl.cdiv(k, X.group)
+    if X.swizzled:
+        offset = swizzled_offset(rows[:, None], column, columns) * strides[3]
     else:
-        offset = rows // RUN * row_stride + tl.cast(column, tl.int64) * k_stride
-    values = tl.load(scale + offset, rows < height, 0)
-    if values.dtype == tl.uint8:
-        values = decode(values, DTYPE)
-    return values.to(tl.float32)
+        offset = rows[:, None] // X.run * strides[2] + column.to(tl.int64) * strides[3]
+    return tl.load(scale + offset, (rows < height)[:, None] & (column < columns), 0)
+
+
+@triton.jit
+def step_factors(
+    scale: tensor, rows: tensor, height: int, start: int, k: int, strides: tl.tuple, X: constexpr
+) -> tensor:
+    """`[rows, 1]` block scales for a step that lies inside one group."""
+    factors = tl.full((1, 1), 1.0, tl.float32)
+    if X.scales == "on the sums":
+        factors = load_scales(scale, rows, height, start, k, strides, X, 1)
+        if factors.dtype == tl.uint8:
+            factors = decode(factors, constexpr(X.scale))
+    return factors.to(tl.float32)
 
 
 @triton.jit
 def row_factors(
-    scale: tensor, global_scale: tensor, rows: tensor, height: int, stride: int,
-    DTYPE: constexpr, GROUP: constexpr,
-) -> tensor:  # fmt: skip
+    scale: tensor, global_scale: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
+) -> tensor:
     """The product of an operand's scales that do not change along K."""
-    factors = tl.full(rows.shape, 1.0, tl.float32)
-    if DTYPE == "python":
+    factors = tl.full(rows.shape, 2.0 if X.values == "halved" else 1.0, tl.float32)
+    if X.scale == "python":
         factors *= scale
-    elif DTYPE is not None and GROUP == 0:
-        factors *= tl.load(scale + rows * stride, rows < height, 0).to(tl.float32)
+    elif X.scales == "at the end":
+        factors *= tl.load(scale + rows * strides[2], rows < height, 0).to(tl.float32)
     if global_scale is not None:
         factors *= tl.load(global_scale)
     return factors
 
 
 @triton.jit
-def decode(byte: tensor, DTYPE: constexpr) -> tensor:
-    """The FP32 value of each narrow float."""
-    code = byte.to(tl.int32)
-    if DTYPE == "float8_e8m0fnu":
-        # The top mantissa bit makes 2^-127 of byte 0, and NaN of byte 255.
-        special = tl.where((code == 0) | (code == 255), 1 << 22, 0)
-        value = ((code << 23) | special).to(tl.float32, bitcast=True)
-    elif DTYPE == "float4_e2m1fn_x2":
-        value = rebias(code, 4, 1, 1)
-    elif DTYPE == "float8_e4m3fn":
-        value = tl.where((code & 127) == 127, float("nan"), rebias(code, 8, 3, 7))
-    elif DTYPE == "float8_e5m2":
-        value = (code << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif DTYPE == "float8_e4m3fnuz":
-        value = tl.where(code == 128, float("nan"), rebias(code, 8, 3, 8))
-    else:
-        value = tl.where(code == 128, float("nan"), rebias(code, 8, 2, 16))
-    return value
-
-
-@triton.jit
-def rebias(code: tensor, BITS: constexpr, MANTISSA: constexpr, BIAS: constexpr) -> tensor:
-    """Put the bits where FP32 has its own; one multiplication then mends the exponent."""
-    magnitude = (code & ((1 << (BITS - 1)) - 1)) << (23 - MANTISSA)
-    sign = (code >> (BITS - 1)) << 31
-    return (sign | magnitude).to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
-
-
-@triton.jit
-def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)  # keeps NaN, as torch does
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
-    elif ACTIVATION == "silu":
-        x = x * tl.sigmoid(x)
-    return x
+def finish(
+    out: tensor, sums: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor,
+    global_b: tensor, bias: tensor, rows: tensor, columns: tensor, m: int, n: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, PLAN: constexpr,
+) -> None:  # fmt: skip
+    if out.dtype.element_ty != tl.int32:
+        down = row_factors(scale_a, global_a, rows, m, a_strides, A)
+        across = row_factors(scale_b, global_b, columns, n, b_strides, B)
+        sums = sums.to(tl.float32) * (down[:, None] * across[None, :])
+        if bias is not None:
+            sums += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]
+        sums = activate(sums, constexpr(PLAN.activation))
+    target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
+    tl.store(target, sums, (rows < m)[:, None] & (columns < n)[None, :])

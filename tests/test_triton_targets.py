@@ -1,0 +1,90 @@
+"""Compiles the Triton kernels for GPUs that are not here, and reads what came out."""
+
+import re
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from cutegemm.dispatch.gpu import NAMED
+from cutegemm.formats.names import find_format
+from cutegemm.measure.cases import example
+from cutegemm.ops.arguments import check
+from cutegemm.triton_fallback import chips, conv1d, gated_delta, quantize
+from cutegemm.triton_fallback.gemm import TritonGemm
+
+
+@pytest.fixture
+def compiled(gpu, monkeypatch):
+    """A launch only compiles its kernel for `gpu`, and adds its assembly to this list."""
+    amd, found = gpu.vendor == "amd", []
+    target = GPUTarget("hip", gpu.arch, 64) if amd else GPUTarget("cuda", chips.capability(gpu), 32)
+    backend = make_backend(target)
+
+    def run(self, *arguments, grid, warmup, **named):
+        bind = create_function_from_signature(self.signature, self.params, backend)
+        options, *source = self._pack_args(backend, named, *bind(*arguments, **named))
+        kernel = triton.compile(ASTSource(self, *source), target, options.__dict__)
+        assert kernel.metadata.shared <= 1024 * gpu.shared_kib
+        found.append(kernel.asm["amdgcn" if amd else "ptx"])
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    return found
+
+
+@pytest.fixture
+def gpu(request):
+    return NAMED[request.param]
+
+
+MMAS = {
+    "MI300X": {
+        "bf16": "v_mfma_f32_16x16x16_bf16",
+        "int8_row": "v_mfma_i32_16x16x32_i8",
+        "fp8_block": "v_mfma_f32_16x16x32_fp8_fp8",
+        "nvfp4": "v_mfma_f32_16x16x16_bf16",
+        "fp16:mxfp8": "v_mfma_f32_16x16x16_f16",
+    },
+    "MI355X": {
+        "bf16": "v_mfma_f32_16x16x32_bf16",
+        "fp8_row": r"v_mfma\w*_f32_16x16x128_f8f6f4",
+        "mxfp4": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "bf16:int8_row": "v_mfma_f32_16x16x32_bf16",
+    },
+    "A10": {"int8": r"mma\.sync.*s8", "fp8_block": r"mma\.sync.*bf16", "fp32": "fma"},
+    "H100": {"fp8_row": r"wgmma.*e4m3", "nvfp4": r"wgmma.*bf16"},
+    "B200": {"mxfp8:mxfp4": r"tcgen05\.mma.*block_scale"},
+    "RTX5090": {"mxfp8": r"mma\.sync.*block_scale"},
+}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "formats"), [(gpu, name) for gpu in MMAS for name in MMAS[gpu]], indirect=["gpu"]
+)
+def test_the_gemm(gpu, formats, compiled):
+    """The tile for many rows, then that for few, which splits K."""
+    kernel = TritonGemm()
+    for m in (4096, 8):
+        checked = check(*example(formats, m, 4096, 4128, "meta"))
+        config = kernel.candidates(checked.problem, gpu)[0]
+        out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
+        kernel.bind(checked.problem, config, gpu)(out, *checked.inputs)
+    assert len(compiled) == 3
+    assert re.search(MMAS[gpu.name][formats], compiled[0])
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)
+def test_the_other_kernels(gpu, compiled):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4"):
+        quantize.quantize(empty(256, 512), find_format(name), False, gpu)
+    x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
+    conv1d.backward(x, x, empty(64, 4), empty(64), "silu")
+    gated_delta.chunk_output(q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0, 64, gpu)
+    assert len(compiled) == 9
+    assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
