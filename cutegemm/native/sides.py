@@ -25,6 +25,10 @@ def promotion(problem: Problem, short_fp8_sums: bool = True) -> int:
     return FP8_PROMOTION if lossy else 0
 
 
+def has_half_sums(problem: Problem) -> bool:
+    return problem.accumulate == "fp16" and problem.a.dtype == problem.b.dtype == "float16"
+
+
 def is_k_major(operand: Operand) -> bool:
     return operand.strides[1] == 1
 

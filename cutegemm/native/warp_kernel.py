@@ -36,10 +36,6 @@ class WarpGemm(CuteGemm):
                     break
 
 
-def has_half_sums(problem: Problem) -> bool:
-    return problem.accumulate == "fp16" and problem.a.dtype == problem.b.dtype == "float16"
-
-
 def read_bytes(spec: WarpSpec) -> float:
     """What all warps read from shared memory in one step. A weight is read a pair at a time."""
     rows, columns = spec.warp_tile

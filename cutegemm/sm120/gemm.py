@@ -8,8 +8,8 @@ from cutegemm.dispatch.problem import Problem
 from cutegemm.dsl.warp_spec import WarpConfig, WarpSpec
 from cutegemm.native import roofline
 from cutegemm.native.grid import plan_grid
-from cutegemm.native.sides import is_micro, promotion, sides_of
-from cutegemm.native.warp_kernel import WarpGemm, has_half_sums, read_bytes
+from cutegemm.native.sides import has_half_sums, is_micro, promotion, sides_of
+from cutegemm.native.warp_kernel import WarpGemm, read_bytes
 
 SHARED_KIB = 99
 

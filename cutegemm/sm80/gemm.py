@@ -14,8 +14,8 @@ from cutegemm.formats.names import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native import launch, roofline
 from cutegemm.native.grid import plan_grid
-from cutegemm.native.sides import promotion, sides_of
-from cutegemm.native.warp_kernel import WarpGemm, has_half_sums, read_bytes
+from cutegemm.native.sides import has_half_sums, promotion, sides_of
+from cutegemm.native.warp_kernel import WarpGemm, read_bytes
 from cutegemm.sm80.config import Variant
 
 WORKSPACE_BYTES = 32 * 2**20

@@ -11,9 +11,9 @@ from cutegemm.dispatch.problem import Operand, Problem
 from cutegemm.formats.names import ceil_div
 from cutegemm.formats.values import as_bytes
 from cutegemm.native import limits
-from cutegemm.native.sides import FP8_PROMOTION, is_k_major
+from cutegemm.native.sides import FP8_PROMOTION, has_half_sums, is_k_major
 from cutegemm.triton_fallback import chips, tiles
-from cutegemm.triton_fallback.readings import readings
+from cutegemm.triton_fallback.readings import promotes_fp8, readings
 from cutegemm.triton_fallback.tiles import Config
 
 DIES = {"gfx942": 8, "gfx950": 8}
@@ -84,9 +84,8 @@ class TritonGemm(Kernel):
 def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
     """The arguments that both kernels take after their tensors."""
     a, b = readings(problem, gpu)
-    half = problem.accumulate == "fp16" and problem.a.dtype == problem.b.dtype == "float16"
-    sums = "int32" if problem.a.dtype == "int8" else "fp16" if half else "fp32"
-    promotes = a.values == "cast" and problem.accumulate != "fast"
+    sums = "int32" if problem.a.dtype == "int8" else "fp16" if has_half_sums(problem) else "fp32"
+    promotes = promotes_fp8(problem, a)
     ragged = _steps(problem, config) * config.depth * config.split_k != problem.k
     constants = Constants(
         config.rows, config.columns, config.depth, uses_tma(problem, config, gpu), ragged, sums,

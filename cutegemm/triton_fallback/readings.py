@@ -6,6 +6,7 @@ from typing import Literal
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.problem import Operand, Problem
 from cutegemm.formats.names import FORMATS
+from cutegemm.native.sides import is_micro
 from cutegemm.triton_fallback import chips
 
 OCP_FP8 = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
@@ -33,9 +34,14 @@ def readings(problem: Problem, gpu: Gpu) -> tuple[Reading, Reading]:
     return _reading(problem.a, problem, gpu), _reading(problem.b, problem, gpu)
 
 
+def promotes_fp8(problem: Problem, a: Reading) -> bool:
+    """Whether an FP8 MMA's sums are to be added into FP32 as K goes."""
+    return a.values == "cast" and problem.accumulate != "fast"
+
+
 def _reading(operand: Operand, problem: Problem, gpu: Gpu) -> Reading:
     values, element = _values(operand, problem, gpu)
-    scale, micro = operand.scale, FORMATS[operand.format].micro
+    scale, micro = operand.scale, is_micro(operand)
     scales: Scales = "none" if scale is None else "on the sums" if scale.group else "at the end"
     if micro and values == "stored":
         scales = "in the dot"
@@ -54,7 +60,7 @@ def _values(operand: Operand, problem: Problem, gpu: Gpu) -> tuple[Values, str |
         return "stored", None
     if FORMATS[a.format].family == "mx" and chips.has_scaled_mma(gpu) and both <= set(SCALED):
         return "stored", SCALED[operand.dtype]
-    if not FORMATS[a.format].micro:
+    if not is_micro(a):
         if chips.has_fp8(gpu) and both <= set(OCP_FP8):
             return "cast", OCP_FP8[operand.dtype]
         if gpu.arch == "gfx942" and both <= set(FNUZ_FP8):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.problem import Problem
 from cutegemm.formats.names import ceil_div
-from cutegemm.triton_fallback.readings import readings
+from cutegemm.triton_fallback.readings import promotes_fp8, readings
 
 MAX_SPLITS = 8
 
@@ -55,7 +55,7 @@ def _that_fit(problem: Problem, gpu: Gpu) -> list[Config]:
     bits = 16 if "widened" in (a.values, b.values) else max(problem.a.bits, problem.b.bits)
     # Scales that multiply a step's sums keep that step inside one group.
     depth = min([1024 // bits, *(x.group for x in (a, b) if x.scales == "on the sums")])
-    promotes = a.values == "cast" and problem.accumulate != "fast"
+    promotes = promotes_fp8(problem, a)
     is_plain = not (promotes or problem.a.group or problem.b.group or b.values == "widened")
     found = []
     for rows, columns, warps, stages in AMD if gpu.vendor == "amd" else NVIDIA:
