@@ -11,28 +11,9 @@ from cutegemm.measure.cases import example, values
 from cutegemm.measure.tables import table
 
 SIZE = 7168
-ROWS = [
-    1,
-    4,
-    16,
-    32,
-    64,
-    96,
-    128,
-    160,
-    192,
-    256,
-    320,
-    384,
-    512,
-    640,
-    768,
-    1024,
-    1536,
-    2048,
-    4096,
-    8192,
-]
+# Just past a multiple of 64 rows, tiles fit worst.
+ROWS = [1, 4, 16, 32, 64, 96, 128, 136, 192, 200, 256, 264, 288, 320, 328, 384, 392, 448, 512]
+ROWS += [520, 576, 640, 648, 768, 776, 896, 1024, 1032, 1280, 1536, 2048, 3072, 4096, 8192]
 
 
 def main(arguments: list[str] | None = None) -> None:

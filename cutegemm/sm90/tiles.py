@@ -52,9 +52,11 @@ TILES = {
         swapped(128, 176, 128),
         Config(64, 128, 256, 1),
         Config(128, 64, 256),
-        *(Config(128, n, 128) for n in (96, 128, 160, 192, 224, 256)),
-        *(Config(128, n, 128, 2, DOWN) for n in (96, 192, 256)),
+        *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
+        *(Config(128, n, 128, 2, DOWN) for n in (96, 112, 128, 192, 256)),
         *(Config(192, n, 128, 3, ACROSS) for n in (96, 128)),
+        Config(192, 112, 128, 3),
+        Config(192, 128, 128, 3, DOWN),
     ],
 }
 # Past this M, calls are few and long, so a closer fit is worth some more builds.
@@ -69,7 +71,7 @@ MANY_ROW_TILES = {
     ],
     "promoted": [swapped(128, n, 128, 2, DOWN) for n in (192, 224)],
     "block_scaled": [
-        *(Config(128, n, 128, 2, ACROSS) for n in (160, 192, 208, 256)),
+        *(Config(128, n, 128, 2, ACROSS) for n in (128, 144, 160, 192, 208, 256)),
         Config(128, 224, 128, 2, DOWN),
     ],
 }

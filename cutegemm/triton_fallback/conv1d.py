@@ -7,9 +7,6 @@ from torch import Tensor
 
 from cutegemm.formats.names import ceil_div
 
-# Channels and steps in a tile, by whether channels are contiguous.
-TILES = {False: (1, 1024), True: (128, 16)}
-
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     return _convolve(torch.empty_like(x), x, weight, bias, activation, 1)
@@ -42,19 +39,23 @@ def _convolve(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
     direction: int,
 ) -> Tensor:  # fmt: skip
-    from cutegemm.triton_fallback.conv1d_kernel import convolve
+    from cutegemm.triton_fallback.conv1d_kernel import convolve, convolve_channel_last
 
     grid, tile = _tiling(out)
-    convolve[grid](
+    (convolve_channel_last if _is_channel_last(out) else convolve)[grid](
         out, x, weight, bias, *x.shape[1:], out.stride(), x.stride(), WIDTH=weight.shape[1],
         ACTIVATION=activation, DIRECTION=direction, **tile,
     )  # fmt: skip
     return out
 
 
+def _is_channel_last(x: Tensor) -> bool:
+    return x.stride(1) < x.stride(2)
+
+
 def _tiling(x: Tensor) -> tuple[tuple[int], dict[str, Any]]:
     batches, channels, length = x.shape
-    down, along = TILES[x.stride(1) < x.stride(2)]
+    down, along = (512 // x.itemsize, 16) if _is_channel_last(x) else (1, 1024)
     while along >= 2 * max(length, 8):  # a short sequence leaves room for more channels
         down, along = 2 * down, along // 2
     tiles = batches * ceil_div(channels, down) * ceil_div(length, along)

@@ -24,6 +24,32 @@ def convolve(
 
 
 @triton.jit
+def convolve_channel_last(
+    out: tensor, x: tensor, weight: tensor, bias: tensor, channels: int, length: int,
+    out_strides: tl.tuple, x_strides: tl.tuple,
+    WIDTH: constexpr, ACTIVATION: constexpr, DIRECTION: constexpr,
+    CHANNELS: constexpr, STEPS: constexpr,
+) -> None:  # fmt: skip
+    """The same, where a thread keeps its channel's steps in registers and so reads each once."""
+    _, batch, top, start = corner(channels, length, CHANNELS, STEPS)
+    channel, first = top + tl.arange(0, CHANNELS), start + tl.arange(0, 1)
+    BEHIND: constexpr = WIDTH - 1 if DIRECTION == 1 else 0
+    steps: tl.tuple = ()
+    for i in tl.static_range(-BEHIND, STEPS + WIDTH - 1 - BEHIND):
+        steps += (shifted(x, x_strides, batch, channel, first + i, channels, length),)
+    factors: tl.tuple = ()
+    for j in tl.static_range(WIDTH):
+        factors += (of_channel(weight + j, channel, channels, WIDTH),)
+    offset = of_channel(bias, channel, channels, 1)
+    for i in tl.static_range(STEPS):
+        total = offset
+        for j in tl.static_range(WIDTH):
+            total += factors[j] * steps[BEHIND + i - DIRECTION * (WIDTH - 1 - j)]
+        target = address(out, out_strides, batch, channel, first + i)
+        tl.store(target, activate(total, ACTIVATION), (channel < channels) & (first + i < length))
+
+
+@triton.jit
 def differentiate(
     inner: tensor, parts: tensor, outer: tensor, x: tensor, weight: tensor, bias: tensor,
     channels: int, length: int,
@@ -50,13 +76,30 @@ def differentiate(
 
 
 @triton.jit
-def locate(channels: int, length: int, CHANNELS: constexpr, STEPS: constexpr) -> tl.tuple:
-    """This program's span of time, counted over all batches, and its batch, channels and times."""
+def corner(channels: int, length: int, CHANNELS: constexpr, STEPS: constexpr) -> tl.tuple:
+    """This program's span of time, counted over all batches, its batch, and its first place."""
     down, along = tl.cdiv(channels, CHANNELS), tl.cdiv(length, STEPS)
-    tile = tl.program_id(0)
-    batch, step = tile // (down * along), tile % along
-    channel = tile // along % down * CHANNELS + tl.arange(0, CHANNELS)[:, None]
-    return batch * along + step, batch, channel, step * STEPS + tl.arange(0, STEPS)[None, :]
+    batch, tile = tl.program_id(0) // (down * along), tl.program_id(0) % (down * along)
+    if CHANNELS > STEPS:  # neighbouring programs read neighbouring memory
+        row, step = tile % down, tile // down
+    else:
+        row, step = tile // along, tile % along
+    return batch * along + step, batch, row * CHANNELS, step * STEPS
+
+
+@triton.jit
+def locate(channels: int, length: int, CHANNELS: constexpr, STEPS: constexpr) -> tl.tuple:
+    """The same, with all its channels and times."""
+    span, batch, top, start = corner(channels, length, CHANNELS, STEPS)
+    return span, batch, top + tl.arange(0, CHANNELS)[:, None], start + tl.arange(0, STEPS)[None, :]
+
+
+@triton.jit
+def of_channel(values: tensor, channel: tensor, channels: int, STRIDE: constexpr) -> tensor:
+    found = tl.zeros(channel.shape, tl.float32)
+    if values is not None:
+        found = tl.load(values + channel * STRIDE, channel < channels, 0).to(tl.float32)
+    return found
 
 
 @triton.jit
@@ -81,11 +124,9 @@ def weighted_sum(
     x: tensor, weight: tensor, bias: tensor, batch: tensor, channel: tensor, time: tensor,
     channels: int, length: int, strides: tl.tuple, WIDTH: constexpr, DIRECTION: constexpr,
 ) -> tensor:  # fmt: skip
-    total = tl.zeros((channel.shape[0], time.shape[1]), tl.float32)
-    if bias is not None:
-        total += tl.load(bias + channel, channel < channels, 0).to(tl.float32)
+    total = tl.zeros(time.shape, tl.float32) + of_channel(bias, channel, channels, 1)
     for j in tl.static_range(WIDTH):
         then = time - DIRECTION * (WIDTH - 1 - j)
-        factor = tl.load(weight + channel * WIDTH + j, channel < channels, 0).to(tl.float32)
+        factor = of_channel(weight + j, channel, channels, WIDTH)
         total += factor * shifted(x, strides, batch, channel, then, channels, length)
     return total
