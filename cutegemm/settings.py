@@ -6,14 +6,17 @@ from pathlib import Path
 
 
 def cache_dir() -> Path:
-    if named := os.environ.get("CUTEGEMM_CACHE_DIR"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "cutegemm"
+    if named := _path("CUTEGEMM_CACHE_DIR"):
+        return named
+    return (_path("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "cutegemm"
 
 
 def record_file() -> Path | None:
-    named = os.environ.get("CUTEGEMM_RECORD")
-    return Path(named).expanduser() if named else None
+    return _path("CUTEGEMM_RECORD")
+
+
+def tuned_table() -> Path | None:
+    return _path("CUTEGEMM_TUNED")
 
 
 def strict() -> bool:
@@ -27,6 +30,11 @@ def self_check() -> bool:
 def log(message: str) -> None:
     if _is_on("CUTEGEMM_LOG"):
         print(f"cutegemm: {message}", file=sys.stderr)
+
+
+def _path(name: str) -> Path | None:
+    named = os.environ.get(name)
+    return Path(named).expanduser() if named else None
 
 
 def _is_on(name: str, default: bool = False) -> bool:

@@ -27,8 +27,48 @@ def test_tables_json_and_csv_agree(tmp_path, capsys):
     assert ("No GPU was found" in printed) == (DEVICE == "cpu")
 
 
+def test_shapes_from_a_file(tmp_path, capsys):
+    (tmp_path / "shapes.csv").write_text("M,N,K,bias\n3,128,256,\n16,256,128,true\n")
+    files = [f"--{kind}={tmp_path / f'shapes.{kind}'}" for kind in ("json", "markdown")]
+    sweep.main(["--shapes", str(tmp_path / "shapes.csv"), *files])
+    rows = json.loads((tmp_path / "shapes.json").read_text())["rows"]
+    assert [(r["m"], r["n"], r["k"], r["format"]) for r in rows] == [
+        (3, 128, 256, "bf16"),
+        (16, 256, 128, "bf16 bias"),
+    ]
+    assert capsys.readouterr().out.endswith((tmp_path / "shapes.markdown").read_text("utf-8"))
+
+
+def saved(path, device, tflops, **more):
+    """A sweep with only the fields that every version has written."""
+    row = {"device": device, "format": "bf16", "size": 4096, "kernel": "k", "microseconds": 1.0}
+    row |= {"tflops": tflops, "error": 0.0, "peak_tflops": None, "peer": "cuBLAS BF16"}
+    row |= {"peer_tflops": 100.0, "ratio": tflops / 100}
+    head = {"version": 1, "device": device, "torch": "2.11", "memcpy_gb_per_s": 1000.0}
+    path.write_text(json.dumps({**head, "rows": [row], **more}))
+    return str(path)
+
+
+def test_several_devices_merge_into_one_table(tmp_path, capsys):
+    ops = {"conv1d": [{"case": "8x8", "microseconds": 2.0, "ratios": {"clone": 0.5}}]}
+    files = saved(tmp_path / "a", "one", 111.0), saved(tmp_path / "b", "two", 222.0, ops=ops)
+    sweep.main(["--merge", *files])
+    lines = [line.replace(" ", "") for line in capsys.readouterr().out.splitlines()]
+    first = lines.index("|one|1000|111|")
+    assert lines[first + 1] == "|two|1000|222|"
+    assert "|two|8x8|2.00|0.500|" in lines
+
+
+def test_the_plot_has_both_views(tmp_path):
+    pytest.importorskip("matplotlib")
+    sweep.main(["--formats", "bf16", "--sizes", "128", "--plot", str(tmp_path / "p.svg")])
+    picture = (tmp_path / "p.svg").read_text()
+    assert "M = N = K" in picture
+    assert "M, at N = " in picture
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch, capsys):
-    def last_row_wrong(a, b):
+    def last_row_wrong(a, b, **options):
         result = a @ b
         result[-1] = 0
         return result
@@ -47,6 +87,10 @@ def test_a_wrong_result_is_never_timed(monkeypatch, capsys):
         (["--sizes", "1k"], "positive integers"),
         (["--sizes", "100", "--formats", "mxfp4"], "multiple of 32"),
         (["--formats", "bf17"], "Unknown format"),
+        (["--ops", "softmax"], "--ops takes all"),
+        (["--plot", "plot.txt"], "Use .png"),
+        (["--merge", "README.md"], "README.md is not a sweep"),
+        (["--merge", "a.json", "--sizes", "128"], "--merge goes only with"),
         (["--json", "no/such/folder/s.json"], "No such file"),
     ],
 )

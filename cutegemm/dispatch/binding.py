@@ -19,7 +19,7 @@ ADVICE = {
 
 
 def bind(plan: Plan, forced: bool) -> Launch:
-    settings.log(f"{plan.problem}: {plan.kernel} {plan.config or ''}")
+    settings.log(f"{plan.problem}: {plan.kernel} {plan.config or ''}, by {plan.source}")
     try:
         launch = KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
     except KernelUnavailableError as error:

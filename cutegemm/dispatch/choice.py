@@ -1,9 +1,11 @@
-"""Picks the kernel and config with the lowest estimated time."""
+"""Picks a kernel and config: a tuned table's, or else those with the lowest estimated time."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
+from pathlib import Path
 
+from cutegemm.dispatch import tuned
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Kernel
 from cutegemm.dispatch.problem import Problem
@@ -33,6 +35,7 @@ class Plan:
     microseconds: float = field(default=inf, compare=False)  # an estimate
     rejected: dict[str, str] = field(default_factory=dict, compare=False)
     copies: tuple[str, ...] = field(default=(), compare=False)
+    source: str = field(default="the cost model", compare=False)  # what chose it
 
     def builds(self) -> list[Build]:
         return list(KERNELS[self.kernel].builds(self.problem, self.config, self.gpu))
@@ -41,6 +44,7 @@ class Plan:
         lines = [f"{self.problem} on {self.gpu.name}", f"  kernel    {self.kernel}"]
         if self.config is not None:
             lines.append(f"  config    {self.config}")
+        lines.append(f"  chosen by {self.source}")
         if self.microseconds < inf:
             lines.append(f"  estimate  {self.microseconds:.1f} µs")
         lines += [f"  copies    {copy}" for copy in self.copies or ["none"]]
@@ -75,7 +79,16 @@ def plans(problem: Problem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
     return sorted(found, key=lambda plan: plan.microseconds)
 
 
-def choose(problem: Problem, gpu: Gpu, forced: str | Plan | None = None) -> Plan:
+def named(problem: Problem, gpu: Gpu, kernel: str, config: str) -> Plan | None:
+    """The plan that these names stand for, if it can serve the problem."""
+    options = plans(problem, gpu, kernel) if kernel in KERNELS else []
+    return next((plan for plan in options if str(plan.config) == config), None)
+
+
+def choose(
+    problem: Problem, gpu: Gpu, forced: str | Plan | None = None,
+    tables: Sequence[Path] | None = None,
+) -> Plan:  # fmt: skip
     name = forced.kernel if isinstance(forced, Plan) else forced
     options = plans(problem, gpu, name)
     refusals = {name: kernel.refusal(problem, gpu) for name, kernel in KERNELS.items()}
@@ -87,15 +100,36 @@ def choose(problem: Problem, gpu: Gpu, forced: str | Plan | None = None) -> Plan
         options = [plan for plan in options if plan.config == forced.config]
         if not options:
             raise ValueError(f"{forced.config} cannot serve {problem}. Call explain again.")
-    best = options[0]
+        best = replace(options[0], source="kernel=")
+    else:
+        tables = tuned.tables(gpu) if tables is None else tables
+        best = _from_tables(problem, gpu, name, tables) or options[0]
 
     def reason(other: str) -> str:
         time = next((plan.microseconds for plan in options if plan.kernel == other), None)
         if time is None:
             unwanted = f"kernel={name!r} rules it out" if name else "it was written for another GPU"
             return refusals[other] or unwanted
+        if best is not options[0]:
+            return f"{best.source} rules it out"
         return f"estimated at {time:.1f} µs" if time < inf else "it is only a fallback"
 
     rejected = {other: reason(other) for other in KERNELS if other != best.kernel}
     copies = tuple(KERNELS[best.kernel].copies(problem, best.config, gpu))
-    return Plan(problem, gpu, best.kernel, best.config, best.microseconds, rejected, copies)
+    return replace(best, rejected=rejected, copies=copies)
+
+
+def _from_tables(
+    problem: Problem, gpu: Gpu, forced: str | None, tables: Sequence[Path]
+) -> Plan | None:
+    for path in tables:
+        for row in tuned.rows_for(problem, gpu, path):
+            if row.kernel in KERNELS:
+                if row.kernel not in matching(forced) or KERNELS[row.kernel].refusal(problem, gpu):
+                    continue
+            if plan := named(problem, gpu, row.kernel, row.config):
+                return replace(plan, source=tuned.describe(path, row, problem.m))
+            if not named(replace(problem, m=row.key.shape.m), gpu, row.kernel, row.config):
+                advice = "`python -m cutegemm.tune --check` lists them; tune their shapes again."
+                tuned.warn_once(path, f"They name configs that no longer exist. {advice}")
+    return None

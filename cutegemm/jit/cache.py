@@ -69,7 +69,7 @@ def _write_entry(build: Build, cuda: int, path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(".draft")
+    draft = path.with_name(f"{path.name}.draft")
     try:
         draft.write_bytes(content)
         os.replace(draft, path)

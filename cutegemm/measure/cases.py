@@ -1,10 +1,15 @@
 """Random operands in the formats that a command line names."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import find_format
+from cutegemm.dispatch.problem import Problem
+from cutegemm.dispatch.shape import Shape
+from cutegemm.formats.names import FLOATS, find_format
 from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.values import as_bytes
 from cutegemm.ops.arguments import check
 from cutegemm.ops.quantize import quantize
 
@@ -35,11 +40,36 @@ def example(name: str, m: int, n: int, k: int, device: str) -> tuple[Matrix, Mat
     return _random(format_a, m, k, device), _random(format_b, n, k, device).T
 
 
+def operand_a(shape: Shape, device: str) -> Matrix:
+    return _random(shape.format_a, shape.m, shape.k, device, shape.options, "a_column_major")
+
+
+def operand_b(shape: Shape, device: str) -> Matrix:
+    return _random(shape.format_b, shape.n, shape.k, device, shape.options, "b_row_major").T
+
+
+def mm_options(shape: Shape, device: str) -> dict[str, Any]:
+    dtype = getattr(torch, shape.out_dtype)
+    bias = torch.randn(shape.n, device=device).to(dtype if dtype in FLOATS else torch.float32)
+    sums = next((kind for kind in ("fast", "fp16") if f"{kind}_sums" in shape.options), "fp32")
+    return {"out_dtype": dtype, "bias": bias if shape.bias else None, "accumulate": sums}
+
+
+def problem_of(shape: Shape) -> Problem:
+    operands = operand_a(shape, "meta"), operand_b(shape, "meta")
+    return check(*operands, **mm_options(shape, "meta")).problem
+
+
 def values(x: Matrix) -> Tensor:
     return x.dequantize() if isinstance(x, Quantized) else x.float()
 
 
-def _random(name: str, rows: int, k: int, device: str) -> Matrix:
-    x = torch.randn(rows, k, device=device)
-    quantized = quantize(32 * x if name == "int8" else x, name)
-    return quantized if find_format(name).scales else quantized.data
+def _random(name: str, rows: int, k: int, device: str, options: str = "", flip: str = "") -> Matrix:
+    """With the word `flip` among the options, it is contiguous along its rows."""
+    format, x = find_format(name), torch.randn(rows, k, device=device)
+    group = 64 if "group64" in options and format.group == 128 else None
+    parts = quantize(32 * x if name == "int8" else x, name, group_size=group).parts
+    if flip in options.split():
+        data = as_bytes(parts.data).T.contiguous().T.view(parts.data.dtype)
+        parts = parts._replace(data=data)
+    return Quantized.wrap(parts) if format.scales else parts.data

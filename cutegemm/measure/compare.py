@@ -26,7 +26,8 @@ class Comparison:
 
 
 def compare(a: Matrix, b: Matrix, peers: Sequence[Peer | None] = (), **options: Any) -> Comparison:
-    error = checked_error(mm(a, b, **options), values(a) @ values(b))
+    expected, bias = values(a) @ values(b), options.get("bias")
+    error = checked_error(mm(a, b, **options), expected if bias is None else expected + bias)
     present = [peer for peer in peers if peer]
     calls = [partial(mm, *operands, **options) for operands in timing.input_sets(a, b)]
     ours, *others = timing.race([calls, *(peer.calls for peer in present)])

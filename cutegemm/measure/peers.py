@@ -12,6 +12,8 @@ from cutegemm.measure.cases import Matrix, format_pair, values
 from cutegemm.measure.timing import Calls, input_sets
 from cutegemm.ops.quantize import quantize
 
+SCALINGS = {"fp8_tensor": "per-tensor", "fp8_row": "per-row", "fp8_block": "block"}
+
 
 class Peer(NamedTuple):
     name: str
@@ -31,14 +33,25 @@ def baseline(formats: str, a: Matrix, b: Matrix) -> Peer | None:
 
 def same_format(formats: str, a: Any, b: Any) -> Peer | None:
     """torch's own kernel for these formats, where that is not the baseline."""
-    if formats == "fp8_row":
-        return attempt("torch._scaled_mm per-row", _scaled_mm, a, b)
-    if formats == "fp8_block":
-        by_columns = Quantized(a.data, a.scale.T.contiguous().T, a.format)
-        return attempt("torch._scaled_mm block", _scaled_mm, by_columns, b)
     if formats.startswith("int8"):
         return attempt("torch._int_mm", torch._int_mm, a.data, b.data)
-    return None
+    return same_work(formats, a, b) if formats in ("fp8_row", "fp8_block") else None
+
+
+def same_work(formats: str, a: Any, b: Any, **options: Any) -> Peer | None:
+    """The one torch kernel that does all that `mm` does with these options, if there is one."""
+    bias, dtype = options.get("bias"), options.get("out_dtype")
+    if formats in ("bf16", "fp16", "fp32"):
+        multiply = torch.mm if bias is None else partial(torch.addmm, bias)
+        widens = {} if dtype in (None, a.dtype) else {"out_dtype": dtype}
+        return attempt(f"cuBLAS {formats.upper()}", partial(multiply, **widens), a, b)
+    if formats == "int8" and dtype in (None, torch.int32):
+        return attempt("torch._int_mm", torch._int_mm, a, b)
+    if formats not in SCALINGS:
+        return None
+    if formats == "fp8_block":
+        a = Quantized(a.data, a.scale.T.contiguous().T, a.format)
+    return attempt(f"torch._scaled_mm {SCALINGS[formats]}", partial(_scaled_mm, **options), a, b)
 
 
 def attempt(name: str, function: Callable[..., Any], a: Matrix, b: Matrix) -> Peer | None:
@@ -52,7 +65,10 @@ def attempt(name: str, function: Callable[..., Any], a: Matrix, b: Matrix) -> Pe
     return Peer(name, [partial(function, *operands) for operands in input_sets(a, b)])
 
 
-def _scaled_mm(a: Any, b: Any) -> Tensor:
+def _scaled_mm(
+    a: Any, b: Any, bias: Any = None, out_dtype: Any = torch.bfloat16, accumulate: str = "fp32"
+) -> Tensor:
+    fast = accumulate == "fast"
     return torch._scaled_mm(
-        a.data, b.data, a.scale, b.scale, out_dtype=torch.bfloat16, use_fast_accum=False
+        a.data, b.data, a.scale, b.scale, bias, out_dtype=out_dtype, use_fast_accum=fast
     )

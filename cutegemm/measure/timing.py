@@ -20,12 +20,12 @@ MAX_SETS = 256
 Calls = Sequence[Callable[[], Any]]  # the same work, once for each set of inputs
 
 
-def input_sets(a: Matrix, b: Matrix) -> list[tuple[Matrix, Matrix]]:
-    """Enough copies of the operands that none stays in L2 between its uses."""
-    if a.device.type == "cpu":
-        return [(a, b)]
-    count = min(ceil_div(ROTATION_BYTES, size_in_bytes(a) + size_in_bytes(b)), MAX_SETS)
-    return [(a, b), *((_clone(a), _clone(b)) for _ in range(count - 1))]
+def input_sets(*inputs: Matrix) -> list[tuple[Any, ...]]:
+    """Enough copies of the inputs that none stays in L2 between its uses."""
+    if inputs[0].device.type == "cpu":
+        return [inputs]
+    count = min(ceil_div(ROTATION_BYTES, sum(map(size_in_bytes, inputs))), MAX_SETS)
+    return [inputs, *(tuple(map(_clone, inputs)) for _ in range(count - 1))]
 
 
 def size_in_bytes(x: Matrix) -> int:
@@ -33,8 +33,14 @@ def size_in_bytes(x: Matrix) -> int:
     return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
 
 
-def race(contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3) -> list[list[float]]:
-    """Each contender's microseconds a call, in every round. A round lasts about `span` µs."""
+def race(
+    contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3, most: int = MAX_SETS
+) -> list[list[float]]:
+    """Each contender's microseconds a call, in every round, after one round to warm up.
+
+    A round lasts about `span` µs, or `most` calls if that is less. It never cuts short a
+    pass through the input sets.
+    """
     if not torch.cuda.is_available():
         return alternate([calls[0] for calls in contenders], 3)
     stream = _side_stream()
@@ -44,7 +50,7 @@ def race(contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3) -
             calls[0]()  # builds, loads and allocates outside the capture
         sets = max(map(len, contenders))
         (once,) = alternate([_capture(contenders[0], sets).replay], 2)
-        count = sets * max(min(round(span / once[-1]), MAX_SETS // sets), 1)
+        count = sets * max(min(round(span / once[-1]), round(most / sets)), 1)
         replays = [_capture(calls, count).replay for calls in contenders]
         return [[t / count for t in times[1:]] for times in alternate(replays, rounds + 1)]
 

@@ -71,12 +71,14 @@ class TritonGemm(Kernel):
                 b = describe(inputs[1], problem.b, [problem.n, problem.k], config.columns)
             parts = out.new_empty((splits, *out.shape), dtype=dtype) if splits > 1 else None
             precision = chips.fp32_precision(gpu) if problem.a.bits == 32 else "ieee"
+            shared = fixed | {"warmup": out.is_meta}  # on meta tensors, it only compiles
             with torch.cuda.device_of(out):
-                gemm[count, splits](
-                    out, a, b, *rest, parts, PRECISION=precision, **fixed, **options
-                )
+                gemm.run(
+                    out, a, b, *rest, parts, grid=(count, splits), PRECISION=precision,
+                    **shared, **options,
+                )  # fmt: skip
                 if splits > 1:
-                    add_splits[(count,)](out, *rest, parts, splits, **fixed)
+                    add_splits.run(out, *rest, parts, splits, grid=(count,), **shared)
 
         return launch
 

@@ -1,0 +1,46 @@
+"""A product as shape files and tuned tables name it."""
+
+from typing import NamedTuple
+
+from cutegemm.dispatch.problem import Problem
+from cutegemm.native.sides import has_half_sums, is_k_major
+
+OPTIONS = ("a_column_major", "b_row_major", "group64", "fast_sums", "fp16_sums")
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    format_a: str = "bf16"
+    format_b: str = "bf16"
+    out_dtype: str = "bfloat16"
+    bias: bool = False
+    options: str = ""  # how it differs from `mm(a, weight.T)`, in words from OPTIONS
+
+    @staticmethod
+    def of(problem: Problem) -> "Shape":
+        """The tuner and dispatch both name a call by this, so their keys always match."""
+        a, b = problem.a, problem.b
+        fast = problem.accumulate == "fast" and "float8" in a.dtype and not (a.group or b.group)
+        holds = not is_k_major(a), not is_k_major(b), 64 in (a.group, b.group), fast
+        words = zip(OPTIONS, (*holds, has_half_sums(problem)), strict=True)
+        return Shape(
+            problem.m, problem.n, problem.k, a.format, b.format, problem.out_dtype,
+            problem.bias_dtype is not None, " ".join(word for word, held in words if held),
+        )  # fmt: skip
+
+    @property
+    def formats(self) -> str:
+        """As `--formats` names the pair."""
+        a, b = self.format_a, self.format_b
+        return b if a == ("fp8_group" if b == "fp8_block" else b) else f"{a}:{b}"
+
+    @property
+    def kind(self) -> str:
+        """All but the sizes, with the usual left out."""
+        output = f"to {self.out_dtype}" * (self.out_dtype != "bfloat16")
+        return " ".join(filter(None, (self.formats, output, "bias" * self.bias, self.options)))
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.kind}"

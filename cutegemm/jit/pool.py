@@ -1,0 +1,34 @@
+"""Builds many kernels at once."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
+
+from tqdm import tqdm
+
+from cutegemm import settings
+from cutegemm.jit import cache
+from cutegemm.jit.build import Build
+
+
+def usual_jobs() -> int:
+    return min(len(os.sched_getaffinity(0)), 16)
+
+
+def build_all(
+    builds: Iterable[Build], cuda: int, jobs: int, tolerant: bool = False
+) -> tuple[int, int]:
+    """Build what the cache lacks. Returns how many it lacked, and how many were there."""
+    root, wanted = settings.cache_dir(), dict.fromkeys(builds)
+    missing = [build for build in wanted if not cache.is_sound(root / build.path(cuda))]
+    # A forked process would inherit the compiler's threads in a broken state.
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        futures = [pool.submit(cache.ensure, build, cuda, root) for build in missing]
+        try:
+            for future in tqdm(as_completed(futures), "building", len(futures), disable=None):
+                if not tolerant:
+                    future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return len(missing), len(wanted) - len(missing)

@@ -1,0 +1,1 @@
+"""Benchmarks of the calls beside `mm`, for `sweep --ops`."""

@@ -1,0 +1,38 @@
+"""A back end whose configs misbehave. The tuner's worker imports it, so it is kept light."""
+
+import os
+import time
+
+from cutegemm.dispatch.gpu import CPU
+from cutegemm.dispatch.kernel import Kernel
+from cutegemm.reference.gemm import Reference
+
+
+class Unreliable(Kernel):
+    name = "fake.gemm"
+
+    def __init__(self, *configs):
+        self.configs = configs
+
+    def refusal(self, problem, gpu):
+        return None
+
+    def candidates(self, problem, gpu):
+        return self.configs
+
+    def estimate(self, problem, config, gpu):
+        return self.configs.index(config)
+
+    def bind(self, problem, config, gpu):
+        def launch(out, *inputs):
+            if config == "crashes":
+                os._exit(9)
+            if config == "raises":
+                raise RuntimeError("out of registers")
+            time.sleep({"hangs": 600, "slow": 0.2}.get(config, 0))
+            if config != "writes nothing":
+                Reference().bind(problem, None, CPU)(out, *inputs)
+            if config == "one wrong value":
+                out[-1, -1] += 3
+
+        return launch
