@@ -1,24 +1,43 @@
 """Low-precision and block-scaled matrix products for PyTorch, in NVIDIA's CuTe DSL."""
 
+from cutegemm import nn
+from cutegemm.checkpoints.files import load
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.quantized import Quantized
 from cutegemm.jit.build import KernelUnavailableError
+from cutegemm.nn.lora import patch_peft
+from cutegemm.nn.models import quantize_model
+from cutegemm.ops.attention import attention
 from cutegemm.ops.conv1d import causal_conv1d
+from cutegemm.ops.decode import append_kv, decode_attention
 from cutegemm.ops.explain import explain
 from cutegemm.ops.gated_delta import gated_delta_chunk_output
+from cutegemm.ops.grouped import grouped_mm
 from cutegemm.ops.linear import linear
+from cutegemm.ops.lora import LoRA, lora_linear, multi_lora_linear
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize
 
 __all__ = [
     "KernelUnavailableError",
+    "LoRA",
     "Plan",
     "Quantized",
+    "append_kv",
+    "attention",
     "causal_conv1d",
+    "decode_attention",
     "explain",
     "gated_delta_chunk_output",
+    "grouped_mm",
     "linear",
+    "load",
+    "lora_linear",
     "mm",
+    "multi_lora_linear",
+    "nn",
+    "patch_peft",
     "quantize",
+    "quantize_model",
 ]
 __version__ = "0.1.0"

@@ -13,6 +13,7 @@ from cutegemm.jit.pool import build_all, usual_jobs
 from cutegemm.measure.cases import example, parse_formats, problem_of
 from cutegemm.ops.explain import explain
 from cutegemm.shapes import gather
+from cutegemm.sm90 import attention
 from cutegemm.tuning.candidates import job_for
 
 
@@ -40,7 +41,9 @@ def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
 
 def wanted(options: argparse.Namespace, gpu: Gpu) -> Iterator[Build]:
     shapes = gather.from_file(options.shapes, options.formats) if options.shapes else []
-    if not options.shapes and (options.formats or not options.record):
+    if options.attention and gpu.arch == "sm90":
+        yield from attention.builds(gpu)
+    if not options.shapes and (options.formats or not (options.record or options.attention)):
         for name in parse_formats(options.formats or "bf16"):
             yield from builds_for_format(name, gpu)
     for entry in record.read(options.record) if options.record else []:
@@ -56,10 +59,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m cutegemm.precompile", description=__doc__)
     add = parser.add_argument
     add("--gpu", required=True, help=f"one of {', '.join(NAMED)}")
-    add("--formats", help="such as bf16,fp8_block,bf16:nvfp4 (default: bf16, unless with --from)")
+    add("--formats", help="such as bf16,fp8_block,bf16:nvfp4 (default: bf16, if none else)")
     add("--shapes", type=Path, metavar="FILE", help="only what these shapes will run")
     add("--tuning", action="store_true", help="with --shapes: all that `tune` will try for them")
     add("--from", dest="record", type=Path, help="a file that CUTEGEMM_RECORD wrote")
+    add("--attention", action="store_true", help="the kernels of `attention`")
     add("--cuda", type=int, choices=(12, 13), default=torch_cuda(), help="torch's version there")
     add("--jobs", type=int, default=usual_jobs(), help="parallel builds")
     options = parser.parse_args(arguments)

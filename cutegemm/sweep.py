@@ -12,7 +12,7 @@ from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.build import KernelUnavailableError
 from cutegemm.measure.cases import parse_formats
 from cutegemm.measure.compare import copy_bandwidth
-from cutegemm.measure.ops import linear, memory_bound
+from cutegemm.measure.ops import attention, grouped, linear, llama, lora, memory_bound
 from cutegemm.shapes import gather
 from cutegemm.shapes.request import Request
 from cutegemm.sweeping import plot, products, results
@@ -29,6 +29,11 @@ OPS = {
     "linear": linear.block_fp8,
     "conv1d": memory_bound.convolutions,
     "gated_delta": memory_bound.gated_delta,
+    "lora": lora.layers,
+    "attention": attention.prefill,
+    "decode": attention.decode,
+    "grouped": grouped.experts,
+    "llama": llama.block,
 }
 FAILURES = ArithmeticError, KernelUnavailableError, torch.OutOfMemoryError
 

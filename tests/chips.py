@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from emulator import link
 
-from cutegemm import settings
-from cutegemm.dispatch import choice, gpu
+from cutegemm import precompile, settings
+from cutegemm.dispatch import choice, gpu, record
 from cutegemm.dispatch.gpu import NAMED, Gpu
-from cutegemm.jit import compiler
+from cutegemm.jit import cache, compiler
+from cutegemm.jit.build import torch_cuda
+from cutegemm.ops import devices, extended, linear_op
+from cutegemm.sm90 import attention
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
+INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
 FOLDERS = {"sm8": "sm80", "sm9": "sm90", "sm10": "sm100", "sm11": "sm100", "sm12": "sm120"}
 
 
@@ -47,3 +51,29 @@ def stand_in(name):
             folder = settings.cache_dir() / f"emulated-{link.version()}"
             os.environ["CUTEGEMM_CACHE_DIR"] = str(folder)
         compiler.compile_library = link.compile_emulated
+
+
+def build_each_call():
+    """With no GPU: build what each call on the CPU would load on the chip."""
+    CHIP.builds, linear_op.CPU, append = True, CHIP.gpu, record._append
+    os.environ.setdefault("CUTEGEMM_RECORD", os.devnull)
+
+    def build_too(path, entry):
+        append(path, entry)
+        for build in precompile.builds_for_entry(entry, CHIP.gpu) if is_plain(path) else []:
+            cache.ensure(build, torch_cuda(), settings.cache_dir())
+
+    def is_plain(path):
+        """A test that keeps a record of its own also looks at the cache."""
+        return str(path) == os.devnull
+
+    record._append = build_too
+    for build in attention.builds(CHIP.gpu) if CHIP.folder == "sm90" else []:
+        cache.ensure(build, torch_cuda(), settings.cache_dir())
+
+
+def interpret():
+    """Give CPU tensors the Triton kernels that are built on `mm`'s, as an A10 gets them."""
+    triton_only = replace(NAMED["A10"], arch="sm75", sms=2)
+    devices.has_kernels = lambda x: True
+    devices.gpu_of = extended.gpu_of = lambda device: triton_only

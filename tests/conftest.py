@@ -20,7 +20,10 @@ def pytest_configure(config):
         if chips.REAL and chips.REAL.arch != "sm90":
             raise pytest.UsageError("--chip needs a Hopper GPU, or none. Leave it out.")
         chips.stand_in(name)
-    chips.CHIP.builds = config.getoption("build")
+    if config.getoption("build"):
+        chips.build_each_call()
+    if chips.INTERPRETED:
+        chips.interpret()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -166,3 +166,7 @@ def backends(formats):
 def on_each_backend(*formats):
     pairs = [(name, backend) for name in formats for backend in backends(name)]
     return pytest.mark.parametrize(("formats", "backend"), pairs)
+
+
+def relative_error(result, expected):
+    return float((result.double() - expected).norm() / expected.norm().clamp(min=1e-30))

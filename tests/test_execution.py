@@ -112,20 +112,3 @@ def test_a_call_allocates_only_its_output(formats):
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     run(a, b)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1 + workspaces
-
-
-def test_backward_is_refused_rather_than_dropped():
-    a, b, expected = operands("bf16", 8, 64, 64)
-    result = run(a, b.requires_grad_())
-    assert torch.equal(result, expected.bfloat16())
-    with pytest.raises(NotImplementedError, match="no backward"):
-        result.sum().backward()
-    with torch.no_grad():
-        assert not cutegemm.mm(a, b).requires_grad
-
-
-def test_a_compiled_function_may_call_mm():
-    a, b, expected = operands("bf16", 8, 64, 64)
-    run(a, b)
-    compiled = torch.compile(lambda x: cutegemm.mm(x * 2, b) + 1, backend="eager")
-    assert torch.equal(compiled(a), (2 * expected).bfloat16() + 1)

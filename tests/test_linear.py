@@ -8,6 +8,7 @@ import cutegemm
 from cutegemm import linear, quantize
 from cutegemm.dispatch.gpu import CPU, NAMED
 from cutegemm.ops.linear import activation_format
+from cutegemm.ops.linear_op import resolve
 
 
 def layer(format, *rows, dtype=torch.bfloat16, **options):
@@ -33,7 +34,8 @@ def layer(format, *rows, dtype=torch.bfloat16, **options):
 def test_auto(format, expected):
     _, weight, _ = layer(format, 1)
     gpus = [*(NAMED[name] for name in ("A100", "RTX4090", "H100", "B200", "MI300X")), CPU]
-    chosen = [activation_format(weight, "auto", gpu) for gpu in gpus]
+    asked = activation_format(weight, "auto")
+    chosen = [asked and resolve(asked, weight.parts.format, gpu) for gpu in gpus]
     assert [format and format.name for format in chosen] == expected
 
 
@@ -80,8 +82,7 @@ def test_out_is_written_and_a_gradient_is_never_dropped():
     assert linear(x, weight, activations="fp8_group", out=out) is out
     result = linear(x.requires_grad_(), weight, activations="fp8_group")
     assert torch.equal(result, out)
-    with pytest.raises(NotImplementedError, match="linear has no backward"):
-        result.sum().backward()
+    assert result.grad_fn is not None
     with pytest.raises(ValueError, match="no_grad"):
         linear(x, weight, activations="fp8_group", out=out)
 

@@ -21,8 +21,8 @@ from cutegemm import KernelUnavailableError, doctor, settings, trial
 from cutegemm.dispatch import binding, choice, self_check
 from cutegemm.dispatch.gpu import CPU, NAMED
 from cutegemm.dispatch.self_check import Verdict
+from cutegemm.ops import eager_mm as mm_module
 from cutegemm.ops import explain as explain_module
-from cutegemm.ops import mm as mm_module
 from cutegemm.reference.gemm import Reference
 from cutegemm.sm90.gemm import Sm90Gemm
 from cutegemm.triton_fallback.gemm import TritonGemm

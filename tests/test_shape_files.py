@@ -34,6 +34,7 @@ def dry_run(tmp_path, capsys):
         "\ufeffk;n;m\r\n7168;4096;16\r\n\r\n;;\r\n512;896;1024\r\n",
         "Our shapes, March\n\nM\tN\tK\tnote\n16\t4096\t7168\tdecode\n1024\t896\t512\t\n",
         ' m , "N" , k ,\r16 , "4,096" , 7 168,\r1024.0,896,512\r',
+        'M,N,K,note\n1.6E+01,4096,7168,"two\nlines"\n1.02400e3,896,512,3" disk\n',
         "M;N;K\n16;4.096;7.168,00\n1024,0;896;512\n",
         "M,N,K\n16,4096,7168\n# 32,4096,7168\nM,N,K\n16,4096,7168\n1024,896,512\n",
         "M\tN\tK\n16\t4096\t7168\n1024\t896\t512\n".encode("utf-16"),
@@ -74,6 +75,9 @@ def test_aiter_files(dry_run):
     ("content", "message"),
     [
         ("M,N,K\n1,2,3\n\n4,five,6\n", "line 4: N is 'five'"),
+        ("M,N,K\n#VALUE!,8,8\n1,8,8", "line 2: M is '#VALUE!'"),
+        ("M,N,K\n4.10E+03,8,8\n", "may have been rounded"),
+        ('M,N,K,note\n1,8,8,"open\n2,8,8,\n', "line 2: a quote is never closed"),
         ("M,N,K\n0,8,8\n", "line 2: M is '0'"),
         ("M,N,K\n1.5,8,8\n", "line 2: M is '1.5'"),
         ("M;N;K\n1.000;8;8\n", "thousands or a decimal"),

@@ -3,16 +3,13 @@
 The interpreter gets BF16 and FP8 arithmetic wrong, so it shows only indexing and masks.
 """
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
-import numpy
 import pytest
 import torch
 import triton
 import triton.language as tl
+from chips import INTERPRETED
 from exact import DEVICE, E4M3, integers, operands
 from test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
@@ -24,23 +21,8 @@ from cutegemm.ops.arguments import check
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import conv1d, gated_delta, gemm, numbers, quantize
 
-INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
+pytestmark = pytest.mark.interpreted
 runs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="needs a GPU")
-
-
-@pytest.mark.skipif(DEVICE != "cpu" or INTERPRETED, reason="the other tests here can run")
-@pytest.mark.skipif(
-    triton.__version__.startswith("3.6") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0",
-    reason="this Triton's interpreter fails with this NumPy",
-)
-def test_this_file_in_the_interpreter():
-    """It must be chosen before Triton is imported, hence a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    child = subprocess.run(
-        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stdout[-4000:]
-    assert " passed" in child.stdout
 
 
 GEMMS = [("MI300X", name) for name in ("fp16", "int8_row", "fp16:nvfp4", "fp16:mxfp4")]

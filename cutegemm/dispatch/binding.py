@@ -23,11 +23,17 @@ def bind(plan: Plan, forced: bool) -> Launch:
     try:
         launch = KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
     except KernelUnavailableError as error:
-        if forced or settings.strict():
+        if forced:
             raise
-        _warn_once(error.reason)
+        accept_fallback(error)
         return bind(fallback(plan), forced=True)
     return _guarded(plan, launch, forced) if self_check.is_needed(trial_of(plan)) else launch
+
+
+def accept_fallback(error: KernelUnavailableError) -> None:
+    if settings.strict():
+        raise error
+    _warn_once(error.reason)
 
 
 def fallback(plan: Plan) -> Plan:

@@ -10,6 +10,7 @@ from cutegemm.jit.build import Build
 
 # Called as (out, a, b, scale_a, scale_b, global_a, global_b, bias). `out` is [M, N]. Of the
 # other tensors only the dtype and first address count: the problem holds their strides.
+# An extension of the problem adds tensors of its own.
 Launch = Callable[..., None]
 
 

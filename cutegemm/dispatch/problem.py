@@ -56,6 +56,29 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """`s @ up` is added to the product, where a mask's bits are set if there is one.
+
+    `s` is `[M, rank]` and contiguous. `up` is `[N, rank]`, and dense in the order of `b`.
+    The mask is `[M, ceil(N / 32)]` words. A launch takes the three after its other tensors.
+    """
+
+    rank: int  # a multiple of 8
+    masked: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each group of rows has its own `b`, scale and bias, these strides apart.
+
+    A launch takes the row that each group ends before, after its other tensors.
+    """
+
+    count: int
+    strides: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
 class Problem:
     m: int
     n: int
@@ -70,6 +93,13 @@ class Problem:
     activation: str | None = None
     accumulate: str = "fp32"
     batch_invariant: bool = False
+    low_rank: LowRank | None = None
+    experts: Experts | None = None
+
+    @property
+    def extension(self) -> str | None:
+        """What it has beyond a plain product."""
+        return "low_rank" if self.low_rank else "grouped" if self.experts else None
 
     def __str__(self) -> str:
         formats = f"{self.a.format} x {self.b.format} -> {self.out_dtype}"
@@ -86,5 +116,7 @@ class Problem:
             scale = part["scale"] and Scale(**tuples(part["scale"]))
             return Operand(**tuples(part) | {"scale": scale})
 
-        operands = {"a": operand(fields["a"]), "b": operand(fields["b"])}
-        return Problem(**tuples(fields) | operands)
+        parts: dict[str, Any] = {"a": operand(fields["a"]), "b": operand(fields["b"])}
+        for name, kind in (("low_rank", LowRank), ("experts", Experts)):
+            parts[name] = fields.get(name) and kind(**tuples(fields[name]))
+        return Problem(**tuples(fields) | parts)

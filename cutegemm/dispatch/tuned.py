@@ -23,6 +23,13 @@ def tables(gpu: Gpu) -> list[Path]:
     return [*found, shipped] if shipped.exists() else found
 
 
+def is_tunable(problem: Problem) -> bool:
+    """Under `batch_invariant`, M must not decide the kernel."""
+    return bool(problem.m * problem.n * problem.k) and not (
+        problem.batch_invariant or problem.extension
+    )
+
+
 def bucket(m: int) -> int:
     """The largest M whose row may stand in for this one. A wider gap would change the best tile."""
     step = 16 if m <= 128 else 32 if m <= 512 else 128
@@ -31,7 +38,7 @@ def bucket(m: int) -> int:
 
 def rows_for(problem: Problem, gpu: Gpu, path: Path) -> Iterator[Row]:
     """The row for this very M, then those above it in its bucket."""
-    if problem.batch_invariant:  # M must not decide the kernel
+    if not is_tunable(problem):
         return
     rows = rows_by_layer(path, gpu).get(Shape.of(problem)._replace(m=0), [])
     for row in rows[bisect_left(rows, problem.m, key=lambda row: row.key.shape.m) :]:

@@ -39,7 +39,10 @@ class TmaGemm:
         left = self.boxes[0].describe(sources[0], sizes.k)
         right = self.boxes[1].describe(sources[1], sizes.k)
         output = self.describe_output(out, sizes.out_pitch)
-        self.gemm(*left, *right, output, sources, sizes.k, sizes.band).launch(
+        self.launch(self.gemm(*left, *right, output, sources, sizes.k, sizes.band), sizes, stream)
+
+    def launch(self, kernel: Any, sizes: Sizes, stream: CUstream) -> None:
+        kernel.launch(
             grid=(sizes.ctas, sizes.split_k, 1),
             cluster=(self.spec.ctas, sizes.split_k, 1),
             block=(32 * self.warps, 1, 1),
@@ -114,7 +117,7 @@ class Feed:
         sharing = (column, same_row), (row, same_column)
         return [self.loader(i, boxes[i], maps, *sharing[i]) for i in range(2)]
 
-    def loader(self, side: int, boxes: Boxes, maps: list[Int64], *sharing: Any) -> Loader:
+    def loader(self, side: int, boxes: Boxes, maps: list[Int64], *sharing: Any) -> Any:
         pair, rows = (maps[2 * side], maps[2 * side + 1]), self.sources[side].extent.rows
         policy = loads.policy_of(self.schedule, self.spec.config.swap, side)
         return Loader(boxes, pair, rows, self.bases[side], policy, *sharing)

@@ -14,7 +14,7 @@ from cutlass.cute.arch import inline_ptx
 from cutlass.experimental.cuda import tensor_map
 
 from cutegemm.dsl.arguments import Source
-from cutegemm.dsl.ptx import DTYPES
+from cutegemm.dsl.ptx import DTYPES, vector
 from cutegemm.dsl.schedule import Schedule, divide
 from cutegemm.dsl.tile import Tile
 
@@ -42,22 +42,27 @@ class Boxes:
 
     def describe(self, source: Source, k: Int32) -> list[Any]:
         """On the host: the tensor maps for whole boxes, and for the last rows."""
+        last = self.height
+        if self.tile.side.k_major:
+            last = divide(source.extent.rows - 1, self.height)[1] + 1
+        return [self.map(source, k, height) for height in (self.height, last)]
+
+    def map(self, source: Source, k: Int32, height: Any, stack: Any = None) -> Any:
+        """`stack` is the count of several matrices, and their stride."""
         tile, extent = self.tile, source.extent
-        sizes, last = [extent.rows, k // tile.side.packing], self.height
-        if tile.side.k_major:
-            sizes, last = sizes[::-1], divide(extent.rows - 1, self.height)[1] + 1
-        return [
-            tensor_map.create_tensor_map_tiled(
-                source.data,
-                DTYPES["bfloat16" if tile.size == 2 else "int8"],  # only its size matters
-                sizes,
-                [extent.pitch // (16 // tile.size)],
-                [self.width, height],
-                swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{tile.strip_width}b"),
-                l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
-            )
-            for height in (self.height, last)
-        ]
+        sizes = [extent.rows, k // tile.side.packing][:: -1 if tile.side.k_major else 1]
+        strides, box = [extent.pitch], [self.width, height]
+        if stack:
+            sizes, strides, box = [*sizes, stack[0]], [*strides, stack[1]], [*box, 1]
+        return tensor_map.create_tensor_map_tiled(
+            source.data,
+            DTYPES["bfloat16" if tile.size == 2 else "int8"],  # only its size matters
+            sizes,
+            [stride // (16 // tile.size) for stride in strides],
+            box,
+            swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{tile.strip_width}b"),
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+        )
 
 
 class Share(NamedTuple):
@@ -67,6 +72,7 @@ class Share(NamedTuple):
     row: Int32
     wanted: Any  # false if all its rows are past the edge
     stage_bytes: Int32  # from all the sharers together
+    layer: tuple[Int32, ...] = ()  # which matrix, if the map is of several
 
 
 @dataclass(frozen=True)
@@ -96,15 +102,17 @@ class Loader:
         tile, shared = self.boxes.tile, self.boxes.sharers > 1
         # On sm120, a copy that names the cluster's memory takes a slow path.
         space = "shared::cluster" if shared or self.paired else "shared::cta"
-        code = "cp.async.bulk.tensor.2d" + ".cta_group::2" * self.paired
+        dims = 2 + len(share.layer)
+        code = f"cp.async.bulk.tensor.{dims}d" + ".cta_group::2" * self.paired
         code += f".{space}.global.mbarrier::complete_tx::bytes"
         code += ".multicast::cluster" * shared + ".L2::cache_hint "
-        code += "[{$r0}], [{$r1}, {{$r2}, {$r3}}], [{$r4}], " + "{$r6}, " * shared
+        code += f"[{{$r0}}], [{{$r1}}, {vector('r', 4, dims)}], [{{$r2}}], "
+        code += f"{{$r{4 + dims}}}, " * shared
         first = self.base + slot * tile.bytes + self.place * (self.boxes.height * tile.strip_width)
         for strip, corner in enumerate(self._corners(share, step)):
             target = first + strip * tile.strip_bytes
-            inputs = [target, share.map, *corner, barrier, self.policy, self.mask]
-            _issue(code + "{$r5};", inputs, share.wanted)
+            inputs = [target, share.map, barrier, self.policy, *corner, *share.layer, self.mask]
+            _issue(code + "{$r3};", inputs, share.wanted)
 
     def prefetch(self, share: Share, step: Int32) -> None:
         """Bring a stage's data into L2 only."""

@@ -4,7 +4,7 @@ TMA would need them transposed or padded. Two warps copy them instead, a chunk o
 time and well ahead of the MMAs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -34,10 +34,11 @@ class ScaleLoader:
         ring, spec = self.scales.ring, self.scales.spec
         for turn in cutlass.range(schedule.turns, unroll=1):
             origin = schedule.origin(turn)
+            loader = replace(self, sources=schedule.sources(turn, self.sources))
             for step in cutlass.range(0, schedule.steps, spec.chunk_steps, unroll=1):
                 chunk = self.scales.chunk(schedule, turn, step)
                 ring.wait_empty(chunk)
-                self.copy_chunk(chunk, origin, schedule.first_step + step)
+                loader.copy_chunk(chunk, origin, schedule.first_step + step)
                 ptx.hold_until_copied(ring.full(chunk))
                 ring.publish(chunk)
 

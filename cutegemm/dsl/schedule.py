@@ -60,13 +60,21 @@ class Schedule:
 
     def index(self, turn: Int32) -> tuple[Int32, Int32]:
         """The row and column of this CTA's `turn`-th tile, counted in tiles."""
-        band, within = divide(self.first + turn * self.stride, self.band * self.blocks[1])
+        return self.locate(self.first + turn * self.stride, self.blocks)
+
+    def locate(self, number: Int32, blocks: tuple[Int32, Int32]) -> tuple[Int32, Int32]:
+        """This CTA's tile in the block with that number, among so many rows and columns."""
+        band, within = divide(number, self.band * blocks[1])
         top = band * self.band
-        column, row = divide(within, cutlass.min(self.band, self.blocks[0] - top))
-        column = cutlass.select_((band & 1) == 1, self.blocks[1] - 1 - column, column)
+        column, row = divide(within, cutlass.min(self.band, blocks[0] - top))
+        column = cutlass.select_((band & 1) == 1, blocks[1] - 1 - column, column)
         return (top + row) * self.group[0] + self.place[0], column * self.group[1] + self.place[1]
 
     def origin(self, turn: Int32) -> tuple[Int32, Int32]:
         """The same, counted in elements."""
         row, column = self.index(turn)
         return row * self.tile[0], column * self.tile[1]
+
+    def sources(self, turn: Int32, sources: Any) -> Any:
+        """Where a tile's scales and bias are."""
+        return sources

@@ -88,7 +88,7 @@ class Vectors:
         for turn in cutlass.range(schedule.turns, unroll=1):
             origin = schedule.origin(turn)
             self.ring.wait_empty(self.ring.at(turn))
-            self.copy(turn, origin, sources)
+            self.copy(turn, origin, schedule.sources(turn, sources))
             self.ring.publish(self.ring.at(turn))
 
     def copy(self, turn: Int32, origin: tuple[Int32, Int32], sources: Any) -> None:

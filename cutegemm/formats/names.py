@@ -88,4 +88,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
+    return (x + y - 1) // y
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,15 +1,23 @@
 """A quantised tensor that carries its own format, so nothing is left to infer."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from cutegemm.formats import layouts
 from cutegemm.formats.names import Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
-from cutegemm.formats.slicing import take
+from cutegemm.formats.slicing import shard_index, take
+
+
+class Inputs(NamedTuple):
+    """How a checkpoint says that the activations of one of its weights are to be quantised."""
+
+    format: str
+    amax: Tensor | None = None  # calibrated, in place of each input's own largest magnitude
 
 
 class Quantized:
@@ -19,9 +27,10 @@ class Quantized:
     The tensors are held as they are: nothing is copied.
     """
 
-    __slots__ = ("memo", "parts", "transposed")
+    __slots__ = ("inputs", "memo", "parts", "transposed")
     parts: Scaled  # as before any `.T`
     transposed: bool
+    inputs: Inputs | None
     memo: dict[str, Any]  # what calls have worked out about `parts`; shared with `.T`
 
     def __init__(
@@ -47,13 +56,15 @@ class Quantized:
             parts = _with_scale(parts, scale, infer_group=group_size is None)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
-        self.parts, self.transposed, self.memo = parts, False, {}
+        self.parts, self.transposed, self.inputs, self.memo = parts, False, None, {}
 
     @classmethod
-    def wrap(cls, parts: Scaled, transposed: bool = False) -> "Quantized":
+    def wrap(
+        cls, parts: Scaled, transposed: bool = False, inputs: Inputs | None = None
+    ) -> "Quantized":
         """From parts that are already checked."""
         self = cls.__new__(cls)
-        self.parts, self.transposed, self.memo = parts, transposed, {}
+        self.parts, self.transposed, self.inputs, self.memo = parts, transposed, inputs, {}
         return self
 
     @property
@@ -69,6 +80,10 @@ class Quantized:
     @property
     def global_scale(self) -> Tensor | None:
         return self.parts.global_scale
+
+    @property
+    def input_amax(self) -> Tensor | None:
+        return None if self.inputs is None else self.inputs.amax
 
     @property
     def format(self) -> str:
@@ -96,7 +111,7 @@ class Quantized:
         """A view with the last two dimensions swapped."""
         if self.parts.data.dim() < 2:
             raise ValueError(f".T needs two dimensions, but the shape is {list(self.shape)}.")
-        view = Quantized.wrap(self.parts, not self.transposed)
+        view = Quantized.wrap(self.parts, not self.transposed, self.inputs)
         view.memo = self.memo
         return view
 
@@ -108,7 +123,17 @@ class Quantized:
                 f"Quantized.to takes a device. For {device}, use .dequantize({device})."
             )
         moved = self.parts.copied(lambda part: part.to(device, non_blocking=non_blocking))
-        return Quantized.wrap(moved, self.transposed)
+        inputs = self.inputs
+        if inputs and inputs.amax is not None:
+            inputs = inputs._replace(amax=inputs.amax.to(device, non_blocking=non_blocking))
+        return Quantized.wrap(moved, self.transposed, inputs)
+
+    def shard(self, dim: int, rank: int, ranks: int) -> "Quantized":
+        """One of `ranks` equal parts along `dim`, as a copy, so that the whole can be freed."""
+        index = shard_index(self.parts, self.transposed, dim, rank, ranks)
+        part = take(self.parts, index, self.transposed)
+        dense = part.copied(lambda x: x.clone(memory_format=torch.contiguous_format))
+        return Quantized.wrap(dense, self.transposed, self.inputs)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values = self.parts.values(torch.promote_types(dtype, torch.float32)).to(dtype)
@@ -116,10 +141,16 @@ class Quantized:
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Slices count values, and must keep each scale's block whole."""
-        return Quantized.wrap(take(self.parts, index, self.transposed), self.transposed)
+        return Quantized.wrap(
+            take(self.parts, index, self.transposed), self.transposed, self.inputs
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized.wrap, (self.parts, self.transposed)  # the memo holds addresses
+        return Quantized.wrap, (
+            self.parts,
+            self.transposed,
+            self.inputs,
+        )  # the memo holds addresses
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"
@@ -178,3 +209,30 @@ def _one_float(value: Any, device: torch.device) -> Tensor:
         came = f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise ValueError(f"global_scale must be one float, not {came}.")
     return value.to(device, torch.float32).view(())
+
+
+def _flatten(x: Quantized) -> tuple[list[Any], Any]:
+    format, declared = x.parts.format, x.inputs and x.inputs.format
+    notes = [format.name, format.group, x.parts.swizzled, x.transposed, declared]
+    return [x.data, x.scale, x.global_scale, x.input_amax], notes
+
+
+def _flatten_with_keys(x: Quantized) -> tuple[list[Any], Any]:
+    (leaves, notes), names = _flatten(x), ("data", "scale", "global_scale", "input_amax")
+    return list(zip(map(pytree.GetAttrKey, names), leaves, strict=True)), notes
+
+
+def _unflatten(leaves: Any, notes: Any) -> Quantized:
+    (*tensors, amax), (name, group, swizzled, transposed, declared) = leaves, notes
+    data, scale, global_scale = (
+        x.mT if transposed and isinstance(x, Tensor) and x.dim() > 1 else x for x in tensors
+    )
+    parts = Scaled(find_format(name, group or None), data, scale, global_scale, swizzled)
+    return Quantized.wrap(parts, transposed, Inputs(declared, amax) if declared else None)
+
+
+# So that a Quantized can be an input or an output of `torch.export`.
+pytree.register_pytree_node(
+    Quantized, _flatten, _unflatten, serialized_type_name="cutegemm.Quantized",
+    flatten_with_keys_fn=_flatten_with_keys,
+)  # fmt: skip

@@ -17,7 +17,7 @@ def take(parts: Scaled, index: Any, transposed: bool) -> Scaled:
     items = _one_per_dimension(index, len(shape))
     if transposed:
         items[-2:] = items[-1], items[-2]
-    blocks = [*[1] * len(shape), max(format.rows, 1), max(format.group, 1)][-len(shape) :]
+    blocks = _blocks(parts)
     data_index: list[Any] = []
     scale_index: list[Any] = []
     for dim, (item, size, block) in enumerate(zip(items, shape, blocks, strict=True)):
@@ -37,6 +37,30 @@ def take(parts: Scaled, index: Any, transposed: bool) -> Scaled:
         scale = parts.linear_scale()[tuple(scale_index)]
         scale = swizzle(scale.flatten(0, -2)) if parts.swizzled else scale
     return parts._replace(data=parts.data[tuple(data_index)], scale=scale)
+
+
+def shard_index(parts: Scaled, transposed: bool, dim: int, rank: int, ranks: int) -> Any:
+    sizes = list(zip(parts.shape, _blocks(parts), strict=True))
+    if transposed:
+        sizes[-2:] = sizes[-1], sizes[-2]
+    if not (-len(sizes) <= dim < len(sizes) and 0 <= rank < ranks):
+        came = f"dim={dim}, rank={rank} and ranks={ranks} do not fit {len(sizes)} dimensions"
+        raise ValueError(f"{came}. Count dim and rank from 0.")
+    size, block = sizes[dim]
+    if ranks > 1 and size % (ranks * block):
+        fits = [n for n in range(1, 65) if n == 1 or size % (n * block) == 0]
+        raise ValueError(
+            f"{size} values of {parts.format.name} do not make {ranks} equal shards of whole "
+            f"blocks of {block}. Use the other dimension, or {', '.join(map(str, fits))} shards."
+        )
+    each = size // ranks
+    return *[slice(None)] * (dim % len(sizes)), slice(rank * each, (rank + 1) * each)
+
+
+def _blocks(parts: Scaled) -> list[int]:
+    """How many values share a scale, along each dimension."""
+    dims, format = len(parts.shape), parts.format
+    return [*[1] * dims, max(format.rows, 1), max(format.group, 1)][-dims:]
 
 
 def _one_per_dimension(index: Any, dims: int) -> list[Any]:

@@ -27,6 +27,8 @@ class CuteGemm(Kernel):
     home: ClassVar[tuple[str, ...]]  # the GPUs that it was written for
     guest_on: ClassVar[tuple[str, ...]] = ()  # others that can run it
     sources: ClassVar[tuple[str, ...]]  # the files of its own that decide the code
+    module: ClassVar[str] = "gemm_kernel"
+    extension: ClassVar[str | None] = None  # of the problems that it serves
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         """Why this GPU has no MMA for the problem's formats."""
@@ -63,7 +65,7 @@ class CuteGemm(Kernel):
     def is_guest(self, gpu: Gpu) -> bool:
         return gpu.arch not in self.home
 
-    def family(self, problem: Problem, config: Any) -> str:
+    def family(self, problem: Problem, config: Any) -> str | None:
         formats = f"{problem.a.format} x {problem.b.format}"
         return f"{self.name}, {formats}" + ", clustered" * (config.cluster != (1, 1))
 
@@ -71,6 +73,8 @@ class CuteGemm(Kernel):
         a, b = problem.a, problem.b
         if gpu.arch not in self.home + self.guest_on:
             return f"it needs an {' or '.join(self.home)} GPU, not {gpu.arch}"
+        if problem.extension != self.extension:
+            return f"it serves {self.extension or 'plain'} products only".replace("_", "-")
         if a.bits == 32 or "fnuz" in a.dtype + b.dtype:
             return f"it has no MMA for {a.dtype} x {b.dtype}"
         if self.role == "block_scaled":
@@ -97,7 +101,7 @@ class CuteGemm(Kernel):
 
     def build(self, problem: Problem, config: Any, gpu: Gpu) -> Build:
         sources = "dsl/*.py", *(f"{self.folder}/{name}" for name in self.sources)
-        module, spec = f"cutegemm.{self.folder}.gemm_kernel", self.spec(problem, config, gpu)
+        module, spec = f"cutegemm.{self.folder}.{self.module}", self.spec(problem, config, gpu)
         return Build(self.name, module, sources, spec, gpu.target)
 
     def builds(self, problem: Problem, config: Any, gpu: Gpu) -> list[Build]:

@@ -20,6 +20,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def ensure_context() -> None:
+    """The driver encodes tensor maps, and a new thread has no context until a runtime call."""
+    torch.cuda.is_current_stream_capturing()  # which is allowed during graph capture
+    _thread.has_context = True
+
+
 def extent(operand: Operand, rows: int, bias_stride: int = 0) -> tuple[int, ...]:
     """The fields of the kernel's `Extent`."""
     scale_strides = operand.scale.strides if operand.scale else (0, 0)
@@ -30,17 +36,15 @@ def bind(run: Callable[..., None], problem: Problem, ctas: int, splits: int, ban
     extents = extent(problem.a, problem.m), extent(problem.b, problem.n, problem.bias_stride)
     # The kernel's `Sizes`, converted once so that a call passes one handle.
     sizes = tvm_ffi.convert((*extents, problem.k, problem.out_strides[0], ctas, splits, band))
+    numbers = _extension_sizes(problem)
     pass_a, pass_b = _scale_passer(problem.a), _scale_passer(problem.b)
 
     def launch(
         out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
-        global_a: Any, global_b: Any, bias: Any,
+        global_a: Any, global_b: Any, bias: Any, *more: Any,
     ) -> None:  # fmt: skip
         if not _thread.has_context:
-            # The driver encodes tensor maps, and a new thread has no context for it until it
-            # has made a runtime call. This one is allowed during graph capture.
-            torch.cuda.is_current_stream_capturing()
-            _thread.has_context = True
+            ensure_context()
         run(
             out,
             a.data_ptr(),
@@ -51,9 +55,16 @@ def bind(run: Callable[..., None], problem: Problem, ctas: int, splits: int, ban
             0 if global_b is None else global_b.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             sizes,
+            *(more and (*numbers, *(0 if x is None else x.data_ptr() for x in more))),
         )
 
     return launch
+
+
+def _extension_sizes(problem: Problem) -> tuple[int, ...]:
+    if problem.experts:
+        return problem.experts.count, *problem.experts.strides
+    return (problem.low_rank.rank,) if problem.low_rank else ()
 
 
 def _scale_passer(operand: Operand) -> Callable[[Any], float]:

@@ -45,10 +45,10 @@ def check(
     )
 
     # Were a misaligned view left to another kernel, its bits would differ.
-    left, copies = _flatten(left, align=batch_invariant)
+    left, copies = flatten(left, align=batch_invariant)
     flat_out = None if out is None else _as_matrix(out, m, align=batch_invariant)
     problem = Problem(
-        m, n, k, _describe(left), _describe(right), dtype_name(dtype),
+        m, n, k, describe(left), describe(right), dtype_name(dtype),
         _strides((m, n), (n, 1) if flat_out is None else flat_out.stride()),
         flat_out is None or _is_aligned(flat_out, 16),
         None if bias is None else dtype_name(bias.dtype),
@@ -88,10 +88,16 @@ def _check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
         reach += stride * (size - 1)
 
 
+def usual_dtype(data: Tensor, scale: Any) -> torch.dtype:
+    """Of the result, from the data and scale of `a`."""
+    if data.dtype == torch.int8 and scale is None:
+        return torch.int32
+    return data.dtype if data.dtype in FLOATS else torch.bfloat16
+
+
 def _result_dtype(a: Scaled, asked: Any, bias: Any, activation: Any) -> torch.dtype:
     integers = a.format.name == "int8"
-    default = a.data.dtype if a.data.dtype in FLOATS else torch.bfloat16
-    dtype: torch.dtype = asked or (torch.int32 if integers else default)
+    dtype: torch.dtype = asked or usual_dtype(a.data, a.scale)
     if dtype not in (*FLOATS, torch.int32):
         raise TypeError(
             f"The output cannot be {dtype!r}. Use torch.bfloat16, torch.float16 or torch.float32, "
@@ -105,13 +111,13 @@ def _result_dtype(a: Scaled, asked: Any, bias: Any, activation: Any) -> torch.dt
     return dtype
 
 
-def _flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
+def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
     """`a` as one `[M, K]` matrix, and the copies that this took."""
     if a.format.rows > 1 and prod(a.shape[:-2]) > 1 and a.shape[-2] % a.format.rows:
         spread = a.linear_scale().float().repeat_interleave(a.format.rows, -2)
         spread = spread[..., : a.shape[-2], :].contiguous()
         by_row = find_format("fp8_group", a.format.group)
-        a, copies = _flatten(a._replace(format=by_row, scale=spread), align)
+        a, copies = flatten(a._replace(format=by_row, scale=spread), align)
         return a, (*copies, "scale_a, repeated for each row as its blocks end between batches")
     matrices: dict[str, Any] = {"data": a.data}
     if isinstance(a.scale, Tensor) and a.scale.dim() > 2:
@@ -137,7 +143,7 @@ def _as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:
     return matrix if not align or (tidy and _is_aligned(matrix, 16)) else None
 
 
-def _describe(x: Scaled) -> Operand:
+def describe(x: Scaled) -> Operand:
     format, scale = x.format, None
     if isinstance(x.scale, Tensor):
         strides: Any = (0, 0, *x.scale.stride())[-2:]

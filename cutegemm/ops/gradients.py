@@ -1,7 +1,6 @@
-"""For calls that have no backward."""
+"""Whether a call needs a gradient, and what happens where it cannot have one."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,19 +11,11 @@ def needs_gradient(*inputs: Any) -> bool:
     return wanted and torch.is_grad_enabled()
 
 
-def without_backward(name: str, run: Callable[[], Tensor], *inputs: Any) -> Tensor:
-    """Lets a model run outside `no_grad`, and never drops a gradient in silence."""
-    return _Refusal.apply(name, run, *inputs) if needs_gradient(*inputs) else run()
+def refuse_out(out: Any, *inputs: Any) -> None:
+    if out is not None and needs_gradient(out, *inputs):
+        raise ValueError("out= cannot be used with gradients. Use torch.no_grad(), or drop it.")
 
 
-class _Refusal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[[], Tensor], *inputs: Any) -> Tensor:
-        ctx.call_name = name
-        return run().detach()  # a view made in here could not be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(
-            f"cutegemm.{ctx.call_name} has no backward. Detach its inputs, or use torch's own ops."
-        )
+def refuse_backward(name: str, which: str) -> NoReturn:
+    """Raised in the backward pass: a model can run outside `no_grad`, and loses no gradient."""
+    raise NotImplementedError(f"cutegemm.{name} has no backward for {which}. Detach them.")

@@ -3,14 +3,14 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from cutegemm.dispatch.gpu import CPU, Gpu, gpu_of
-from cutegemm.formats.names import Format, find_format
+from cutegemm.formats.names import FLOATS, find_format
 from cutegemm.formats.quantized import Quantized
-from cutegemm.ops.gradients import needs_gradient, without_backward
+from cutegemm.ops import linear_op
+from cutegemm.ops.gradients import needs_gradient, refuse_out
+from cutegemm.ops.library import autocast
 from cutegemm.ops.mm import mm
-from cutegemm.ops.quantize import quantize
-from cutegemm.triton_fallback import chips
 
 
 def linear(
@@ -19,9 +19,62 @@ def linear(
     bias: Tensor | None = None,
     *,
     activations: str | None = "auto",
+    fp8_training: bool = False,
     **mm_options: Any,
 ) -> Tensor:
-    """`x @ weight.T + bias` for a weight of `[N, K]`, with `x` quantised to `activations`."""
+    """`x @ weight.T + bias` for a weight of `[N, K]`, with `x` quantised to `activations`.
+
+    With `fp8_training`, the product and both its gradients run in block-scaled FP8.
+    """
+    check_layer(x, weight)
+    if isinstance(x, Tensor) and x.dim() == 1:
+        if isinstance(out := mm_options.get("out"), Tensor):
+            mm_options["out"] = out[None]
+        options = {"activations": activations, "fp8_training": fp8_training, **mm_options}
+        return linear(x[None], weight, bias, **options)[0]
+
+    format = activation_format(weight, activations)
+    if fp8_training:
+        if not all(isinstance(each, Tensor) and each.dtype in FLOATS for each in (x, weight)):
+            raise TypeError("fp8_training quantises x and weight itself. Pass both unquantised.")
+    elif format is None or isinstance(x, Quantized):
+        return mm(x, weight.T, bias=bias, **mm_options)
+    assert isinstance(x, Tensor)
+    out = mm_options.pop("out", None)
+    refuse_out(out, x, weight, bias)
+    if out is None:
+        (x,) = autocast(x)
+        mm_options["out_dtype"] = mm_options.get("out_dtype") or x.dtype
+    if not (fp8_training or is_compiling() or needs_gradient(x, bias)):
+        result = linear_op.quantized_product(x, weight, format, bias=bias, out=out, **mm_options)
+        if result is not None:
+            return result
+    mm_options["out_dtype"] = mm_options.get("out_dtype") or out.dtype
+    result = linear_op.product(x, weight, bias, format, **mm_options)
+    return result if out is None else out.copy_(result)
+
+
+def activation_format(weight: Tensor | Quantized, activations: Any) -> str | None:
+    """`activations`, once it is known to pair with the weight; or None if it changes nothing."""
+    stored = weight.parts.format if isinstance(weight, Quantized) else None
+    if activations == "auto":  # INT8 and 4 bits cost accuracy, so they must be named or declared
+        if isinstance(weight, Quantized) and weight.inputs is not None:
+            return weight.inputs.format
+        is_fp8 = stored is not None and (stored.family == "scaled fp8" or stored.name == "mxfp8")
+        return "auto" if is_fp8 else None
+    if activations is None:
+        return None
+    family = find_format(activations).family
+    if stored is None or not stored.scales or family != stored.family:
+        came = "not quantised" if stored is None else stored.name
+        raise ValueError(
+            f"activations={activations!r} does not pair with a weight that is {came}. "
+            "Quantise the weight to a format of that kind, or pass activations=None."
+        )
+    return str(activations)
+
+
+def check_layer(x: Any, weight: Any) -> None:
     for name, operand in (("x", x), ("weight", weight)):
         if not isinstance(operand, Tensor | Quantized):
             raise TypeError(f"{name} must be a tensor or Quantized, not {type(operand).__name__}.")
@@ -30,50 +83,3 @@ def linear(
             f"x has shape {list(x.shape)} and weight {list(weight.shape)}, but they must be "
             "[..., K] and [N, K]. For a weight of [K, N], use mm."
         )
-    if isinstance(x, Tensor) and x.dim() == 1:
-        if isinstance(out := mm_options.get("out"), Tensor):
-            mm_options["out"] = out[None]
-        return linear(x[None], weight, bias, activations=activations, **mm_options)[0]
-
-    gpu = gpu_of(x.device) if x.device.type == "cuda" else CPU
-    format = activation_format(weight, activations, gpu)
-    if format is None or isinstance(x, Quantized):
-        return mm(x, weight.T, bias=bias, **mm_options)
-    if mm_options.get("out") is None:
-        mm_options["out_dtype"] = mm_options.get("out_dtype") or x.dtype
-    elif needs_gradient(x, bias):
-        raise ValueError("out= cannot be used with gradients. Use torch.no_grad(), or drop it.")
-
-    def run() -> Tensor:
-        # tcgen05 takes swizzled scales 16 bytes at a time. Elsewhere they gain nothing.
-        swizzles = format.micro and chips.capability(gpu) // 10 in (10, 11)
-        layout = "swizzled" if swizzles else "linear"
-        a = quantize(x, format.name, group_size=format.group or None, layout=layout)
-        return mm(a, weight.T, bias=bias, **mm_options)
-
-    return without_backward("linear", run, x, bias)
-
-
-def activation_format(weight: Tensor | Quantized, activations: Any, gpu: Gpu) -> Format | None:
-    """What `x` is quantised to. INT8 and 4 bits cost accuracy, so they must be named."""
-    stored = weight.parts.format if isinstance(weight, Quantized) else None
-    if activations == "auto":
-        if (
-            stored
-            and stored.family == "scaled fp8"
-            and (chips.has_fp8(gpu) or gpu.arch == "gfx942")
-        ):
-            activations = "fp8_group" if stored.group else "fp8_row"
-        else:
-            native = stored and stored.name == "mxfp8" and chips.has_scaled_mma(gpu)
-            activations = "mxfp8" if native else None
-    if activations is None:
-        return None
-    format = find_format(activations)
-    if not stored or not stored.scales or format.family != stored.family:
-        came = stored.name if stored else "not quantised"
-        raise ValueError(
-            f"activations={activations!r} does not pair with a weight that is {came}. "
-            "Quantise the weight to a format of that kind, or pass activations=None."
-        )
-    return find_format(activations, 64) if format.group == 128 and stored.group == 64 else format

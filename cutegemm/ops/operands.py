@@ -23,7 +23,7 @@ from cutegemm.formats.scaled import Scaled
 
 def read_operands(a: Any, b: Any, scale_a: Any, scale_b: Any, layout: Any) -> tuple[Scaled, Scaled]:
     """Both operands as `[..., rows, K]`, so `b` comes back transposed."""
-    layout_a, layout_b = _layouts(layout)
+    layout_a, layout_b = layout_pair(layout)
     shapes = _shape(a, "a"), _shape(b, "b")
     if shapes[0][-1] != shapes[1][0]:
         fix = " For a weight of [N, K], pass b.T." if shapes[0][-1] == shapes[1][1] else ""
@@ -31,7 +31,7 @@ def read_operands(a: Any, b: Any, scale_a: Any, scale_b: Any, layout: Any) -> tu
             f"a holds {list(shapes[0])} values and b holds {list(shapes[1])}, "
             f"but they must be [..., M, K] and [K, N].{fix}"
         )
-    left, right = _operand(a, scale_a, layout_a, "a"), _operand(b, scale_b, layout_b, "b")
+    left, right = read_operand(a, scale_a, layout_a, "a"), read_operand(b, scale_b, layout_b, "b")
     _check_pair(left, right)
     _check_layout_was_used(layout, left, right)
     return left, right
@@ -63,7 +63,7 @@ def _check_data_dtype(dtype: torch.dtype, name: str) -> None:
         )
 
 
-def _layouts(layout: Any) -> tuple[str | None, str | None]:
+def layout_pair(layout: Any) -> tuple[str | None, str | None]:
     pair = tuple(layout) if isinstance(layout, tuple | list) else (layout, layout)
     if len(pair) != 2 or any(item not in (None, *layouts.LAYOUTS) for item in pair):
         raise ValueError(f'scale_layout must be "linear", "swizzled" or a pair, not {layout!r}.')
@@ -76,7 +76,9 @@ def _check_layout_was_used(layout: Any, a: Scaled, b: Scaled) -> None:
     if isinstance(layout, str):
         agrees = layout in found or (layout == "linear" and not any(found))
     else:
-        agrees = all(x in (None, y) or not y for x, y in zip(_layouts(layout), found, strict=True))
+        agrees = all(
+            x in (None, y) or not y for x, y in zip(layout_pair(layout), found, strict=True)
+        )
     if not agrees:
         raise ValueError(
             f"scale_layout={layout!r} does not describe the scales of {a.format.name} x "
@@ -84,7 +86,7 @@ def _check_layout_was_used(layout: Any, a: Scaled, b: Scaled) -> None:
         )
 
 
-def _operand(x: Tensor | Quantized, scale: Any, layout: str | None, name: str) -> Scaled:
+def read_operand(x: Tensor | Quantized, scale: Any, layout: str | None, name: str) -> Scaled:
     if isinstance(x, Quantized):
         if scale is not None:
             raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")

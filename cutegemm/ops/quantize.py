@@ -1,13 +1,17 @@
 """`quantize`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.formats.layouts import check_layout, swizzle
-from cutegemm.formats.names import FLOATS, check_whole_groups, dtype_name, find_format
+from cutegemm.formats.names import FLOATS, Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.scaled import Scaled
+from cutegemm.ops.library import as_bytes
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import quantize as kernels
 
@@ -18,6 +22,16 @@ def quantize(
     """Quantise along the last dimension: `x` is `[..., M, K]`, or a weight's `[N, K]`."""
     kind = find_format(format, group_size)
     check_layout(layout, kind)
+    check_input(x, kind)
+    x, swizzled = x.detach(), layout == "swizzled"
+    if not is_compiling():
+        return Quantized.wrap(quantized_parts(x, kind, swizzled))
+    data, scale, global_scale = [*_quantize(x, format, kind.group, swizzled), None, None][:3]
+    data, scale = data.view(kind.data[0]), scale if scale is None else scale.view(kind.scales[0])
+    return Quantized.wrap(Scaled(kind, data, scale, global_scale, swizzled))
+
+
+def check_input(x: Any, format: Format) -> None:
     if not isinstance(x, Tensor):
         fix = " Call .dequantize() first." if isinstance(x, Quantized) else ""
         raise TypeError(f"x must be a tensor, not {type(x).__name__}.{fix}")
@@ -26,18 +40,37 @@ def quantize(
             f"x must be float32, bfloat16 or float16, not {dtype_name(x.dtype)}. Use x.float(), "
             "or Quantized(data, scale, format) for data that is already quantised."
         )
-    if x.dim() < (2 if kind.rows > 1 else 1):
+    if x.dim() < (2 if format.rows > 1 else 1):
         raise ValueError(
-            f"x has shape {list(x.shape)}; {format} needs [..., rows, K]. Use x[None]."
+            f"x has shape {list(x.shape)}; {format.name} needs [..., rows, K]. Use x[None]."
         )
-    check_whole_groups(kind, x.shape[-1])
-    x, swizzled = x.detach(), layout == "swizzled"
-    # torch.compile can trace the reference, and fuses it with what comes before.
-    if x.is_cuda and x.numel() and kind.data[0].itemsize == 1 and not is_compiling():
+    check_whole_groups(format, x.shape[-1])
+
+
+def quantized_parts(
+    x: Tensor, format: Format, swizzled: bool = False, amax: Tensor | None = None
+) -> Scaled:
+    if x.is_cuda and x.numel() and format.data[0].itemsize == 1:
         with torch.cuda.device_of(x):
-            return Quantized.wrap(kernels.quantize(x, kind, swizzled, gpu_of(x.device)))
-    parts = reference.quantize(x.contiguous(), kind)  # kernels want K contiguous
+            return kernels.quantize(x, format, swizzled, gpu_of(x.device), amax)
+    parts = reference.quantize(x.contiguous(), format, amax)  # kernels want K contiguous
     if swizzled:
         scale = swizzle(parts.linear_scale()[None].flatten(0, -2))
         parts = parts._replace(scale=scale, swizzled=True)
-    return Quantized.wrap(parts)
+    return parts
+
+
+@torch.library.custom_op("cutegemm::quantize", mutates_args=())
+def _quantize(x: Tensor, name: str, group: int, swizzled: bool) -> list[Tensor]:
+    """The data, then the scale and the global scale if the format has them."""
+    data, *scales = _tensors(quantized_parts(x, find_format(name, group or None), swizzled))
+    return [data.clone() if data.dtype == x.dtype else data, *scales]
+
+
+@_quantize.register_fake
+def _(x: Tensor, name: str, group: int, swizzled: bool) -> list[Tensor]:
+    return _tensors(kernels.allocate(x, find_format(name, group or None), swizzled))
+
+
+def _tensors(parts: Scaled) -> list[Tensor]:
+    return [as_bytes(part) for part in parts if isinstance(part, Tensor)]

@@ -13,7 +13,9 @@ def check_float(name: str, x: Any, shape: dict[str, int | None]) -> None:
         came = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{name} must be a float32, bfloat16 or float16 tensor, not {came}.")
     sizes = zip(x.shape, shape.values(), strict=False)
-    if x.dim() != len(shape) or any(wanted not in (None, size) for size, wanted in sizes):
+    if x.dim() != len(shape) or any(
+        wanted is not None and wanted != size for size, wanted in sizes
+    ):
         fits = ", ".join(key if size is None else f"{key}={size}" for key, size in shape.items())
         raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{fits}].")
 

@@ -1,6 +1,7 @@
 """What `mm` computes, in float64. CPU tensors run this."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from cutegemm.dispatch.problem import Operand, Problem
 from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.names import find_format
 from cutegemm.formats.scaled import Scaled
+from cutegemm.reference.lora import unpack_bits
 
 ACTIVATIONS: dict[str | None, Any] = {
     None: lambda x: x,
@@ -33,18 +35,43 @@ class Reference(Kernel):
 
 def _multiply(
     problem: Problem, out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
-    global_a: Any, global_b: Any, bias: Any,
+    global_a: Any, global_b: Any, bias: Any, *extension: Any,
 ) -> None:  # fmt: skip
     left = _values(problem.a, (problem.m, problem.k), a, scale_a, global_a)
-    right = _values(problem.b, (problem.n, problem.k), b, scale_b, global_b).T
-    if problem.batch_invariant:  # BLAS picks its order of summation by the shape
-        result = torch.stack([row.clone() @ right for row in left])
+
+    def product(rows: Tensor, b: Tensor, scale_b: Any, bias: Any) -> Tensor:
+        right = _values(problem.b, (problem.n, problem.k), b, scale_b, global_b).T
+        if problem.batch_invariant:  # BLAS picks its order of summation by the shape
+            result = torch.stack([row.clone() @ right for row in rows])
+        else:
+            result = rows @ right
+        return (
+            result if bias is None else result + bias.as_strided([problem.n], [problem.bias_stride])
+        )
+
+    if problem.experts:
+        result = left.new_zeros(problem.m, problem.n)
+        for expert, rows in enumerate(_groups(extension[0])):
+            own: Any = (x if x is None else x[expert] for x in (b, scale_b, bias))
+            result[rows] = product(left[rows], *own)
     else:
-        result = left @ right
-    if bias is not None:
-        result += bias.as_strided([problem.n], [problem.bias_stride])
+        result = product(left, b, scale_b, bias)
+    if problem.low_rank:
+        s, up, mask = extension
+        term = s.double() @ up.double().T
+        result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
     result = ACTIVATIONS[problem.activation](result)
     out.copy_(result.long() if out.dtype == torch.int32 else result.float())
+
+
+def grouped_outer(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    products = [left[rows].double().T @ right[rows].double() for rows in _groups(offsets)]
+    return out.copy_(torch.stack(products))
+
+
+def _groups(offsets: Tensor) -> list[slice]:
+    """A group whose offset falls below an earlier one is empty."""
+    return [slice(*pair) for pair in pairwise([0, *offsets.clamp(min=0).cummax(0)[0].tolist()])]
 
 
 def _values(

@@ -10,16 +10,18 @@ from cutegemm.formats.values import encode, largest, spread
 SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
 
-def quantize(x: Tensor, format: Format) -> Scaled:
+def quantize(x: Tensor, format: Format, overall: Tensor | None = None) -> Scaled:
+    """`overall` stands in for the largest magnitude, where one scale covers the whole tensor."""
     dtype, x = format.data[0], x.float()
     if not format.scales:
         return Scaled(format, encode(x, dtype))
-    amax, global_scale = _amax(x, format), None
+    amax, global_scale = _amax(x, format) if overall is None or format.rows else overall, None
     if format.family == "mx":
         scale = _power_of_two(amax, dtype)
         divisor = scale.float()
     elif format.family == "nvfp4":
-        overall = amax.max() if amax.numel() else amax.new_zeros(())
+        if overall is None:
+            overall = amax.max() if amax.numel() else amax.new_zeros(())
         global_scale = _divide(overall.clamp(min=SMALLEST_AMAX), largest(E4M3) * largest(FP4))
         scale = encode(_divide(amax, largest(FP4)) / global_scale, E4M3)
         divisor = scale.float() * global_scale

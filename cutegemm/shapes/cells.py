@@ -21,6 +21,11 @@ def size(cell: str) -> int:
         raise ValueError("that could be thousands or a decimal. Write plain digits")
     if re.fullmatch(r"[1-9]\d{0,2}([\s,.'\u2019_])\d{3}(\1\d{3})*(?!\1)([.,]0{1,2})?", cell):
         cell = re.sub(r"[.,]0{1,2}$|\D", "", cell)
+    if match := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?0?(\d)", cell):
+        first, rest, power = match[1], match[2], int(match[3])
+        if len(rest) < power:  # a spreadsheet shows 4096 as 4.10E+03
+            raise ValueError("that may have been rounded. Write plain digits")
+        cell = f"{first}{rest[:power]}.{rest[power:]}"
     match = re.fullmatch(r"\+?(\d{1,10})([.,]0*)?", cell)
     if not match or not 0 < int(match[1]) <= MAX_SIZE:
         raise ValueError("a size must be a whole number above 0 and below 2^31, such as 4096")

@@ -15,6 +15,7 @@ from cutegemm.shapes import cells
 from cutegemm.shapes.request import Request
 
 MAX_ROWS, MAX_BYTES = 100_000, 64 * 2**20
+COMMENT = re.compile(r"#(?![A-Z]{3}|N/A|#+$)")  # and not a spreadsheet's #VALUE!
 # By name, in lower case and with letters only.
 COLUMNS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("m", "n", "k", "b"), cells.size),
@@ -35,10 +36,8 @@ def read(path: Path) -> Iterator[tuple[str, Request]]:
         raise ValueError(f"{path}, line {top}: the column {cell!r} is there twice. Remove one.")
     if unknown := [cell for cell in header if cell and _name(cell) not in COLUMNS]:
         print(f"note: {path}: ignoring the columns {', '.join(unknown)}", file=sys.stderr)
-    for number, line in enumerate(lines[top:], top + 1):
-        row = _split(line, delimiter)
-        if any(row) and not row[0].startswith("#") and list(map(_name, row)) != names:
-            place = f"{path}, line {number}"
+    for place, row in _rows(path, lines, top, delimiter):
+        if any(row) and not COMMENT.match(row[0]) and list(map(_name, row)) != names:
             yield place, _request(place, header, row)
 
 
@@ -51,8 +50,8 @@ def _lines(path: Path) -> list[str]:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     text = data.decode(json.detect_encoding(data), errors="replace")
-    lines = io.StringIO(text, newline=None).read().split("\n")
-    if len(data) > MAX_BYTES or sum(bool(line.strip(" ,;\t")) for line in lines) > MAX_ROWS + 1:
+    lines = io.StringIO(text.replace("\0", "\ufffd"), newline=None).readlines()
+    if len(data) > MAX_BYTES or sum(bool(line.strip(" ,;\t\n")) for line in lines) > MAX_ROWS + 1:
         raise ValueError(f"{path} has over {MAX_ROWS:,} rows. Keep only the shapes that you run.")
     return lines
 
@@ -61,13 +60,13 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """Its line's number, its delimiter and its cells."""
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t":
-            header = _split(line, delimiter)
+            header = [cell.strip() for cell in next(_reader([line[:10_000]], delimiter))]
             if {"m", "n", "k"} <= set(map(_name, header)):
                 return number, delimiter, header
     number, line = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
     raise ValueError(
-        f"{path} has no header with the columns M, N and K: line {number} is {line[:60]!r}. "
-        "Start a CSV file with the line M,N,K."
+        f"{path} has no header with the columns M, N and K: line {number} is "
+        f"{line.strip()[:60]!r}. Start a CSV file with the line M,N,K."
     )
 
 
@@ -95,10 +94,23 @@ def _request(place: str, header: list[str], row: list[str]) -> Request:
     )  # fmt: skip
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    text = line.replace("\0", "\ufffd")[: csv.field_size_limit()]
-    row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
-    return [cell.strip() for cell in row]
+def _rows(
+    path: Path, lines: list[str], top: int, delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    reader, first = _reader(lines[top:], delimiter), top
+    try:
+        for row in reader:
+            text = lines[first : top + reader.line_num]
+            if len(text) > 1 and "".join(text).count('"') % 2:
+                raise csv.Error("a quote is never closed")
+            yield f"{path}, line {first + 1}", [cell.strip() for cell in row]
+            first += len(text)
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {first + 1}: {error}. Check its quotes.") from None
+
+
+def _reader(lines: list[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _name(title: str) -> str:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from cutegemm.dispatch import record
+from cutegemm.dispatch import record, tuned
 from cutegemm.dispatch.shape import Shape
 from cutegemm.measure.cases import parse_formats
 from cutegemm.shapes import files
@@ -22,10 +22,8 @@ def from_model(model: Model, rows: list[int], fused: bool, formats: str | None) 
 
 
 def from_record(path: Path) -> list[Shape]:
-    """Empty and batch-invariant calls read no table, and are left out."""
     problems = [entry.problem for entry in record.read(path)]
-    shapes = [Shape.of(p) for p in problems if p.m * p.n * p.k and not p.batch_invariant]
-    return _distinct(shapes, path)
+    return _distinct(list(map(Shape.of, filter(tuned.is_tunable, problems))), path)
 
 
 def _filled(

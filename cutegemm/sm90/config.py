@@ -8,6 +8,7 @@ from cutegemm.dsl.spec import CHUNK_WORDS, MAX_STAGES, Spec, describe
 
 SM_SHARED_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
 PRODUCER_REGISTERS = 40
+MAX_EXPERTS = 1024  # each has two words of shared memory
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ class Variant(Spec):
         return 1
 
     @property
+    def warms_weights(self) -> bool:
+        return self.config.swap and self.config.resident > 1
+
+    @property
     def launch_registers(self) -> int:
         return 512 // ((self.config.consumers + 1) * self.config.resident) // 8 * 8
 
@@ -128,3 +133,33 @@ class Variant(Spec):
 
     def can_split(self, splits: int) -> bool:
         return super().can_split(splits) and not self.config.pingpong
+
+
+@dataclass(frozen=True)
+class LowRankVariant(Variant):
+    masked: bool
+
+    @property
+    def warms_weights(self) -> bool:
+        return False
+
+    def can_split(self, splits: int) -> bool:
+        return super().can_split(splits) and not self.masked
+
+
+@dataclass(frozen=True)
+class GroupedVariant(Variant):
+    """It has a table of the groups, and no store buffers."""
+
+    table_bytes = 8 * (MAX_EXPERTS + 2)
+
+    @property
+    def warms_weights(self) -> bool:
+        return False
+
+    @cached_property
+    def stages(self) -> int:
+        return min((self._room - self.table_bytes) // self.stage_bytes, MAX_STAGES)
+
+    def can_split(self, splits: int) -> bool:
+        return False

@@ -51,16 +51,45 @@ class Gemm(TmaGemm):
         self, left: TensorMap, left_edge: TensorMap, right: TensorMap, right_edge: TensorMap,
         store: cpasync.TmaInfo, sources: tuple[Source, Source], k: Int32, band: Int32,
     ) -> None:  # fmt: skip
-        variant, config = self.spec, self.config
-        warp, smem = cute.arch.warp_idx(), SmemAllocator()
-        tiles = self.allocate_stages(smem)
-        buffers = allocate_buffers(smem, variant, 4 * config.consumers)
-        feed = Feed.allocate(smem, variant, tiles, sources, k, band)
-
         maps = [loads.address_of(map) for map in (left, left_edge, right, right_edge)]
+        self.run(maps, store, sources, k, band, ())
+
+    # What the low-rank and grouped kernels do otherwise. `extra` holds their own arguments.
+
+    def allocate(
+        self, store: Any, sources: Any, k: Int32, band: Int32, extra: Any
+    ) -> tuple[list[cute.Tensor], Feed, Any]:
+        """The stages, the feed, and what `epilogue` needs."""
+        smem = SmemAllocator()
+        tiles = self.allocate_stages(smem)
+        buffers = allocate_buffers(smem, self.spec, 4 * self.config.consumers)
+        return tiles, Feed.allocate(smem, self.spec, tiles, sources, k, band), (store, buffers)
+
+    def prefetch(self, maps: list[Int64], store: Any) -> None:
+        loads.prefetch_maps(maps)
+        cpasync.prefetch_descriptor(store.atom)
+
+    def loaders(self, feed: Feed, maps: list[Int64], extra: Any) -> list[Any]:
+        return feed.loaders(self.boxes, maps)
+
+    def mainloop(self, feed: Feed, wgmma: Wgmma, extra: Any) -> Mainloop:
+        return Mainloop(self.spec, feed.schedule, feed.stages, feed.scales, wgmma)
+
+    def epilogue(self, feed: Feed, output: Any) -> Any:
+        return Epilogue.make(output[0], output[1], feed.vectors)
+
+    def has_rows(self, feed: Feed, tile: Any, top: Int32) -> Any:
+        """Whether a tile's rows from `top` on are inside the output."""
+        return tile[0] * self.spec.tile[0] + top < feed.sources[0].extent.rows
+
+    @cute.jit
+    def run(
+        self, maps: list[Int64], store: Any, sources: Any, k: Int32, band: Int32, extra: Any
+    ) -> None:
+        variant, config, warp = self.spec, self.config, cute.arch.warp_idx()
+        tiles, feed, output = self.allocate(store, sources, k, band, extra)
         if warp == 0:
-            loads.prefetch_maps(maps)
-            cpasync.prefetch_descriptor(store.atom)
+            self.prefetch(maps, store)
         if warp == 1:
             with cute.arch.elect_one():
                 feed.initialise(1, variant.tile_warps * variant.ctas, variant.tile_warps)
@@ -74,9 +103,9 @@ class Gemm(TmaGemm):
             if const_expr(config.consumers > 1):
                 cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp == 0:
-                loaders = feed.loaders(self.boxes, maps)
+                loaders = self.loaders(feed, maps, extra)
                 with cute.arch.elect_one():
-                    if const_expr(config.swap and config.resident > 1):
+                    if const_expr(variant.warms_weights):
                         self.warm_weights(feed, loaders[0])
                     feed.load_tiles(loaders[0], loaders[1])
             elif warp == 1:
@@ -89,8 +118,7 @@ class Gemm(TmaGemm):
             block = Int32(0) if const_expr(config.pingpong) else ((warp >> 2) - 1) * variant.slabs
             top = 64 * block + SLAB_ROWS * (warp & 3)
             wgmma = Wgmma(variant, tiles[0], tiles[1], feed.scales, block, top)
-            mainloop = Mainloop(variant, feed.schedule, feed.stages, feed.scales, wgmma)
-            epilogue = Epilogue.make(store, buffers, feed.vectors)
+            mainloop, epilogue = self.mainloop(feed, wgmma, extra), self.epilogue(feed, output)
             self.compute_tiles(feed, mainloop, epilogue, warp - 4)
 
     @cute.jit
@@ -106,7 +134,7 @@ class Gemm(TmaGemm):
         self, feed: Feed, mainloop: Mainloop, epilogue: Epilogue, warp: Int32
     ) -> None:
         variant, schedule, pingpong = self.spec, feed.schedule, self.config.pingpong
-        consumer, rows = warp >> 2, feed.sources[0].extent.rows
+        consumer = warp >> 2
         first, stride = (consumer, 2) if const_expr(pingpong) else (0, 1)
         for turn in cutlass.range(first, schedule.turns, stride, unroll=1):
             tile = schedule.index(turn)
@@ -115,8 +143,8 @@ class Gemm(TmaGemm):
             if const_expr(self.config.skips_rows):
                 # Rows past M would only burn power, which is what limits the clock. They take
                 # no steps: with a branch around the loop, ptxas would wait for every wgmma.
-                top = tile[0] * variant.tile[0] + 64 * mainloop.wgmma.first_block
-                steps = cutlass.select_(top < rows, steps, Int32(0))
+                wanted = self.has_rows(feed, tile, 64 * mainloop.wgmma.first_block)
+                steps = cutlass.select_(wanted, steps, Int32(0))
             if const_expr(pingpong):
                 # The consumers take turns on the tensor cores, each hiding the other's epilogue.
                 mine, other = CONSUMER_BARRIER + consumer, CONSUMER_BARRIER + 1 - consumer

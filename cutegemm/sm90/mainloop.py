@@ -83,7 +83,7 @@ class Mainloop:
                 self.stages.release(stage, variant.ctas)
             else:
                 # This step stays in flight, so the tensor cores never run dry.
-                self._accumulate(sums, place, step > 0)
+                self._accumulate(sums, place, first + step > 0)
                 warpgroup.wait_group(1)
                 if step > 0:
                     self.stages.release(previous, variant.ctas)

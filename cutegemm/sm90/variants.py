@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from cutegemm.dispatch.problem import Problem
-from cutegemm.dsl.spec import Side
 from cutegemm.native.sides import promotion, sides_of
-from cutegemm.sm90.config import Config, Variant
+from cutegemm.sm90.config import Config, GroupedVariant, LowRankVariant, Variant
 
 
 def loop_kind(problem: Problem) -> str:
@@ -20,11 +20,12 @@ def loop_kind(problem: Problem) -> str:
 
 def variant_of(problem: Problem, config: Config) -> Variant:
     sides = sides_of(problem, config.swap)
-    return _variant(config, sides, problem.out_dtype, problem.activation, promotion(problem))
+    rest = *sides, problem.out_dtype, problem.activation, promotion(problem)
+    if problem.low_rank:
+        return _variant(LowRankVariant, config, *rest, problem.low_rank.masked)
+    return _variant(GroupedVariant if problem.experts else Variant, config, *rest)
 
 
 @cache  # a variant keeps the sizes that it has worked out
-def _variant(
-    config: Config, sides: tuple[Side, Side], out_dtype: str, activation: str | None, every: int
-) -> Variant:
-    return Variant(replace(config, split_k=1), *sides, out_dtype, activation, every)
+def _variant(kind: type[Variant], config: Config, *fields: Any) -> Variant:
+    return kind(replace(config, split_k=1), *fields)

@@ -19,6 +19,16 @@ def has_scaled_mma(gpu: Gpu) -> bool:
     return capability(gpu) // 10 in (10, 11, 12) or gpu.arch == "gfx950"
 
 
+def overlaps(gpu: Gpu) -> bool:
+    """Whether a kernel can start before the last ends. It must then call `overlap_launches`."""
+    return capability(gpu) >= 90
+
+
+def early(is_wanted: bool) -> dict[str, bool]:
+    """The launch option for that, which AMD's compiler does not know."""
+    return {"launch_pdl": True} if is_wanted else {}
+
+
 def fp32_precision(gpu: Gpu) -> str:
     """How `tl.dot` is to multiply FP32, following torch's setting."""
     has_tf32 = capability(gpu) >= 80 or gpu.arch == "gfx942"

@@ -8,7 +8,7 @@ import torch
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Kernel, Launch
 from cutegemm.dispatch.problem import Operand, Problem
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.names import ceil_div, next_power_of_two
 from cutegemm.formats.values import as_bytes
 from cutegemm.native import limits
 from cutegemm.native.sides import FP8_PROMOTION, has_half_sums, is_k_major
@@ -32,6 +32,8 @@ class Constants:
     imprecise: int | None  # values of K that FP8 sums may stay in the tensor core for
     dies: int
     activation: str | None
+    extension: str | None
+    groups: int  # a power of two above the count of experts
 
 
 class TritonGemm(Kernel):
@@ -65,7 +67,8 @@ class TritonGemm(Kernel):
             return TensorDescriptor(data, shape, list(operand.strides), [rows, config.depth])
 
         def launch(out: torch.Tensor, *inputs: Any) -> None:
-            a, b, *rest = map(as_argument, inputs)
+            a, b, *rest = map(as_argument, inputs[:7])
+            extension = _extension(problem, inputs[7:])
             if fixed["PLAN"].tma:
                 a = describe(inputs[0], problem.a, [problem.m, problem.k], config.rows)
                 b = describe(inputs[1], problem.b, [problem.n, problem.k], config.columns)
@@ -74,8 +77,8 @@ class TritonGemm(Kernel):
             shared = fixed | {"warmup": out.is_meta}  # on meta tensors, it only compiles
             with torch.cuda.device_of(out):
                 gemm.run(
-                    out, a, b, *rest, parts, grid=(count, splits), PRECISION=precision,
-                    **shared, **options,
+                    out, a, b, *rest, parts, *extension, grid=(count, splits),
+                    PRECISION=precision, **shared, **options,
                 )  # fmt: skip
                 if splits > 1:
                     add_splits.run(out, *rest, parts, splits, grid=(count,), **shared)
@@ -92,13 +95,14 @@ def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
     constants = Constants(
         config.rows, config.columns, config.depth, uses_tma(problem, config, gpu), ragged, sums,
         min(FP8_PROMOTION, config.depth) if promotes else None, DIES.get(gpu.arch, 1),
-        problem.activation,
+        problem.activation, problem.extension,
+        next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
     )  # fmt: skip
     return {
         "m": problem.m,
         "n": problem.n,
-        "a_strides": _strides(problem.a),
-        "b_strides": _strides(problem.b),
+        "a_strides": strides_of(problem.a),
+        "b_strides": strides_of(problem.b),
         "out_strides": problem.out_strides,
         "bias_stride": problem.bias_stride,
         "A": a,
@@ -109,7 +113,7 @@ def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
 
 def uses_tma(problem: Problem, config: Config, gpu: Gpu) -> bool:
     """For large tiles of operands that reach the dot as they lie in memory."""
-    if chips.capability(gpu) < 90 or config.rows < 64 or problem.a.bits == 32:
+    if chips.capability(gpu) < 90 or config.rows < 64 or problem.a.bits == 32 or problem.experts:
         return False
     direct = all(x.values != "widened" and x.scales != "in the dot" for x in readings(problem, gpu))
     return (
@@ -130,10 +134,19 @@ def as_argument(x: Any) -> Any:
     return x if x is None else float(x)
 
 
+def _extension(problem: Problem, tensors: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The kernel's `low_rank` and `experts`."""
+    if problem.low_rank:
+        rank = problem.low_rank.rank
+        return (*tensors, rank, (rank, 1) if is_k_major(problem.b) else (1, problem.n)), None
+    experts = problem.experts
+    return None, experts and (*tensors, experts.count, experts.strides)
+
+
 def _steps(problem: Problem, config: Config) -> int:
     """For each part of K."""
     return max(ceil_div(problem.k, config.depth * config.split_k), 1)
 
 
-def _strides(operand: Operand) -> tuple[int, ...]:
+def strides_of(operand: Operand) -> tuple[int, ...]:
     return *operand.strides, *(operand.scale.strides if operand.scale else (0, 0))

@@ -46,8 +46,23 @@ def encode(x: tensor, DTYPE: constexpr, CONVERTS_FP8: constexpr) -> tensor:
     elif CONVERTS_FP8:
         byte = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        byte = tl.where(x == x, round_to(x, 8, 3, 7, 448.0), 127).to(tl.uint8)
+        byte = encode_fp8(x, DTYPE)
     return byte
+
+
+@triton.jit
+def encode_fp8(x: tensor, DTYPE: constexpr) -> tensor:
+    if DTYPE == "float8_e4m3fn":
+        byte = tl.where(x == x, round_to(x, 8, 3, 7, 448.0), 127)
+    elif DTYPE == "float8_e5m2":
+        byte = tl.where(x == x, round_to(x, 8, 2, 15, 57344.0), 127)
+    else:  # where the others have -0, these have NaN
+        if DTYPE == "float8_e4m3fnuz":
+            byte = round_to(x, 8, 3, 8, 240.0)
+        else:
+            byte = round_to(x, 8, 2, 16, 57344.0)
+        byte = tl.where(x == x, tl.where(byte == 128, 0, byte), 128)
+    return byte.to(tl.uint8)
 
 
 @triton.jit

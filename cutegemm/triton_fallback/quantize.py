@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.layouts import swizzled_size
-from cutegemm.formats.names import Format, ceil_div, dtype_name
+from cutegemm.formats.names import Format, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.values import as_bytes
 from cutegemm.triton_fallback import chips
@@ -16,11 +16,13 @@ from cutegemm.triton_fallback import chips
 LONGEST_RUN = 16384  # values of a row that one program holds
 
 
-def quantize(x: Tensor, format: Format, swizzled: bool, gpu: Gpu) -> Scaled:
+def quantize(
+    x: Tensor, format: Format, swizzled: bool, gpu: Gpu, amax: Tensor | None = None
+) -> Scaled:
     """`x` is not empty, and the format is a narrow one."""
     from cutegemm.triton_fallback import quantize_kernel as kernels
 
-    parts, k = _allocate(x, format, swizzled), x.shape[-1]
+    parts, k = allocate(x, format, swizzled), x.shape[-1]
     matrix = x.reshape(-1, k)
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     height, sizes = len(matrix), (k, matrix.stride(0))
@@ -33,19 +35,18 @@ def quantize(x: Tensor, format: Format, swizzled: bool, gpu: Gpu) -> Scaled:
         options |= {"SIDE": format.rows, "num_warps": format.rows // 16}
         kernels.quantize_blocks[grid](matrix, *outputs, x.shape[-2], *sizes, **options)
     elif format.rows and not format.group:
-        run = min(_next_power_of_two(k), LONGEST_RUN)
+        run = min(next_power_of_two(k), LONGEST_RUN)
         options |= {"DTYPE": dtype, "RUN": run, "num_warps": min(max(run // 1024, 1), 8)}
         kernels.quantize_rows[(height,)](matrix, *outputs, *sizes, **options)
     else:
-        kind, overall = _kind(format), None
-        if kind in ("tensor", "nvfp4"):
+        kind, overall = _kind(format), None if amax is None else amax.view(torch.int32)
+        if kind in ("tensor", "nvfp4") and overall is None:
             overall = x.new_zeros((), dtype=torch.int32)
             grid = (ceil_div(height, 16) * ceil_div(k, 1024),)
             kernels.find_maximum[grid](matrix, overall, height, *sizes, 16, 1024, num_warps=8)
         group = format.group or 128
         options |= {"KIND": kind, "DTYPE": dtype, "GROUP": group, "SWIZZLED": swizzled}
-        overlaps = chips.capability(gpu) >= 90
-        options |= {"OVERLAPS": True, "launch_pdl": True} if overlaps else {"OVERLAPS": False}
+        options |= {"OVERLAPS": chips.overlaps(gpu), **chips.early(chips.overlaps(gpu))}
         # A small input is done soonest in many small programs.
         groups = (1024 if x.numel() <= 2**21 else 4096) // group
         grid = (ceil_div(height * ceil_div(k, group), groups),)
@@ -61,7 +62,7 @@ def _kind(format: Format) -> str:
     return "group" if format.group else "tensor" if format.scales else "plain"
 
 
-def _allocate(x: Tensor, format: Format, swizzled: bool) -> Scaled:
+def allocate(x: Tensor, format: Format, swizzled: bool) -> Scaled:
     data = x.new_empty((*x.shape[:-1], x.shape[-1] // format.packing), dtype=format.data[0])
     shape, scale = format.scale_shape(x.shape), None
     if swizzled:
@@ -72,7 +73,3 @@ def _allocate(x: Tensor, format: Format, swizzled: bool) -> Scaled:
         scale = x.new_empty(shape, dtype=format.scales[0])
     global_scale = x.new_empty((), dtype=torch.float32) if format.family == "nvfp4" else None
     return Scaled(format, data, scale, global_scale, swizzled)
-
-
-def _next_power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()

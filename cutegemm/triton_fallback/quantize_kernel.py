@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from cutegemm.triton_fallback.numbers import decode, encode, swizzled_offset
+from cutegemm.triton_fallback.overlap import overlap_launches
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -18,9 +19,7 @@ def quantize_groups(
     CONVERTS_FP8: constexpr, OVERLAPS: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the next `GROUPS` groups, whichever rows they are in."""
-    if OVERLAPS:  # it starts before the last kernel ends, and so does a GEMM that follows it
-        code: constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-        tl.inline_asm_elementwise(code, "=r,~{memory}", [], tl.int32, False, 1)
+    overlap_launches(OVERLAPS)
     across = tl.cdiv(k, GROUP)
     first = tl.program_id(0).to(tl.int64) * GROUPS
     number = (first % across).to(tl.int32) + tl.arange(0, GROUPS)

@@ -31,7 +31,8 @@ class Reading:
 
 
 def readings(problem: Problem, gpu: Gpu) -> tuple[Reading, Reading]:
-    return _reading(problem.a, problem, gpu), _reading(problem.b, problem, gpu)
+    a, b = (reading_of(x, *_values(x, problem, gpu)) for x in (problem.a, problem.b))
+    return a, b
 
 
 def promotes_fp8(problem: Problem, a: Reading) -> bool:
@@ -39,13 +40,12 @@ def promotes_fp8(problem: Problem, a: Reading) -> bool:
     return a.values == "cast" and problem.accumulate != "fast"
 
 
-def _reading(operand: Operand, problem: Problem, gpu: Gpu) -> Reading:
-    values, element = _values(operand, problem, gpu)
+def reading_of(operand: Operand, values: Values, element: str | None) -> Reading:
     scale, micro = operand.scale, is_micro(operand)
     scales: Scales = "none" if scale is None else "on the sums" if scale.group else "at the end"
     if micro and values == "stored":
         scales = "in the dot"
-    elif micro and (element == "bf16" or operand.format == "nvfp4"):  # FP16 cannot hold an E8M0
+    elif micro and (element != "fp16" or operand.format == "nvfp4"):  # FP16 cannot hold an E8M0
         scales = "on the values"
     return Reading(
         values, element, scales, operand.dtype, 2 if operand.bits == 4 else 1,

@@ -30,7 +30,9 @@ class Config:
 
 
 def count(problem: Problem, config: Config) -> int:
-    return ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
+    """Of tiles. Each group of rows may end on a partial one."""
+    ragged = min(problem.experts.count, problem.m) if problem.experts else 0
+    return (ceil_div(problem.m, config.rows) + ragged) * ceil_div(problem.n, config.columns)
 
 
 def configs(problem: Problem, gpu: Gpu) -> list[Config]:
@@ -39,13 +41,15 @@ def configs(problem: Problem, gpu: Gpu) -> list[Config]:
     if problem.batch_invariant:  # another tile may use another MMA, which rounds otherwise
         return [next(config for config in found if config.rows == 64)]
 
-    def suits(config: Config) -> bool:
-        return config.rows < 2 * problem.m and count(problem, config) > 0.7 * gpu.sms
+    rows = ceil_div(problem.m, problem.experts.count if problem.experts else 1)
 
-    best = next(filter(suits, found), found[-1 if problem.m <= 32 else -2])
+    def suits(config: Config) -> bool:
+        return config.rows < 2 * rows and count(problem, config) > 0.7 * gpu.sms
+
+    best = next(filter(suits, found), found[-1 if rows <= 32 else -2])
     steps = ceil_div(problem.k, best.depth)
     splits = min(2 * gpu.sms // max(count(problem, best), 1), steps // 8, MAX_SPLITS)
-    if splits > 1 and not suits(best):
+    if splits > 1 and not (suits(best) or problem.experts):
         return [replace(best, split_k=splits), *found]
     return [best, *(config for config in found if config != best)]
 

@@ -1,0 +1,51 @@
+"""A pretrained model's perplexity in each format. With no GPU, the CPU reference computes it."""
+
+import argparse
+from copy import deepcopy
+from math import exp
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import cutegemm
+from cutegemm.formats.names import FORMATS
+from cutegemm.measure.tables import table
+
+WINDOW = 1024
+ACTIVATIONS = {"fp8_block": "fp8_group"}  # other weights take activations in their own format
+
+
+@torch.no_grad()
+def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
+    return exp(sum(model(x[None], labels=x[None]).loss.item() for x in windows) / len(windows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.perplexity", description=__doc__)
+    add = parser.add_argument
+    add("text", type=Path)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--layers", type=int, default=210, help="how many must be swapped")
+    add("--windows", type=int, default=4, help=f"of {WINDOW} tokens, from the start of the text")
+    options = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()).input_ids
+    windows = torch.tensor(tokens[: options.windows * WINDOW], device=device).view(-1, WINDOW)
+    plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
+    base = perplexity(plain, windows)
+    rows = [["bf16", f"{base:.2f}", None]]
+    for name in (name for name, format in FORMATS.items() if format.scales):
+        rows.append([name])
+        for activations in (None, ACTIVATIONS.get(name, name)):
+            model = cutegemm.quantize_model(deepcopy(plain), name, activations=activations)
+            swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
+            assert swapped == options.layers, f"{swapped} layers were swapped"
+            found = perplexity(model, windows)
+            rows[-1].append(f"{found:.2f} ({found / base - 1:+.1%})")
+        print(*rows[-1], flush=True)
+    print(table(["format", "weights only", "activations too"], rows))
+
+
+if __name__ == "__main__":
+    main()

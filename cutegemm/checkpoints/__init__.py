@@ -1,0 +1,1 @@
+"""Reads other projects' quantised checkpoints, and reads and writes our own."""

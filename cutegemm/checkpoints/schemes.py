@@ -1,0 +1,127 @@
+"""What the tensors beside a weight mean, in each convention. docs/models.md lists them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegemm.formats.names import E4M3, E8M0, FLOATS, FP4, FP8, dtype_name
+from cutegemm.formats.quantized import Inputs, Quantized
+from cutegemm.formats.values import largest
+
+NVFP4_RANGE = largest(FP4) * largest(E4M3)
+# Beside `weight`, the names that make it a quantised one. Any that are left over are refused.
+MARKS: tuple[str, ...] = "weight_", "input_scale", "input_global_scale", "input_zero_point"
+MARKS += "pre_quant_scale", "qweight", "qzeros", "g_idx", "SCB", "output_scale", "output_zero_point"
+INNOCENT = "weight_g", "weight_v", "weight_u", "weight_orig", "weight_ih", "weight_hh"
+
+
+def is_mark(name: str) -> bool:
+    return name.startswith(MARKS) and name.split("_l")[0] not in INNOCENT
+
+
+def is_narrow(x: Tensor) -> bool:
+    return x.dtype in (*FP8, FP4, torch.int8, torch.uint8)
+
+
+class Layer:
+    """One module's tensors. Each one that is understood is taken out."""
+
+    def __init__(self, prefix: str, tensors: dict[str, Tensor]) -> None:
+        self.prefix, self.tensors = prefix, tensors
+
+    def weight(self) -> Quantized:
+        names = self.tensors.keys()
+        if foreign := next((name for name in ("qweight", "SCB") if name in names), None):
+            raise self.error(foreign, "is from GPTQ, AWQ or bitsandbytes, which are not read")
+        if "weight_packed" in names:
+            weight = self._packed_nvfp4()
+        elif self.peek("weight").dtype in (torch.uint8, FP4):
+            weight = self._modelopt_nvfp4()
+        else:
+            weight = self._eight_bit()
+        for name in ("weight_zero_point", "input_zero_point"):
+            if name in names and self.take(name).float().any():
+                raise self.error(name, "is not zero, and asymmetric quantisation is not read")
+        if "weight_shape" in names and self.take("weight_shape").tolist() != list(weight.shape):
+            raise self.error("weight_shape", f"does not match the weight's {list(weight.shape)}")
+        if unused := next(filter(is_mark, names), None):
+            raise self.error(unused, f"has no meaning beside a weight in {weight.format}")
+        return weight
+
+    def _eight_bit(self) -> Quantized:
+        """DeepSeek's `weight_scale_inv` multiplies, as compressed-tensors' `weight_scale` does."""
+        data = self.take("weight")
+        if data.dtype not in (*FP8, torch.int8):
+            raise self.error("weight", f"is {dtype_name(data.dtype)}, but has a scale beside it")
+        name = "weight_scale_inv" if "weight_scale_inv" in self.tensors else "weight_scale"
+        scale, kind = self.take(name), "int8" if data.dtype == torch.int8 else "fp8"
+        scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+        scalings = "tensor", "row", "block", "group"
+        if name == "weight_scale_inv":
+            scalings = ("block", "tensor", "row", "group")
+        for scaling in scalings:
+            try:
+                weight = Quantized(data, scale, f"{kind}_{scaling}")
+            except (ValueError, TypeError):
+                continue
+            if "input_scale" in self.tensors:
+                amax = self.number("input_scale") * largest(torch.int8 if kind == "int8" else E4M3)
+                weight.inputs = Inputs(f"{kind}_tensor", amax)
+            return weight
+        came = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"
+        raise self.error(name, f"{came}, which is no known scaling of {kind} {list(data.shape)}")
+
+    def _packed_nvfp4(self) -> Quantized:
+        """compressed-tensors, whose global scales divide."""
+        if self.peek("weight_packed").dtype != torch.uint8:
+            raise self.error("weight_packed", "holds packed integers; only NVFP4 is read")
+        weight = self._nvfp4("weight_packed", 1 / self.number("weight_global_scale"))
+        if "input_global_scale" in self.tensors:
+            weight.inputs = Inputs("nvfp4", NVFP4_RANGE / self.number("input_global_scale"))
+        return weight
+
+    def _modelopt_nvfp4(self) -> Quantized:
+        """Its global scales multiply."""
+        weight = self._nvfp4("weight", self.number("weight_scale_2"))
+        if "input_scale" in self.tensors:
+            weight.inputs = Inputs("nvfp4", NVFP4_RANGE * self.number("input_scale"))
+        return weight
+
+    def _nvfp4(self, name: str, global_scale: Tensor) -> Quantized:
+        data, scale = self.take(name), self.take("weight_scale")
+        if scale.dtype != E4M3:
+            raise self.error("weight_scale", f"is {dtype_name(scale.dtype)}, not NVFP4's E4M3")
+        try:
+            return Quantized(data, scale, "nvfp4", global_scale=global_scale)
+        except (ValueError, TypeError) as error:
+            raise self.error("weight_scale", f"does not fit its weight: {error}") from None
+
+    def peek(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            beside = ", ".join(self.tensors) or "its weight"
+            raise self.error(name, f"is missing beside {beside}. Is a shard or a scale lacking?")
+        return self.tensors[name]
+
+    def take(self, name: str) -> Tensor:
+        self.peek(name)
+        return self.tensors.pop(name)
+
+    def number(self, name: str) -> Tensor:
+        x = self.take(name)
+        if x.numel() != 1 or x.dtype not in FLOATS or not 0 < float(x) < torch.inf:
+            raise self.error(name, "must be one float above zero")
+        return x.float().view(())
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"{self.prefix}{name} {problem}" + "." * (problem[-1] not in ".?"))
+
+
+def mxfp4_experts(name: str, blocks: Tensor, scales: Any) -> Quantized:
+    """gpt-oss keeps each group of 32 values as 16 bytes of a dimension of its own."""
+    if scales is None:
+        raise ValueError(f"{name} has no scales beside it: {name[:-6]}scales is missing.")
+    if (blocks.shape, scales.dtype) != ((*scales.shape, 16), torch.uint8):
+        came = f"{name} is {list(blocks.shape)} and its scales {list(scales.shape)}"
+        raise ValueError(f"{came}, but MXFP4 has uint8 [..., K/32, 16] and [..., K/32].")
+    return Quantized(blocks.flatten(-2), scales, "mxfp4")

@@ -1,0 +1,6 @@
+"""Layers for torch models."""
+
+from cutegemm.nn.linear import Linear
+from cutegemm.nn.lora import LoRALinear
+
+__all__ = ["Linear", "LoRALinear"]

@@ -1,0 +1,138 @@
+"""`cutegemm.nn.Linear`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from cutegemm.checkpoints import native
+from cutegemm.formats.names import FLOATS, find_format
+from cutegemm.formats.quantized import Quantized
+from cutegemm.ops.linear import activation_format, linear
+from cutegemm.ops.quantize import quantize
+
+
+class Linear(torch.nn.Linear):
+    """A linear layer whose weight is frozen in `format`; or with no format, a usual parameter."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: Any = None,
+        dtype: Any = None, *, format: str | None = None, activations: str | None = "auto",
+        fp8_training: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.activations, self.fp8_training = activations, fp8_training
+        self._notes: dict[str, Any] | None = None
+        self._view: tuple[list[Any], Quantized] | None = None
+        self._hold(self.weight if format is None else convert(self.weight, format))
+
+    @classmethod
+    def from_weight(
+        cls, weight: Tensor | Quantized, bias: Tensor | None = None, **options: Any
+    ) -> "Linear":
+        """Around a weight of `[N, K]`. It is copied only if it is not contiguous."""
+        if len(weight.shape) != 2 or (isinstance(weight, Quantized) and weight.transposed):
+            raise ValueError(f"weight has shape {list(weight.shape)}. Pass [N, K], with no .T.")
+        self = cls(*weight.shape[::-1], False, "meta", activations=None)
+        self.activations = options.pop("activations", "auto")
+        self.fp8_training = options.pop("fp8_training", False)
+        if options:
+            raise TypeError(f"from_weight takes activations and fp8_training, not {list(options)}.")
+        self._hold(weight)
+        self.bias = bias if bias is None else _as_parameter(bias)  # type: ignore[assignment]
+        return self
+
+    @property
+    def operand(self) -> Tensor | Quantized:
+        """The weight as `cutegemm.linear` takes it. A `Quantized` is a view of the buffers."""
+        if self._notes is None:
+            return self.weight
+        if is_compiling():
+            return native.assemble(
+                self._notes, {name: getattr(self, name) for name in native.PARTS}
+            )
+        held = list(self._buffers.values())
+        if self._view is None or list(map(id, held)) != list(map(id, self._view[0])):
+            self._view = held, native.assemble(self._notes, self._buffers)
+        return self._view[1]
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, out_dtype = self.operand, None
+        dtype = compute_dtype(input, weight)
+        if input.dtype != dtype and not torch.is_autocast_enabled(input.device.type):
+            input, out_dtype = input.to(dtype), input.dtype
+        return linear(
+            input, weight, self.bias, activations=self.activations,
+            fp8_training=self.fp8_training, out_dtype=out_dtype,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", format={self._notes['format']}" if self._notes else "")
+
+    def _hold(self, weight: Tensor | Quantized) -> None:
+        activation_format(weight, self.activations)  # raises unless they pair
+        if isinstance(weight, Tensor):
+            self.weight = _as_parameter(weight)
+            return
+        if self.fp8_training or weight.scale is None:
+            raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
+        self._notes, tensors = native.encode(weight)
+        self._parameters.pop("weight", None)
+        self._view = None
+        for name in native.PARTS:
+            self.register_buffer(name, tensors.get(name))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._view = None  # it would keep the weight alive on its last device
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_view": None}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._notes:
+            destination[prefix + native.NOTES] = native.as_tensor(self._notes)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+        """A stored weight brings its own format. Its bytes are never read as another's."""
+        if prefix + native.NOTES in state:
+            weight, shape = native.decode(state, prefix)[0], (self.out_features, self.in_features)
+            if weight.shape != shape:
+                raise ValueError(f"{prefix}weight is {list(weight.shape)}, not {list(shape)}.")
+            if native.encode(weight)[0] != self._notes:
+                empty = weight.parts.copied(
+                    lambda x: torch.empty_like(x, device=self.weight.device)
+                )
+                inputs = weight.to(self.weight.device).inputs
+                self._hold(Quantized.wrap(empty, False, inputs))
+            del state[prefix + native.NOTES]
+        elif self._notes and any(prefix + name in state for name in native.PARTS):
+            raise ValueError(
+                f"{prefix}{native.NOTES} is missing, so {prefix}weight is not one of ours. "
+                "Load it before quantising, or use quantize_model(model, weights=load(path))."
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def convert(weight: Tensor, format: str) -> Tensor | Quantized:
+    """A weight in a scaled format, or in a plain float one."""
+    kind = find_format(format)
+    if kind.scales:
+        return quantize(weight, format)
+    if kind.data[0] not in FLOATS:
+        raise ValueError(f"{format} has no scale, which a weight needs. Use {format}_row.")
+    return weight.to(kind.data[0])
+
+
+def compute_dtype(x: Tensor, weight: Tensor | Quantized) -> torch.dtype:
+    """A quantised weight takes 16-bit activations."""
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    return torch.bfloat16 if x.dtype == torch.float32 else x.dtype
+
+
+def _as_parameter(x: Tensor) -> torch.nn.Parameter:
+    is_one = isinstance(x, torch.nn.Parameter) and x.is_contiguous()
+    return x if is_one else torch.nn.Parameter(x.detach().contiguous(), x.requires_grad)  # type: ignore[return-value]

@@ -1,0 +1,160 @@
+"""`decode_attention` and `append_kv`."""
+
+import pytest
+import torch
+from exact import DEVICE, E4M3, E5M2, needs_gpu, relative_error
+from test_attention import ERRORS, by_torch, random
+
+from cutegemm import append_kv, decode_attention
+from cutegemm.formats.values import as_bytes
+
+interpreted = pytest.mark.interpreted
+CAPACITY = 384
+
+
+def on_device(lengths):
+    return torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
+
+
+def nans(shape, dtype):
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    return torch.full(size, 0xFF, dtype=torch.uint8, device=DEVICE).view(dtype)
+
+
+class Filled:
+    """A cache of NaN, into which each sequence's keys and values were appended."""
+
+    def __init__(
+        self, lengths, dtype, cache=None, page=0, size=64, heads=2, size_of_v=1, **factors
+    ):
+        shape = len(lengths), CAPACITY, heads, size
+        self.k, self.v = random(dtype, shape, shape)
+        self.v = (self.v + 1) * size_of_v
+        self.lengths, self.options = on_device(lengths), {}
+        if page:
+            count = len(lengths) * CAPACITY // page
+            self.options["block_table"] = (
+                torch.randperm(count).view(len(lengths), -1).to(self.lengths)
+            )
+            shape = count, page, heads, size
+        self.caches = [nans(shape, cache or dtype) for _ in range(2)]
+        for name, value in factors.items():
+            self.options[name] = nans((*shape[:3], 1), torch.float32) if value == "token" else value
+        append_kv(self.k, self.v, *self.caches, self.lengths, **self.options)
+
+    def stored(self, half, batch):
+        """One sequence's keys or values as the cache has them, in float64."""
+        table, length = self.options.get("block_table"), int(self.lengths[batch])
+
+        def own(x):
+            if not isinstance(x, torch.Tensor) or x.dim() < 4:
+                return x
+            x = x.double().expand(*self.caches[0].shape[:3], -1)
+            return (x[batch] if table is None else x[table[batch]].flatten(0, 1))[:length]
+
+        scale, shift = self.options.get(f"{half}_scale", 1), self.options.get(f"{half}_shift", 0)
+        return own(self.caches[half == "v"]) * own(scale) + own(shift)
+
+    def check(self, queries=1, group=5, rounding=0.0):
+        batches, _, heads, size = self.k.shape
+        (q,) = random(self.k.dtype, (batches, queries, group * heads, size))
+        out = decode_attention(q, *self.caches, self.lengths, **self.options)
+        for batch, length in enumerate(self.lengths.tolist()):
+            k, v = self.stored("k", batch), self.stored("v", batch)
+            assert relative_error(k, self.k[batch, CAPACITY - length :].double()) <= rounding
+            assert relative_error(v, self.v[batch, CAPACITY - length :].double()) <= rounding
+            assert relative_error(out[batch], by_torch(q[batch], k, v, True)) < ERRORS[q.dtype]
+
+
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+def test_a_16_bit_cache_with_nan_past_its_lengths(size):
+    Filled([384, 0, 1, 129, 300], torch.bfloat16, size=size).check()
+
+
+@interpreted
+@pytest.mark.parametrize(("queries", "group", "page"), [(8, 9, 0), (3, 1, 48)])
+def test_several_queries_are_causal_among_themselves(queries, group, page):
+    Filled([200, 2], torch.float16, page=page, heads=1).check(queries, group)
+
+
+@pytest.mark.parametrize("page", [0, 1, 16, 128])
+def test_fp8_with_a_scale_for_each_token(page):
+    scales = {"k_scale": "token", "v_scale": "token"}
+    Filled([384, 0, 1, 129], torch.bfloat16, E4M3, page, 128, **scales).check(rounding=0.04)
+
+
+@interpreted
+def test_fp8_with_scales_and_shifts():
+    factors = dict.fromkeys(("k_scale", "v_scale", "k_shift", "v_shift"), "token")
+    Filled([130], torch.float16, E4M3, 16, heads=1, **factors).check(2, rounding=0.04)
+
+
+@pytest.mark.parametrize(("cache", "rounding"), [(E4M3, 0.04), (E5M2, 0.08)])
+def test_fp8_with_one_scale(cache, rounding):
+    by_head = torch.tensor([0.5, 0.03], device=DEVICE).view(1, 1, 2, 1)
+    factors = {"k_scale": 0.02, "v_scale": by_head, "v_shift": torch.ones(1, device=DEVICE)}
+    Filled([384, 77], torch.bfloat16, cache, k_shift=-0.25, **factors).check(rounding=rounding)
+
+
+@pytest.mark.parametrize("size_of_v", [1e-7, 1e12])
+def test_scales_far_outside_the_range_of_fp16(size_of_v):
+    scales = {"k_scale": "token", "v_scale": "token", "size_of_v": size_of_v}
+    Filled([384, 0, 1, 129], torch.bfloat16, E4M3, 0, 128, **scales).check(rounding=0.04)
+
+
+def test_a_cache_expanded_over_heads_gives_the_bits_of_the_packed_one():
+    filled = Filled([384, 77], torch.bfloat16, heads=1)
+    (q,) = random(torch.bfloat16, (2, 1, 5, 64))
+    expanded = [x.expand(-1, -1, 5, -1) for x in filled.caches]
+    packed = decode_attention(q, *filled.caches, filled.lengths)
+    assert torch.equal(decode_attention(q, *expanded, filled.lengths), packed)
+
+
+def test_appending_one_token_changes_only_its_slot():
+    filled = Filled([10, 383], torch.bfloat16, E4M3, 16, k_scale="token", v_scale="token")
+    before = as_bytes(filled.caches[0]).clone()
+    (new,) = random(torch.bfloat16, (2, 1, 2, 64))
+    for _ in range(2):  # the second is past the end of one sequence's pages, and is dropped there
+        filled.lengths += 1
+        append_kv(new, new, *filled.caches, filled.lengths, **filled.options)
+    assert (as_bytes(filled.caches[0]) != before).flatten(2).any(2).sum() == 3
+    assert relative_error(filled.stored("k", 0)[-1], new[0, 0].double()) < 0.04
+
+
+@needs_gpu
+def test_one_graph_serves_every_length():
+    filled = Filled([384, 384], torch.bfloat16)
+    (q,) = random(torch.bfloat16, (2, 1, 10, 64))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decode_attention(q, *filled.caches, filled.lengths)
+    for length in (1, 65, 384):
+        filled.lengths.fill_(length)
+        graph.replay()
+        expected = by_torch(q, filled.k[:, :length], filled.v[:, :length])
+        assert relative_error(out, expected) < ERRORS[q.dtype]
+
+
+@needs_gpu
+def test_a_batch_of_65536():
+    q, k, v = (torch.randn(65536, n, 1, 64, device=DEVICE).half() for n in (1, 4, 4))
+    caches, lengths = (torch.empty_like(k), torch.empty_like(v)), on_device([4] * 65536)
+    append_kv(k, v, *caches, lengths)
+    assert relative_error(decode_attention(q, *caches, lengths), by_torch(q, k, v)) < 6e-4
+
+
+def test_refused():
+    q, k = random(torch.bfloat16, (2, 1, 4, 64), (2, 8, 2, 64))
+    lengths, fp8 = on_device([1, 2]), k.to(E4M3)
+    for message, call in {
+        "int32, not int64": lambda: decode_attention(q, k, k, lengths.long()),
+        "lengths has 1 rows": lambda: decode_attention(q, k, k, lengths[:1]),
+        "v_cache must be a tensor of bfloat16": lambda: decode_attention(q, k, fp8, lengths),
+        "is for an FP8 cache": lambda: decode_attention(q, k, k, lengths, k_scale=2.0),
+        r"or \[2, 8, 2, 1\]": lambda: decode_attention(q, fp8, fp8, lengths, v_scale=k[..., 0]),
+        "the cache's 2 heads": lambda: append_kv(q, q, k, k, lengths),
+        "must be float32": lambda: append_kv(k, k, fp8, fp8, lengths, k_scale=k[..., :1]),
+        "no backward": lambda: decode_attention(q.clone().requires_grad_(), k, k, lengths),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()

@@ -1,0 +1,42 @@
+"""Runs each example as a user would."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+
+
+def run(name, *launcher):
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, *launcher, ROOT / "examples" / f"{name}.py"]
+    child = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=600
+    )
+    assert child.returncode == 0, child.stderr[-3000:]
+    return child.stdout
+
+
+def test_first_gemm():
+    assert "kernel    sm90." in run("first_gemm")
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+def test_generate_with_a_pretrained_model():
+    printed = run("generate")
+    assert "210 layers are now fp8_block" in printed
+    assert "Paris" in printed
+
+
+@pytest.mark.skipif(not find_spec("peft"), reason="needs peft")
+def test_lora():
+    assert "loss: " in run("lora")
+
+
+def test_tensor_parallel():
+    assert "2 ranks agree with one" in run("tensor_parallel", *TORCHRUN.split())

@@ -1,0 +1,195 @@
+"""Every public call under torch.compile, torch.export, autocast, CUDA graphs and opcheck."""
+
+import pytest
+import torch
+from exact import DEVICE, E4M3, integers, needs_gpu
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import cutegemm
+from cutegemm import LoRA, quantize
+
+N, K = 2880, 256
+BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"  # the CPU's inductor takes minutes
+
+
+def values(*shape, seed=0):
+    return integers(*shape, seed=seed).bfloat16() / 4
+
+
+def indices(*numbers):
+    return torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
+
+
+def mm_plain():
+    weight, bias = values(N, K), values(N)
+    return lambda x: cutegemm.mm(x, weight.T, bias=bias, activation="relu")
+
+
+def mm_raw_scales():
+    weight = quantize(values(N, K), "fp8_row")
+    data, scale = weight.data.T, weight.scale.T
+    return lambda x: cutegemm.mm(x.detach().to(E4M3), data, 0.5, scale)
+
+
+def quantize_then_mm():
+    weight = quantize(values(N, K), "nvfp4")
+    return lambda x: cutegemm.mm(quantize(x, "nvfp4", layout="swizzled"), weight.T)
+
+
+def linear():
+    weight = quantize(values(N, K), "fp8_block")
+    return lambda x: cutegemm.linear(x, weight, activations="fp8_group")
+
+
+def fp8_training():
+    return cutegemm.nn.Linear.from_weight(values(N, K).requires_grad_(), fp8_training=True)
+
+
+def quantised_layer():
+    return cutegemm.nn.Linear.from_weight(quantize(values(N, K), "mxfp4"), values(N))
+
+
+def grouped_mm():
+    weights, offsets = values(3, N, K).requires_grad_(), indices(5, 5, 20)
+    return lambda x: cutegemm.grouped_mm(x, weights.mT, offsets)
+
+
+def lora_layer():
+    layer = cutegemm.nn.LoRALinear(torch.nn.Linear(K, N, device=DEVICE).bfloat16(), 8)
+    torch.nn.init.normal_(layer.lora_B["default"].weight)
+    return layer
+
+
+def multi_lora():
+    weight = quantize(values(N, K), "fp8_block")
+    adapters = [LoRA(values(r, K).requires_grad_(), values(N, r), 2.0) for r in (8, 16)]
+    return lambda x: cutegemm.multi_lora_linear(x, weight, adapters, [(1, 7), (0, x.shape[0] - 7)])
+
+
+def attention():
+    return lambda x: cutegemm.attention(*[x.detach().view(1, -1, 4, 64)] * 3, causal=True)
+
+
+def decode():
+    def run(x):
+        new = x.detach().view(1, -1, 4, 64)
+        caches = [x.new_zeros(1, 64, 4, 64, dtype=E4M3) for _ in range(2)]
+        scales = {"k_scale": x.new_zeros(1, 64, 4, 1, dtype=torch.float32), "v_scale": 0.5}
+        lengths = x.new_full((1,), x.shape[0], dtype=torch.int32)
+        cutegemm.append_kv(new, new, *caches, lengths, **scales)
+        return cutegemm.decode_attention(new[:, -1:], *caches, lengths, **scales)
+
+    return run
+
+
+def causal_conv1d():
+    weight, bias = values(K, 4), values(K)
+    return lambda x: cutegemm.causal_conv1d(x.T[None], weight, bias)
+
+
+def gated_delta():
+    h = values(1, 1, 4, 64, 64)
+
+    def run(x):
+        x = x.detach().view(1, -1, 4, 64)
+        return cutegemm.gated_delta_chunk_output(x, x, x, h, x[..., 0].float())
+
+    return run
+
+
+CALLS = [mm_plain, mm_raw_scales, quantize_then_mm, linear, fp8_training, quantised_layer]
+CALLS += [grouped_mm, lora_layer, multi_lora, attention, decode, causal_conv1d, gated_delta]
+every_call = pytest.mark.parametrize("make", CALLS)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, x):
+        return self.call(x)
+
+
+def with_gradient(call, rows):
+    x = values(rows, K, seed=1).requires_grad_()
+    y = call(x)
+    return [y, *(torch.autograd.grad(y, x, torch.ones_like(y)) if y.requires_grad else [])]
+
+
+@every_call
+def test_one_whole_graph_serves_every_m(make):
+    torch.compiler.reset()
+    call = make()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=BACKEND)
+    for rows, stance in ((24, "default"), (37, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            pairs = zip(with_gradient(compiled, rows), with_gradient(call, rows), strict=True)
+        assert all(torch.equal(*pair) for pair in pairs)
+
+
+@every_call
+def test_export_and_opcheck(make, monkeypatch):
+    if make is decode:  # opcheck looks for changed inputs with `allclose`, which lacks FP8
+        usual = torch.allclose
+        monkeypatch.setattr(torch, "allclose", lambda x, y, **k: usual(x.double(), y.double(), **k))
+    model, x = Model(make()), values(24, K)
+    rows = {0: torch.export.Dim.DYNAMIC}
+    with torch.no_grad():
+        exported = torch.export.export(model, (x,), dynamic_shapes=[rows]).module()
+        assert torch.equal(exported(values(37, K)), model(values(37, K)))
+
+    seen = {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments, options=None):
+            if op.namespace == "cutegemm":
+                # A backward op has no backward of its own.
+                is_last = "backward" in op.name() or "gradient" in op.name() or "outer" in op.name()
+                kept = (
+                    tree_map_only(torch.Tensor, torch.detach, arguments) if is_last else arguments
+                )
+                seen[op] = kept, options
+            return op(*arguments, **options or {})
+
+    with Watch():
+        with_gradient(exported, 24)
+    assert seen or (make is causal_conv1d and DEVICE == "cpu")
+    for op, call in seen.items():
+        torch.library.opcheck(op, *call)
+
+
+@pytest.mark.parametrize("make", [x for x in CALLS if x is not mm_raw_scales])
+def test_autocast_takes_fp32(make):
+    call, x = make(), values(24, K)
+    with torch.no_grad():
+        with torch.autocast(DEVICE, torch.bfloat16):
+            result = call(x.float())
+        assert result.dtype == torch.bfloat16
+        assert torch.equal(result, call(x))
+
+
+@needs_gpu
+@every_call
+def test_a_cuda_graph(make):
+    call, x, graph = make(), values(24, K), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            result = call(x)
+        x.copy_(values(24, K, seed=1))
+        graph.replay()
+        assert torch.equal(result, call(x))
+
+
+def test_a_quantized_can_cross_a_graphs_edge():
+    x, weight = values(24, K), quantize(values(N, K), "fp8_block")
+    made = torch.compile(lambda x: quantize(x, "fp8_group"), fullgraph=True, backend=BACKEND)(x)
+    assert torch.equal(made.dequantize(), quantize(x, "fp8_group").dequantize())
+
+    class Product(torch.nn.Module):
+        def forward(self, a, weight):
+            return cutegemm.mm(a, weight.T)
+
+    exported = torch.export.export(Product(), (made, weight)).module()
+    assert torch.equal(exported(made, weight), cutegemm.mm(made, weight.T))
