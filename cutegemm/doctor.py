@@ -13,6 +13,7 @@ from cutegemm import settings
 from cutegemm.dispatch import binding, choice, self_check
 from cutegemm.dispatch.gpu import Gpu, gpu_of
 from cutegemm.dispatch.self_check import Trial, Verdict
+from cutegemm.jit import cache
 from cutegemm.jit.build import KernelUnavailableError
 from cutegemm.measure.cases import example, parse_formats
 from cutegemm.measure.tables import table
@@ -26,15 +27,27 @@ SIZE = 4096
 def surroundings(gpu: Gpu) -> dict[str, str]:
     chip = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs, {gpu.shared_kib} KiB of shared memory"
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    entries = len(list(settings.cache_dir().glob("*/*.so")))
     return {
         "GPU": "none; CPU tensors run the reference" if gpu.vendor == "cpu" else chip,
         "cutegemm": cutegemm.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__}, {runtime}",
         **{name: _version(name) for name in PACKAGES},
-        "cache": f"{settings.cache_dir()}, with {entries} kernels",
+        "cache": f"{settings.cache_dir()}, with {cache_size()}",
     }
+
+
+def cache_size() -> str:
+    files = cache.files(settings.cache_dir())
+    kernels = sum(path.suffix == ".so" for path in files)
+    return f"{kernels} kernels in {sum(path.stat().st_size for path in files) / 1e6:.1f} MB"
+
+
+def clear_cache() -> str:
+    size = cache_size()
+    for path in cache.files(settings.cache_dir()):
+        path.unlink(missing_ok=True)
+    return f"Removed {size}, and all self-check verdicts, from {settings.cache_dir()}."
 
 
 def trials(formats: str, gpu: Gpu) -> list[Trial]:
@@ -57,10 +70,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m cutegemm.doctor", description=__doc__)
     parser.add_argument("--formats", default=FORMATS, help="default: %(default)s")
     parser.add_argument("--jobs", type=int, default=4, help="checks to run at once")
+    parser.add_argument("--clear-cache", action="store_true", help="empty the cache, and stop")
     options = parser.parse_args(arguments)
     try:
+        if options.clear_cache:
+            print(clear_cache())
+            return
         names = parse_formats(options.formats)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     if options.jobs < 1:
         parser.error("--jobs must be 1 or more")

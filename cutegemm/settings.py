@@ -6,9 +6,13 @@ from pathlib import Path
 
 
 def cache_dir() -> Path:
-    if named := _path("CUTEGEMM_CACHE_DIR"):
+    if named := named_cache_dir():
         return named
     return (_path("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "cutegemm"
+
+
+def named_cache_dir() -> Path | None:
+    return _path("CUTEGEMM_CACHE_DIR")
 
 
 def record_file() -> Path | None:

@@ -12,6 +12,7 @@ EXACT_SUITE = ("configs", "execution", "formats", "scales", "shapes")
 def pytest_addoption(parser):
     add = parser.addoption
     add("--chip", choices=chips.STAND_INS, help="run the exact suite on another GPU's kernels")
+    add("--examples", type=int, default=4, help="of each kind, in the property tests")
     add("--build", action="store_true", help="with no GPU: build what a run on an H100 will load")
 
 

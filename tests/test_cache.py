@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import cutegemm
-from cutegemm import KernelUnavailableError, precompile
+from cutegemm import KernelUnavailableError, doctor, precompile
 from cutegemm.dispatch import binding, record
 from cutegemm.jit import cache, compiler
 from cutegemm.jit.build import PACKAGE, torch_cuda
@@ -63,6 +64,38 @@ def test_an_entry_is_built_once_in_a_private_folder(root, builds):
     path = cache.ensure(BUILD, torch_cuda(), root)
     assert (count(builds), path.parent.name, path.suffix) == (1, "sm90.skinny", ".so")
     assert root.stat().st_mode & 0o077 == 0
+
+
+def test_a_folder_that_others_can_write_to_is_refused_unless_named(root, builds, monkeypatch):
+    usual = root / "cutegemm"
+    monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(usual))
+    cache.ensure(BUILD, torch_cuda(), usual)
+    usual.chmod(0o777)
+    cache.load(BUILD)
+    assert count(builds) == 1
+
+    cache.load.cache_clear()
+    monkeypatch.delenv("CUTEGEMM_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(root))
+    with pytest.warns(UserWarning, match="other users can write"):
+        cache.load(BUILD)
+    assert count(builds) == 2  # what lay there was not loaded
+
+
+def test_doctor_clears_the_cache_and_nothing_else(root, builds, capsys):
+    path = cache.ensure(BUILD, torch_cuda(), root)
+    (path.parent / "notes.txt").write_text("mine")
+    assert doctor.cache_size().startswith("1 kernels in 0.0 MB")
+    doctor.main(["--clear-cache"])
+    assert "Removed 1 kernels" in capsys.readouterr().out
+    assert [x.name for x in root.rglob("*") if x.is_file()] == ["notes.txt"]
+
+
+def test_threads_that_want_one_kernel_build_it_once(root, builds, monkeypatch):
+    monkeypatch.setenv("BUILD_SECONDS", "0.2")
+    with ThreadPoolExecutor(6) as pool:
+        assert [run() for run in pool.map(cache.load, [BUILD] * 6)] == [None] * 6
+    assert count(builds) == 1
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "no checksum", "bad checksum"])

@@ -13,9 +13,12 @@ import torch
 import cutegemm
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.gpu import NAMED
+from cutegemm.dispatch.problem import Experts, LowRank
+from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
-from cutegemm.measure.cases import example
+from cutegemm.measure.cases import example, problem_of
+from cutegemm.sm90 import attention
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 
@@ -69,6 +72,28 @@ def test_sm90_machine_code(formats, build, tmp_path):
     if "USETMAXREG" in sass:  # with fewer registers at launch, the consumers would wait forever
         registers = int(re.search(r"REG:(\d+)", dump(cubin, "-res-usage"))[1])
         assert registers == build.spec.launch_registers
+
+
+def other_sm90_builds():
+    plain, weights = (
+        problem_of(Shape(m, 4096, 4096, "bf16", b)) for m, b in ((8192, "bf16"), (1, "nvfp4"))
+    )
+    extensions = {"low_rank": LowRank(16, True)}, {"experts": Experts(8, (4096 * 4096, 0, 0))}
+    problems = weights, *(replace(plain, **each) for each in extensions)
+    yield from (choice.choose(problem, NAMED["H100"]).builds()[0] for problem in problems)
+    yield from (attention.build("bfloat16", qk, NAMED["H100"]) for qk in (None, "int8"))
+
+
+@needs_dsl
+@pytest.mark.parametrize("build", list(other_sm90_builds()), ids=lambda build: build.name)
+def test_the_other_sm90_kernels(build, tmp_path):
+    _, sass = compiled(build, tmp_path)
+    if build.name == "sm90.gemv":
+        assert "HMMA.16816.F32.BF16" in sass
+    else:
+        assert len(re.findall(r"GMMA.*gsb0", sass)) < len(re.findall(r"GMMA", sass))
+    # With no second GPU at hand, this shows that a launch moves to its tensors' device.
+    assert b"cudaSetDevice" in (tmp_path / "kernel.so").read_bytes()
 
 
 # The MMA for each format: on sm80 and its kin, on sm100, and on sm120.

@@ -1,4 +1,6 @@
-"""Every public call under torch.compile, torch.export, autocast, CUDA graphs and opcheck."""
+"""Every public call under torch.compile, torch.export, opcheck, autocast, graphs and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -180,6 +182,28 @@ def test_a_cuda_graph(make):
         x.copy_(values(24, K, seed=1))
         graph.replay()
         assert torch.equal(result, call(x))
+
+
+@needs_gpu
+@every_call
+def test_a_side_stream_sees_what_was_just_written_on_it(make):
+    call, x, side = make(), values(24, K), torch.cuda.Stream()
+    with torch.no_grad():
+        expected, late = call(x), torch.zeros_like(x)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            result = call(late.copy_(x))
+        side.synchronize()
+        assert torch.equal(result, expected)
+
+
+@every_call
+def test_first_calls_from_several_threads(make):
+    call, inputs = make(), [values(25 + i % 2, K, seed=i) for i in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(call, inputs))
+    assert all(torch.equal(result, call(x)) for result, x in zip(results, inputs, strict=True))
 
 
 def test_a_quantized_can_cross_a_graphs_edge():

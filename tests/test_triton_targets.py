@@ -9,11 +9,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from cutegemm.dispatch.adapters import Batch
 from cutegemm.dispatch.gpu import NAMED
+from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import find_format
 from cutegemm.measure.cases import example
 from cutegemm.ops.arguments import check
-from cutegemm.triton_fallback import chips, conv1d, gated_delta, quantize
+from cutegemm.triton_fallback import attention, chips, conv1d, decode, gated_delta, lora, quantize
 from cutegemm.triton_fallback.gemm import TritonGemm
 
 
@@ -38,6 +40,10 @@ def compiled(gpu, monkeypatch):
 @pytest.fixture
 def gpu(request):
     return NAMED[request.param]
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 MMAS = {
@@ -78,9 +84,6 @@ def test_the_gemm(gpu, formats, compiled):
 
 @pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)
 def test_the_other_kernels(gpu, compiled):
-    def empty(*shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-
     for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4"):
         quantize.quantize(empty(256, 512), find_format(name), False, gpu)
     x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
@@ -88,3 +91,16 @@ def test_the_other_kernels(gpu, compiled):
     gated_delta.chunk_output(q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0, 64, gpu)
     assert len(compiled) == 9
     assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10"], indirect=True)
+def test_lora_and_attention(gpu, compiled):
+    x, s, up, flat = empty(512, 4096), empty(512, 16), empty(4096, 16), empty(4096 * 16)
+    mask, batch = empty(512, 128).int(), Batch.make([16], [2.0], [0.1], [0], [512])
+    lora.project_down(x, empty(16, 4096), empty().long(), batch, s, mask, gpu)
+    lora.up_gradients(x, s, up, batch, flat, gpu)
+    q, lengths = empty(2, 512, 8, 128), empty(2).int()
+    attention.attention(q, q, q, q, (None, None), True, 0.1, "int8", False, gpu)
+    cache = Cache(q.to(torch.float8_e4m3fn), empty(2, 512, 8, 1).float())
+    decode.decode_attention(q[:, :1], q[:, :1], cache, cache, lengths, None, 0.1, gpu)
+    assert sum(("v_mfma" if gpu.vendor == "amd" else "mma.sync") in x for x in compiled) == 4

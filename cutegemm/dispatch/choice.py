@@ -13,13 +13,20 @@ from cutegemm.jit.build import Build
 from cutegemm.native.kernel import CuteGemm
 from cutegemm.reference.gemm import Reference
 from cutegemm.sm80 import gemm as sm80
-from cutegemm.sm90 import extensions
+from cutegemm.sm90 import extensions, gemv
 from cutegemm.sm90 import gemm as sm90
 from cutegemm.sm100 import gemm as sm100
 from cutegemm.sm120 import gemm as sm120
 from cutegemm.triton_fallback.gemm import TritonGemm
 
-NATIVE = *sm80.KERNELS, *sm90.KERNELS, *extensions.KERNELS, *sm100.KERNELS, *sm120.KERNELS
+NATIVE = (
+    *sm80.KERNELS,
+    *sm90.KERNELS,
+    gemv.KERNEL,
+    *extensions.KERNELS,
+    *sm100.KERNELS,
+    *sm120.KERNELS,
+)
 KERNELS: dict[str, Kernel] = {
     kernel.name: kernel for kernel in (*NATIVE, TritonGemm(), Reference())
 }

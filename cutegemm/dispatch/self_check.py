@@ -25,7 +25,7 @@ from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Kernel
 from cutegemm.dispatch.problem import Problem
 from cutegemm.jit.build import PACKAGE, torch_cuda
-from cutegemm.jit.cache import make_folder, write_atomically
+from cutegemm.jit.cache import check_private, make_folder, write_atomically
 
 COMMAND = [sys.executable, "-m", "cutegemm.trial"]
 KERNEL_SECONDS = 20  # from the launch
@@ -82,6 +82,7 @@ def recall(trial: Trial) -> Verdict | None:
     if monotonic() < until:
         return verdict
     try:
+        check_private(settings.cache_dir(), path.parent, path)
         fields = json.loads(path.read_bytes())
         kept = Verdict(fields["outcome"], fields["detail"])
     except (OSError, ValueError, KeyError, TypeError):

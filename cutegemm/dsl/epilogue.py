@@ -25,7 +25,7 @@ def allocate_buffers(smem: SmemAllocator, spec: Any, warps: int) -> cute.Tensor:
 
 @dataclass(frozen=True)
 class Epilogue:
-    stores: tma.Stores
+    stores: Any  # a `tma.Stores`
     base: Int32  # the shared address of all warps' buffers
     buffers: int  # for each warp
     width: int  # the columns of a slab that one buffer holds
@@ -56,14 +56,14 @@ class Epilogue:
                 cute.arch.cp_async_bulk_wait_group(self.buffers - 1 if used else 0, read=True)
                 cute.arch.sync_warp()
             slot = warp * self.buffers + used % self.buffers
-            self._stage(values, self.base + slot * size)
+            self.stage(values, self.base + slot * size)
             cute.arch.fence_view_async_shared()  # TMA reads through another proxy
             cute.arch.sync_warp()
             row = (tile[0] * rows + top + 64 * slab) >> 4
             column = tile[1] * (columns // self.width) + left // self.width + piece
             self.stores.start(*((column, row) if self.transposed else (row, column)), slot)
 
-    def _stage(self, values: list[Any], buffer: Int32) -> None:
+    def stage(self, values: list[Any], buffer: Int32) -> None:
         """Put one piece of a slab in a buffer, laid out as the output is."""
         dtype, lane = ptx.DTYPES[self.dtype], cute.arch.lane_idx()
         size = dtype.width // 8

@@ -39,7 +39,10 @@ class GroupedSchedule(Schedule):
         self = GroupedSchedule(**vars(plain), spec=spec, experts=experts, table=table)
         self._fill_table(m)
         blocks = self.entry(experts.count)[1] * self.blocks[1 - self.ragged]
-        return replace(self, turns=ceil_div(cutlass.max(blocks - self.first, 0), self.stride))
+        # As `plan_grid` does on the host: more CTAs would finish no sooner, and only draw power.
+        stride = ceil_div(cutlass.max(blocks, 1), ceil_div(cutlass.max(blocks, 1), self.stride))
+        turns = ceil_div(cutlass.max(blocks - self.first, 0), stride)
+        return replace(self, stride=stride, turns=turns * Int32(self.first < stride))
 
     @property
     def ragged(self) -> int:

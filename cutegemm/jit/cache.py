@@ -1,5 +1,6 @@
 """The disk cache: a plain `.so` for each kernel, with its checksum beside it."""
 
+import errno
 import json
 import os
 import tempfile
@@ -24,7 +25,7 @@ def load(build: Build) -> Any:
     try:
         return _open(ensure(build, torch_cuda(), settings.cache_dir()))
     except OSError as error:
-        _warn_unwritable(settings.cache_dir(), error.strerror)
+        _warn_unusable(settings.cache_dir(), error.strerror)
     with tempfile.TemporaryDirectory() as folder:  # a loaded library outlives its file
         return _open(compiler.compile_library(build, torch_cuda(), Path(folder)))
 
@@ -32,6 +33,7 @@ def load(build: Build) -> Any:
 def ensure(build: Build, cuda: int, root: Path) -> Path:
     """The path of a sound entry under `root`."""
     path = root / build.path(cuda)
+    check_private(root, path.parent, path)
     if is_sound(path):
         return path
     make_folder(root, path.parent)
@@ -45,7 +47,25 @@ def ensure(build: Build, cuda: int, root: Path) -> Path:
 
 def make_folder(root: Path, folder: Path) -> None:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that gets loaded
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(mode=0o755, exist_ok=True)
+
+
+def check_private(root: Path, *inside: Path) -> None:
+    """Another user could plant code in a cache. One that the user named is their own choice."""
+    if settings.named_cache_dir():
+        return
+    for path in filter(Path.exists, (root, *inside)):
+        status = path.stat()
+        if status.st_mode & 0o022 or status.st_uid not in (0, os.getuid()):
+            raise PermissionError(errno.EACCES, f"other users can write to {path}", str(path))
+        if not status.st_mode & 0o011:  # no one else can reach what lies inside
+            return
+
+
+def files(root: Path) -> list[Path]:
+    """The cache's own. The folder may hold others, if the user named it."""
+    patterns = "sm*.*/sm_*-cuda*-*.*", "checks/" + "[0-9a-f]" * 24 + ".*"
+    return [path for pattern in patterns for path in root.glob(pattern) if path.is_file()]
 
 
 def is_sound(path: Path) -> bool:
@@ -82,9 +102,9 @@ def _open(path: Path) -> Any:
 
 
 @cache
-def _warn_unwritable(root: Path, reason: str | None) -> None:
+def _warn_unusable(root: Path, reason: str | None) -> None:
     warnings.warn(
-        f"The kernel cache {root} cannot be written ({reason}), so each process builds its own "
-        "kernels. Set CUTEGEMM_CACHE_DIR to a folder that can.",
+        f"The kernel cache {root} cannot be used ({reason}), so each process builds its own "
+        "kernels. Make it private and writable, or name a folder in CUTEGEMM_CACHE_DIR.",
         stacklevel=2,
     )

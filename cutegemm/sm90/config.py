@@ -149,7 +149,7 @@ class LowRankVariant(Variant):
 
 @dataclass(frozen=True)
 class GroupedVariant(Variant):
-    """It has a table of the groups, and no store buffers."""
+    """It has a table of the groups, and one store buffer for each warp."""
 
     table_bytes = 8 * (MAX_EXPERTS + 2)
 
@@ -158,8 +158,14 @@ class GroupedVariant(Variant):
         return False
 
     @cached_property
+    def store_shape(self) -> tuple[int, int]:
+        fits = (n for n in (64, 32, 16) if n * BITS[self.out_dtype] <= 1024)
+        return 1, next(n for n in fits if self.config.columns % n == 0)
+
+    @cached_property
     def stages(self) -> int:
-        return min((self._room - self.table_bytes) // self.stage_bytes, MAX_STAGES)
+        others = self.table_bytes + self._column_bytes * self.store_shape[1]
+        return min((self._room - others) // self.stage_bytes, MAX_STAGES)
 
     def can_split(self, splits: int) -> bool:
         return False

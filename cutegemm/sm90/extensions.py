@@ -1,7 +1,7 @@
 """The Hopper kernels for LoRA's low-rank step and for groups of rows, as dispatch sees them."""
 
 from dataclasses import replace
-from math import sqrt
+from math import inf, sqrt
 
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Launch
@@ -59,7 +59,7 @@ class Grouped(Extension):
         return None
 
     def fits(self, problem: Problem, config: Config) -> bool:
-        # Larger clusters could not fill the GPU, and direct stores know one slab to a warp.
+        # Larger clusters could not fill the GPU, and its stores know one slab to a warp.
         variant = variant_of(problem, config)
         return variant.slabs == 1 and variant.ctas <= 2 and config.consumers <= 2
 
@@ -69,6 +69,8 @@ class Grouped(Extension):
         used, (height, width) = min(problem.experts.count, problem.m), _block(config)
         rows = ceil_div(problem.m, used)
         if rows > FEW_ROWS:  # a group's last tile is half empty, on average
+            if config.swap and self.role != "weight_only":
+                return inf  # its stores are narrow, which costs more than a closer fit saves
             return super().price(replace(problem, m=problem.m + used * height // 2), config, gpu)
         n = used * width * ceil_div(problem.n, width)
         return super().price(replace(problem, m=rows, n=n), config, gpu)

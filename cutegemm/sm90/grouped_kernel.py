@@ -1,6 +1,6 @@
 """The Hopper GEMM for groups of rows. A tile may end inside its group, where TMA cannot store."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import cutlass
@@ -9,13 +9,15 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.dispatch.problem import BITS
-from cutegemm.dsl import arguments, direct_store, loads, ptx
+from cutegemm.dsl import arguments, loads, ptx
 from cutegemm.dsl.arguments import Sizes, Source, sources_of
 from cutegemm.dsl.direct_store import Output
+from cutegemm.dsl.epilogue import Epilogue, allocate_buffers
 from cutegemm.dsl.feed import Feed
 from cutegemm.dsl.groups import Experts, GroupedSchedule, GroupTile
 from cutegemm.dsl.loads import Boxes, Loader, Share, TensorMap
-from cutegemm.dsl.vectors import Vectors
+from cutegemm.dsl.schedule import divide
+from cutegemm.dsl.slab import SLAB_ROWS
 from cutegemm.sm90.config import GroupedVariant
 from cutegemm.sm90.gemm_kernel import Gemm
 
@@ -55,17 +57,19 @@ class GroupedGemm(Gemm):
     def allocate(self, out: Output, sources: Any, k: Int32, band: Int32, experts: Experts) -> Any:
         smem, spec = SmemAllocator(), self.spec
         tiles = self.allocate_stages(smem)
+        buffers = allocate_buffers(smem, spec, 4 * self.config.consumers)
         feed = GroupedFeed.allocate(smem, spec, tiles, sources, k, band)
         table = ptx.allocate_bytes(smem, spec.table_bytes)
         schedule = GroupedSchedule.extend(feed.schedule, spec, experts, table, out.rows)
         self.clear_rows(out, schedule.entry(experts.count)[0])
-        return tiles, replace(feed, schedule=schedule), out
+        return tiles, replace(feed, schedule=schedule), (out, buffers.iterator.toint())
 
     def prefetch(self, maps: list[Int64], out: Output) -> None:
         loads.prefetch_maps(maps)
 
-    def epilogue(self, feed: Feed, out: Output) -> Any:
-        return GroupedEpilogue(out, feed.vectors)
+    def epilogue(self, feed: Feed, output: Any) -> Any:
+        spec, (out, base), width = self.spec, output, self.spec.store_shape[1]
+        return GroupedEpilogue(out, base, 1, width, spec.out_dtype, spec.config.swap, feed.vectors)
 
     def has_rows(self, feed: Feed, tile: GroupTile, top: Int32) -> Any:
         return tile.origin[0] + top < tile.end
@@ -104,13 +108,33 @@ class GroupedLoader(Loader):
         return Share(self.maps[0], row, True, Int32(tile.bytes), layer)
 
 
-@dataclass(frozen=True)
-class GroupedEpilogue:
-    out: Output
-    vectors: Vectors
+class GroupedEpilogue(Epilogue):
+    """`stores` is the `Output`. A warp reads its own buffer back, and stores 16 bytes a lane."""
 
     def store(
-        self, sums: cute.Tensor, warp: Int32, turn: Int32, tile: GroupTile, top: Int32
+        self, sums: cute.Tensor, warp: Int32, turn: Int32, tile: Any, top: Int32, left: Any = 0
     ) -> None:
-        out = self.out._replace(rows=tile.end)
-        direct_store.store(out, sums, self.vectors, turn, tile.origin, (top, 0))
+        finish, size = self.vectors.finisher(turn, top), BITS[self.dtype] // 8
+        buffer = self.base + warp * (SLAB_ROWS * self.width * size)
+        for first in range(0, 2 * cute.size(sums), self.width):
+            indices = range(first // 2, (first + self.width) // 2)
+            self.stage([finish(sums[i, 0], i) for i in indices], buffer)
+            cute.arch.sync_warp()
+            corner = tile.origin[0] + top, tile.origin[1] + first
+            self._drain(buffer, corner[:: -1 if self.transposed else 1], tile.end)
+            cute.arch.sync_warp()
+
+    def _drain(self, buffer: Int32, corner: Any, end: Int32) -> None:
+        out, size = self.stores, BITS[self.dtype] // 8
+        row_bytes = size * (SLAB_ROWS if self.transposed else self.width)
+        for first in range(0, SLAB_ROWS * self.width * size, 32 * 16):
+            offset = first + 16 * cute.arch.lane_idx()
+            line, byte = divide(offset, row_bytes)
+            row, column = corner[0] + line, corner[1] + divide(byte, size)[0]
+            words = ptx.shared_values(buffer + ptx.swizzle(offset, row_bytes), Int32, 4).load()
+            target = out.address + (Int64(row) * out.pitch + Int64(column)) * size
+            cute.arch.inline_ptx(
+                f"st.global.v4.b32 [{{$r0}}], {ptx.vector('r', 1, 4)};",
+                read_only_args=[target, *(words[i] for i in range(4))],
+                predicate=(row < end) & (column < out.columns),
+            )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.triton_fallback.decode_kernel import find_slots, load_factors
+from cutegemm.triton_fallback.decode_kernel import load_factors
 from cutegemm.triton_fallback.numbers import encode_fp8
 from cutegemm.triton_fallback.sequences import line_of
 
@@ -22,7 +22,11 @@ def append(
     rows = tl.program_id(0) % blocks * PLAN.rows + tl.arange(0, PLAN.rows)
     keys = tl.load(lengths + batch) - count + rows
     wanted = (rows < count) & (keys >= 0) & (keys < capacity)
-    place = find_slots(table, table_stride, batch, keys, head, wanted, PLAN)
+    if table is None:
+        place = batch, keys, head
+    else:
+        pages = tl.load(table + batch.to(tl.int64) * table_stride + keys // PLAN.page, wanted, 0)
+        place = pages, keys % PLAN.page, head
     source = line_of(new_k, new_k_strides, batch, rows, head)
     write(source, k, k_strides, place, wanted, PLAN, WRITTEN & 3)
     source = line_of(new_v, new_v_strides, batch, rows, head)

@@ -79,11 +79,12 @@ def differentiate(
 def corner(channels: int, length: int, CHANNELS: constexpr, STEPS: constexpr) -> tl.tuple:
     """This program's span of time, counted over all batches, its batch, and its first place."""
     down, along = tl.cdiv(channels, CHANNELS), tl.cdiv(length, STEPS)
-    batch, tile = tl.program_id(0) // (down * along), tl.program_id(0) % (down * along)
+    tile = tl.program_id(0)
+    batch = tile // (down * along)
     if CHANNELS > STEPS:  # neighbouring programs read neighbouring memory
-        row, step = tile % down, tile // down
+        row, step = tile % down, tile // down % along
     else:
-        row, step = tile // along, tile % along
+        row, step = tile // along % down, tile % along
     return batch * along + step, batch, row * CHANNELS, step * STEPS
 
 
@@ -124,7 +125,8 @@ def weighted_sum(
     x: tensor, weight: tensor, bias: tensor, batch: tensor, channel: tensor, time: tensor,
     channels: int, length: int, strides: tl.tuple, WIDTH: constexpr, DIRECTION: constexpr,
 ) -> tensor:  # fmt: skip
-    total = tl.zeros(time.shape, tl.float32) + of_channel(bias, channel, channels, 1)
+    total = tl.zeros((channel.shape[0], time.shape[1]), tl.float32)
+    total += of_channel(bias, channel, channels, 1)
     for j in tl.static_range(WIDTH):
         then = time - DIRECTION * (WIDTH - 1 - j)
         factor = of_channel(weight + j, channel, channels, WIDTH)

@@ -10,6 +10,7 @@ from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import FP8, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.values import as_bytes, largest
+from cutegemm.native.heads import tma_strides
 from cutegemm.triton_fallback import chips
 from cutegemm.triton_fallback.attention import describe, padded_size
 
@@ -22,7 +23,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that an SM is to have
-    tma: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,24 @@ class Constants:
     keys: int = 0
     stages: int = 0
     queries: int = 0
-    carry: bool = False
+    paired: bool = False  # V comes as pairs of FP8 values
     group: int = 0  # query heads for each KV head
 
 
-def tile_for(plan: Constants, gpu: Gpu) -> Tile:
+def tile_for(plan: Constants, programs: int, gpu: Gpu) -> Tile:
+    """More and shorter programs, where few would leave the SMs unevenly loaded."""
     if gpu.shared_kib < 160:
         return Tile(32, 4, 2, 2)
-    keys = (128 if plan.fp8 else 64) * 128 // max(plan.padded, 128)
-    return Tile(keys, 4, 5 if plan.page else 3, 2)
+    coarse, fine = (
+        (Tile(128, 4, 3, 2), Tile(64, 2, 3, 4))
+        if plan.fp8
+        else (Tile(128, 4, 3, 1), Tile(128, 4, 3, 2))
+    )
+    slots = gpu.sms * coarse.resident
+    tile = coarse if programs > slots or slots % programs < 0.1 * slots else fine
+    return tile._replace(
+        keys=tile.keys // ceil_div(plan.padded, 128), warps=max(tile.warps, plan.rows // 16)
+    )
 
 
 def decode_attention(
@@ -58,42 +67,34 @@ def decode_attention(
     (batches, queries, heads, _), plan = q.shape, _constants(k, table, gpu)
     group, capacity = heads // plan.kv_heads, _capacity(k, table)
     plan = replace(plan, rows=min(next_power_of_two(max(queries * group, 16)), 64))
-    tile, grid = (
-        tile_for(plan, gpu),
-        (batches * plan.kv_heads, ceil_div(queries * group, plan.rows)),
-    )
-    plan = replace(
-        plan,
-        keys=tile.keys,
-        stages=tile.stages,
-        queries=queries,
-        group=group,
-        carry=bool(tile.tma and plan.page),
-    )
+    pairs, blocks = batches * plan.kv_heads, ceil_div(queries * group, plan.rows)
+    tile = tile_for(plan, pairs * blocks, gpu)
     # The lengths are on the device, so the count of parts cannot depend on them.
-    splits = gpu.sms * tile.resident // (grid[0] * grid[1])
+    splits = gpu.sms * tile.resident // (pairs * blocks)
     splits = max(min(splits, capacity // tile.keys, MAX_SPLITS), 1)
     lines, parts = batches * queries * heads, None
     if splits > 1:
         parts = q.new_empty((lines, splits, plan.padded + 4), dtype=torch.float32)
+
     converts, early = _converts(k, gpu), chips.early(plan.overlaps)
-    data = _parts(k, converts)[0], _parts(v, converts)[0]
-    maps = describe(data, tile.keys) if tile.tma and table is None else (None, None)
-    attend_to_cache[grid[0] * splits, grid[1]](
-        out, parts, q, _parts(k, converts), _parts(v, converts), lengths, table, *maps, scale,
-        capacity, splits, q.stride()[:3], _strides(k, plan), _strides(v, plan),
-        0 if table is None else table.stride(0),
-        plan, num_warps=tile.warps, **early,
+    paired = bool(plan.fp8 and converts and gpu.vendor == "nvidia" and tma_strides(v.data))
+    paired &= plan.size % 16 == 0
+    plan = replace(
+        plan, keys=tile.keys, stages=tile.stages, queries=queries, group=group, paired=paired
+    )
+    keys, values = _parts(k, converts), _parts(v, converts)
+    values = values._replace(data=v.data.view(torch.int16)) if paired else values
+    has_tma = table is None and chips.capability(gpu) >= 90 and plan.padded > 32
+    maps = describe((keys.data, values.data), tile.keys) if has_tma else (None, None)
+    attend_to_cache[pairs * splits, blocks](
+        out, parts, q, tuple(keys), tuple(values), lengths, table, *maps, scale, capacity, splits,
+        q.stride()[:3], _strides(keys, plan), _strides(values, plan),
+        0 if table is None else table.stride(0), plan, num_warps=tile.warps, **early,
     )  # fmt: skip
     if splits > 1:
+        most = next_power_of_two(splits)
         merge_parts[(lines,)](
-            out,
-            parts,
-            splits,
-            plan,
-            next_power_of_two(splits),
-            num_warps=ceil_div(next_power_of_two(splits), MERGE),
-            **early,
+            out, parts, splits, plan, most, num_warps=ceil_div(most, MERGE), **early
         )
 
 
@@ -112,8 +113,9 @@ def append(
     plan = replace(_constants(k, table, gpu), rows=1 if count == 1 else 8)
     factors = [cache.is_per_token(x) for cache in (k, v) for x in cache[1:]]
     kernel[batches * ceil_div(count, plan.rows), heads](
-        new_k, new_v, _parts(k, False), _parts(v, False), lengths, table, _capacity(k, table),
-        count, new_k.stride()[:3], new_v.stride()[:3], _strides(k, plan), _strides(v, plan),
+        new_k, new_v, tuple(_parts(k, False)), tuple(_parts(v, False)), lengths, table,
+        _capacity(k, table), count, new_k.stride()[:3], new_v.stride()[:3],
+        _strides(k, plan), _strides(v, plan),
 
         0 if table is None else table.stride(0), plan,
         sum(is_written << i for i, is_written in enumerate(factors)),
@@ -138,8 +140,8 @@ def _converts(k: Cache, gpu: Gpu) -> bool:
     return gpu.arch == "gfx942" if "fnuz" in str(k.data.dtype) else chips.has_fp8(gpu)
 
 
-def _parts(cache: Cache, converts: bool) -> tuple[Any, ...]:
-    return cache.data if converts else as_bytes(cache.data), cache.scale, cache.shift
+def _parts(cache: Cache, converts: bool) -> Cache:
+    return cache if converts else cache._replace(data=as_bytes(cache.data))
 
 
 def _strides(cache: Cache, plan: Constants) -> tuple[Any, ...]:

@@ -42,11 +42,12 @@ def attend_to_cache(
         size = power_of_two(tl.max(tl.abs(query.to(tl.float32)), 1, keep_dims=True)) - 8
         query, factor = (query * tl.exp2(-size)).to(tl.float16), factor * tl.exp2(size)
 
-    sums = tl.zeros(query.shape, tl.float32)
+    sums = tl.zeros((ROWS, dims.shape[0] // (2 if PLAN.paired else 1)), tl.float32)
+    odd_sums = sums
     totals = tl.zeros((ROWS, KEYS), tl.float32)
     shifts = tl.zeros((ROWS, KEYS), tl.float32)
     peak = tl.full((ROWS, 1), LOWEST, tl.float32)
-    if PLAN.carry:
+    if table is not None:  # read a block ahead, or the loads that need it could not be early
         table += batch.to(tl.int64) * table_stride
         ahead = split * share * KEYS + tl.arange(0, KEYS)
         pages = tl.load(table + ahead // PLAN.page, ahead < capacity, 0)
@@ -56,13 +57,11 @@ def attend_to_cache(
         start = block * KEYS if k_map is None else tl.minimum(block * KEYS, length - KEYS)
         keys = start + tl.arange(0, KEYS)
         cached = keys < length if k_map is None else keys >= block * KEYS
-        if PLAN.carry:
-            place = pages, keys % PLAN.page, kv_head
-            pages = tl.load(
-                table + (keys + KEYS) // PLAN.page, keys + KEYS < length, 0, volatile=True
-            )
+        if table is None:
+            place = batch, keys, kv_head
         else:
-            place = find_slots(table, table_stride, batch, keys, kv_head, cached, PLAN)
+            place, later = (pages, keys % PLAN.page, kv_head), keys + KEYS
+            pages = tl.load(table + later // PLAN.page, later < length, 0, volatile=True)
         values = load_values(k[0], k_map, k_strides[0], place, start, cached, PLAN)
         scores = tl.dot(query, values.T) * factor
         if k[1] is not None:
@@ -83,8 +82,13 @@ def attend_to_cache(
         if v[1] is not None:
             weights *= v_scales
         values = load_values(v[0], v_map, v_strides[0], place, start, cached, PLAN)
+        if PLAN.paired:
+            values, odd = widen_pairs(values, constexpr(PLAN.fp8))
+            odd_sums = tl.dot(weights.to(tl.float16), odd, odd_sums * fade)
         sums = tl.dot(weights.to(values.dtype), values, sums * fade)
 
+    if PLAN.paired:
+        sums = tl.interleave(sums, odd_sums)
     total = tl.sum(totals, 1, keep_dims=True)
     if v[2] is not None:
         sums += tl.sum(shifts, 1, keep_dims=True)
@@ -118,34 +122,35 @@ def merge_parts(
 
 
 @triton.jit
-def find_slots(
-    table: tensor, stride: int, batch: tensor, keys: tensor, head: tensor, wanted: tensor,
-    PLAN: constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The first three indices of these keys in the cache."""
-    first, second = batch, keys
-    if table is not None:
-        first = tl.load(table + batch.to(tl.int64) * stride + keys // PLAN.page, wanted, 0)
-        second = keys % PLAN.page
-    return first, second, head
-
-
-@triton.jit
 def load_values(
     data: tensor, tensor_map: tensor, strides: tl.tuple, place: tl.tuple, start: tensor,
     wanted: tensor, PLAN: constexpr,
 ) -> tensor:  # fmt: skip
     if tensor_map is None:
-        dims = tl.arange(0, PLAN.padded)
+        PACKING: constexpr = 2 if data.dtype.element_ty == tl.int16 else 1
+        dims = tl.arange(0, PLAN.padded // PACKING)
         source = line_of(data, strides, place[0], place[1], place[2])[:, None] + dims
-        inside = wanted[:, None] & (dims < PLAN.size)
+        inside = wanted[:, None] & (dims < PLAN.size // PACKING)
         values = tl.load(source, inside, 0.0, eviction_policy="evict_first")
     else:
         values = tensor_map.load([place[0], start, place[2], 0])
         values = values.reshape(values.shape[1], values.shape[3])
     if values.dtype == tl.uint8:
         values = decode(values, constexpr(PLAN.fp8))
-    return values if PLAN.fp8 is None else values.to(tl.float16)
+    return values if PLAN.fp8 is None or values.dtype == tl.int16 else values.to(tl.float16)
+
+
+@triton.jit
+def widen_pairs(pairs: tensor, DTYPE: constexpr) -> tl.tuple:
+    """The even and odd channels. V must be transposed, which is quick only in units of 16 bits."""
+    CONVERT: constexpr = (
+        "cvt.rn.f16x2.e4m3x2" if DTYPE == "float8_e4m3fn" else "cvt.rn.f16x2.e5m2x2"
+    )
+    SPLIT: constexpr = (
+        "{ .reg .b32 t; .reg .b16 x, y; prmt.b32 t, $2, 0, 0x3120; mov.b32 {x, y}, t; "
+    )
+    code: constexpr = SPLIT + CONVERT + " $0, x; " + CONVERT + " $1, y; }"
+    return tl.inline_asm_elementwise(code, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def decode() -> Iterator[Timing]:
     cases += [(96, 6000), (32, 16384), (16, 32760), (64, 32760), (128, 32760)]
     for batch, length in cases:
         copies = ceil_div(timing.ROTATION_BYTES, batch * length * 256)
-        sets = [_Caches(batch, length) for _ in range(min(copies, 8))]
+        sets = [_Caches(batch, length) for _ in range(copies)]
         for fp8 in (False, True):
             runs = [caches.runs(fp8) for caches in sets]
             for run in runs[0].values():
