@@ -24,11 +24,10 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
     a, b = example(formats, *shape, "cuda")
     sets = [check(*operands) for operands in timing.input_sets(a, b)]
     plans = choice.plans(sets[0].problem, gpu_of(a.device), "sm90")
+    plans = [plan for plan in plans if plan.kernel != "sm90.gemv"]  # which is not fitted
     plans = [plan for plan in plans[:most] if plan.microseconds < 1.5 * plans[0].microseconds]
-    out, expected = (
-        torch.empty(shape[:2], dtype=sets[0].dtype, device="cuda"),
-        values(a) @ values(b),
-    )
+    out = torch.empty(shape[:2], dtype=sets[0].dtype, device="cuda")
+    expected = values(a) @ values(b)
     contenders = []
     for plan in plans:
         launch = binding.bind(plan, forced=True)

@@ -93,7 +93,7 @@ def test_the_other_sm90_kernels(build, tmp_path):
     else:
         assert len(re.findall(r"GMMA.*gsb0", sass)) < len(re.findall(r"GMMA", sass))
     # With no second GPU at hand, this shows that a launch moves to its tensors' device.
-    assert b"cudaSetDevice" in (tmp_path / "kernel.so").read_bytes()
+    assert b"cudaSetDevice" in (tmp_path / "kernel.o").read_bytes()
 
 
 # The MMA for each format: on sm80 and its kin, on sm100, and on sm120.

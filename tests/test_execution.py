@@ -94,13 +94,15 @@ def test_a_side_stream_and_a_graph_replayed_after_a_larger_call(formats):
     assert torch.equal(result, expected.bfloat16())
 
 
-def test_a_warm_call_from_new_threads():
-    a, b, expected = operands("fp8_block", 24, 328, 2048)
+@pytest.mark.parametrize("kernel", [None, "triton"][: 1 + (DEVICE == "cuda")])
+def test_a_warm_call_from_new_threads(kernel):
+    a, b, expected = operands("fp8_block", 72, 328, 2048)
     run(a, b)
     outs = [torch.empty_like(expected, dtype=torch.bfloat16) for _ in range(4)]
     run(a, b, out=outs[0])  # with `out`, nothing else touches CUDA in those threads
+    cutegemm.mm(a, b, out=outs[0], kernel=kernel)
     with ThreadPoolExecutor(4) as pool:
-        for result in pool.map(lambda out: cutegemm.mm(a, b, out=out), outs):
+        for result in pool.map(lambda out: cutegemm.mm(a, b, out=out, kernel=kernel), outs):
             assert torch.equal(result, expected.bfloat16())
 
 

@@ -40,10 +40,8 @@ def test_a_second_derivative():
 
 @pytest.mark.parametrize("format", ["fp8_block", "int8_row", "nvfp4"])
 def test_through_a_frozen_quantised_weight(format):
-    (x,), (weight, value) = (
-        leaves(integers(40, 256), dtype=torch.bfloat16),
-        operand(format, 136, 256),
-    )
+    (x,) = leaves(integers(40, 256), dtype=torch.bfloat16)
+    (weight, value) = operand(format, 136, 256)
     dy, layout = integers(40, 136, seed=1), "linear" if format == "nvfp4" else None
     for y in (
         mm(x, weight.T),

@@ -38,10 +38,8 @@ def encode(weight: Quantized) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def assemble(notes: dict[str, Any], tensors: Mapping[str, Any]) -> Quantized:
     """From what `encode` gave. It checks nothing, and can be traced."""
     views = {name: tensors[name].view(getattr(torch, x)) for name, x in notes["dtypes"].items()}
-    format, swizzled = (
-        find_format(notes["format"], notes["group_size"]),
-        notes["layout"] != "linear",
-    )
+    format = find_format(notes["format"], notes["group_size"])
+    swizzled = notes["layout"] != "linear"
     parts = Scaled(format, views[PARTS[0]], views[PARTS[1]], views.get(PARTS[2]), swizzled)
     declared = notes["activations"]
     return Quantized.wrap(parts, False, Inputs(declared, views.get(PARTS[3])) if declared else None)

@@ -22,8 +22,9 @@ _thread = _Thread()
 
 def ensure_context() -> None:
     """The driver encodes tensor maps, and a new thread has no context until a runtime call."""
-    torch.cuda.is_current_stream_capturing()  # which is allowed during graph capture
-    _thread.has_context = True
+    if not _thread.has_context and torch.cuda.is_available():
+        torch.cuda.is_current_stream_capturing()  # which is allowed during graph capture
+        _thread.has_context = True
 
 
 def extent(operand: Operand, rows: int, bias_stride: int = 0) -> tuple[int, ...]:

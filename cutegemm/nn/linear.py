@@ -29,16 +29,14 @@ class Linear(torch.nn.Linear):
 
     @classmethod
     def from_weight(
-        cls, weight: Tensor | Quantized, bias: Tensor | None = None, **options: Any
-    ) -> "Linear":
+        cls, weight: Tensor | Quantized, bias: Tensor | None = None, *,
+        activations: str | None = "auto", fp8_training: bool = False,
+    ) -> "Linear":  # fmt: skip
         """Around a weight of `[N, K]`. It is copied only if it is not contiguous."""
         if len(weight.shape) != 2 or (isinstance(weight, Quantized) and weight.transposed):
             raise ValueError(f"weight has shape {list(weight.shape)}. Pass [N, K], with no .T.")
-        self = cls(*weight.shape[::-1], False, "meta", activations=None)
-        self.activations = options.pop("activations", "auto")
-        self.fp8_training = options.pop("fp8_training", False)
-        if options:
-            raise TypeError(f"from_weight takes activations and fp8_training, not {list(options)}.")
+        self = cls(weight.shape[1], weight.shape[0], False, "meta", fp8_training=fp8_training)
+        self.activations = activations
         self._hold(weight)
         self.bias = bias if bias is None else _as_parameter(bias)  # type: ignore[assignment]
         return self

@@ -29,9 +29,10 @@ class LoRALinear(torch.nn.Module):
         self.base_layer: Any = base_layer.requires_grad_(False)
         self.lora_dropout = torch.nn.ModuleDict({"default": torch.nn.Dropout(dropout)})
         self.lora_A: Any = torch.nn.ModuleDict({"default": torch.nn.Linear(k, rank, **where)})
-        self.lora_B: Any = torch.nn.ModuleDict({"default": torch.nn.Linear(rank, n, **where)})
+        up = torch.nn.Linear(rank, n, **where)
+        torch.nn.init.zeros_(up.weight)
+        self.lora_B: Any = torch.nn.ModuleDict({"default": up})
         self.scaling = {"default": 1.0 if alpha is None else alpha / rank}
-        torch.nn.init.zeros_(self.lora_B["default"].weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fused(x, ["default"], [(0, x.numel() // x.shape[-1])])

@@ -23,7 +23,7 @@ def quantize_model(
     """Swap the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md."""
     if format is None and weights is None and not fp8_training:
         raise ValueError("Name a format, or pass weights=load(path), or fp8_training=True.")
-    options = {"activations": activations, "fp8_training": fp8_training}
+    options: dict[str, Any] = {"activations": activations, "fp8_training": fp8_training}
     layers = {k: v for k, v in model.named_modules(remove_duplicate=False) if is_linear(v)}
     chosen = _chosen(model, layers, [skip] if isinstance(skip, str) else list(skip))
     stored = {k: v for k, v in (weights or {}).items() if isinstance(v, Quantized)}
@@ -34,7 +34,7 @@ def quantize_model(
         layer = layers[name]
         weight = given.get(name) or weight_of(layer)
         weight = weight.to(device or (weight if layer.weight.is_meta else layer.weight).device)
-        if format and name not in given:
+        if format and isinstance(weight, Tensor):
             weight = convert(weight, format)
         return Linear.from_weight(weight, layer.bias, **options).train(layer.training)
 

@@ -11,7 +11,7 @@ from cutegemm.nn.lora import LoRALinear
 
 
 class PeftLoRALinear(PeftLinear, LoRALinear):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """What the fused kernels do not cover, such as DoRA or stacked adapters, is PEFT's."""
         each_sample = kwargs.get("adapter_names")
         asked = self.active_adapters if each_sample is None else dict.fromkeys(each_sample)

@@ -85,6 +85,6 @@ def _on_gpu(
         except KernelUnavailableError as error:
             binding.accept_fallback(error)
         else:
-            keys = kernels.narrowed(k, None, qk, sm90.BLOCK, gpu) if qk else (k, None)
-            return sm90.launch(run, out, q, *keys, v, causal, scale)
+            k, k_scales = kernels.narrowed(k, None, qk, sm90.BLOCK, gpu) if qk else (k, None)
+            return sm90.launch(run, out, q, k, k_scales, v, causal, scale)
     return kernels.attention(out, q, k, v, starts, causal, scale, qk, half_sums, gpu)

@@ -40,9 +40,7 @@ def _values(
 ) -> Tensor:  # fmt: skip
     """K is contiguous in the result."""
     x, raw = put_together(data, scale, global_scale, label)
-    if (
-        name == "b" and data.dim() == 3 and isinstance(x, Tensor)
-    ):  # a raw scale is read an expert at a time
+    if name == "b" and isinstance(x, Tensor) and x.dim() == 3:  # an expert at a time
         scales = [None] * len(x) if raw is None else raw
         experts = [read_operand(*each, layout, name) for each in zip(x, scales, strict=True)]
         return torch.stack([dequantize(Quantized.wrap(each), dtype) for each in experts]).mT

@@ -83,10 +83,8 @@ def op(
     bias: Tensor | None, layout_a: str | None, layout_b: str | None, one_layout: bool,
     offsets: Tensor, out_dtype: torch.dtype, kernel: str | None,
 ) -> Tensor:  # fmt: skip
-    left, right = (
-        put_together(a, scale_a, global_a, label_a),
-        put_together(b, scale_b, global_b, label_b),
-    )
+    left = put_together(a, scale_a, global_a, label_a)
+    right = put_together(b, scale_b, global_b, label_b)
     layout = layout_a if one_layout else (layout_a, layout_b)
     return multiply(left[0], right[0], offsets, left[1], right[1], layout, bias, out_dtype, kernel)
 

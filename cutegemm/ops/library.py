@@ -47,7 +47,7 @@ def take_apart(x: Any, scale: Any = None) -> tuple[Any, Any, Any, str]:
     elif isinstance(scale, int | float):
         scale = x.new_full((), scale, dtype=torch.float32)
     dtypes = ["none" if part is None else dtype_name(part.dtype) for part in (data, scale)]
-    return as_bytes(data), as_bytes(scale), global_scale, " ".join([*dtypes, kind])
+    return traceable(data), traceable(scale), global_scale, " ".join([*dtypes, kind])
 
 
 def put_together(data: Tensor, scale: Any, global_scale: Any, label: str) -> tuple[Any, Any]:
@@ -67,8 +67,8 @@ def is_plain(label: str) -> bool:
     return label.endswith(" none raw") and getattr(torch, label.split()[0]) in FLOATS
 
 
-def as_bytes(x: Any) -> Any:
-    """Not where that would drop a gradient in silence."""
+def traceable(x: Any) -> Any:
+    """A narrow float as bytes, unless that would drop a gradient in silence."""
     is_narrow = x is not None and x.is_floating_point() and x.dtype.itemsize == 1
     return x.view(torch.uint8) if is_narrow and not x.requires_grad else x
 

@@ -26,10 +26,8 @@ def product(
     left, right = take_apart(a, scale_a), take_apart(b, scale_b)
     dtype = out_dtype or usual_dtype(tensors_of(a)[0], left[1])
     forced = (kernel.kernel, str(kernel.config)) if isinstance(kernel, Plan) else (kernel, None)
-    front, back = (
-        (*left, *right, bias, *layouts(scale_layout)),
-        (accumulate, batch_invariant, *forced),
-    )
+    front = (*left, *right, bias, *layouts(scale_layout))
+    back = (accumulate, batch_invariant, *forced)
     if activation and needs_gradient(*front):  # its gradient needs the sums before it
         return ACTIVATIONS[activation](op(*front, None, torch.float32, *back)).to(dtype)
     return op(*front, activation, dtype, *back)
@@ -48,10 +46,8 @@ def op(
     activation: str | None, out_dtype: torch.dtype, accumulate: str, batch_invariant: bool,
     kernel: str | None, config: str | None,
 ) -> Tensor:  # fmt: skip
-    left, right = (
-        put_together(a, scale_a, global_a, label_a),
-        put_together(b, scale_b, global_b, label_b),
-    )
+    left = put_together(a, scale_a, global_a, label_a)
+    right = put_together(b, scale_b, global_b, label_b)
     operands = left[0], right[0], left[1], right[1]
     options: dict[str, Any] = {"bias": bias, "activation": activation, "out_dtype": out_dtype}
     options |= {"accumulate": accumulate, "batch_invariant": batch_invariant, "kernel": kernel}

@@ -11,7 +11,7 @@ from cutegemm.formats.layouts import check_layout, swizzle
 from cutegemm.formats.names import FLOATS, Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.library import as_bytes
+from cutegemm.ops.library import traceable
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import quantize as kernels
 
@@ -26,7 +26,8 @@ def quantize(
     x, swizzled = x.detach(), layout == "swizzled"
     if not is_compiling():
         return Quantized.wrap(quantized_parts(x, kind, swizzled))
-    data, scale, global_scale = [*_quantize(x, format, kind.group, swizzled), None, None][:3]
+    found: Any = [*_quantize(x, format, kind.group, swizzled), None, None]
+    data, scale, global_scale = found[:3]
     data, scale = data.view(kind.data[0]), scale if scale is None else scale.view(kind.scales[0])
     return Quantized.wrap(Scaled(kind, data, scale, global_scale, swizzled))
 
@@ -73,4 +74,4 @@ def _(x: Tensor, name: str, group: int, swizzled: bool) -> list[Tensor]:
 
 
 def _tensors(parts: Scaled) -> list[Tensor]:
-    return [as_bytes(part) for part in parts if isinstance(part, Tensor)]
+    return [traceable(part) for part in parts if isinstance(part, Tensor)]

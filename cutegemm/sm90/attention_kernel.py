@@ -178,31 +178,25 @@ class Warpgroup:
     def load_queries(self, q: Heads, factor: Float32) -> Registers:
         """A word holds a run of a row's values, and the lanes of a quad have neighbouring runs."""
         variant, run = self.variant, 32 // ptx.DTYPES[self.variant.qk_dtype].width
-        words, factors = (
-            cute.make_rmem_tensor(SIZE // run // 2, Int32),
-            cute.make_rmem_tensor(2, Float32),
-        )
+        words = cute.make_rmem_tensor(SIZE // run // 2, Int32)
+        factors = cute.make_rmem_tensor(2, Float32)
         head = q.data + 2 * (self.work.batch * q.batch_stride + self.work.head * q.head_stride)
         for half in range(2):
-            line = (
-                head + 2 * cutlass.min(self.row + 8 * half, self.sizes.queries - 1) * q.row_stride
-            )
+            row = cutlass.min(self.row + 8 * half, self.sizes.queries - 1)
+            line = head + 2 * (row * q.row_stride)
             starts = [line + 2 * k + Int64(run * lane_origin()[1]) for k in range(0, SIZE, 4 * run)]
             if run == 2:
                 found, scale = [ptx.load_global(start, Int32) for start in starts], 1.0
             else:
                 runs = [ptx.global_values(x, ptx.DTYPES[variant.dtype], run).load() for x in starts]
-                found, scale = narrow(
-                    [Float32(x[i]) for x in runs for i in range(run)], variant.qk_dtype
-                )
+                values = [Float32(x[i]) for x in runs for i in range(run)]
+                found, scale = narrow(values, variant.qk_dtype)
             factors[half] = factor * scale
             for i, word in enumerate(found):
                 words[2 * i + half] = word
         scores = cute.make_rmem_tensor(BLOCK // 2, Int32 if variant.qk_dtype == "int8" else Float32)
-        weights, sums = (
-            cute.make_rmem_tensor(BLOCK // 4, Int32),
-            cute.make_rmem_tensor(SIZE // 2, Float32),
-        )
+        weights = cute.make_rmem_tensor(BLOCK // 4, Int32)
+        sums = cute.make_rmem_tensor(SIZE // 2, Float32)
         sums.fill(0.0)
         return Registers(words, factors, scores, weights, sums, Softmax.make(BLOCK // 2))
 

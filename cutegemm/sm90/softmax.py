@@ -93,9 +93,8 @@ def narrow(values: list[Float32], dtype: str) -> tuple[list[Int32], Float32]:
             convert = "cvt.rn.satfinite.e4m3x2.f32 t, {$r1}, {$r0};"
             code = "{ .reg .b16 t; " + convert + " cvt.u32.u16 {$w0}, t; }"
             pairs.append(ptx.compute(code, Int32, low * inverse, high * inverse))
-    return [
-        ptx.permute_bytes(*two, 0x5410) for two in zip(pairs[::2], pairs[1::2], strict=True)
-    ], scale
+    words = [ptx.permute_bytes(pairs[i], pairs[i + 1], 0x5410) for i in range(0, len(pairs), 2)]
+    return words, scale
 
 
 def _larger(x: Float32, y: Float32) -> Float32:

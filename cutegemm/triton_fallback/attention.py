@@ -9,6 +9,7 @@ from torch import Tensor
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.names import E4M3, ceil_div, next_power_of_two
 from cutegemm.native.heads import heads_together, tma_strides
+from cutegemm.native.launch import ensure_context
 from cutegemm.triton_fallback import chips
 
 
@@ -37,7 +38,7 @@ class Constants:
 
 
 def tile_for(size: int, narrowed: bool, gpu: Gpu) -> Tile:
-    if gpu.shared_kib < 227:
+    if gpu.arch != "sm90":
         return Tile(64, 32, 4, 2) if size > 128 else Tile(128, 64, 8 if size > 64 else 4, 2)
     if size > 128:
         return Tile(128, 64, 8, 2, True)
@@ -59,9 +60,7 @@ def attention(
     count, scales = 1 if starts[0] is None else len(starts[0]) - 1, None
     if qk:
         k, scales = narrowed(k, starts[1], qk, tile.keys, gpu)
-    blocks = (
-        ceil_div(queries, tile.queries) if starts[0] is None else queries // tile.queries + count
-    )
+    blocks = queries // tile.queries + count if plan.packed else ceil_div(queries, tile.queries)
     maps = describe((k, v), tile.keys) if tile.tma else (None, None)
     attend[(blocks * batches * heads,)](
         out, q, k, v, *maps, scales, *starts, scale, blocks, batches * heads,
@@ -102,6 +101,7 @@ def describe(tensors: tuple[Tensor, ...], keys: int) -> tuple[Any, ...]:
     """Tensor maps for blocks of so many keys; or all None, unless TMA can read every tensor."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
+    ensure_context()
     strides = [tma_strides(x) for x in tensors]
     return tuple(
         TensorDescriptor(x, list(x.shape), [*steps, 1], [1, keys, 1, padded_size(x.shape[3])])

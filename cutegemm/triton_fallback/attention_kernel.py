@@ -23,10 +23,8 @@ def attend(
 ) -> None:  # fmt: skip
     # So many pairs of a batch and a head run together that their keys fit in L2. Among
     # them the last queries go first, as they take the longest.
-    section, within = (
-        tl.program_id(0) // (together * blocks),
-        tl.program_id(0) % (together * blocks),
-    )
+    section = tl.program_id(0) // (together * blocks)
+    within = tl.program_id(0) % (together * blocks)
     size = tl.minimum(together, pairs - section * together)
     pair, block = section * together + within % size, blocks - 1 - within // size
     batch, head = pair // PLAN.heads, pair % PLAN.heads

@@ -25,6 +25,10 @@ class Tile(NamedTuple):
     resident: int  # programs that an SM is to have
 
 
+FP8_TILES = Tile(128, 4, 3, 2), Tile(64, 2, 3, 4)
+HALF_TILES = Tile(128, 4, 3, 1), Tile(128, 4, 3, 2)
+
+
 @dataclass(frozen=True)
 class Constants:
     size: int
@@ -44,18 +48,12 @@ class Constants:
 
 def tile_for(plan: Constants, programs: int, gpu: Gpu) -> Tile:
     """More and shorter programs, where few would leave the SMs unevenly loaded."""
-    if gpu.shared_kib < 160:
-        return Tile(32, 4, 2, 2)
-    coarse, fine = (
-        (Tile(128, 4, 3, 2), Tile(64, 2, 3, 4))
-        if plan.fp8
-        else (Tile(128, 4, 3, 1), Tile(128, 4, 3, 2))
-    )
+    if gpu.shared_kib < 227:
+        return Tile(64 if gpu.shared_kib > 160 else 32, 4, 2, 2)
+    coarse, fine = FP8_TILES if plan.fp8 else HALF_TILES
     slots = gpu.sms * coarse.resident
-    tile = coarse if programs > slots or slots % programs < 0.1 * slots else fine
-    return tile._replace(
-        keys=tile.keys // ceil_div(plan.padded, 128), warps=max(tile.warps, plan.rows // 16)
-    )
+    keys, warps, *rest = coarse if programs > slots or slots % programs < 0.1 * slots else fine
+    return Tile(keys // ceil_div(plan.padded, 128), max(warps, plan.rows // 16), *rest)
 
 
 def decode_attention(
@@ -99,14 +97,9 @@ def decode_attention(
 
 
 def append(
-    new_k: Tensor,
-    new_v: Tensor,
-    k: Cache,
-    v: Cache,
-    lengths: Tensor,
-    table: Tensor | None,
+    new_k: Tensor, new_v: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
     gpu: Gpu,
-) -> None:
+) -> None:  # fmt: skip
     from cutegemm.triton_fallback.append_kernel import append as kernel
 
     batches, count, heads, _ = new_k.shape
@@ -115,9 +108,7 @@ def append(
     kernel[batches * ceil_div(count, plan.rows), heads](
         new_k, new_v, tuple(_parts(k, False)), tuple(_parts(v, False)), lengths, table,
         _capacity(k, table), count, new_k.stride()[:3], new_v.stride()[:3],
-        _strides(k, plan), _strides(v, plan),
-
-        0 if table is None else table.stride(0), plan,
+        _strides(k, plan), _strides(v, plan), 0 if table is None else table.stride(0), plan,
         sum(is_written << i for i, is_written in enumerate(factors)),
         num_warps=1 if count == 1 else 4,
     )  # fmt: skip

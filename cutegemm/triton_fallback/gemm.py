@@ -11,6 +11,7 @@ from cutegemm.dispatch.problem import Operand, Problem
 from cutegemm.formats.names import ceil_div, next_power_of_two
 from cutegemm.formats.values import as_bytes
 from cutegemm.native import limits
+from cutegemm.native.launch import ensure_context
 from cutegemm.native.sides import FP8_PROMOTION, has_half_sums, is_k_major
 from cutegemm.triton_fallback import chips, tiles
 from cutegemm.triton_fallback.readings import promotes_fp8, readings
@@ -70,6 +71,7 @@ class TritonGemm(Kernel):
             a, b, *rest = map(as_argument, inputs[:7])
             extension = _extension(problem, inputs[7:])
             if fixed["PLAN"].tma:
+                ensure_context()
                 a = describe(inputs[0], problem.a, [problem.m, problem.k], config.rows)
                 b = describe(inputs[1], problem.b, [problem.n, problem.k], config.columns)
             parts = out.new_empty((splits, *out.shape), dtype=dtype) if splits > 1 else None

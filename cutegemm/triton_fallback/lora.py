@@ -13,6 +13,7 @@ from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.names import ceil_div, next_power_of_two
 from cutegemm.triton_fallback import chips
 
+# The tiles of the passes over X forward, over dY, and over X backward.
 DOWN = {"ROWS": 32, "DEPTH": 256, "num_warps": 4, "num_stages": 3}
 UP = {"SPAN": 512, "ROWS": 64, "COLUMNS": 256, "num_warps": 4, "num_stages": 3}
 ACROSS = {"SPAN": 512, "ROWS": 32, "COLUMNS": 128, "num_warps": 4, "num_stages": 4}
@@ -37,30 +38,16 @@ def project_down(
 
     (table, plan), tile = _describe(batch, x, gpu), _fitted(DOWN, "DEPTH", x, batch, gpu)
     kernels.project_down[_grid(batch, plan, tile["ROWS"])](
-        s,
-        mask,
-        x,
-        a,
-        seed,
-        table,
-        x.shape[1],
-        batch.width,
-        x.stride(),
-        plan,
-        **tile,
-        **chips.early(plan.overlaps),
-    )
+        s, mask, x, a, seed, table, x.shape[1], batch.width, x.stride(), plan,
+        **tile, **chips.early(plan.overlaps),
+    )  # fmt: skip
 
 
 def up_gradients(dy: Tensor, s: Tensor, b: Tensor, batch: Batch, db: Tensor, gpu: Gpu) -> Tensor:
     from cutegemm.triton_fallback import lora_kernel as kernels
 
-    (table, plan), tile, ds = (
-        _describe(batch, dy, gpu),
-        _fitted(UP, "ROWS", dy, batch, gpu),
-        torch.empty_like(s),
-    )
-    count = ceil_div(dy.shape[1], tile["COLUMNS"])
+    (table, plan), tile = _describe(batch, dy, gpu), _fitted(UP, "ROWS", dy, batch, gpu)
+    count, ds = ceil_div(dy.shape[1], tile["COLUMNS"]), torch.empty_like(s)
     parts = dy.new_empty((count, len(dy), plan.most), dtype=torch.float32)
     _sum_over_rows(db, parts, dy, None, s, b, batch, table, plan, tile)
     grid = _grid(batch, plan, 32)
@@ -113,10 +100,7 @@ def _describe(batch: Batch, x: Tensor, gpu: Gpu) -> tuple[Any, Constants]:
         for segment in (batch.segments if is_single else batch.adapters + batch.segments)
     ]
     count, ranks = next_power_of_two(len(rows)), min(next_power_of_two(max(*batch.ranks, 16)), 64)
-    most, precision = (
-        ranks * ceil_div(max(batch.ranks), ranks),
-        chips.fp32_precision(gpu),
-    )
+    most, precision = ranks * ceil_div(max(batch.ranks), ranks), chips.fp32_precision(gpu)
     plan = Constants(count, ranks, most, gcd(8, *batch.ranks), precision, chips.overlaps(gpu))
     if is_single:
         return rows[0], plan

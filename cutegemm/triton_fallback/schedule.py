@@ -36,10 +36,8 @@ def find_group(offsets: tensor, count: int, m: int, n: int, PLAN: constexpr) -> 
     is_done = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(is_done.to(tl.int32))
     tile = tl.where(expert > count, 0, tl.program_id(0) - tl.sum(tl.where(is_done, tiles, 0)))
-    start, end = (
-        tl.sum(tl.where(group == expert, starts, 0)),
-        tl.sum(tl.where(group == expert, ends, 0)),
-    )
+    start = tl.sum(tl.where(group == expert, starts, 0))
+    end = tl.sum(tl.where(group == expert, ends, 0))
     return expert.to(tl.int64), tile, start, end
 
 

@@ -22,12 +22,13 @@ def experts() -> Iterator[Timing]:
         scaled = [by_row[0].data, by_row[1].data.mT, *(each.scale[..., 0] for each in by_row)]
         bf16 = {"torch's BF16": _fixed(torch._grouped_mm, x, weights.mT, offsets)}
         fp8 = {"torch's FP8 row": _fixed(torch._scaled_grouped_mm, *scaled, offsets)}
-        for name, a, b, peers in (
+        cases: Any = (
             ("bf16", x, weights, bf16),
             ("fp8_row", *by_row, fp8),
             ("fp8_block", quantize(x, "fp8_group"), quantize(weights, "fp8_block"), fp8),
             ("bf16:mxfp4", x, quantize(weights, "mxfp4"), bf16),
-        ):
+        )
+        for name, a, b, peers in cases:
             ours = partial(grouped_mm, offsets=offsets)
             require_close(ours(a, b.mT)[-rows:], values(a)[-rows:] @ values(b[-1]).T, 0.01)
             yield contest(f"{name}, {count} x {rows} rows", ours, peers, [a, b.mT])

@@ -42,7 +42,7 @@ def layers() -> Iterator[Timing]:
     halves = [random(*shape) / 64 for shape in ((RANK, K), (N, RANK)) * 4]
     inputs = [random(M, N), random(M, K), random(N, K) / 64, *halves]
     compiled = torch.compile(eager, dynamic=False)
-    peers = {"the bare GEMM": bare, "eager LoRA": eager, "torch.compile": compiled}
+    peers: dict[str, Work] = {"the bare GEMM": bare, "eager LoRA": eager, "torch.compile": compiled}
     for case, p, back in (
         ("forward", 0.0, False),
         ("forward, dropout 0.1", 0.1, False),
