@@ -77,5 +77,8 @@ def test_mm_is_exact(formats, folder, is_fancy, pytestconfig):
     @hypothesis.given(st.data())
     def run(data):
         one_case(data.draw, formats, folder, is_fancy)
+        passed.append(data)
 
+    passed = []
     run()
+    assert len(passed) >= examples

@@ -19,6 +19,7 @@ from cutegemm.jit.build import Build, torch_cuda
 from cutegemm.jit.pool import build_all
 from cutegemm.measure.cases import mm_options, operand_a, operand_b, problem_of
 from cutegemm.ops.arguments import check
+from cutegemm.triton_fallback.gemm import TritonGemm
 
 USUAL_COUNT = 24
 OUTSIDERS = 8  # a back end that dispatch would not choose gets this many times fewer
@@ -79,6 +80,6 @@ def _submit_to_triton(job: Job) -> None:
     checked = check(*operands, **mm_options(job.shape, "meta"))
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
     for each in job.candidates:
-        if each.kernel.name in choice.matching("triton"):
+        if isinstance(each.kernel, TritonGemm):
             with suppress(Exception):
                 each.kernel.bind(job.problem, each.config, job.gpu)(out, *checked.inputs)
