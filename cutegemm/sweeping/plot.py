@@ -41,7 +41,7 @@ def save(sweeps: list[Sweep], path: Path) -> None:
         keys = [key for key in panels if key[0] == layer]
         bands += [keys[i : i + width] for i in range(0, len(keys), width)]
 
-    figure = Figure((max(3.3 * width, 6), 2.8 * len(bands) + 0.5), layout="constrained")
+    figure = Figure((max(4.2 * width, 6), 3.2 * len(bands) + 0.5), layout="constrained")
     for i, band in enumerate(bands):
         for j, (layer, name) in enumerate(band):
             axes = figure.add_subplot(len(bands), width, i * width + j + 1)
