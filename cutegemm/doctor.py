@@ -10,18 +10,18 @@ from tqdm import tqdm
 
 import cutegemm
 from cutegemm import settings
-from cutegemm.dispatch import binding, choice, self_check
+from cutegemm.dispatch import binding, self_check
 from cutegemm.dispatch.gpu import Gpu, gpu_of
 from cutegemm.dispatch.self_check import Trial, Verdict
 from cutegemm.jit import cache
 from cutegemm.jit.build import KernelUnavailableError
-from cutegemm.measure.cases import example, parse_formats
+from cutegemm.measure.cases import parse_formats
 from cutegemm.measure.tables import table
+from cutegemm.shapes import reachable
 
 FORMATS = "bf16,fp16,int8_row,fp8_tensor,fp8_row,fp8_block,mxfp8,mxfp4,nvfp4"
 FORMATS += ",bf16:fp8_block,bf16:mxfp4,bf16:nvfp4"
 PACKAGES = "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"
-SIZE = 4096
 
 
 def surroundings(gpu: Gpu) -> dict[str, str]:
@@ -52,8 +52,7 @@ def clear_cache() -> str:
 
 def trials(formats: str, gpu: Gpu) -> list[Trial]:
     """The best config of each CuTe family that these formats can get, or else the fallback."""
-    problem = cutegemm.explain(*example(formats, SIZE, SIZE, SIZE, "meta"), gpu=gpu).problem
-    options = [binding.trial_of(plan) for plan in choice.plans(problem, gpu)]
+    options = [binding.trial_of(plan) for plan in reachable.plans(formats, gpu)]
     families = {trial.family: trial for trial in reversed(options) if trial.family}
     return [families[name] for name in sorted(families)] or options[:1]
 

@@ -7,27 +7,16 @@ from pathlib import Path
 from cutegemm import settings
 from cutegemm.dispatch import choice, record, tuned
 from cutegemm.dispatch.gpu import NAMED, Gpu, find_gpu
-from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.jit.pool import build_all, usual_jobs
-from cutegemm.measure.cases import example, parse_formats, problem_of
-from cutegemm.ops.explain import explain
-from cutegemm.shapes import gather
+from cutegemm.measure.cases import parse_formats, problem_of
+from cutegemm.shapes import gather, reachable
 from cutegemm.sm90 import attention
 from cutegemm.tuning.candidates import job_for
 
 
 def builds_for_format(formats: str, gpu: Gpu) -> list[Build]:
-    """Every kernel that `mm(a, weight.T)` can choose, at any M, N and K."""
-    problem = explain(*example(formats, 1024, 1024, 1024, "meta"), gpu=gpu).problem
-    plans, kind = choice.plans(problem, gpu), Shape.of(problem).kind
-    # A table may name a kernel that was written for another GPU.
-    for path in tuned.tables(gpu):
-        for layer, rows in tuned.rows_by_layer(path, gpu).items():
-            for name in {row.kernel for row in rows} & set(choice.KERNELS):
-                if layer.kind == kind and all(plan.kernel != name for plan in plans):
-                    plans += choice.plans(problem, gpu, name)
-    return [build for plan in plans for build in plan.builds()]
+    return [build for plan in reachable.plans(formats, gpu) for build in plan.builds()]
 
 
 def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:

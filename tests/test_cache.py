@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor, precompile
 from cutegemm.dispatch import binding, record
+from cutegemm.dispatch.gpu import NAMED
 from cutegemm.jit import cache, compiler
 from cutegemm.jit.build import PACKAGE, torch_cuda
 from cutegemm.measure.cases import example
@@ -208,13 +210,16 @@ def test_precompile_builds_what_a_run_recorded(root, tmp_path, monkeypatch, caps
         assert b"libcudart" not in subprocess.check_output(["readelf", "-d", path])
 
 
-def test_precompiling_a_format_covers_every_shape():
-    built = set(precompile.builds_for_format("fp8_block", PLAN.gpu))
-    for shape in ((1, 576, 1024), (77, 7168, 2048), (900, 2880, 2880), (9000, 8192, 28672)):
-        assert (
-            set(cutegemm.explain(*example("fp8_block", *shape, "meta"), gpu="H100").builds())
-            <= built
-        )
+@pytest.mark.parametrize("gpu", ["H100", "A100", "B200", "RTX5090"])
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "mxfp8", "bf16:mxfp4", "bf16:nvfp4"])
+def test_precompile_and_doctor_cover_every_shape(formats, gpu):
+    built = set(precompile.builds_for_format(formats, NAMED[gpu]))
+    checked = {trial.family for trial in doctor.trials(formats, NAMED[gpu])}
+    layers = (576, 1024), (896, 7168), (2880, 2880), (8192, 28672), (512, 96)
+    for m, (n, k) in product((1, 77, 9000), layers):
+        plan = cutegemm.explain(*example(formats, m, n, k, "meta"), gpu=gpu)
+        assert set(plan.builds()) <= built
+        assert binding.trial_of(plan).family in checked
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """What the tuner tries for a shape, and the compiling of it all beforehand."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ OUTSIDERS = 8  # a back end that dispatch would not choose gets this many times 
 class Candidate:
     name: str  # which alone tells it from others, in any process
     kernel: Kernel = field(compare=False)
-    config: Hashable = field(compare=False)
+    config: Any = field(compare=False)
 
     @staticmethod
     def of(plan: Plan) -> "Candidate":
