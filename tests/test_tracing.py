@@ -217,3 +217,19 @@ def test_a_quantized_can_cross_a_graphs_edge():
 
     exported = torch.export.export(Product(), (made, weight)).module()
     assert torch.equal(exported(made, weight), cutegemm.mm(made, weight.T))
+
+
+@pytest.mark.parametrize("name", ["mm", "linear"])
+def test_a_traced_call_never_broadcasts_into_out(name):
+    x, weight = values(1, K), quantize(values(N, K), "fp8_block")
+
+    def call(out):
+        if name == "mm":
+            return cutegemm.mm(x, weight.T, out=out)
+        return cutegemm.linear(x, weight, activations="fp8_group", out=out)
+
+    whole = torch.compile(call, fullgraph=True, backend=BACKEND)
+    assert torch.equal(whole(x.new_empty(1, N)), call(x.new_empty(1, N)))
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match=rf"out has shape \[4, {N}\], but the result is \[1,"):
+        torch.compile(call, backend=BACKEND)(x.new_empty(4, N))

@@ -11,7 +11,7 @@ from cutegemm.formats.names import FLOATS, ceil_div, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.values import as_bytes
 from cutegemm.ops.operands import read_operands
-from cutegemm.ops.tensors import check_option, one_device
+from cutegemm.ops.tensors import check_option, check_out, one_device
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 ACCUMULATIONS = ("fp32", "fast", "fp16")
@@ -38,7 +38,7 @@ def check(
     check_option("activation", activation, ACTIVATIONS)
     check_option("accumulate", accumulate, ACCUMULATIONS)
     _check_bias(bias, n)
-    _check_out(out, (*batch, n), out_dtype)
+    _check_out_layout(out, (*batch, n), out_dtype)
     dtype = _result_dtype(left, out_dtype if out is None else out.dtype, bias, activation)
     device = one_device(
         a=left.data, b=right.data, scale_a=left.scale, scale_b=right.scale, bias=bias, out=out
@@ -70,15 +70,10 @@ def _check_bias(bias: Any, n: int) -> None:
         raise ValueError(f"bias has shape {list(bias.shape)}, but must be [{n}]: one a column.")
 
 
-def _check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
+def _check_out_layout(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
     if out is None:
         return
-    if not isinstance(out, Tensor):
-        raise TypeError(f"out must be a tensor, not {type(out).__name__}.")
-    if out.shape != shape:
-        raise ValueError(f"out has shape {list(out.shape)}, but the result is {list(shape)}.")
-    if dtype not in (None, out.dtype):
-        raise TypeError(f"out is {out.dtype} but out_dtype is {dtype}. Leave out out_dtype.")
+    check_out(out, shape, dtype)
     reach = 0
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride <= reach and out.numel():

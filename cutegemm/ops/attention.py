@@ -13,7 +13,7 @@ from cutegemm.jit.cache import load
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import autocast, traced_as
-from cutegemm.ops.tensors import check_option, one_device
+from cutegemm.ops.tensors import check_option, check_tensor, one_device
 from cutegemm.reference import attention as reference
 from cutegemm.sm90 import attention as sm90
 from cutegemm.triton_fallback import attention as kernels
@@ -28,9 +28,9 @@ def attention(
     q, k, v = autocast(q, k, v)
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
-    heads.check_tensor("q", q, dims, heads.HALVES)
-    heads.check_tensor("k", k, dims, (q.dtype,))
-    heads.check_tensor("v", v, dims, (q.dtype,))
+    check_tensor("q", q, dims, heads.HALVES)
+    check_tensor("k", k, dims, (q.dtype,))
+    check_tensor("v", v, dims, (q.dtype,))
     heads.check_heads(q, k, v)
     if is_packed:
         _check_starts(cu_seqlens_q, cu_seqlens_k)
@@ -48,8 +48,8 @@ def attention(
 def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
     if q_starts is None or k_starts is None:
         raise ValueError("Pass both cu_seqlens_q and cu_seqlens_k. They may be the same tensor.")
-    heads.check_tensor("cu_seqlens_q", q_starts, "B + 1", (torch.int32,))
-    heads.check_tensor("cu_seqlens_k", k_starts, "B + 1", (torch.int32,))
+    check_tensor("cu_seqlens_q", q_starts, "B + 1", (torch.int32,))
+    check_tensor("cu_seqlens_k", k_starts, "B + 1", (torch.int32,))
     if q_starts.shape != k_starts.shape or q_starts.shape[0] == 0:
         raise ValueError(
             f"cu_seqlens_q has {len(q_starts)} entries and cu_seqlens_k {len(k_starts)}, but each "

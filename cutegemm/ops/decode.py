@@ -11,7 +11,7 @@ from cutegemm.formats.names import FLOATS, FP8
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import traced_as
-from cutegemm.ops.tensors import one_device
+from cutegemm.ops.tensors import check_tensor, one_device
 from cutegemm.reference import attention as reference
 from cutegemm.triton_fallback import decode as kernels
 
@@ -26,7 +26,7 @@ def decode_attention(
 ) -> Tensor:  # fmt: skip
     """`q` is `[B, Sq, H, D]`: the last Sq of each sequence's `lengths`. See docs/attention.md."""
     q = _like_cache(q, k_cache)
-    heads.check_tensor("q", q, "B, Sq, H, D", heads.HALVES)
+    check_tensor("q", q, "B, Sq, H, D", heads.HALVES)
     cache = _checked(q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
     heads.refuse_gradients("decode_attention", q, *cache)
     return _decode(q, heads.softmax_scale(scale, q.shape[3]), *cache)
@@ -39,8 +39,8 @@ def append_kv(
 ) -> None:  # fmt: skip
     """Write `[B, S, H, D]` as the last S positions. `lengths` counts them already."""
     k, v = _like_cache(k, k_cache), _like_cache(v, k_cache)
-    heads.check_tensor("k", k, "B, S, H, D", heads.HALVES)
-    heads.check_tensor("v", v, "B, S, H, D", (k.dtype,))
+    check_tensor("k", k, "B, S, H, D", heads.HALVES)
+    check_tensor("v", v, "B, S, H, D", (k.dtype,))
     cache = _checked(k, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
     if k.shape != v.shape or k.shape[2] != k_cache.shape[2]:
         came = f"k has shape {list(k.shape)} and v {list(v.shape)}"
@@ -63,14 +63,14 @@ def _like_cache(x: Any, cache: Any) -> Any:
 def _checked(x: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Any, *factors: Any) -> Any:
     """The arguments that both ops end on."""
     dims = "B, S, H, D" if table is None else "pages, page size, H, D"
-    heads.check_tensor("k_cache", k, dims, (x.dtype, *FP8))
-    heads.check_tensor("v_cache", v, dims, (k.dtype,))
+    check_tensor("k_cache", k, dims, (x.dtype, *FP8))
+    check_tensor("v_cache", v, dims, (k.dtype,))
     heads.check_heads(x, k, v)
     if k.stride(3) != 1 or v.stride(3) != 1:
         raise ValueError("The caches must be contiguous along D. Allocate them with D last.")
-    heads.check_tensor("lengths", lengths, "B", (torch.int32,))
+    check_tensor("lengths", lengths, "B", (torch.int32,))
     if table is not None:
-        heads.check_tensor("block_table", table, "B, pages", (torch.int32,))
+        check_tensor("block_table", table, "B, pages", (torch.int32,))
     owner = ("k_cache", k) if table is None else ("block_table", table)
     for name, each in (("lengths", lengths), owner):
         if each.shape[0] != x.shape[0]:

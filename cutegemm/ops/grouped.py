@@ -9,9 +9,8 @@ from torch.compiler import is_compiling
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import grouped_op
 from cutegemm.ops.gradients import needs_gradient
-from cutegemm.ops.heads import check_tensor
 from cutegemm.ops.library import autocast, tensors_of
-from cutegemm.ops.tensors import check_float, one_device
+from cutegemm.ops.tensors import check_float, check_tensor, one_device
 
 
 def grouped_mm(

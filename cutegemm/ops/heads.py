@@ -5,21 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import dtype_name
 from cutegemm.ops.gradients import needs_gradient
 
 HALVES = (torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
-
-
-def check_tensor(name: str, x: Any, dims: str, dtypes: tuple[torch.dtype, ...]) -> None:
-    """`dims` names the dimensions, as in "B, S, H, D"."""
-    if not isinstance(x, Tensor) or x.dtype not in dtypes:
-        came = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
-        fits = " or ".join(dtype_name(dtype) for dtype in dtypes)
-        raise TypeError(f"{name} must be a tensor of {fits}, not {came}. Convert it with .to().")
-    if x.dim() != len(dims.split(",")):
-        raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{dims}].")
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -11,6 +11,7 @@ from cutegemm.ops import linear_op
 from cutegemm.ops.gradients import needs_gradient, refuse_out
 from cutegemm.ops.library import autocast
 from cutegemm.ops.mm import mm
+from cutegemm.ops.tensors import copy_out
 
 
 def linear(
@@ -51,7 +52,7 @@ def linear(
             return result
     mm_options["out_dtype"] = mm_options.get("out_dtype") or out.dtype
     result = linear_op.product(x, weight, bias, format, **mm_options)
-    return result if out is None else out.copy_(result)
+    return copy_out(result, out, mm_options["out_dtype"])
 
 
 def activation_format(weight: Tensor | Quantized, activations: Any) -> str | None:

@@ -11,6 +11,7 @@ from cutegemm.ops import mm_op
 from cutegemm.ops.eager_mm import multiply
 from cutegemm.ops.gradients import refuse_out
 from cutegemm.ops.library import autocast, tensors_of
+from cutegemm.ops.tensors import copy_out
 
 
 def mm(
@@ -48,4 +49,4 @@ def mm(
         out_dtype=out_dtype if out is None else out.dtype, accumulate=accumulate,
         batch_invariant=batch_invariant, kernel=kernel,
     )  # fmt: skip
-    return result if out is None else out.copy_(result)
+    return copy_out(result, out, out_dtype)
