@@ -154,6 +154,17 @@ def test_a_config_that_the_tensors_would_hide(loaded):
             loaded({"weight": data, "weight_scale_inv": scale}, config)
 
 
+def test_groups_of_another_size_are_not_taken_for_128(loaded):
+    tensors = {"weight": torch.ones(4, 192).to(E4M3), "weight_scale": torch.ones(4, 2)}
+
+    def config(size):
+        return {"config_groups": {"0": {"weights": {"type": "float", "group_size": size}}}}
+
+    assert loaded(tensors, config(128))["layer.weight"].format == "fp8_group"
+    with pytest.raises(ValueError, match=r"layer\.weight has groups of 96"):
+        loaded(tensors, config(96))
+
+
 def test_a_pickle_is_never_opened(tmp_path):
     torch.save({"weight": torch.ones(1)}, tmp_path / "pytorch_model.bin")
     for path in (tmp_path, tmp_path / "pytorch_model.bin"):

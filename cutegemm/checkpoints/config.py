@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from cutegemm.formats.names import ceil_div
 from cutegemm.formats.quantized import Inputs, Quantized
 
 METHODS = None, "fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4"
@@ -28,18 +29,28 @@ class Config:
             raise ValueError(f"{self.path} has a transform_config, whose rotations are not read.")
 
     def apply(self, name: str, weight: Quantized) -> None:
-        """Refuse blocks that only look like ours, and note INT8 activations that are dynamic."""
+        """Refuse groups that only look like ours, and note INT8 activations that are dynamic."""
         kind = "int" if weight.format.startswith("int") else "float"
         groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
-        if weight.format == "fp8_block":
-            named = [g["weights"].get("block_structure") for g in groups]
-            for block in filter(None, [*named, self.scheme.get("weight_block_size")]):
-                blocks = [-(-n // side) for n, side in zip(weight.shape[-2:], block, strict=True)]
-                if list(block) != [weight.group_size] * 2 and max(blocks) > 1:
-                    raise ValueError(f"{name} has blocks of {block}; only 128 and 64 are read.")
+        self._check_groups(name, weight, [group["weights"] for group in groups])
         wanted = [group.get("input_activations") or {} for group in groups]
         if kind == "int" and wanted and all(x.get("dynamic") is True for x in wanted):
             if any(x.get("symmetric") is False or x.get("num_bits") != 8 for x in wanted):
                 raise ValueError(f"{name} declares activations that are not symmetric INT8.")
             by_tensor = all(x.get("strategy") == "tensor" for x in wanted)
             weight.inputs = Inputs("int8_tensor" if by_tensor else "int8_row")
+
+    def _check_groups(self, name: str, weight: Quantized, declared: list[dict[str, Any]]) -> None:
+        """Scales for another size can have the very shape that ours would."""
+        ours = weight.group_size
+        if weight.format == "fp8_block":
+            blocks = [each.get("block_structure") for each in declared]
+            for block in filter(None, [*blocks, self.scheme.get("weight_block_size")]):
+                is_single = max(map(ceil_div, weight.shape[-2:], block)) == 1
+                if list(block) != [ours, ours] and not is_single:
+                    raise ValueError(f"{name} has blocks of {block}; only 128 and 64 are read.")
+        if weight.format == "fp8_group":
+            sizes = [each.get("group_size") for each in declared if each.get("num_bits") != 4]
+            if any(sizes) and ours not in sizes:
+                size = next(filter(None, sizes))
+                raise ValueError(f"{name} has groups of {size}; only 128 and 64 are read.")

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from cutegemm.checkpoints import native, schemes
+from cutegemm.checkpoints import schemes, state_dict
 from cutegemm.checkpoints.config import Config
 from cutegemm.formats.quantized import Quantized
 
@@ -31,8 +31,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
         module, dot, leaf = name.rpartition(".")
         modules[module + dot][leaf] = tensor
     for prefix, tensors in modules.items():
-        if native.NOTES in tensors:
-            found[f"{prefix}weight"], used = native.decode(state, prefix)
+        if state_dict.NOTES in tensors:
+            found[f"{prefix}weight"], used = state_dict.decode(state, prefix)
             tensors = {leaf: x for leaf, x in tensors.items() if prefix + leaf not in used}
         elif _is_quantised(tensors):
             found[f"{prefix}weight"] = weight = schemes.Layer(prefix, tensors).weight()

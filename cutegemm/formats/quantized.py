@@ -146,11 +146,8 @@ class Quantized:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized.wrap, (
-            self.parts,
-            self.transposed,
-            self.inputs,
-        )  # the memo holds addresses
+        """Without the memo, which holds addresses."""
+        return Quantized.wrap, (self.parts, self.transposed, self.inputs)
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"

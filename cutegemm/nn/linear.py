@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.checkpoints import native
+from cutegemm.checkpoints import state_dict
 from cutegemm.formats.names import FLOATS, find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.linear import activation_format, linear
@@ -47,12 +47,12 @@ class Linear(torch.nn.Linear):
         if self._notes is None:
             return self.weight
         if is_compiling():
-            return native.assemble(
-                self._notes, {name: getattr(self, name) for name in native.PARTS}
+            return state_dict.assemble(
+                self._notes, {name: getattr(self, name) for name in state_dict.PARTS}
             )
         held = list(self._buffers.values())
         if self._view is None or list(map(id, held)) != list(map(id, self._view[0])):
-            self._view = held, native.assemble(self._notes, self._buffers)
+            self._view = held, state_dict.assemble(self._notes, self._buffers)
         return self._view[1]
 
     def forward(self, input: Tensor) -> Tensor:
@@ -75,10 +75,10 @@ class Linear(torch.nn.Linear):
             return
         if self.fp8_training or weight.scale is None:
             raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
-        self._notes, tensors = native.encode(weight)
+        self._notes, tensors = state_dict.encode(weight)
         self._parameters.pop("weight", None)
         self._view = None
-        for name in native.PARTS:
+        for name in state_dict.PARTS:
             self.register_buffer(name, tensors.get(name))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -91,24 +91,25 @@ class Linear(torch.nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._notes:
-            destination[prefix + native.NOTES] = native.as_tensor(self._notes)
+            destination[prefix + state_dict.NOTES] = state_dict.as_tensor(self._notes)
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
         """A stored weight brings its own format. Its bytes are never read as another's."""
-        if prefix + native.NOTES in state:
-            weight, shape = native.decode(state, prefix)[0], (self.out_features, self.in_features)
+        if prefix + state_dict.NOTES in state:
+            weight, _ = state_dict.decode(state, prefix)
+            shape = self.out_features, self.in_features
             if weight.shape != shape:
                 raise ValueError(f"{prefix}weight is {list(weight.shape)}, not {list(shape)}.")
-            if native.encode(weight)[0] != self._notes:
+            if state_dict.encode(weight)[0] != self._notes:
                 empty = weight.parts.copied(
                     lambda x: torch.empty_like(x, device=self.weight.device)
                 )
                 inputs = weight.to(self.weight.device).inputs
                 self._hold(Quantized.wrap(empty, False, inputs))
-            del state[prefix + native.NOTES]
-        elif self._notes and any(prefix + name in state for name in native.PARTS):
+            del state[prefix + state_dict.NOTES]
+        elif self._notes and any(prefix + name in state for name in state_dict.PARTS):
             raise ValueError(
-                f"{prefix}{native.NOTES} is missing, so {prefix}weight is not one of ours. "
+                f"{prefix}{state_dict.NOTES} is missing, so {prefix}weight is not one of ours. "
                 "Load it before quantising, or use quantize_model(model, weights=load(path))."
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)

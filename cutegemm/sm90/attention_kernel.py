@@ -1,6 +1,6 @@
 """Attention on Hopper. A CTA has 128 queries of one head.
 
-    warp 0     load_blocks   TMA loads of keys and of values, each into a ring of stages
+    warp 0     load_block    TMA loads of keys and of values, each into a ring of stages
     the rest   attend        two warpgroups, which hold their queries in registers
 
 A block's softmax is worked out while the last block's values are multiplied. The warpgroups
@@ -268,13 +268,8 @@ class Warpgroup:
             row, inverse = self.row + 8 * half, held.softmax.inverse_total(half)
             line = (Int64(work.batch) * sizes.queries + row) * sizes.heads + work.head
             if row < sizes.queries:
-                store_row(
-                    out + 2 * (line * SIZE + lane_origin()[1]),
-                    held.sums,
-                    half,
-                    inverse,
-                    self.variant.dtype,
-                )
+                first = out + 2 * (line * SIZE + lane_origin()[1])
+                store_row(first, held.sums, half, inverse, self.variant.dtype)
 
 
 def multiply(

@@ -96,10 +96,8 @@ class Lane:
         rows, (k, inside) = self.sources[1], self.place(start)
         halves = [self.load_weights(row, k, inside) for row in self.rows()]
         row = cutlass.min(self.first + lane_origin()[0], rows.extent.rows - 1)
-        line, total = (
-            rows.data + 2 * (row * rows.extent.pitch + Int64(k)),
-            [sums[i] for i in range(4)],
-        )
+        line = rows.data + 2 * (row * rows.extent.pitch + Int64(k))
+        total = [sums[i] for i in range(4)]
         for word in range(4):
             right = _load_words(line + 16 * word, "")
             for i in (0, 2):

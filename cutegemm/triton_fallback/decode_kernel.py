@@ -1,4 +1,4 @@
-"""Attention of a few queries over a KV cache, and the appending to that cache.
+"""Attention of a few queries over a KV cache.
 
 A program takes one part of a sequence's keys for one KV head, with all that head's queries as
 the rows of one tile. A cache comes as (data, scale, shift), with the strides of each.
