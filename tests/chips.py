@@ -11,7 +11,7 @@ from cutegemm.dispatch import choice, gpu, record
 from cutegemm.dispatch.gpu import NAMED, Gpu
 from cutegemm.jit import cache, compiler
 from cutegemm.jit.build import torch_cuda
-from cutegemm.ops import devices, extended, linear_op
+from cutegemm.ops import devices, linear_op
 from cutegemm.sm90 import attention
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
@@ -76,4 +76,10 @@ def interpret():
     """Give CPU tensors the Triton kernels that are built on `mm`'s, as an A10 gets them."""
     triton_only = replace(NAMED["A10"], arch="sm75", sms=2)
     devices.has_kernels = lambda x: True
-    devices.gpu_of = extended.gpu_of = lambda device: triton_only
+    devices.gpu_of = lambda device: triton_only
+    choose = choice.choose
+
+    def choose_triton(problem, gpu, *rest):
+        return choose(problem, triton_only if problem.low_rank or problem.experts else gpu, *rest)
+
+    choice.choose = choose_triton

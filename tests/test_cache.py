@@ -13,6 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
+import torch
 
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor, precompile
@@ -208,6 +209,18 @@ def test_precompile_builds_what_a_run_recorded(root, tmp_path, monkeypatch, caps
         path = root / build.path(torch_cuda())
         assert cache.ensure(build, torch_cuda(), root) == path
         assert b"libcudart" not in subprocess.check_output(["readelf", "-d", path])
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_refused_call_is_not_recorded(tmp_path, monkeypatch, device):
+    monkeypatch.setenv("CUTEGEMM_RECORD", str(tmp_path / "calls.jsonl"))
+    a, b = example("bf16", 3, 16, 32, device)
+    offsets = torch.tensor([3], dtype=torch.int32, device=device)
+    with pytest.raises(ValueError, match="Unknown kernel"):
+        cutegemm.mm(a, b, kernel="sm9O")
+    with pytest.raises(ValueError, match="Unknown kernel"):
+        cutegemm.grouped_mm(a, b[None], offsets, kernel="sm9O")
+    assert not (tmp_path / "calls.jsonl").exists()
 
 
 @pytest.mark.parametrize("gpu", ["H100", "A100", "B200", "RTX5090"])

@@ -21,8 +21,9 @@ from cutegemm import KernelUnavailableError, doctor, settings, trial
 from cutegemm.dispatch import binding, choice, self_check
 from cutegemm.dispatch.gpu import CPU, NAMED
 from cutegemm.dispatch.self_check import Verdict
-from cutegemm.ops import eager_mm as mm_module
+from cutegemm.ops import eager_mm
 from cutegemm.ops import explain as explain_module
+from cutegemm.ops import launch as launch_module
 from cutegemm.reference.gemm import Reference
 from cutegemm.sm90.gemm import Sm90Gemm
 from cutegemm.triton_fallback.gemm import TritonGemm
@@ -77,7 +78,7 @@ class Scene:
 
     def restart(self):
         """Forget all that a new process would not know."""
-        mm_module._calls.clear()
+        eager_mm._calls.clear()
         self_check._verdicts.clear()
         binding._warn_once.cache_clear()
 
@@ -93,7 +94,7 @@ def scene(tmp_path, monkeypatch):
         (tmp_path / "cache/sm90.skinny").symlink_to(settings.cache_dir().resolve() / "sm90.skinny")
     monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CUTEGEMM_SELF_CHECK", raising=False)
-    for module in (mm_module, explain_module):
+    for module in (launch_module, explain_module):
         monkeypatch.setattr(module, "gpu_of", lambda device: UNTRIED)
     monkeypatch.setitem(
         choice.KERNELS, "sm90.skinny", Planted("sm90.skinny", "skinny", str(tmp_path))
@@ -179,7 +180,7 @@ def test_no_check_runs_on_a_tested_model_or_when_turned_off(scene, monkeypatch):
     scene.multiply()
     scene.restart()
     monkeypatch.delenv("CUTEGEMM_SELF_CHECK")
-    monkeypatch.setattr(mm_module, "gpu_of", lambda device: NAMED["H100"])
+    monkeypatch.setattr(launch_module, "gpu_of", lambda device: NAMED["H100"])
     scene.multiply()
     assert scene.launches() == (2, 0)
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch import binding, choice, record
 from cutegemm.dispatch.choice import Plan
-from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.dispatch.kernel import Launch
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
 from cutegemm.ops.keys import key_of, remember
+from cutegemm.ops.launch import do_nothing, launch_for
 from cutegemm.ops.overlap import refuse_overlap, span
 
 
@@ -95,11 +94,7 @@ def _prepare(
     checked: Checked, kernel: str | Plan | None, tensors: tuple[Any, ...], raw: bool
 ) -> Call:
     problem, device = checked.problem, checked.device
-    choice.matching(kernel.kernel if isinstance(kernel, Plan) else kernel)  # is the name known?
-    launch: Launch = _do_nothing
-    if device.type != "meta" and problem.m and problem.n:
-        launch = binding.bind(choice.choose(problem, gpu_of(device), kernel), kernel is not None)
-    record.note(problem, kernel)
+    launch = launch_for(problem, device, kernel)
     matrix, strides = (problem.m, problem.n), (max(problem.n, 1), 1)
     batch = checked.shape if len(checked.shape) > 2 else None
     needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
@@ -111,10 +106,6 @@ def _prepare(
         bool(checked.input_copies),
         checked.stages_out,
         needs_grad,
-        tuple(0 if launch is _do_nothing else span(x) for x in tensors),
+        tuple(0 if launch is do_nothing else span(x) for x in tensors),
         raw and not (batch or checked.input_copies or needs_grad or tensors[0] is not None),
     )
-
-
-def _do_nothing(*tensors: Any) -> None:
-    """The launch for meta tensors and empty results."""

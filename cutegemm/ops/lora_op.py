@@ -10,10 +10,10 @@ from cutegemm.formats.names import ceil_div
 from cutegemm.ops.dequantize import dequantize
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.eager_mm import multiply
-from cutegemm.ops.extended import low_rank_mm
 from cutegemm.ops.gradients import refuse_backward
 from cutegemm.ops.library import is_plain, put_together
 from cutegemm.ops.linear_op import quantized_product
+from cutegemm.ops.low_rank import low_rank_mm
 from cutegemm.ops.mm_op import product
 from cutegemm.reference import lora as reference
 from cutegemm.triton_fallback import lora as kernels
