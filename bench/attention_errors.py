@@ -1,6 +1,5 @@
 """Each attention mode's relative error against float64."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -14,14 +13,14 @@ LENGTH, HEADS, SIZE = 2048, 4, 128
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
-def inputs() -> Iterator[tuple[str, Tensor]]:
+def inputs() -> dict[str, Tensor]:
     torch.manual_seed(0)
     plain = torch.randn(3, 1, LENGTH, HEADS, SIZE, device="cuda")
     offset, wide = plain.clone(), plain.clone()
     offset[0, ..., :4] += 4
     offset[1, ..., :4] += 30
     wide[:2, ..., :4] *= 4
-    return iter({"normal": plain, "offset by 4 and 30": offset, "4 times as wide": wide}.items())
+    return {"normal": plain, "offset by 4 and 30": offset, "4 times as wide": wide}
 
 
 def packed(q: Tensor, k: Tensor, v: Tensor, **options: str) -> Tensor:
@@ -50,15 +49,15 @@ def main() -> None:
         "decode, BF16 cache": (BF16, partial(decode, cache=BF16)),
         "decode, FP8 cache, per token": (BF16, partial(decode, cache=fp8, names="k_scale v_scale")),
     }
-    rows = []
+    rows, cases = [], inputs()
     for mode, (dtype, run) in modes.items():
         rows.append([mode])
-        for _, qkv in inputs():
+        for qkv in cases.values():
             exact, out = torch.empty_like(qkv[0], dtype=torch.float64), run(*qkv.to(dtype))
             reference(exact, *qkv.to(dtype), (None, None), True, SIZE**-0.5, None, False)
             exact = exact[:, -out.shape[1] :]
             rows[-1].append(f"{(out - exact).norm() / exact.norm():.1e}")
-    print(table(["mode", *(name for name, _ in inputs())], rows))
+    print(table(["mode", *cases], rows))
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cutegemm
 from cutegemm.formats.names import FORMATS
+from cutegemm.measure.cases import format_pair
 from cutegemm.measure.tables import table
 
 WINDOW = 1024
-ACTIVATIONS = {"fp8_block": "fp8_group"}  # other weights take activations in their own format
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def main() -> None:
     rows = [["bf16", f"{base:.2f}", None]]
     for name in (name for name, format in FORMATS.items() if format.scales):
         rows.append([name])
-        for activations in (None, ACTIVATIONS.get(name, name)):
+        for activations in (None, format_pair(name)[0]):
             model = cutegemm.quantize_model(deepcopy(plain), name, activations=activations)
             swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
             assert swapped == options.layers, f"{swapped} layers were swapped"

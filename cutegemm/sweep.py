@@ -85,11 +85,12 @@ def measure(cases: list[Case], ops: list[str], device: str) -> tuple[Sweep, list
         print("No GPU was found. These figures time the CPU reference, not a kernel.\n")
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU reference"
     sweep, failures = Sweep(name, copy_bandwidth(device)), []
-    for shape, *how in tqdm(cases, "measuring", mininterval=1, disable=not cases):
+    for shape, is_square, with_peer in tqdm(cases, "measuring", mininterval=1, disable=not cases):
         try:
-            sweep.rows.append(products.measure(shape, device, name, *how))
+            sweep.rows.append(products.measure(shape, device, name, is_square, with_peer))
         except FAILURES as error:
-            failures.append(f"{f'{shape.kind} at {shape.m}' if how[0] else shape}: {error}")
+            label = f"{shape.kind} at {shape.m}" if is_square else shape
+            failures.append(f"{label}: {error}")
     for op in ops:
         try:
             sweep.ops[op] = list(tqdm(OPS[op](), op, mininterval=1, disable=None))

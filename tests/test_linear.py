@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exact import DEVICE, explain, prepare
+from exact import DEVICE, explain, prepare, relative_error
 
 import cutegemm
 from cutegemm import linear, quantize
@@ -60,7 +60,7 @@ def test_it_is_quantize_then_mm(format, activations, options, rows):
     assert (result.shape, result.dtype) == ((*rows, 64), torch.float16)
     assert torch.equal(result.view(-1, 64), cutegemm.mm(a, weight.T, **same))
     exact = (x.float() @ (weight.dequantize() if format else weight.float()).T + bias).relu()
-    assert (result - exact).norm() / exact.norm() < (0.15 if activations == "nvfp4" else 0.04)
+    assert relative_error(result, exact) < (0.15 if activations == "nvfp4" else 0.04)
 
 
 def test_a_chain_of_layers_sees_each_result():

@@ -12,6 +12,7 @@ from exact import (
     forced,
     on_each_backend,
     operands,
+    relative_error,
     run,
 )
 
@@ -88,4 +89,4 @@ def test_long_sums_of_positive_fp8_stay_accurate(formats, backend):
     a, b = (torch.rand(rows, 16384, device=DEVICE).to(E4M3) for rows in (128, 256))
     result = run(a, b.T, 1.0, 1.0, out_dtype=torch.float32, **forced(backend))
     expected = a.double() @ b.double().T
-    assert (result - expected).norm() / expected.norm() < 1e-3
+    assert relative_error(result, expected) < 1e-3

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exact import DEVICE, guarded, integers
+from exact import DEVICE, guarded, integers, relative_error
 
 from cutegemm import causal_conv1d, gated_delta_chunk_output
 
@@ -90,7 +90,7 @@ def test_gated_delta(dtype, error, length, keys, values, decay):
         result = gated_delta_chunk_output(*inputs, scale=scale)
         expected = by_formula(*inputs, scale or keys**-0.5)
         assert result.dtype == dtype
-        assert (result.cpu() - expected).norm() / expected.norm() < error
+        assert relative_error(result.cpu(), expected) < error
 
 
 def test_refused():

@@ -1,10 +1,12 @@
 """Recognises the linear layers of a model."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from cutegemm.nn.linear import Linear
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def is_linear(module: torch.nn.Module) -> bool:

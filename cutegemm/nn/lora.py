@@ -1,15 +1,13 @@
 """`cutegemm.nn.LoRALinear` and `patch_peft`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegemm.nn.layers import is_linear, weight_of
+from cutegemm.nn.layers import Model, is_linear, weight_of
 from cutegemm.nn.linear import compute_dtype
 from cutegemm.ops.lora import LoRA, multi_lora_linear
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class LoRALinear(torch.nn.Module):

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.layers import is_linear, weight_of
+from cutegemm.nn.layers import Model, is_linear, weight_of
 from cutegemm.nn.linear import Linear, convert
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 ALWAYS_SKIPPED = "lm_head", "lora_A", "lora_B"
 
 

@@ -11,7 +11,7 @@ from cutegemm.formats.names import FLOATS, ceil_div, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.values import as_bytes
 from cutegemm.ops.operands import read_operands
-from cutegemm.ops.tensors import check_option, check_out, one_device
+from cutegemm.ops.tensors import check_is_float, check_option, check_out, one_device
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 ACCUMULATIONS = ("fp32", "fast", "fp16")
@@ -38,7 +38,9 @@ def check(
     check_option("activation", activation, ACTIVATIONS)
     check_option("accumulate", accumulate, ACCUMULATIONS)
     _check_bias(bias, n)
-    _check_out_layout(out, (*batch, n), out_dtype)
+    if out is not None:
+        check_out(out, (*batch, n), out_dtype)
+        _refuse_self_overlap(out)
     dtype = _result_dtype(left, out_dtype if out is None else out.dtype, bias, activation)
     device = one_device(
         a=left.data, b=right.data, scale_a=left.scale, scale_b=right.scale, bias=bias, out=out
@@ -63,17 +65,12 @@ def check(
 def _check_bias(bias: Any, n: int) -> None:
     if bias is None:
         return
-    if not isinstance(bias, Tensor) or bias.dtype not in FLOATS:
-        came = dtype_name(bias.dtype) if isinstance(bias, Tensor) else type(bias).__name__
-        raise TypeError(f"bias must be a float32, bfloat16 or float16 tensor, not {came}.")
+    check_is_float("bias", bias)
     if bias.shape not in ((n,), (1, n)):
         raise ValueError(f"bias has shape {list(bias.shape)}, but must be [{n}]: one a column.")
 
 
-def _check_out_layout(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
-    if out is None:
-        return
-    check_out(out, shape, dtype)
+def _refuse_self_overlap(out: Tensor) -> None:
     reach = 0
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride <= reach and out.numel():

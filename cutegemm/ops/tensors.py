@@ -8,11 +8,15 @@ from torch import Tensor
 from cutegemm.formats.names import FLOATS, dtype_name
 
 
-def check_float(name: str, x: Any, shape: dict[str, int | None]) -> None:
-    """`shape` gives each dimension's name, and its size unless any will do."""
+def check_is_float(name: str, x: Any) -> None:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         came = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{name} must be a float32, bfloat16 or float16 tensor, not {came}.")
+
+
+def check_float(name: str, x: Any, shape: dict[str, int | None]) -> None:
+    """`shape` gives each dimension's name, and its size unless any will do."""
+    check_is_float(name, x)
     sizes = zip(x.shape, shape.values(), strict=False)
     if x.dim() != len(shape) or any(
         wanted is not None and wanted != size for size, wanted in sizes
