@@ -65,6 +65,42 @@ def test_the_global_scale_of_nvfp4_divides_in_one_convention_and_multiplies_in_t
     assert_is(state, "nvfp4", value * 4)
 
 
+@pytest.mark.parametrize(
+    ("format", "name"), [("mxfp4", "weight_packed"), ("mxfp4", "weight"), ("mxfp8", "weight")]
+)
+def test_mx_and_the_activations_that_it_declares(loaded, format, name):
+    data, scale, value = parts(format)
+    tensors = {name: data, "weight_scale": scale.view(torch.uint8)}
+    assert_is(loaded(tensors), format, value)
+
+    def mx(format):
+        return format and {"type": "float", "group_size": 32, "num_bits": int(format[-1])}
+
+    for declared in (None, "mxfp4", "mxfp8"):
+        group = {"weights": mx(format), "input_activations": mx(declared)}
+        weight = loaded(tensors, {"config_groups": {"group_0": group}})["layer.weight"]
+        assert weight.inputs == (declared and (declared, None))
+    with pytest.raises(ValueError, match="input_scale has no meaning"):
+        loaded(tensors | {"input_scale": torch.ones(1)})
+
+
+def test_declared_mx_activations_survive_a_state_dict(loaded):
+    data, scale, _ = parts("mxfp4")
+    mx = {"type": "float", "group_size": 32, "num_bits": 4}
+    config = {"config_groups": {"group_0": {"weights": mx, "input_activations": mx}}}
+    state = loaded({"weight_packed": data, "weight_scale": scale.view(torch.uint8)}, config)
+    weight, layer = state["layer.weight"], cutegemm.nn.Linear(K, N, bias=False)
+    layer.load_state_dict(cutegemm.nn.Linear.from_weight(weight).state_dict())
+    x = torch.randn(5, K, dtype=torch.bfloat16)
+    assert torch.equal(layer(x), cutegemm.linear(x, weight, activations="mxfp4"))
+    assert not torch.equal(layer(x), cutegemm.linear(x, weight, activations=None))
+
+
+def test_modelopt_keeps_its_block_scales_in_four_dimensions(loaded):
+    data, scale, value = parts("fp8_block")
+    assert_is(loaded({"weight": data, "weight_scale": scale[:, None, :, None]}), "fp8_block", value)
+
+
 def test_gpt_oss_experts(tmp_path):
     data, scale, value = parts("mxfp4", 3 * 8)
     blocks, scales = data.view(3, 8, -1, 16), scale.view(torch.uint8).view(3, 8, -1)
@@ -122,6 +158,7 @@ def test_what_is_not_understood_is_an_error_that_names_the_tensor(loaded):
     (fp8, scale, _), one = parts("fp8_row"), torch.ones(1)
     fp4, micro, _ = parts("nvfp4")
     usual = {"weight": fp8, "weight_scale": scale}
+    modelopt, powers = {"weight": fp4, "weight_scale_2": one}, parts("mxfp4")[1].view(torch.uint8)
     for name, tensors in [
         ("weight_scale is missing", {"weight": fp8}),
         ("weight is missing", {"weight_scale": scale}),
@@ -135,6 +172,10 @@ def test_what_is_not_understood_is_an_error_that_names_the_tensor(loaded):
         ("weight_scale_2 is missing", {"weight": fp4, "weight_scale": micro}),
         ("weight_global_scale is missing", {"weight_packed": fp4, "weight_scale": micro}),
         ("weight_packed holds packed integers", {"weight_packed": fp4.int(), "weight_scale": one}),
+        ("weight_scale is float32, not", {"weight": fp4, "weight_scale": micro.float()}),
+        ("weight_scale .* every 32", {"weight": fp4, "weight_scale": micro.view(torch.uint8)}),
+        ("weight_scale .* every 16", modelopt | {"weight_scale": micro[:, :10].clone()}),
+        ("weight_scale_2 has no meaning", modelopt | {"weight_scale": powers}),
         ("qweight is from GPTQ", {"qweight": fp4.int(), "scales": one}),
         ("up_blocks has no scales", {"up_blocks": fp4}),
         ("gate_up_proj is quantised", {"gate_up_proj": fp8}),

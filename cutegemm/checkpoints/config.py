@@ -29,7 +29,7 @@ class Config:
             raise ValueError(f"{self.path} has a transform_config, whose rotations are not read.")
 
     def apply(self, name: str, weight: Quantized) -> None:
-        """Refuse groups that only look like ours, and note INT8 activations that are dynamic."""
+        """Refuse groups that only look like ours, and note dynamic INT8 and MX activations."""
         kind = "int" if weight.format.startswith("int") else "float"
         groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
         self._check_groups(name, weight, [group["weights"] for group in groups])
@@ -39,6 +39,8 @@ class Config:
                 raise ValueError(f"{name} declares activations that are not symmetric INT8.")
             by_tensor = all(x.get("strategy") == "tensor" for x in wanted)
             weight.inputs = Inputs("int8_tensor" if by_tensor else "int8_row")
+        if weight.parts.format.family == "mx":
+            weight.inputs = _mx_inputs(weight, groups)
 
     def _check_groups(self, name: str, weight: Quantized, declared: list[dict[str, Any]]) -> None:
         """Scales for another size can have the very shape that ours would."""
@@ -54,3 +56,16 @@ class Config:
             if any(sizes) and ours not in sizes:
                 size = next(filter(None, sizes))
                 raise ValueError(f"{name} has groups of {size}; only 128 and 64 are read.")
+
+
+def _mx_inputs(weight: Quantized, groups: list[dict[str, Any]]) -> Inputs | None:
+    """The MX activations that all groups of such weights declare, if they agree."""
+    bits = 8 // weight.parts.format.packing
+    wanted = [
+        g.get("input_activations") or {} for g in groups if g["weights"].get("num_bits") == bits
+    ]
+    kinds = {(x.get("type"), x.get("group_size"), x.get("num_bits")) for x in wanted}
+    for size in (4, 8):
+        if kinds == {("float", 32, size)}:
+            return Inputs(f"mxfp{size}")
+    return None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import E4M3, E8M0, FLOATS, FP4, FP8, dtype_name
+from cutegemm.formats.names import E4M3, E8M0, FLOATS, FORMATS, FP4, FP8, dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.values import largest
 
@@ -34,12 +34,8 @@ class Layer:
         names = self.tensors.keys()
         if foreign := next((name for name in ("qweight", "SCB") if name in names), None):
             raise self.error(foreign, "is from GPTQ, AWQ or bitsandbytes, which are not read")
-        if "weight_packed" in names:
-            weight = self._packed_nvfp4()
-        elif self.peek("weight").dtype in (torch.uint8, FP4):
-            weight = self._modelopt_nvfp4()
-        else:
-            weight = self._eight_bit()
+        is_packed = "weight_packed" in names or self.peek("weight").dtype in (torch.uint8, FP4)
+        weight = self._four_bit() if is_packed else self._eight_bit()
         for name in ("weight_zero_point", "input_zero_point"):
             if name in names and self.take(name).float().any():
                 raise self.error(name, "is not zero, and asymmetric quantisation is not read")
@@ -57,45 +53,58 @@ class Layer:
         name = "weight_scale_inv" if "weight_scale_inv" in self.tensors else "weight_scale"
         scale, kind = self.take(name), "int8" if data.dtype == torch.int8 else "fp8"
         scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
-        scalings = "tensor", "row", "block", "group"
-        if name == "weight_scale_inv":
-            scalings = ("block", "tensor", "row", "group")
-        for scaling in scalings:
+        formats = [f"{kind}_{scaling}" for scaling in ("tensor", "row", "block", "group")]
+        if data.dim() == 2 and scale.dim() == 4 and scale.shape[1::2] == (1, 1):  # ModelOpt's
+            scale, formats = scale[:, 0, :, 0], ["fp8_block"]
+        elif name == "weight_scale_inv":
+            formats.insert(0, "fp8_block")
+        for format in (*formats, "mxfp8"):
             try:
-                weight = Quantized(data, scale, f"{kind}_{scaling}")
+                weight = Quantized(data, scale, format)
             except (ValueError, TypeError):
                 continue
-            if "input_scale" in self.tensors:
+            if "input_scale" in self.tensors and format != "mxfp8":
                 amax = self.number("input_scale") * largest(torch.int8 if kind == "int8" else E4M3)
                 weight.inputs = Inputs(f"{kind}_tensor", amax)
             return weight
         came = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"
         raise self.error(name, f"{came}, which is no known scaling of {kind} {list(data.shape)}")
 
+    def _four_bit(self) -> Quantized:
+        """The scale's dtype tells MXFP4 from NVFP4."""
+        name = "weight_packed" if "weight_packed" in self.tensors else "weight"
+        if self.peek(name).dtype not in (torch.uint8, FP4):
+            raise self.error(name, "holds packed integers; only NVFP4 and MXFP4 are read")
+        dtype = self.peek("weight_scale").dtype
+        if dtype in (torch.uint8, E8M0):
+            return self._micro(name, "mxfp4")
+        if dtype != E4M3:
+            came = f"is {dtype_name(dtype)}"
+            raise self.error("weight_scale", f"{came}, not NVFP4's E4M3 or MXFP4's E8M0")
+        return self._packed_nvfp4() if name == "weight_packed" else self._modelopt_nvfp4()
+
     def _packed_nvfp4(self) -> Quantized:
         """compressed-tensors, whose global scales divide."""
-        if self.peek("weight_packed").dtype != torch.uint8:
-            raise self.error("weight_packed", "holds packed integers; only NVFP4 is read")
-        weight = self._nvfp4("weight_packed", 1 / self.number("weight_global_scale"))
+        weight = self._micro("weight_packed", "nvfp4", 1 / self.number("weight_global_scale"))
         if "input_global_scale" in self.tensors:
             weight.inputs = Inputs("nvfp4", NVFP4_RANGE / self.number("input_global_scale"))
         return weight
 
     def _modelopt_nvfp4(self) -> Quantized:
         """Its global scales multiply."""
-        weight = self._nvfp4("weight", self.number("weight_scale_2"))
+        weight = self._micro("weight", "nvfp4", self.number("weight_scale_2"))
         if "input_scale" in self.tensors:
             weight.inputs = Inputs("nvfp4", NVFP4_RANGE * self.number("input_scale"))
         return weight
 
-    def _nvfp4(self, name: str, global_scale: Tensor) -> Quantized:
+    def _micro(self, name: str, format: str, global_scale: Tensor | None = None) -> Quantized:
         data, scale = self.take(name), self.take("weight_scale")
-        if scale.dtype != E4M3:
-            raise self.error("weight_scale", f"is {dtype_name(scale.dtype)}, not NVFP4's E4M3")
         try:
-            return Quantized(data, scale, "nvfp4", global_scale=global_scale)
-        except (ValueError, TypeError) as error:
-            raise self.error("weight_scale", f"does not fit its weight: {error}") from None
+            return Quantized(data, scale, format, global_scale=global_scale)
+        except (ValueError, TypeError):
+            came = f"is {list(scale.shape)} beside {list(data.shape)} bytes"
+            fits = f"{format} has a scale for every {FORMATS[format].group} values"
+            raise self.error("weight_scale", f"{came}, but {fits}. No other size is read") from None
 
     def peek(self, name: str) -> Tensor:
         if name not in self.tensors:
