@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exact import DEVICE, FP4_VALUES
+from exact import DEVICE, FP4_VALUES, relative_error
 
 from cutegemm import quantize
 
@@ -22,7 +22,7 @@ def test_round_trip(format, dtype):
     x = torch.randn(2, 416, 130, device=DEVICE).to(dtype).mT
     q = quantize(x, format)
     assert (q.format, q.shape, q.data.stride(-1)) == (format, x.shape, 1)
-    assert 0 < (q.dequantize() - x).norm() / x.float().norm() < ERRORS[format]
+    assert 0 < relative_error(q.dequantize(), x.float()) < ERRORS[format]
 
 
 @pytest.mark.parametrize("format", ERRORS)

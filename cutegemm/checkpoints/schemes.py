@@ -34,8 +34,13 @@ class Layer:
         names = self.tensors.keys()
         if foreign := next((name for name in ("qweight", "SCB") if name in names), None):
             raise self.error(foreign, "is from GPTQ, AWQ or bitsandbytes, which are not read")
-        is_packed = "weight_packed" in names or self.peek("weight").dtype in (torch.uint8, FP4)
-        weight = self._four_bit() if is_packed else self._eight_bit()
+        data_name = "weight_packed" if "weight_packed" in names else "weight"
+        if self.peek(data_name).dtype in (torch.uint8, FP4):
+            weight = self._four_bit(data_name)
+        elif data_name == "weight":
+            weight = self._eight_bit()
+        else:
+            raise self.error(data_name, "holds packed integers; only NVFP4 and MXFP4 are read")
         for name in ("weight_zero_point", "input_zero_point"):
             if name in names and self.take(name).float().any():
                 raise self.error(name, "is not zero, and asymmetric quantisation is not read")
@@ -70,11 +75,8 @@ class Layer:
         came = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"
         raise self.error(name, f"{came}, which is no known scaling of {kind} {list(data.shape)}")
 
-    def _four_bit(self) -> Quantized:
+    def _four_bit(self, name: str) -> Quantized:
         """The scale's dtype tells MXFP4 from NVFP4."""
-        name = "weight_packed" if "weight_packed" in self.tensors else "weight"
-        if self.peek(name).dtype not in (torch.uint8, FP4):
-            raise self.error(name, "holds packed integers; only NVFP4 and MXFP4 are read")
         dtype = self.peek("weight_scale").dtype
         if dtype in (torch.uint8, E8M0):
             return self._micro(name, "mxfp4")
