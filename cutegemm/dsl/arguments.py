@@ -1,4 +1,4 @@
-"""The run-time arguments that every GEMM kernel takes."""
+"""The run-time arguments that kernels take."""
 
 from typing import Any, NamedTuple
 
@@ -41,6 +41,15 @@ class Source(NamedTuple):
 
 def example_extent() -> Extent:
     return Extent(Int32(0), Int64(0), Int64(0), Int64(0), Int64(0))
+
+
+class Heads(NamedTuple):
+    """A tensor of `[B, S, H, D]`. Strides count elements."""
+
+    data: Int64
+    batch_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
 
 
 def examples(spec: Spec) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from cutlass.memory import SmemAllocator
 from cutegemm.dsl import loads, ptx, scale_loads, tma, vectors
 from cutegemm.dsl.arguments import Sizes, Source, sources_of
 from cutegemm.dsl.block_scales import BlockScales
+from cutegemm.dsl.epilogue import store_tile
 from cutegemm.dsl.loads import Boxes, Loader
 from cutegemm.dsl.ring import Cursor, Ring
 from cutegemm.dsl.schedule import Schedule
@@ -20,7 +21,7 @@ from cutegemm.dsl.vectors import Vectors
 
 
 class TmaGemm:
-    """The host side. A back end adds the kernel, `gemm`, and says how it writes its output."""
+    """The host side. A back end adds the kernel, `gemm`."""
 
     gemm: Any
 
@@ -28,7 +29,7 @@ class TmaGemm:
         self.spec, self.boxes, self.warps, self.resident = spec, boxes, warps, resident
 
     def describe_output(self, out: cute.Tensor, pitch: Int64) -> Any:
-        raise NotImplementedError
+        return tma.describe_store(out, pitch, store_tile(self.spec))
 
     @cute.jit
     def __call__(

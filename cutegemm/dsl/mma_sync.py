@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Int32
+from cutlass import Float32, Int32
 from cutlass.cute.arch import inline_ptx
 
 from cutegemm.dsl.ptx import vector
@@ -52,6 +52,16 @@ def mma(
     return list(
         inline_ptx(code, write_only_types=results, read_only_args=inputs, has_side_effects=False)
     )
+
+
+def mma_of_halves(
+    dtype: str, left: Sequence[Int32], right: Sequence[Int32], total: Sequence[Float32]
+) -> list[Float32]:
+    """The same for two operands in BF16 or FP16, where there is no `WarpSpec`."""
+    opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{TYPES[dtype]}.{TYPES[dtype]}.f32"
+    operands = [vector(*x) for x in (("w", 0, 4), ("r", 0, 4), ("r", 4, 2), ("r", 6, 4))]
+    code, inputs = f"{opcode} {', '.join(operands)};", [*left, *right, *total]
+    return list(inline_ptx(code, write_only_types=[Float32] * 4, read_only_args=inputs))
 
 
 def _opcode(spec: WarpSpec, scaled: bool) -> str:

@@ -47,6 +47,16 @@ def load_global(address: Int64, dtype: Any, index: Int64 | int = 0) -> Any:
     return cute.make_tensor(pointer + index, 1)[0]
 
 
+def load_words(address: Int64, hint: str, wanted: Any = None) -> Any:
+    """16 bytes, or zeros where they are not wanted."""
+    code, inputs = f"ld.global{hint}.v4.b32 {vector('w', 0, 4)}, [{{$r0}}];", [address]
+    if wanted is not None:
+        zeros = " ".join(f"mov.b32 {{$w{i}}}, 0;" for i in range(4))
+        code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros} @p {code} }}"
+        inputs.append(Int32(wanted))
+    return inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=inputs)
+
+
 def pack(low: Float32, high: Float32, dtype: str) -> Int32:
     """Round two floats into one register of 16-bit floats."""
     return compute(f"cvt.rn.{PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};", Int32, low, high)

@@ -16,14 +16,14 @@ from dataclasses import replace
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
-from cutegemm.dsl import arguments, loads, ptx, tma
+from cutegemm.dsl import arguments, loads, ptx
 from cutegemm.dsl.arguments import Source
 from cutegemm.dsl.block_scales import BlockScales
-from cutegemm.dsl.epilogue import Epilogue, allocate_buffers, store_tile
+from cutegemm.dsl.epilogue import Epilogue, allocate_buffers
 from cutegemm.dsl.feed import Feed, TmaGemm
 from cutegemm.dsl.loads import Boxes, TensorMap
 from cutegemm.dsl.ring import Ring
@@ -55,9 +55,6 @@ class Gemm(TmaGemm):
         self.feed_type = PairFeed if variant.config.pair else Feed
         packed = variant.packed_scales
         self.scale_types = (Atoms, AtomLoader) if packed else (BlockScales, ScaleLoader)
-
-    def describe_output(self, out: cute.Tensor, pitch: Int64) -> Any:
-        return tma.describe_store(out, pitch, store_tile(self.spec))
 
     @cute.kernel
     def gemm(

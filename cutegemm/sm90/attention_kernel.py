@@ -20,6 +20,7 @@ from cutlass.memory import SmemAllocator
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.dsl import arguments, loads, ptx, tma
+from cutegemm.dsl.arguments import Heads
 from cutegemm.dsl.loads import Boxes, Loader, Share, TensorMap
 from cutegemm.dsl.ring import Cursor, Ring
 from cutegemm.dsl.schedule import ceil_div, divide
@@ -31,15 +32,6 @@ from cutegemm.sm90.softmax import Softmax, narrow
 
 STAGES = 3
 TURN_BARRIER = 1  # named barriers 1 and 2
-
-
-class Heads(NamedTuple):
-    """A tensor of `[B, S, H, D]`. Strides count elements."""
-
-    data: Int64
-    batch_stride: Int64
-    row_stride: Int64
-    head_stride: Int64
 
 
 class Sizes(NamedTuple):

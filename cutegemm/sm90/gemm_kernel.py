@@ -16,9 +16,9 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
-from cutegemm.dsl import arguments, loads, tma
+from cutegemm.dsl import arguments, loads
 from cutegemm.dsl.arguments import Source
-from cutegemm.dsl.epilogue import Epilogue, allocate_buffers, store_tile
+from cutegemm.dsl.epilogue import Epilogue, allocate_buffers
 from cutegemm.dsl.feed import Feed, TmaGemm
 from cutegemm.dsl.loads import Boxes, Loader, TensorMap
 from cutegemm.dsl.slab import SLAB_ROWS, sum_dtype
@@ -42,9 +42,6 @@ class Gemm(TmaGemm):
         self.config = config = variant.config
         boxes = [Boxes(Tile.of(variant, i), config.cluster[1 - i]) for i in range(2)]
         super().__init__(variant, boxes, 4 * (config.consumers + 1), config.resident)
-
-    def describe_output(self, out: cute.Tensor, pitch: Int64) -> Any:
-        return tma.describe_store(out, pitch, store_tile(self.spec))
 
     @cute.kernel
     def gemm(

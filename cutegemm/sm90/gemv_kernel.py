@@ -15,7 +15,7 @@ from cutlass.memory import SmemAllocator
 from cutegemm.dsl import arguments, decode, ptx
 from cutegemm.dsl.arguments import Sizes, Source, sources_of
 from cutegemm.dsl.direct_store import Output
-from cutegemm.dsl.mma_sync import TYPES
+from cutegemm.dsl.mma_sync import mma_of_halves
 from cutegemm.dsl.scale_loads import scale_offset
 from cutegemm.dsl.schedule import ceil_div, divide
 from cutegemm.dsl.slab import lane_origin, position
@@ -99,10 +99,10 @@ class Lane:
         line = rows.data + 2 * (row * rows.extent.pitch + Int64(k))
         total = [sums[i] for i in range(4)]
         for word in range(4):
-            right = _load_words(line + 16 * word, "")
+            right = ptx.load_words(line + 16 * word, "")
             for i in (0, 2):
                 left = [self.pair(*half, 4 * word + i + j) for j in (0, 1) for half in halves]
-                total = _mma(self.spec.right.dtype, left, right[i : i + 2], total)
+                total = mma_of_halves(self.spec.right.dtype, left, right[i : i + 2], total)
         for i in range(4):
             sums[i] = total[i]
 
@@ -112,7 +112,8 @@ class Lane:
         columns = divide(k, scale.group)[0], divide(self.k, scale.group)[0]
         address = source.scale + scale_offset(scale, source.extent, row, *columns)
         scales = ptx.load_global(address, Uint16 if scale.group == 16 else Uint8)
-        return _load_words(self.weight_address(row, k), ".L1::no_allocate", inside), Int32(scales)
+        words = ptx.load_words(self.weight_address(row, k), ".L1::no_allocate", inside)
+        return words, Int32(scales)
 
     def pair(self, words: Any, scales: Int32, byte: int) -> Int32:
         side, decoder = self.spec.left, decode.Decoder(self.spec.right.dtype, True)
@@ -143,20 +144,3 @@ class Lane:
         dtype = ptx.DTYPES[spec.out_dtype]
         target = out.address + (row * out.pitch + Int64(column)) * (dtype.width // 8)
         ptx.global_values(target, dtype, 1)[0] = dtype(ACTIVATIONS[spec.activation](total))
-
-
-def _load_words(address: Int64, hint: str, wanted: Any = None) -> Any:
-    """16 bytes, or zeros where they are not wanted."""
-    code, inputs = f"ld.global{hint}.v4.b32 {ptx.vector('w', 0, 4)}, [{{$r0}}];", [address]
-    if wanted is not None:
-        zeros = " ".join(f"mov.b32 {{$w{i}}}, 0;" for i in range(4))
-        code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros} @p {code} }}"
-        inputs.append(Int32(wanted))
-    return cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=inputs)
-
-
-def _mma(dtype: str, left: list[Int32], right: Any, total: list[Float32]) -> list[Float32]:
-    opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{TYPES[dtype]}.{TYPES[dtype]}.f32"
-    operands = [ptx.vector(*x) for x in (("w", 0, 4), ("r", 0, 4), ("r", 4, 2), ("r", 6, 4))]
-    code, inputs = f"{opcode} {', '.join(operands)};", [*left, *right, *total]
-    return list(cute.arch.inline_ptx(code, write_only_types=[Float32] * 4, read_only_args=inputs))

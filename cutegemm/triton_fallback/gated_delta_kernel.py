@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from cutegemm.triton_fallback.sequences import line_of
+
 
 @triton.jit(do_not_specialize=["length"])
 def chunk_output(
@@ -24,15 +26,15 @@ def chunk_output(
     state = h + batch * h_strides[0] + chunk * h_strides[1] + head * h_strides[2]
 
     inside = (time < length) & (column < VALUES)
-    values = tl.load(line(v, v_strides, batch, time, head) + column * v_strides[3], inside, 0)
-    gate = tl.load(line(g, g_strides, batch, time, head), time < length, 0).to(tl.float32)
+    values = tl.load(line_of(v, v_strides, batch, time, head) + column * v_strides[3], inside, 0)
+    gate = tl.load(line_of(g, g_strides, batch, time, head), time < length, 0).to(tl.float32)
     carried = tl.zeros((CHUNK, VALUE_RUN), tl.float32)
     scores = tl.zeros((CHUNK, CHUNK), tl.float32)
     for start in range(0, KEYS, KEY_RUN):
         key = start + tl.arange(0, KEY_RUN)
         wanted = (time < length) & (key < KEYS)[None, :]
-        queries = tl.load(line(q, q_strides, batch, time, head) + key * q_strides[3], wanted, 0)
-        keys = tl.load(line(k, k_strides, batch, time, head) + key * k_strides[3], wanted, 0)
+        queries = tl.load(line_of(q, q_strides, batch, time, head) + key * q_strides[3], wanted, 0)
+        keys = tl.load(line_of(k, k_strides, batch, time, head) + key * k_strides[3], wanted, 0)
         place = state + key[:, None] * h_strides[3] + column * h_strides[4]
         memory = tl.load(place, (key < KEYS)[:, None] & (column < VALUES), 0).to(queries.dtype)
         carried = tl.dot(queries, memory, carried, input_precision=PRECISION)
@@ -44,8 +46,3 @@ def chunk_output(
     weights = (scale * scores).to(values.dtype)
     total = tl.dot(weights, values, scale * tl.exp(gate) * carried, input_precision=PRECISION)
     tl.store(out + ((batch * length + time) * heads + head) * VALUES + column, total, inside)
-
-
-@triton.jit
-def line(base: tensor, strides: tl.tuple, batch: tensor, time: tensor, head: tensor) -> tensor:
-    return base + batch * strides[0] + time * strides[1] + head * strides[2]
