@@ -159,6 +159,7 @@ def test_what_is_not_understood_is_an_error_that_names_the_tensor(loaded):
     fp4, micro, _ = parts("nvfp4")
     usual = {"weight": fp8, "weight_scale": scale}
     modelopt, powers = {"weight": fp4, "weight_scale_2": one}, parts("mxfp4")[1].view(torch.uint8)
+    ragged = modelopt | {"weight": fp4[:, :-4].clone(), "weight_scale": micro}
     for name, tensors in [
         ("weight_scale is missing", {"weight": fp8}),
         ("weight is missing", {"weight_scale": scale}),
@@ -175,6 +176,7 @@ def test_what_is_not_understood_is_an_error_that_names_the_tensor(loaded):
         ("weight_scale is float32, not", {"weight": fp4, "weight_scale": micro.float()}),
         ("weight_scale .* every 32", {"weight": fp4, "weight_scale": micro.view(torch.uint8)}),
         ("weight_scale .* every 16", modelopt | {"weight_scale": micro[:, :10].clone()}),
+        ("weight cannot be read: .* Pad K", ragged),
         ("weight_scale_2 has no meaning", modelopt | {"weight_scale": powers}),
         ("qweight is from GPTQ", {"qweight": fp4.int(), "scales": one}),
         ("up_blocks has no scales", {"up_blocks": fp4}),

@@ -103,7 +103,9 @@ class Layer:
         data, scale = self.take(name), self.take("weight_scale")
         try:
             return Quantized(data, scale, format, global_scale=global_scale)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError) as error:
+            if data.dim() < 2 or 2 * data.shape[-1] % FORMATS[format].group:  # whatever the scale
+                raise self.error(name, f"cannot be read: {error}") from None
             came = f"is {list(scale.shape)} beside {list(data.shape)} bytes"
             fits = f"{format} has a scale for every {FORMATS[format].group} values"
             raise self.error("weight_scale", f"{came}, but {fits}. No other size is read") from None
