@@ -20,11 +20,11 @@ MAX_SETS = 256
 Calls = Sequence[Callable[[], Any]]  # the same work, once for each set of inputs
 
 
-def input_sets(*inputs: Matrix) -> list[tuple[Any, ...]]:
-    """Enough copies of the inputs that none stays in L2 between its uses."""
+def input_sets(*inputs: Matrix, written: int = 0) -> list[tuple[Any, ...]]:
+    """Enough copies of the inputs that none stays in L2, where each call writes so many bytes."""
     if inputs[0].device.type == "cpu":
         return [inputs]
-    count = min(ceil_div(ROTATION_BYTES, sum(map(size_in_bytes, inputs))), MAX_SETS)
+    count = min(ceil_div(ROTATION_BYTES - written, sum(map(size_in_bytes, inputs))), MAX_SETS)
     return [inputs, *(tuple(map(_clone, inputs)) for _ in range(count - 1))]
 
 

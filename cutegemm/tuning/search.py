@@ -29,9 +29,9 @@ class Bench:
         shape, self.job = job.shape, job
         self.a, self.options = operand_a(shape, device), mm_options(shape, device)
         self.b, weights = _weights(shape._replace(m=0), device)
-        sets = timing.input_sets(self.a, self.b)
-        self.inputs = [check(a, b, **self.options).inputs for a, b in sets]
         self.out = torch.empty(shape[:2], dtype=self.options["out_dtype"], device=device)
+        sets = timing.input_sets(self.a, self.b, written=self.out.nbytes)
+        self.inputs = [check(a, b, **self.options).inputs for a, b in sets]
         self.expected = _product(values(self.a), weights, self.options["bias"])
         self.largest = _largest(self.expected)
 
