@@ -2,12 +2,14 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pytest
 from exact import DEVICE
 
 from cutegemm import sweep
 from cutegemm.measure import compare
+from cutegemm.sweeping import plot, results
 
 
 def test_tables_json_and_csv_agree(tmp_path, capsys):
@@ -65,6 +67,14 @@ def test_the_plot_has_both_views(tmp_path):
     picture = (tmp_path / "p.svg").read_text()
     assert "M = N = K" in picture
     assert "M, at N = " in picture
+
+
+def test_the_plot_leaves_out_a_peer_that_stood_in():
+    axes = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
+    row = results.Row("GPU", "fp8_block", None, "", 1, 1, 0, None, "block", 2, 1, 4, 128, 128)
+    plot._draw(axes, [replace(row, m=1, peer="per-tensor"), row], by_m=True)
+    drawn = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
+    assert drawn == {"cutegemm": [1, 4], "block": [4]}
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch, capsys):

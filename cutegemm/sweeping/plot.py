@@ -57,7 +57,9 @@ def _draw(axes: Any, rows: list[Row], by_m: bool) -> None:
 
     peer = next((row.peer for row in reversed(rows) if row.peer), None)
     for name, (figure_of, style) in LINES.items():
-        if points := [(row.m, figure_of(row)) for row in rows if figure_of(row)]:
+        # Where that peer refused a size, another stood in, which the legend would misname.
+        shown = [row for row in rows if name != "PyTorch" or row.peer == peer]
+        if points := [(row.m, figure_of(row)) for row in shown if figure_of(row)]:
             label = peer if name == "PyTorch" else name
             axes.plot(*zip(*points, strict=True), label=label, color=COLOURS[name], **style)
     axes.set_xscale("log", base=2)
