@@ -11,7 +11,7 @@ from cutegemm.jit.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.jit.pool import build_all, usual_jobs
 from cutegemm.measure.cases import parse_formats, problem_of
 from cutegemm.shapes import gather, reachable
-from cutegemm.sm90 import attention
+from cutegemm.sm90 import attention, decode
 from cutegemm.tuning.candidates import job_for
 
 
@@ -31,7 +31,7 @@ def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
 def wanted(options: argparse.Namespace, gpu: Gpu) -> Iterator[Build]:
     shapes = gather.from_file(options.shapes, options.formats) if options.shapes else []
     if options.attention and gpu.arch == "sm90":
-        yield from attention.builds(gpu)
+        yield from attention.builds(gpu) + decode.builds(gpu)
     if not options.shapes and (options.formats or not (options.record or options.attention)):
         for name in parse_formats(options.formats or "bf16"):
             yield from builds_for_format(name, gpu)
@@ -52,7 +52,9 @@ def main(arguments: list[str] | None = None) -> None:
     add("--shapes", type=Path, metavar="FILE", help="only what these shapes will run")
     add("--tuning", action="store_true", help="with --shapes: all that `tune` will try for them")
     add("--from", dest="record", type=Path, help="a file that CUTEGEMM_RECORD wrote")
-    add("--attention", action="store_true", help="the kernels of `attention`")
+    add(
+        "--attention", action="store_true", help="the kernels of `attention` and `decode_attention`"
+    )
     add("--cuda", type=int, choices=(12, 13), default=torch_cuda(), help="torch's version there")
     add("--jobs", type=int, default=usual_jobs(), help="parallel builds")
     options = parser.parse_args(arguments)

@@ -12,7 +12,7 @@ from cutegemm.dispatch.gpu import NAMED, Gpu
 from cutegemm.jit import cache, compiler
 from cutegemm.jit.build import torch_cuda
 from cutegemm.ops import devices, linear_op
-from cutegemm.sm90 import attention
+from cutegemm.sm90 import attention, decode
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -68,8 +68,9 @@ def build_each_call():
         return str(path) == os.devnull
 
     record._append = build_too
-    for build in attention.builds(CHIP.gpu) if CHIP.folder == "sm90" else []:
-        cache.ensure(build, torch_cuda(), settings.cache_dir())
+    if CHIP.folder == "sm90":
+        for build in attention.builds(CHIP.gpu) + decode.builds(CHIP.gpu):
+            cache.ensure(build, torch_cuda(), settings.cache_dir())
 
 
 def interpret():

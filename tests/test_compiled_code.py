@@ -18,7 +18,7 @@ from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
 from cutegemm.measure.cases import example, problem_of
-from cutegemm.sm90 import attention
+from cutegemm.sm90 import attention, decode
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 
@@ -82,6 +82,8 @@ def other_sm90_builds():
     problems = weights, *(replace(plain, **each) for each in extensions)
     yield from (choice.choose(problem, NAMED["H100"]).builds()[0] for problem in problems)
     yield from (attention.build("bfloat16", qk, NAMED["H100"]) for qk in (None, "int8"))
+    for each in (("float16", "float16", 2), ("bfloat16", "float8_e4m3fn", 1)):
+        yield decode.build(decode.Variant(*each), NAMED["H100"])
 
 
 @needs_dsl
@@ -90,6 +92,8 @@ def test_the_other_sm90_kernels(build, tmp_path):
     _, sass = compiled(build, tmp_path)
     if build.name == "sm90.gemv":
         assert "HMMA.16816.F32.BF16" in sass
+    elif build.name == "sm90.decode":
+        assert sass.count("HMMA.16816.F32 ") == 16
     else:
         assert len(re.findall(r"GMMA.*gsb0", sass)) < len(re.findall(r"GMMA", sass))
     # With no second GPU at hand, this shows that a launch moves to its tensors' device.

@@ -6,10 +6,14 @@ from exact import DEVICE, E4M3, E5M2, needs_gpu, relative_error
 from test_attention import ERRORS, by_torch, random
 
 from cutegemm import append_kv, decode_attention
+from cutegemm.dispatch.gpu import NAMED
+from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.values import as_bytes
+from cutegemm.sm90 import decode as sm90
 
 interpreted = pytest.mark.interpreted
 CAPACITY = 384
+BY_HEAD = torch.tensor([0.5, 0.03], device=DEVICE).view(1, 1, 2, 1)
 
 
 def on_device(lengths):
@@ -91,8 +95,7 @@ def test_fp8_with_scales_and_shifts():
 
 @pytest.mark.parametrize(("cache", "rounding"), [(E4M3, 0.04), (E5M2, 0.08)])
 def test_fp8_with_one_scale(cache, rounding):
-    by_head = torch.tensor([0.5, 0.03], device=DEVICE).view(1, 1, 2, 1)
-    factors = {"k_scale": 0.02, "v_scale": by_head, "v_shift": torch.ones(1, device=DEVICE)}
+    factors = {"k_scale": 0.02, "v_scale": BY_HEAD, "v_shift": torch.ones(1, device=DEVICE)}
     Filled([384, 77], torch.bfloat16, cache, k_shift=-0.25, **factors).check(rounding=rounding)
 
 
@@ -102,9 +105,37 @@ def test_scales_far_outside_the_range_of_fp16(size_of_v):
     Filled([384, 0, 1, 129], torch.bfloat16, E4M3, 0, 128, **scales).check(rounding=0.04)
 
 
-def test_a_cache_expanded_over_heads_gives_the_bits_of_the_packed_one():
-    filled = Filled([384, 77], torch.bfloat16, heads=1)
-    (q,) = random(torch.bfloat16, (2, 1, 5, 64))
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("cache", "rounding"), [(None, 0.0), (E4M3, 0.04), (E5M2, 0.08)])
+@pytest.mark.parametrize(
+    ("queries", "group", "page", "scales"),
+    [(1, 1, 0, (-0.02, BY_HEAD)), (2, 3, 32, (BY_HEAD, 0.25)), (8, 1, 16, ("token", "token"))],
+)
+def test_up_to_8_queries_of_size_128(dtype, cache, rounding, queries, group, page, scales):
+    """Hopper has a kernel for these. The batch decides its splits, and its CTAs' size."""
+    factors = dict(zip(("k_scale", "v_scale"), scales, strict=True)) if cache else {}
+    for lengths in ([384, 0, 1, 17, 257], [*range(0, 385, 8)], [*range(0, 385, 5)]):
+        Filled(lengths, dtype, cache, page, 128, **factors).check(queries, group, rounding)
+
+
+def test_what_hoppers_kernel_leaves_to_triton():
+    def serves(heads=16, size=128, page=16, offset=0, gpu="H100", **factors):
+        q, k = torch.empty(2, 1, heads, size), torch.empty(4, page, 2, size + offset, dtype=E4M3)
+        cache = Cache(k[..., offset:], **factors)
+        return sm90.serves(q.half(), cache, cache, on_device([[0], [1]]), NAMED[gpu])
+
+    assert serves()
+    assert serves(page=64, scale=torch.ones(()))
+    others = {"heads": 18, "size": 64, "page": 48, "offset": 8, "gpu": "A100", "shift": 1.0}
+    for name, value in (others | {"scale": torch.ones(()).half()}).items():
+        assert not serves(**{name: value}), name
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_cache_expanded_over_heads_gives_the_bits_of_the_packed_one(size):
+    filled = Filled([384, 77], torch.bfloat16, size=size, heads=1)
+    (q,) = random(torch.bfloat16, (2, 1, 5, size))
     expanded = [x.expand(-1, -1, 5, -1) for x in filled.caches]
     packed = decode_attention(q, *filled.caches, filled.lengths)
     assert torch.equal(decode_attention(q, *expanded, filled.lengths), packed)
@@ -122,9 +153,10 @@ def test_appending_one_token_changes_only_its_slot():
 
 
 @needs_gpu
-def test_one_graph_serves_every_length():
-    filled = Filled([384, 384], torch.bfloat16)
-    (q,) = random(torch.bfloat16, (2, 1, 10, 64))
+@pytest.mark.parametrize("size", [64, 128])
+def test_one_graph_serves_every_length(size):
+    filled = Filled([384, 384], torch.bfloat16, size=size)
+    (q,) = random(torch.bfloat16, (2, 1, 10, size))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = decode_attention(q, *filled.caches, filled.lengths)
@@ -136,8 +168,9 @@ def test_one_graph_serves_every_length():
 
 
 @needs_gpu
-def test_a_batch_of_65536():
-    q, k, v = (torch.randn(65536, n, 1, 64, device=DEVICE).half() for n in (1, 4, 4))
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_batch_of_65536(size):
+    q, k, v = (torch.randn(65536, n, 1, size, device=DEVICE).half() for n in (1, 4, 4))
     caches, lengths = (torch.empty_like(k), torch.empty_like(v)), on_device([4] * 65536)
     append_kv(k, v, *caches, lengths)
     assert relative_error(decode_attention(q, *caches, lengths), by_torch(q, k, v)) < 6e-4

@@ -9,7 +9,8 @@ from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import KERNELS, Plan, choose
 from cutegemm.dispatch.kernel import Launch
 from cutegemm.dispatch.self_check import Trial, Verdict
-from cutegemm.jit.build import KernelUnavailableError
+from cutegemm.jit.build import Build, KernelUnavailableError
+from cutegemm.jit.cache import load
 
 ADVICE = {
     "failed": "Please report the output of `python -m cutegemm.doctor`.",
@@ -25,12 +26,21 @@ def bind(plan: Plan, forced: bool) -> Launch:
     except KernelUnavailableError as error:
         if forced:
             raise
-        accept_fallback(error)
+        _accept_fallback(error)
         return bind(fallback(plan), forced=True)
     return _guarded(plan, launch, forced) if self_check.is_needed(trial_of(plan)) else launch
 
 
-def accept_fallback(error: KernelUnavailableError) -> None:
+def load_or_fall_back(build: Build) -> Any:
+    """A kernel that has no plan; or None, if Triton's is to serve instead."""
+    try:
+        return load(build)
+    except KernelUnavailableError as error:
+        _accept_fallback(error)
+        return None
+
+
+def _accept_fallback(error: KernelUnavailableError) -> None:
     if settings.strict():
         raise error
     _warn_once(error.reason)

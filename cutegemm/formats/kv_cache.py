@@ -12,6 +12,10 @@ class Cache(NamedTuple):
     scale: Any = None
     shift: Any = None
 
+    def capacity(self, table: Tensor | None) -> int:
+        """Of one sequence."""
+        return self.data.shape[1] * (1 if table is None else table.shape[1])
+
     def is_per_token(self, factor: Any) -> bool:
         return isinstance(factor, Tensor) and factor.shape == (*self.data.shape[:3], 1)
 

@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch import binding
+from cutegemm.dispatch.binding import load_or_fall_back
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.names import dtype_name
-from cutegemm.jit.build import KernelUnavailableError
-from cutegemm.jit.cache import load
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import autocast, traced_as
@@ -79,12 +77,8 @@ def _on_gpu(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, starts: Any, causal: bool, scale: float,
     qk: str | None, half_sums: bool, gpu: Gpu,
 ) -> None:  # fmt: skip
-    if starts[0] is None and scale > 0 and sm90.serves(q, k, v, gpu):
-        try:
-            run = load(sm90.build(dtype_name(q.dtype), qk, gpu))
-        except KernelUnavailableError as error:
-            binding.accept_fallback(error)
-        else:
-            k, k_scales = kernels.narrowed(k, None, qk, sm90.BLOCK, gpu) if qk else (k, None)
-            return sm90.launch(run, out, q, k, k_scales, v, causal, scale)
+    is_served = starts[0] is None and scale > 0 and sm90.serves(q, k, v, gpu)
+    if is_served and (run := load_or_fall_back(sm90.build(dtype_name(q.dtype), qk, gpu))):
+        k, k_scales = kernels.narrowed(k, None, qk, sm90.BLOCK, gpu) if qk else (k, None)
+        return sm90.launch(run, out, q, k, k_scales, v, causal, scale)
     return kernels.attention(out, q, k, v, starts, causal, scale, qk, half_sums, gpu)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.dispatch.binding import load_or_fall_back
+from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import FLOATS, FP8
 from cutegemm.ops import heads
@@ -13,6 +15,7 @@ from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import traced_as
 from cutegemm.ops.tensors import check_tensor, one_device
 from cutegemm.reference import attention as reference
+from cutegemm.sm90 import decode as sm90
 from cutegemm.triton_fallback import decode as kernels
 
 Factor = Tensor | float | None
@@ -109,8 +112,21 @@ def _decode(
     if k.stride(2) == 0 and keys.repeats_heads and values.repeats_heads:
         keys, values = keys.first_head(), values.first_head()
     arguments = out, heads.along_d(q), keys, values, *_indices(lengths, table), scale
-    run_on(q, reference.decode_attention, kernels.decode_attention, *arguments)
+    run_on(q, reference.decode_attention, _on_gpu, *arguments)
     return out
+
+
+def _on_gpu(
+    out: Tensor, q: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
+    scale: float, gpu: Gpu,
+) -> None:  # fmt: skip
+    if sm90.serves(q, k, v, table, gpu):
+        build, splits = sm90.plan(q, k, table, gpu)
+        if run := load_or_fall_back(build):
+            parts = kernels.parts_for(q, splits)
+            sm90.launch(run, out, parts, q, k, v, lengths, table, scale)
+            return kernels.merge(out, parts, gpu)
+    return kernels.decode_attention(out, q, k, v, lengths, table, scale, gpu)
 
 
 @traced_as("append_kv", lambda *_: None, mutates=("k", "v", *FACTORS))

@@ -60,19 +60,15 @@ def decode_attention(
     out: Tensor, q: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
     scale: float, gpu: Gpu,
 ) -> None:  # fmt: skip
-    from cutegemm.triton_fallback.decode_kernel import attend_to_cache, merge_parts
+    from cutegemm.triton_fallback.decode_kernel import attend_to_cache
 
     (batches, queries, heads, _), plan = q.shape, _constants(k, table, gpu)
-    group, capacity = heads // plan.kv_heads, _capacity(k, table)
+    group, capacity = heads // plan.kv_heads, k.capacity(table)
     plan = replace(plan, rows=min(next_power_of_two(max(queries * group, 16)), 64))
     pairs, blocks = batches * plan.kv_heads, ceil_div(queries * group, plan.rows)
     tile = tile_for(plan, pairs * blocks, gpu)
-    # The lengths are on the device, so the count of parts cannot depend on them.
-    splits = gpu.sms * tile.resident // (pairs * blocks)
-    splits = max(min(splits, capacity // tile.keys, MAX_SPLITS), 1)
-    lines, parts = batches * queries * heads, None
-    if splits > 1:
-        parts = q.new_empty((lines, splits, plan.padded + 4), dtype=torch.float32)
+    parts = parts_for(q, min(gpu.sms * tile.resident // (pairs * blocks), capacity // tile.keys))
+    splits = 1 if parts is None else parts.shape[1]
 
     converts, early = _converts(k, gpu), chips.early(plan.overlaps)
     paired = bool(plan.fp8 and converts and gpu.vendor == "nvidia" and tma_strides(v.data))
@@ -89,11 +85,28 @@ def decode_attention(
         q.stride()[:3], _strides(keys, plan), _strides(values, plan),
         0 if table is None else table.stride(0), plan, num_warps=tile.warps, **early,
     )  # fmt: skip
-    if splits > 1:
+    merge(out, parts, gpu)
+
+
+def parts_for(q: Tensor, splits: int) -> Tensor | None:
+    """Room for each split's result and weight, if there are several.
+
+    The lengths are on the device, so the count of splits cannot depend on them.
+    """
+    shape = q.shape[:3].numel(), min(splits, MAX_SPLITS), padded_size(q.shape[3]) + 4
+    return q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
+
+
+def merge(out: Tensor, parts: Tensor | None, gpu: Gpu) -> None:
+    from cutegemm.triton_fallback.decode_kernel import merge_parts
+
+    if parts is not None:
+        (lines, splits, _), size, overlaps = parts.shape, out.shape[3], chips.overlaps(gpu)
         most = next_power_of_two(splits)
         merge_parts[(lines,)](
-            out, parts, splits, plan, most, num_warps=ceil_div(most, MERGE), **early
-        )
+            out, parts, splits, most, size, padded_size(size), overlaps,
+            num_warps=ceil_div(most, MERGE), **chips.early(overlaps),
+        )  # fmt: skip
 
 
 def append(
@@ -107,7 +120,7 @@ def append(
     factors = [cache.is_per_token(x) for cache in (k, v) for x in cache[1:]]
     kernel[batches * ceil_div(count, plan.rows), heads](
         new_k, new_v, tuple(_parts(k, False)), tuple(_parts(v, False)), lengths, table,
-        _capacity(k, table), count, new_k.stride()[:3], new_v.stride()[:3],
+        k.capacity(table), count, new_k.stride()[:3], new_v.stride()[:3],
         _strides(k, plan), _strides(v, plan), 0 if table is None else table.stride(0), plan,
         sum(is_written << i for i, is_written in enumerate(factors)),
         num_warps=1 if count == 1 else 4,
@@ -120,10 +133,6 @@ def _constants(k: Cache, table: Tensor | None, gpu: Gpu) -> Constants:
         size, padded_size(size), heads, 0 if table is None else page,
         dtype_name(dtype) if dtype in FP8 else None, largest(dtype), chips.overlaps(gpu),
     )  # fmt: skip
-
-
-def _capacity(k: Cache, table: Tensor | None) -> int:
-    return k.data.shape[1] * (1 if table is None else table.shape[1])
 
 
 def _converts(k: Cache, gpu: Gpu) -> bool:

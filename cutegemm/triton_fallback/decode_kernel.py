@@ -106,19 +106,16 @@ def attend_to_cache(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_parts(
-    out: tensor, parts: tensor, splits: int, PLAN: constexpr, SPLITS: constexpr
-) -> None:
-    overlap_launches(PLAN.overlaps)
+    out: tensor, parts: tensor, splits: int, SPLITS: constexpr, SIZE: constexpr, PADDED: constexpr,
+    OVERLAPS: constexpr,
+) -> None:  # fmt: skip
+    overlap_launches(OVERLAPS)
     line, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None]
-    part, dims = parts + (line * splits + split) * (PLAN.padded + 4), tl.arange(0, PLAN.padded)
-    weights = tl.load(part + PLAN.padded, split < splits, -float("inf"))
+    part, dims = parts + (line * splits + split) * (PADDED + 4), tl.arange(0, PADDED)
+    weights = tl.load(part + PADDED, split < splits, -float("inf"))
     values = tl.load(part + dims, split < splits, 0)
     weights = tl.exp2(weights - tl.max(weights))
-    tl.store(
-        out + line * PLAN.size + dims,
-        tl.sum(values * weights, 0) / tl.sum(weights),
-        dims < PLAN.size,
-    )
+    tl.store(out + line * SIZE + dims, tl.sum(values * weights, 0) / tl.sum(weights), dims < SIZE)
 
 
 @triton.jit

@@ -41,7 +41,8 @@ def prefill() -> Iterator[Timing]:
 
 def decode() -> Iterator[Timing]:
     cases = [(16, 1024), (128, 1024), (16, 8190), (32, 8190), (128, 4096), (64, 8190), (48, 12000)]
-    cases += [(96, 6000), (32, 16384), (16, 32760), (64, 32760), (128, 32760)]
+    cases += [(120, 5000), (96, 6000), (89, 6000), (67, 8000), (32, 16384), (24, 24000)]
+    cases += [(16, 32760), (64, 32760), (128, 32760)]
     for batch, length in cases:
         copies = ceil_div(timing.ROTATION_BYTES, batch * length * 256)
         sets = [_Caches(batch, length) for _ in range(copies)]
