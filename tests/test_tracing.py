@@ -1,6 +1,8 @@
 """Every public call under torch.compile, torch.export, opcheck, autocast, graphs and threads."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from inspect import isfunction
 
 import pytest
 import torch
@@ -233,3 +235,35 @@ def test_a_traced_call_never_broadcasts_into_out(name):
     torch.compiler.reset()
     with pytest.raises(ValueError, match=rf"out has shape \[4, {N}\], but the result is \[1,"):
         torch.compile(call, backend=BACKEND)(x.new_empty(4, N))
+
+
+@every_call
+def test_kernels_stay_out_of_graphs_when_dynamo_gives_up_on_a_call(make, monkeypatch):
+    """It then runs the call as it is, but compiles each function that the call reaches."""
+    call, x, captured = make(), values(24, K), []
+
+    def backend(graph, _):
+        captured.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    for name in cutegemm.__all__:
+        if isfunction(public := getattr(cutegemm, name)):
+            monkeypatch.setattr(cutegemm, name, torch.compiler.disable(public, recursive=False))
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(call, backend=backend)(x), call(x))
+    inner = (
+        r"cutegemm/(triton_fallback|native|reference/(?!.*causal_conv1d))"  # plain torch, on a CPU
+    )
+    assert not [trace for trace in captured if re.search(inner, trace)]
+
+
+def test_an_option_that_cannot_be_traced_runs_outside_the_graph():
+    x, weight = values(24, K), quantize(values(N, K), "fp8_block")
+    plan = cutegemm.explain(quantize(x, "fp8_group"), weight.T)
+
+    def call(x):
+        return cutegemm.linear(x, weight, activations="fp8_group", kernel=plan)
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(call, backend=BACKEND)(x), call(x))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.ops.gradients import needs_gradient
-from cutegemm.ops.library import autocast
+from cutegemm.ops.library import autocast, untraced
 from cutegemm.ops.tensors import check_float, check_option, one_device
 from cutegemm.reference import sequence as reference
 from cutegemm.triton_fallback import conv1d as kernels
@@ -34,6 +34,7 @@ def causal_conv1d(
     return run(x, weight, bias, activation)
 
 
+@untraced
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     with torch.cuda.device_of(x):
         return kernels.forward(x, weight, bias, activation)

@@ -14,6 +14,7 @@ from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
 from cutegemm.ops.keys import key_of, remember
 from cutegemm.ops.launch import do_nothing, launch_for
+from cutegemm.ops.library import untraced
 from cutegemm.ops.overlap import refuse_overlap, span
 
 
@@ -35,6 +36,7 @@ class Call:
 _calls: dict[Any, Call] = {}
 
 
+@untraced
 def multiply(
     a: Any, b: Any, scale_a: Any = None, scale_b: Any = None, scale_layout: Any = None,
     bias: Any = None, activation: Any = None, out: Any = None, out_dtype: Any = None,

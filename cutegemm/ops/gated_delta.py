@@ -8,7 +8,7 @@ from cutegemm.formats.names import ceil_div, dtype_name
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.gradients import needs_gradient, refuse_backward
 from cutegemm.ops.heads import softmax_scale
-from cutegemm.ops.library import autocast
+from cutegemm.ops.library import autocast, untraced
 from cutegemm.ops.tensors import check_float, one_device
 from cutegemm.reference import sequence as reference
 from cutegemm.triton_fallback import gated_delta as kernels
@@ -39,6 +39,7 @@ def gated_delta_chunk_output(
     return run(q, k, v, h, g, softmax_scale(scale, max(keys, 1)))
 
 
+@untraced
 def _output(q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float) -> Tensor:
     if not q.numel():
         return v.new_zeros(v.shape)

@@ -13,13 +13,14 @@ from cutegemm.ops.arguments import check, usual_dtype
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.keys import key_of, remember
 from cutegemm.ops.launch import launch_for
-from cutegemm.ops.library import put_together, take_apart, tensors_of
+from cutegemm.ops.library import put_together, take_apart, tensors_of, untraced
 from cutegemm.reference import gemm as reference
 from cutegemm.triton_fallback import grouped_gradient as kernels
 
 _calls: dict[Any, Any] = {}
 
 
+@untraced
 def multiply(
     a: Any, b: Any, offsets: Tensor, scale_a: Any, scale_b: Any, scale_layout: Any, bias: Any,
     out_dtype: Any, kernel: Any,

@@ -1,22 +1,35 @@
 """What the calls share for `torch.library`, which they use when traced or differentiated."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
 
 from cutegemm.formats.names import FLOATS, dtype_name, find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """Keep an eager path from Dynamo, which compiles the callees of a frame that it gives up on.
+
+    `torch.compiler.disable` would import Dynamo, and slow every call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
 
 def traced_as(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
     """Register a function as an op, but go through that only under tracing: it costs 60 µs."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        op = torch.library.custom_op(f"cutegemm::{name}", function, mutates_args=mutates)
+        op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)
         op.register_fake(fake)
 
         def call(*arguments: Any) -> Any:

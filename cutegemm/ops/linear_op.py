@@ -15,7 +15,7 @@ from cutegemm.ops import mm_op
 from cutegemm.ops.dequantize import values_of
 from cutegemm.ops.eager_mm import multiply
 from cutegemm.ops.gradients import needs_gradient, refuse_backward
-from cutegemm.ops.library import is_plain, put_together, take_apart
+from cutegemm.ops.library import is_plain, put_together, take_apart, untraced
 from cutegemm.ops.quantize import check_input, quantized_parts
 from cutegemm.reference.gemm import ACTIVATIONS
 from cutegemm.triton_fallback import chips
@@ -36,6 +36,7 @@ def resolve(activations: str | None, stored: Format, gpu: Gpu) -> Format | None:
     return find_format(activations, 64 if is_finer else None)
 
 
+@untraced
 def quantized_product(x: Tensor, weight: Any, activations: str | None, **options: Any) -> Any:
     """In eager mode, and as `multiply` gives it."""
     gpu = gpu_of(x.device) if x.is_cuda else CPU

@@ -11,7 +11,7 @@ from cutegemm.formats.layouts import check_layout, swizzle
 from cutegemm.formats.names import FLOATS, Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.library import traceable
+from cutegemm.ops.library import traceable, untraced
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import quantize as kernels
 
@@ -48,6 +48,7 @@ def check_input(x: Any, format: Format) -> None:
     check_whole_groups(format, x.shape[-1])
 
 
+@untraced
 def quantized_parts(
     x: Tensor, format: Format, swizzled: bool = False, amax: Tensor | None = None
 ) -> Scaled:
