@@ -162,6 +162,19 @@ def test_a_missing_compiler_is_an_error_if_strict_and_else_one_warning(root, mon
     assert launches[1].__module__ == "cutegemm.triton_fallback.gemm"
 
 
+def test_a_missing_kernel_with_no_plan_is_looked_for_once(root, monkeypatch):
+    searches = []
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(cache, "check_private", lambda *paths: searches.append(paths))
+    with pytest.raises(KernelUnavailableError):
+        binding.load_or_fall_back(BUILD)
+    searches.clear()
+    monkeypatch.delenv("CUTEGEMM_STRICT")
+    with pytest.warns(UserWarning, match="Triton"):
+        assert [binding.load_or_fall_back(BUILD) for _ in range(3)] == [None] * 3
+    assert len(searches) == 1
+
+
 def test_a_missing_linker_is_named(root, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
     with pytest.raises(KernelUnavailableError, match="Install gcc"):

@@ -31,6 +31,7 @@ def bind(plan: Plan, forced: bool) -> Launch:
     return _guarded(plan, launch, forced) if self_check.is_needed(trial_of(plan)) else launch
 
 
+@cache  # `load` keeps no failure, and would search the disk again on every call
 def load_or_fall_back(build: Build) -> Any:
     """A kernel that has no plan; or None, if Triton's is to serve instead."""
     try:
