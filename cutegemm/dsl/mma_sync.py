@@ -41,17 +41,7 @@ def mma(
     """`total + left @ right`, from four registers of the left and two of the right."""
     if spec.unit_scales:
         scales = [Scales(Int32(E8M0_ONES), 0, 0)] * 2
-    inputs = [*left, *right, *total]
-    operands = [vector("w", 0, len(total)), vector("r", 0, 4), vector("r", 4, 2)]
-    operands.append(vector("r", 6, len(total)))
-    for word, byte, lanes in scales:
-        operands += [vector("r", len(inputs), 1), f"{{{byte}, {lanes}}}"]
-        inputs.append(word)
-    code = f"{_opcode(spec, bool(scales))} {', '.join(operands)};"
-    results = [type(x) for x in total]
-    return list(
-        inline_ptx(code, write_only_types=results, read_only_args=inputs, has_side_effects=False)
-    )
+    return _issue(_opcode(spec, bool(scales)), left, right, total, scales)
 
 
 def mma_of_halves(
@@ -59,9 +49,24 @@ def mma_of_halves(
 ) -> list[Float32]:
     """The same for two operands in BF16 or FP16, where there is no `WarpSpec`."""
     opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{TYPES[dtype]}.{TYPES[dtype]}.f32"
-    operands = [vector(*x) for x in (("w", 0, 4), ("r", 0, 4), ("r", 4, 2), ("r", 6, 4))]
-    code, inputs = f"{opcode} {', '.join(operands)};", [*left, *right, *total]
-    return list(inline_ptx(code, write_only_types=[Float32] * 4, read_only_args=inputs))
+    return _issue(opcode, left, right, total)
+
+
+def _issue(
+    opcode: str, left: Sequence[Int32], right: Sequence[Int32], total: Sequence[Any],
+    scales: Sequence[Scales] = (),
+) -> list[Any]:  # fmt: skip
+    inputs = [*left, *right, *total]
+    operands = [vector("w", 0, len(total)), vector("r", 0, 4), vector("r", 4, 2)]
+    operands.append(vector("r", 6, len(total)))
+    for word, byte, lanes in scales:
+        operands += [vector("r", len(inputs), 1), f"{{{byte}, {lanes}}}"]
+        inputs.append(word)
+    code = f"{opcode} {', '.join(operands)};"
+    results = [type(x) for x in total]
+    return list(
+        inline_ptx(code, write_only_types=results, read_only_args=inputs, has_side_effects=False)
+    )
 
 
 def _opcode(spec: WarpSpec, scaled: bool) -> str:

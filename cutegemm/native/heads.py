@@ -12,6 +12,11 @@ def heads_together(q: Tensor, k: Tensor, sequences: int = 1) -> int:
     return min(fit * (heads // kv_heads), batches * heads)
 
 
+def keeps_busy(programs: int, slots: int) -> bool:
+    """Whether programs, each split the same number of ways, leave under a tenth of slots idle."""
+    return programs > slots or slots % programs < 0.1 * slots
+
+
 def tma_strides(x: Tensor) -> list[int]:
     """The first three, or none if TMA cannot read the tensor."""
     strides = [

@@ -10,7 +10,7 @@ from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import ceil_div, dtype_name
 from cutegemm.jit.build import Build
-from cutegemm.native.heads import tma_strides
+from cutegemm.native.heads import keeps_busy, tma_strides
 from cutegemm.native.launch import ensure_context
 
 SIZE = 128  # of a head
@@ -59,7 +59,7 @@ def plan(q: Tensor, k: Cache, table: Tensor | None, gpu: Gpu) -> tuple[Build, in
     CTAs are of half the size where whole ones would leave a tenth of the SMs idle.
     """
     pairs = len(q) * k.data.shape[2]
-    resident = 1 if pairs > gpu.sms or gpu.sms % pairs < 0.1 * gpu.sms else 2
+    resident = 1 if keeps_busy(pairs, gpu.sms) else 2
     variant = Variant(dtype_name(q.dtype), dtype_name(k.data.dtype), resident)
     splits = min(gpu.sms * resident // pairs, k.capacity(table) // (variant.warps * BLOCK))
     return build(variant, gpu), splits

@@ -21,7 +21,7 @@ from cutegemm.dsl.mma_sync import mma_of_halves
 from cutegemm.dsl.slab import lane_origin
 from cutegemm.sm90.decode import SIZE, Variant
 from cutegemm.sm90.decode_loads import Block, Work
-from cutegemm.sm90.softmax import LOWEST, across_quad
+from cutegemm.sm90.softmax import LOWEST, QUAD, ROWS, across, exp2, magnitude
 
 PAIRS = SIZE // 16  # of channels, in a lane's sums
 PUBLISHED_BYTES = (PAIRS + 1) * 32 * 16  # by each warp
@@ -82,8 +82,8 @@ class Lane:
             )
         # With V's scale in the peak, the scaled weights suit FP16's range.
         heights = [scores[i] + _exponent(v_scales[i]) for i in range(2)] if is_fp8 else scores
-        peak = cute.arch.fmax(self.state[j], _across_rows(cute.arch.fmax(*heights), cute.arch.fmax))
-        fade, weights = _exp2(self.state[j] - peak), [_exp2(x - peak) for x in scores]
+        peak = cute.arch.fmax(self.state[j], across(ROWS, cute.arch.fmax(*heights), cute.arch.fmax))
+        fade, weights = exp2(self.state[j] - peak), [exp2(x - peak) for x in scores]
         self.state[j], self.state[2 + j] = peak, self.state[2 + j] * fade + add(*weights)
         for i, pair in product((j, 2 + j), range(PAIRS)):
             self.sums[i, pair] *= fade
@@ -103,7 +103,7 @@ class Lane:
 
     def publish(self, shared: Int32, warp: Int32) -> None:
         for j in (2, 3):
-            self.state[j] = _across_rows(self.state[j], add)
+            self.state[j] = across(ROWS, self.state[j], add)
         for index, x in enumerate([*(self.sums[None, i] for i in range(PAIRS)), self.state]):
             for j in range(2):
                 slot = _published(shared, warp, index, j)
@@ -117,7 +117,7 @@ def join_warps(shared: Int32, warps: int, pair: Int32, j: Int32) -> tuple[Float3
         for index in (pair, PAIRS)
     )
     peak = reduce(cute.arch.fmax, (state[0] for state in states))
-    fades = [_exp2(state[0] - peak) for state in states]
+    fades = [exp2(state[0] - peak) for state in states]
     even, odd, total = (
         reduce(add, (x[i] * fade for x, fade in zip(each, fades, strict=True)))
         for each, i in ((sums, 0), (sums, 1), (states, 1))
@@ -136,11 +136,11 @@ def _published(shared: Int32, warp: Any, index: Any, j: Any) -> cute.Tensor:
 def _fit_fp16(words: list[Int32], dtype: str) -> tuple[list[Int32], Float32]:
     """A query in FP16, and the power of two that it was divided by to fit."""
     halves = [_unpack(word, half, dtype) for word in words for half in range(2)]
-    sizes = (ptx.compute("abs.f32 {$w0}, {$r0};", Float32, x) for x in halves)
-    power = _exponent(across_quad(reduce(cute.arch.fmax, sizes), cute.arch.fmax)) - 8.0
-    scaled = [x * _exp2(-power) for x in halves]
+    sizes = map(magnitude, halves)
+    power = _exponent(across(QUAD, reduce(cute.arch.fmax, sizes), cute.arch.fmax)) - 8.0
+    scaled = [x * exp2(-power) for x in halves]
     pairs = zip(scaled[::2], scaled[1::2], strict=True)
-    return [ptx.pack(low, high, "float16") for low, high in pairs], _exp2(power)
+    return [ptx.pack(low, high, "float16") for low, high in pairs], exp2(power)
 
 
 def _unpack(word: Int32, half: int, dtype: str) -> Float32:
@@ -153,16 +153,6 @@ def _rows(x: cute.Tensor) -> list[list[Any]]:
     return [[x[i, row] for i in range(x.shape[0])] for row in range(x.shape[1])]
 
 
-def _across_rows(value: Float32, combine: Any) -> Float32:
-    for step in (4, 8, 16):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, step))
-    return value
-
-
 def _exponent(x: Float32) -> Float32:
     """No less than -60."""
     return Float32(cutlass.max(((x.bitcast(Int32) >> 23) & 255) - 127, -60))
-
-
-def _exp2(x: Float32) -> Float32:
-    return cute.math.exp2(x, fastmath=True)

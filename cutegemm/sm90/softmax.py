@@ -14,12 +14,21 @@ from cutegemm.dsl import ptx
 from cutegemm.dsl.slab import lane_origin, position
 
 LOWEST = -1e30  # finite, so that a row with no keys yet gives no NaN
+QUAD, ROWS = (1, 2), (4, 8, 16)  # distances to the lanes with the same row, and the same columns
 
 
-def across_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    for step in (1, 2):
+def across(lanes: tuple[int, ...], value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for step in lanes:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, step))
     return value
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def magnitude(x: Float32) -> Float32:
+    return ptx.compute("abs.f32 {$w0}, {$r0};", Float32, x)
 
 
 def of_row(row: int, count: int) -> list[int]:
@@ -49,9 +58,9 @@ class Softmax(NamedTuple):
                     i: cutlass.select_(position(i)[1] <= limit, x, hidden)
                     for i, x in values.items()
                 }
-            highest = across_quad(reduce(cute.arch.fmax, values.values()), cute.arch.fmax)
+            highest = across(QUAD, reduce(cute.arch.fmax, values.values()), cute.arch.fmax)
             peak = cute.arch.fmax(self.peaks[row], highest * factors[row])
-            self.fades[row] = cute.math.exp2(self.peaks[row] - peak, fastmath=True)
+            self.fades[row] = exp2(self.peaks[row] - peak)
             total = self.totals[row] * self.fades[row]
             for i, value in values.items():
                 self.weights[i] = _weight(value, factors[row], -peak)
@@ -68,7 +77,7 @@ class Softmax(NamedTuple):
             pairs[i] = ptx.pack(self.weights[2 * i], self.weights[2 * i + 1], dtype)
 
     def inverse_total(self, row: int) -> Float32:
-        total = across_quad(self.totals[row], lambda x, y: x + y)
+        total = across(QUAD, self.totals[row], lambda x, y: x + y)
         return cutlass.select_(total == 0.0, Float32(0.0), 1.0 / total)
 
 
@@ -81,8 +90,8 @@ def _weight(score: Float32, factor: Float32, offset: Float32) -> Float32:
 
 def narrow(values: list[Float32], dtype: str) -> tuple[list[Int32], Float32]:
     """A lane's part of one row as words of four INT8 or FP8 values, and the row's scale."""
-    sizes = [ptx.compute("abs.f32 {$w0}, {$r0};", Float32, x) for x in values]
-    amax = across_quad(reduce(_larger, sizes, Float32(1e-10)), _larger)
+    sizes = [magnitude(x) for x in values]
+    amax = across(QUAD, reduce(_larger, sizes, Float32(1e-10)), _larger)
     scale = amax * (1 / (127 if dtype == "int8" else 240))
     inverse, pairs = 1.0 / scale, []
     for low, high in zip(values[::2], values[1::2], strict=True):

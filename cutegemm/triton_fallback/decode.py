@@ -10,7 +10,7 @@ from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import FP8, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.values import as_bytes, largest
-from cutegemm.native.heads import tma_strides
+from cutegemm.native.heads import keeps_busy, tma_strides
 from cutegemm.triton_fallback import chips
 from cutegemm.triton_fallback.attention import describe, padded_size
 
@@ -51,8 +51,7 @@ def tile_for(plan: Constants, programs: int, gpu: Gpu) -> Tile:
     if gpu.shared_kib < 227:
         return Tile(64 if gpu.shared_kib > 160 else 32, 4, 2, 2)
     coarse, fine = FP8_TILES if plan.fp8 else HALF_TILES
-    slots = gpu.sms * coarse.resident
-    keys, warps, *rest = coarse if programs > slots or slots % programs < 0.1 * slots else fine
+    keys, warps, *rest = coarse if keeps_busy(programs, gpu.sms * coarse.resident) else fine
     return Tile(keys // ceil_div(plan.padded, 128), max(warps, plan.rows // 16), *rest)
 
 
@@ -98,9 +97,9 @@ def parts_for(q: Tensor, splits: int) -> Tensor | None:
 
 
 def merge(out: Tensor, parts: Tensor | None, gpu: Gpu) -> None:
-    from cutegemm.triton_fallback.decode_kernel import merge_parts
-
     if parts is not None:
+        from cutegemm.triton_fallback.decode_kernel import merge_parts
+
         (lines, splits, _), size, overlaps = parts.shape, out.shape[3], chips.overlaps(gpu)
         most = next_power_of_two(splits)
         merge_parts[(lines,)](
