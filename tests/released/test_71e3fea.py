@@ -1,0 +1,211 @@
+"""What release 71e3fea stored still opens, and what it offered is still there."""
+
+import csv
+import inspect
+import io
+import json
+import re
+import warnings
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import cutegemm
+from cutegemm import precompile, tune
+from cutegemm.dispatch import record
+from cutegemm.dispatch.gpu import NAMED
+from cutegemm.measure.cases import example
+
+FOLDER = Path(__file__).with_name("71e3fea")
+INTERFACE = json.loads((FOLDER / "interface.json").read_text())
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+TENSORS = load_file(FOLDER / "expected.safetensors")
+X = TENSORS["x"]
+
+
+def public(name):
+    return reduce(getattr, name.split("."), cutegemm)
+
+
+def assert_weight(weight, kind, name):
+    if isinstance(weight, cutegemm.Quantized):
+        declared = weight.inputs and weight.inputs.format
+        found = [weight.format, list(weight.shape), weight.layout, weight.group_size, declared]
+        values = (weight.T if weight.transposed else weight).dequantize().double()
+    else:
+        found, values = [str(weight.dtype), list(weight.shape)], weight.double()
+    assert found == EXPECTED[kind][name]
+    product = TENSORS["probe"].double() @ values.T
+    torch.testing.assert_close(product, TENSORS[f"{kind}.{name}.weight"], rtol=1e-12, atol=1e-12)
+
+
+def small_model(format):
+    up, head = torch.nn.Linear(256, 8), torch.nn.Linear(8, 8)
+    model = torch.nn.Sequential()
+    model.up, model.norm, model.lm_head = up, torch.nn.LayerNorm(8), head
+    return cutegemm.quantize_model(model.bfloat16(), format) if format else model.bfloat16()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", EXPECTED["states"])
+def test_state_dicts(name):
+    path, is_plain = FOLDER / "states" / name, name in ("fp32", "bf16", "fp16")
+    models = []
+    for state in (torch.load(path.with_suffix(".pt")), load_file(path.with_suffix(".safetensors"))):
+        models.append(small_model(name if is_plain else "fp8_row"))
+        models[-1].load_state_dict(state)
+        written = models[-1].state_dict()
+        assert written.keys() == state.keys()
+        assert all(torch.equal(written[key], state[key]) for key in state)
+    weights = cutegemm.load(path.with_suffix(".safetensors"))
+    assert_weight(weights["up.weight"], "states", name)
+    if not is_plain:
+        models.append(cutegemm.quantize_model(small_model(None), weights=weights))
+    for model in models:
+        assert_weight(model.up.operand, "states", name)
+        assert torch.equal(model(X), TENSORS[f"states.{name}.output"])
+
+
+@pytest.mark.parametrize("name", EXPECTED["quantized"])
+def test_pickled_quantized_tensors(name):
+    weight = torch.load(FOLDER / "quantized.pt", weights_only=False)[name]
+    torch.save(weight, again := io.BytesIO())
+    for each in (weight, torch.load(io.BytesIO(again.getvalue()), weights_only=False)):
+        assert_weight(each, "quantized", name)
+        result = cutegemm.linear(X, each.T if each.transposed else each)
+        assert torch.equal(result, TENSORS[f"quantized.{name}.output"])
+
+
+@torch.no_grad()
+def test_pickled_layers():
+    layers = torch.load(FOLDER / "module.pt", weights_only=False)
+    stored = load_file(FOLDER / "module.safetensors")
+    assert layers.state_dict().keys() == stored.keys()
+    assert all(torch.equal(x, stored[key]) for key, x in layers.state_dict().items())
+    for _ in range(2):
+        for name in ("block", "named", "adapted"):
+            assert torch.equal(layers[name](X), TENSORS[f"module.{name}.output"])
+        layers.load_state_dict(stored)
+
+
+def test_every_row_of_a_tuned_table_is_chosen(monkeypatch):
+    monkeypatch.setenv("CUTEGEMM_TUNED", str(FOLDER / "tuned.csv"))
+    tune.main(["--check", str(FOLDER / "tuned.csv")])
+    rows = csv.DictReader((FOLDER / "tuned.csv").read_text().splitlines())
+    for row, gpu in zip(rows, EXPECTED["tuned"], strict=True):
+        formats, shape = f"{row['format_a']}:{row['format_b']}", (int(row[x]) for x in "MNK")
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            plan = cutegemm.explain(*example(formats, *shape, "meta"), gpu=gpu)
+        assert (plan.kernel, str(plan.config)) == (row["kernel"], row["config"])
+        assert plan.source.startswith("your table")
+
+
+def test_a_record_of_calls(capsys):
+    tune.main(["--from", str(FOLDER / "calls.jsonl"), "--dry-run"])
+    assert list(csv.DictReader(capsys.readouterr().out.splitlines())) == EXPECTED["record"]
+    entries = record.read(FOLDER / "calls.jsonl")
+    names = [precompile.builds_for_entry(entry, NAMED["H100"])[-1].name for entry in entries]
+    assert len(names) == 11
+    assert names[-4:] == ["sm90.grouped", "sm90.low_rank", "sm90.skinny", "sm90.skinny"]
+
+
+def test_names():
+    for module, names in INTERFACE["names"].items():
+        assert set(names) <= set(import_module(module).__all__)
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_signatures(name):
+    """Old parameters keep their kinds, defaults and positions. New ones are optional."""
+    released, parameters = INTERFACE["signatures"][name], inspect.signature(public(name)).parameters
+    found = [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in parameters.values()
+    ]
+    positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
+    assert found[: len(positional)] == positional
+    assert [each for each in found if each in released] == released
+    assert all(x[2] or x[1].startswith("VAR") for x in found if x not in released)
+
+
+@pytest.mark.parametrize("name", INTERFACE["classes"])
+def test_classes(name):
+    weight = cutegemm.quantize(X, "nvfp4")
+    layer = cutegemm.nn.Linear.from_weight(weight)
+    instance = {
+        "KernelUnavailableError": cutegemm.KernelUnavailableError("reason"),
+        "LoRA": cutegemm.LoRA(X, X, 1.0),
+        "Plan": cutegemm.explain(X, X.T),
+        "Quantized": weight,
+        "nn.Linear": layer,
+        "nn.LoRALinear": cutegemm.nn.LoRALinear(layer, 8),
+    }[name]
+    released = INTERFACE["classes"][name]
+    assert set(released["bases"]) <= {base.__name__ for base in public(name).__mro__[1:]}
+    assert not [member for member in released["members"] if not hasattr(instance, member)]
+
+
+@pytest.mark.parametrize("name", INTERFACE["ops"])
+def test_op_schemas(name):
+    """An op may gain arguments at the end, if they have defaults."""
+    arguments, results = INTERFACE["ops"][name].split(") -> ")
+    pattern = rf"{re.escape(arguments)}(, [^,=]+=[^,]+)*\) -> {re.escape(results)}"
+    assert re.fullmatch(pattern, str(getattr(torch.ops.cutegemm, name).default._schema))
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "label"),
+    [
+        ("fp8_block", {}, "float8_e4m3fn float32 fp8_block,usual,linear,T"),
+        ("fp8_group", {"group_size": 64}, "float8_e4m3fn float32 fp8_group,64,linear,T"),
+        ("nvfp4", {"layout": "swizzled"}, "float4_e2m1fn_x2 float8_e4m3fn nvfp4,usual,swizzled,T"),
+        ("fp8_row", {}, "float8_e4m3fn float32 raw"),
+    ],
+)
+def test_ops_take_the_arguments_that_exported_programs_hold(format, options, label):
+    weight, x = cutegemm.quantize(X, format, **options), X.clone().requires_grad_()
+    data, scale = weight.data.view(torch.uint8), weight.scale
+    scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale
+    data, scale = (data.T, scale.T) if label.endswith("raw") else (data, scale)
+    operands = x, None, None, "bfloat16 none raw", data, scale, weight.global_scale, label
+    rest = None, None, None, True, None, torch.bfloat16, "fp32", False, None, None
+    results = torch.ops.cutegemm.mm(*operands, *rest), cutegemm.mm(x, weight.T)
+    assert torch.equal(*results)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
+
+
+def test_the_pytree_name_of_quantized():
+    leaves, spec = torch.utils._pytree.tree_flatten(cutegemm.quantize(X, "fp8_group"))
+    node = json.loads(torch.utils._pytree.treespec_dumps(spec))[1]
+    assert (len(leaves), node["type"]) == (4, "cutegemm.Quantized")
+    assert json.loads(node["context"]) == ["fp8_group", 128, False, False, None]
+
+
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        import_module(f"cutegemm.{command}").main(["--help"])
+    assert set(INTERFACE["flags"][command]) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+@pytest.mark.parametrize("name", INTERFACE["kernels"])
+def test_kernel_names(name):
+    if case := INTERFACE["kernels"][name]:
+        gpu, a, b, m = case
+        operands = example(f"{a}:{b}", m, 1024, 1024, "meta")
+        assert cutegemm.explain(*operands, gpu=gpu, kernel=name).kernel.startswith(name)
+    else:
+        with pytest.raises(ValueError, match=f"No kernel can serve .* {name}"):
+            cutegemm.explain(X, X.T, gpu="H100", kernel=name)
+
+
+def test_gpu_names_and_environment_variables():
+    for name in INTERFACE["gpus"]:
+        assert cutegemm.explain(X, X.T, gpu=name).gpu.name == name
+    source = "".join(x.read_text("utf-8") for x in Path(cutegemm.__path__[0]).rglob("settings.py"))
+    assert not [name for name in INTERFACE["environment"] if f'"{name}"' not in source]
