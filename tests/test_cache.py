@@ -181,26 +181,65 @@ def test_a_missing_linker_is_named(root, monkeypatch):
         cache.load(BUILD)
 
 
-def test_the_key_follows_the_source_and_not_its_place(tmp_path):
+def test_keys_follow_every_source_file_and_not_its_place(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "cutegemm")
     program = """if True:
         import cutegemm
+        from cutegemm.dispatch import binding
         from cutegemm.measure.cases import example
-        print(cutegemm.__file__)
-        (build,) = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100").builds()
-        print(build.path(13))
+        plan = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100")
+        print(cutegemm.__file__, plan.builds()[0].path(13), binding.trial_of(plan).path)
     """
 
-    def key():
+    def keys():
         command = [sys.executable, "-c", program]
-        file, path = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+        file, *paths = subprocess.check_output(command, cwd=tmp_path, text=True).split()
         assert file.startswith(str(tmp_path))
-        return path
+        return paths
 
-    assert key() == str(BUILD.path(13)) != str(BUILD.path(12))
-    with (tmp_path / "cutegemm/sm90/wgmma.py").open("a") as file:
-        file.write("CHANGED = True\n")
-    assert key() != str(BUILD.path(13))
+    seen = [keys()]
+    assert seen[0][0] == str(BUILD.path(13)) != str(BUILD.path(12))
+    for constant in ("BLOCK", "CHUNK"):  # these are defined outside the modules of their kernels
+        files = (tmp_path / "cutegemm/sm90").rglob("*.py")
+        file = next(x for x in files if f"\n{constant} = " in x.read_text("utf-8"))
+        file.write_text(f"{file.read_text('utf-8')}{constant} = 64\n", "utf-8")
+        seen.append(keys())
+    assert len({key for pair in seen for key in pair}) == 6
+
+
+@pytest.mark.parametrize(
+    ("installed", "is_rebuilt"), [("0.1.17", False), ("0.1.15", True), ("0.2.16", True)]
+)
+def test_an_entry_is_rebuilt_for_an_older_tvm_ffi_or_another_abi(
+    root, builds, monkeypatch, installed, is_rebuilt
+):
+    for version in ("0.1.16", installed, installed):
+        monkeypatch.setattr(cache.tvm_ffi, "__version__", version)
+        cache.ensure(BUILD, torch_cuda(), root)
+    assert count(builds) == 1 + is_rebuilt
+
+
+def test_an_entry_outlives_its_dsl_and_a_verdict_follows_the_entry(root, builds, monkeypatch):
+    path, verdict = cache.ensure(BUILD, torch_cuda(), root), binding.trial_of(PLAN).path
+    for version in (None, "1"):
+        monkeypatch.setattr(compiler, "dsl_version", lambda version=version: version)
+        cache.ensure(BUILD, torch_cuda(), root)
+        assert (count(builds), binding.trial_of(PLAN).path) == (1, verdict)
+    path.unlink()
+    cache.ensure(BUILD, torch_cuda(), root)
+    assert binding.trial_of(PLAN).path != verdict
+
+
+def test_an_entry_that_needs_a_newer_tvm_ffi_and_cannot_be_rebuilt(root, builds, monkeypatch):
+    def refuse(build, cuda, folder):
+        raise KernelUnavailableError("the CuTe DSL is not installed.", build)
+
+    cache.ensure(BUILD, torch_cuda(), root)
+    needed = cache.tvm_ffi.__version__
+    monkeypatch.setattr(cache.tvm_ffi, "__version__", "0.1.0")
+    monkeypatch.setattr(compiler, "compile_library", refuse)
+    with pytest.raises(KernelUnavailableError, match=f"needs apache-tvm-ffi {needed}, and the"):
+        cache.load(BUILD)
 
 
 @needs_dsl

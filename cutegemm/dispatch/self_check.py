@@ -24,8 +24,8 @@ from cutegemm import settings
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.kernel import Kernel
 from cutegemm.dispatch.problem import Problem
-from cutegemm.jit.build import PACKAGE, torch_cuda
-from cutegemm.jit.cache import check_private, make_folder, write_atomically
+from cutegemm.jit.build import PACKAGE, SOURCE_HASH, torch_cuda
+from cutegemm.jit.cache import check_private, dsl_version_of, make_folder, write_atomically
 
 COMMAND = [sys.executable, "-m", "cutegemm.trial"]
 KERNEL_SECONDS = 20  # from the launch
@@ -62,9 +62,10 @@ class Trial(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """Where its verdict is kept. A change to the kernel's source calls for a new one."""
+        """Where its verdict is kept. A change of source or compiler needs a new verdict."""
         builds = self.kernel.builds(self.problem, self.config, self.gpu)
-        key = self.gpu.name, torch_cuda(), self.family, [build.source_hash for build in builds]
+        compilers = [dsl_version_of(build) for build in builds]
+        key = self.gpu.name, torch_cuda(), self.family, SOURCE_HASH, compilers
         name = sha256(repr(key).encode()).hexdigest()[:24]
         return settings.cache_dir() / "checks" / f"{name}.json"
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
 import torch
 
 PACKAGE = Path(__file__).parent.parent
+# A constant in any module can shape a kernel or its launch, so the hash covers the whole package.
+# It is taken at import, so that it describes the code that this process runs.
+SOURCE_HASH = sha256(b"".join(map(Path.read_bytes, sorted(PACKAGE.rglob("*.py"))))).hexdigest()
 
 
 class KernelUnavailableError(RuntimeError):
@@ -25,17 +27,12 @@ class KernelUnavailableError(RuntimeError):
 class Build:
     name: str
     module: str  # has `entry(spec)`, which gives the arguments of `cute.compile`
-    sources: tuple[str, ...]  # globs of the files that decide the code
     spec: Hashable  # its repr must say all that it holds
     target: str
 
-    @property
-    def source_hash(self) -> str:
-        return _source_hash(self.sources)
-
     def path(self, cuda: int) -> Path:
         """Where the entry lies in a cache."""
-        key = f"{self.source_hash} {self.module} {self.spec!r}"
+        key = f"{SOURCE_HASH} {self.module} {self.spec!r}"
         digest = sha256(key.encode()).hexdigest()[:24]
         return Path(self.name, f"{self.target}-cuda{cuda}-{digest}.so")
 
@@ -43,9 +40,3 @@ class Build:
 def torch_cuda() -> int:
     """The major version of the CUDA runtime that kernels share with torch."""
     return int(torch.version.cuda.split(".")[0]) if torch.version.cuda else 13
-
-
-@cache
-def _source_hash(globs: tuple[str, ...]) -> str:
-    files = sorted(file for glob in (*globs, "jit/compiler.py") for file in PACKAGE.glob(glob))
-    return sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()

@@ -1,8 +1,13 @@
-"""The disk cache: a plain `.so` for each kernel, with its checksum beside it."""
+"""The disk cache: a plain `.so` for each kernel, with its checksum and versions beside it.
+
+A library contains the runtime of the DSL that built it, so it works with any other DSL, or none.
+It does call into the installed TVM-FFI, so it is rebuilt if that is older or has another ABI.
+"""
 
 import errno
 import json
 import os
+import re
 import tempfile
 import time
 import warnings
@@ -16,7 +21,7 @@ from filelock import FileLock
 
 from cutegemm import settings
 from cutegemm.jit import compiler
-from cutegemm.jit.build import Build, torch_cuda
+from cutegemm.jit.build import Build, KernelUnavailableError, torch_cuda
 
 
 @cache
@@ -34,7 +39,7 @@ def ensure(build: Build, cuda: int, root: Path) -> Path:
     """The path of a sound entry under `root`."""
     path = root / build.path(cuda)
     check_private(root, path.parent, path)
-    if is_sound(path):
+    if is_usable(path):
         return path
     make_folder(root, path.parent)
     with FileLock(path.with_suffix(".lock")):  # the system frees it if its holder dies
@@ -42,6 +47,13 @@ def ensure(build: Build, cuda: int, root: Path) -> Path:
             if path.exists():
                 warnings.warn(f"{path} is damaged, and is being rebuilt.", stacklevel=2)
             _write_entry(build, cuda, path)
+        elif not is_usable(path):
+            try:
+                _write_entry(build, cuda, path)
+            except KernelUnavailableError as error:
+                needed = _notes(path).get("tvm_ffi")
+                reason = f"its cached library needs apache-tvm-ffi {needed}, and {error.reason}"
+                raise KernelUnavailableError(reason, build) from None
     return path
 
 
@@ -69,20 +81,42 @@ def files(root: Path) -> list[Path]:
 
 
 def is_sound(path: Path) -> bool:
+    """Whether the library matches its checksum."""
     try:
-        expected = json.loads(path.with_suffix(".json").read_bytes())["sha256"]
-        return bool(sha256(path.read_bytes()).hexdigest() == expected)
-    except (OSError, ValueError, KeyError, TypeError):
+        return sha256(path.read_bytes()).hexdigest() == _notes(path).get("sha256")
+    except OSError:
         return False
+
+
+def is_usable(path: Path) -> bool:
+    """Whether the library is sound, and the installed TVM-FFI has everything that it calls."""
+    built, installed = (
+        [int(number) for number in re.findall(r"\d+", str(version))[:3]]
+        for version in (_notes(path).get("tvm_ffi"), tvm_ffi.__version__)
+    )
+    return built[:2] == installed[:2] and built <= installed and is_sound(path)
+
+
+def dsl_version_of(build: Build) -> str | None:
+    """The version of the DSL that built the cached library, or else of the one that would."""
+    path = settings.cache_dir() / build.path(torch_cuda())
+    return _notes(path).get("dsl") or compiler.dsl_version()
+
+
+def _notes(path: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(path.with_suffix(".json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _write_entry(build: Build, cuda: int, path: Path) -> None:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         code = compiler.compile_library(build, cuda, Path(folder)).read_bytes()
-    notes = {"sha256": sha256(code).hexdigest(), "dsl": compiler.dsl_version()}
-    # The checksum goes first, so a library that lacks its own is always a damaged one.
-    notes["spec"] = repr(build.spec)
+    versions = {"dsl": compiler.dsl_version(), "tvm_ffi": tvm_ffi.__version__}
+    notes = {"sha256": sha256(code).hexdigest(), **versions, "spec": repr(build.spec)}
+    # The checksum is written first, so a library without a matching one is always damaged.
     write_atomically(path.with_suffix(".json"), json.dumps(notes).encode())
     write_atomically(path, code)
     settings.log(f"built {path} in {time.perf_counter() - start:.1f} s")

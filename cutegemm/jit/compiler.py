@@ -51,8 +51,12 @@ def compile_library(build: Build, cuda: int, folder: Path) -> Path:
     return folder / "kernel.so"
 
 
-def dsl_version() -> str:
-    return metadata.version("nvidia-cutlass-dsl")
+def dsl_version() -> str | None:
+    """The version of the installed CuTe DSL, or None if there is none."""
+    try:
+        return metadata.version("nvidia-cutlass-dsl")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _linker(build: Build) -> list[str]:

@@ -22,7 +22,7 @@ def build_all(
     """Build what the cache lacks. Returns how many it lacked, and how many were there."""
     root, wanted = settings.cache_dir(), dict.fromkeys(builds)
     cache.check_private(root)
-    missing = [build for build in wanted if not cache.is_sound(root / build.path(cuda))]
+    missing = [build for build in wanted if not cache.is_usable(root / build.path(cuda))]
     # A forked process would inherit the compiler's threads in a broken state.
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         futures = [pool.submit(cache.ensure, build, cuda, root) for build in missing]

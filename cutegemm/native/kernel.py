@@ -26,7 +26,6 @@ class CuteGemm(Kernel):
 
     home: ClassVar[tuple[str, ...]]  # the GPUs that it was written for
     guest_on: ClassVar[tuple[str, ...]] = ()  # others that can run it
-    sources: ClassVar[tuple[str, ...]]  # the files of its own that decide the code
     module: ClassVar[str] = "gemm_kernel"
     extension: ClassVar[str | None] = None  # of the problems that it serves
 
@@ -100,9 +99,8 @@ class CuteGemm(Kernel):
         return self.price(batch, config, gpu) * problem.m / batch.m
 
     def build(self, problem: Problem, config: Any, gpu: Gpu) -> Build:
-        sources = "dsl/*.py", *(f"{self.folder}/{name}" for name in self.sources)
         module, spec = f"cutegemm.{self.folder}.{self.module}", self.spec(problem, config, gpu)
-        return Build(self.name, module, sources, spec, gpu.target)
+        return Build(self.name, module, spec, gpu.target)
 
     def builds(self, problem: Problem, config: Any, gpu: Gpu) -> list[Build]:
         gemm = self.build(self.launched(problem), config, gpu)

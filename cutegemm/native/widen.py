@@ -37,7 +37,7 @@ def remainder(problem: Problem) -> Problem:
 
 def build_of(problem: Problem, folder: str, target: str) -> Build:
     spec = side_of(replace(problem.a, global_scale=False)), folder != "sm80"
-    return Build(f"{folder}.widen", "cutegemm.dsl.widen_kernel", ("dsl/*.py",), spec, target)
+    return Build(f"{folder}.widen", "cutegemm.dsl.widen_kernel", spec, target)
 
 
 def bind(build: Build, problem: Problem, bind_gemm: Callable[[Problem], Launch]) -> Launch:

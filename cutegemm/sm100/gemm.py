@@ -25,7 +25,6 @@ MAX_PROMOTED_COLUMNS = 128  # of sums in the epilogue warps' registers
 
 class Sm100Gemm(CuteGemm):
     home = ("sm100", "sm103", "sm110")
-    sources = ("config.py", "tcgen05.py", "inputs.py", "accumulators.py", "gemm_kernel.py")
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         if problem.a.dtype == "int8" and gpu.arch == "sm103":

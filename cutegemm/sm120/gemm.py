@@ -43,7 +43,6 @@ TILES = {
 class Sm120Gemm(WarpGemm):
     home = ("sm120", "sm121")
     guest_on = ("sm90",)
-    sources = ("gemm_kernel.py",)
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         if self.is_guest(gpu):

@@ -52,7 +52,6 @@ TILES = {
 class Sm80Gemm(WarpGemm):
     home = ("sm80", "sm86", "sm89")
     guest_on = ("sm90", "sm100", "sm103", "sm110", "sm120", "sm121")
-    sources = ("config.py", "loads.py", "gemm_kernel.py")
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         needs_fp8 = self.role != "weight_only" and "float8" in problem.a.dtype

@@ -26,9 +26,8 @@ def serves(q: Tensor, k: Tensor, v: Tensor, gpu: Gpu) -> bool:
 
 
 def build(dtype: str, qk: str | None, gpu: Gpu) -> Build:
-    sources = "dsl/*.py", "sm90/attention_kernel.py", "sm90/softmax.py"
     variant = Variant(dtype, NARROW[qk] if qk else dtype)
-    return Build("sm90.attention", "cutegemm.sm90.attention_kernel", sources, variant, gpu.target)
+    return Build("sm90.attention", "cutegemm.sm90.attention_kernel", variant, gpu.target)
 
 
 def builds(gpu: Gpu) -> list[Build]:

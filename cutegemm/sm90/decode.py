@@ -66,8 +66,7 @@ def plan(q: Tensor, k: Cache, table: Tensor | None, gpu: Gpu) -> tuple[Build, in
 
 
 def build(variant: Variant, gpu: Gpu) -> Build:
-    sources = "dsl/*.py", "sm90/decode*.py", "sm90/softmax.py"
-    return Build("sm90.decode", "cutegemm.sm90.decode_kernel", sources, variant, gpu.target)
+    return Build("sm90.decode", "cutegemm.sm90.decode_kernel", variant, gpu.target)
 
 
 def builds(gpu: Gpu) -> list[Build]:

@@ -32,7 +32,6 @@ class Extension(Sm90Gemm):
 
 class LowRank(Extension):
     extension, module = "low_rank", "low_rank_kernel"
-    sources = (*Sm90Gemm.sources, "low_rank_kernel.py")
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         return None if is_k_major(problem.a) else "a must be contiguous along K, as s is"
@@ -45,7 +44,6 @@ class LowRank(Extension):
 
 class Grouped(Extension):
     extension, module = "grouped", "grouped_kernel"
-    sources = (*Sm90Gemm.sources, "grouped_kernel.py")
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         a, experts = problem.a, problem.experts

@@ -1,7 +1,6 @@
 """The Hopper kernels as dispatch sees them. One piece of DSL code serves all three."""
 
 from math import inf
-from typing import ClassVar
 
 from cutegemm.dispatch.gpu import Gpu
 from cutegemm.dispatch.problem import Problem
@@ -13,7 +12,6 @@ from cutegemm.sm90.variants import variant_of
 
 class Sm90Gemm(CuteGemm):
     home = ("sm90",)
-    sources: ClassVar[tuple[str, ...]] = ("config.py", "mainloop.py", "wgmma.py", "gemm_kernel.py")
 
     def shapes(self, problem: Problem, gpu: Gpu) -> list[Config]:
         return tiles.shapes(problem, swap=self.role != "wide")

@@ -39,7 +39,7 @@ class Config:
 
 
 class Gemv(CuteGemm):
-    home, module, sources = ("sm90",), "gemv_kernel", ("gemv_kernel.py",)
+    home, module = ("sm90",), "gemv_kernel"
 
     def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         a, scale = self.launched(problem).a, problem.b.scale
