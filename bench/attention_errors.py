@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import cutegemm
-from cutegemm.measure.tables import table
 from cutegemm.reference.attention import attention as reference
+from cutegemm.tools.tables import markdown_table
 
 LENGTH, HEADS, SIZE = 2048, 4, 128
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -57,7 +57,7 @@ def main() -> None:
             reference(exact, *qkv.to(dtype), (None, None), True, SIZE**-0.5, None, False)
             exact = exact[:, -out.shape[1] :]
             rows[-1].append(f"{(out - exact).norm() / exact.norm():.1e}")
-    print(table(["mode", *cases], rows))
+    print(markdown_table(["mode", *cases], rows))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from cutegemm.dispatch import choice
-from cutegemm.measure.cases import example
-from cutegemm.measure.tables import table
 from cutegemm.ops.explain import explain
 from cutegemm.sm90 import cost
 from cutegemm.sm90.config import Config
 from cutegemm.sm90.variants import loop_kind
+from cutegemm.tools.cases import example
+from cutegemm.tools.tables import markdown_table
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
 
@@ -91,7 +91,9 @@ def main() -> None:
         fitted[kind] = {"rates": rates._asdict(), "corrections": corrections}
     text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(fitted, indent=1))
     cost.FITTED.write_text(text + "\n")
-    print(table(["main loop", "shapes", "left out", "mean loss, %", "worst loss, %"], report))
+    print(
+        markdown_table(["main loop", "shapes", "left out", "mean loss, %", "worst loss, %"], report)
+    )
 
 
 if __name__ == "__main__":

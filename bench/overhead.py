@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import cutegemm
+from cutegemm.core.build import torch_cuda
 from cutegemm.jit import cache
-from cutegemm.jit.build import torch_cuda
-from cutegemm.measure.cases import example
-from cutegemm.measure.tables import table
+from cutegemm.tools.cases import example
+from cutegemm.tools.tables import markdown_table
 
 FORMATS = ["bf16", "fp8_block", "bf16:nvfp4"]
 SHAPE = 16, 512, 512  # so small that the GPU keeps up with the host
@@ -42,7 +42,9 @@ def warm_calls() -> str:
             for _ in range(500):
                 call()
             times[name].append((time.perf_counter() - start) / 500 * 1e6)
-    return table(["warm call", "µs"], [(name, median(each)) for name, each in times.items()])
+    return markdown_table(
+        ["warm call", "µs"], [(name, median(each)) for name, each in times.items()]
+    )
 
 
 def first_call(formats: str) -> float:
@@ -74,11 +76,11 @@ def main() -> None:
         for name in FORMATS:
             first_call(name)  # fills the cache
         rows = [(name, in_new_process("first_call", name)) for name in FORMATS]
-        print(table(["cached first call", "s"], rows), end="\n\n")
+        print(markdown_table(["cached first call", "s"], rows), end="\n\n")
     if find_spec("cutlass"):
         times = {name: [in_new_process("first_build", name) for _ in range(5)] for name in FORMATS}
         builds = [(name, median(each), max(each)) for name, each in times.items()]
-        print(table(["first build", "median s", "most s"], builds))
+        print(markdown_table(["first build", "median s", "most s"], builds))
 
 
 if __name__ == "__main__":

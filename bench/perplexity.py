@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cutegemm
 from cutegemm.formats.names import FORMATS
-from cutegemm.measure.cases import format_pair
-from cutegemm.measure.tables import table
+from cutegemm.tools.cases import format_pair
+from cutegemm.tools.tables import markdown_table
 
 WINDOW = 1024
 
@@ -44,7 +44,7 @@ def main() -> None:
             found = perplexity(model, windows)
             rows[-1].append(f"{found:.2f} ({found / base - 1:+.1%})")
         print(*rows[-1], flush=True)
-    print(table(["format", "weights only", "activations too"], rows))
+    print(markdown_table(["format", "weights only", "activations too"], rows))
 
 
 if __name__ == "__main__":

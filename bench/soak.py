@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 import cutegemm
-from cutegemm.measure.cases import example
-from cutegemm.measure.tables import table
+from cutegemm.tools.cases import example
+from cutegemm.tools.tables import markdown_table
 
 CALLS, MOST_ROWS, SIZE = 100_000, 1024, 4096
 ALLOWED_MB = 8  # of growth, once every M has been seen
@@ -33,7 +33,7 @@ def main() -> None:
         cutegemm.linear(x[:m], weight)
         if call % (CALLS // 10) == 0:
             rows.append((call, *megabytes()))
-    print(table(["calls", "host MB", "torch's GPU MB", "all GPU MB"], rows))
+    print(markdown_table(["calls", "host MB", "torch's GPU MB", "all GPU MB"], rows))
     growth = max(last - first for first, last in zip(rows[0][1:], rows[-1][1:], strict=True))
     if growth > ALLOWED_MB:
         raise SystemExit(f"Memory grew by {growth:.0f} MB.")

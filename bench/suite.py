@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 import cutegemm
 from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, model_suite
-from cutegemm.measure import peers
-from cutegemm.measure.cases import example, parse_formats
-from cutegemm.measure.compare import Comparison, compare
-from cutegemm.measure.tables import table
-from cutegemm.measure.timing import size_in_bytes
+from cutegemm.tools import compare as peers
+from cutegemm.tools.cases import example, parse_formats
+from cutegemm.tools.compare import Comparison, compare
+from cutegemm.tools.tables import markdown_table
+from cutegemm.tools.timing import size_in_bytes
 
 FORMATS = "bf16,fp8_tensor,fp8_row,fp8_block,int8_row"
 WEIGHT_FORMATS = "bf16:mxfp4,bf16:nvfp4"
@@ -64,7 +64,7 @@ def report(formats: str, results: list[Result]) -> str:
         (*r.shape, r.config, r.timing.microseconds, r.roofline, *map(r.timing.ratios.get, names))
         for r in results
     ]
-    lines = [formats, table(["M", "N", "K", "config", "µs", "roofline", *names], rows)]
+    lines = [formats, markdown_table(["M", "N", "K", "config", "µs", "roofline", *names], rows)]
     for name in names:
         ratios = [r.timing.ratios[name] for r in results if name in r.timing.ratios]
         lines.append(

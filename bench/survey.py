@@ -11,12 +11,12 @@ import torch
 from tqdm import tqdm
 
 from bench.shapes import GEMM_SUITE, Shape, assorted, model_suite
+from cutegemm.core.gpu import gpu_of
 from cutegemm.dispatch import binding, choice
-from cutegemm.dispatch.gpu import gpu_of
-from cutegemm.measure import peers, timing
-from cutegemm.measure.cases import example, parse_formats, values
-from cutegemm.measure.compare import checked_error
 from cutegemm.ops.arguments import check
+from cutegemm.tools import compare, timing
+from cutegemm.tools.cases import example, parse_formats, values
+from cutegemm.tools.compare import checked_error
 
 
 def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
@@ -35,7 +35,7 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
         out.fill_(torch.nan)
         contenders[-1][0]()
         checked_error(out, expected)
-    peer = peers.baseline(formats, a, b)
+    peer = compare.baseline(formats, a, b)
     times = np.array(timing.race([*contenders, peer.calls], rounds=12, span=300))
     pace = times.mean(0)  # of each round, as the clock wanders
     *ours, theirs = np.median(times / pace, 1) * np.median(pace)

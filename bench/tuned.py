@@ -8,14 +8,14 @@ from statistics import geometric_mean, median
 import torch
 from tqdm import tqdm
 
+from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import choice, table
-from cutegemm.dispatch.gpu import Gpu, gpu_of
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Row
-from cutegemm.measure import timing
-from cutegemm.measure.cases import problem_of
-from cutegemm.tuning.candidates import Candidate, Job
-from cutegemm.tuning.search import Bench
+from cutegemm.tools import timing
+from cutegemm.tools.cases import problem_of
+from cutegemm.tools.tune.candidates import Candidate, Job
+from cutegemm.tools.tune.search import Bench
 
 LOSS = 1.02
 

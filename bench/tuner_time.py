@@ -4,12 +4,12 @@ from time import perf_counter
 
 import torch
 
-from cutegemm.dispatch.gpu import Gpu, gpu_of
+from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.jit.pool import usual_jobs
-from cutegemm.measure.tables import table
-from cutegemm.shapes.request import Request
-from cutegemm.tuning.candidates import Job, compile_all, job_for
-from cutegemm.tuning.worker import Worker
+from cutegemm.tools.cases import Request
+from cutegemm.tools.tables import markdown_table
+from cutegemm.tools.tune.candidates import Job, compile_all, job_for
+from cutegemm.tools.tune.worker import Worker
 
 # From the most sets of inputs, through the largest weights, to calls of about 1 ms.
 SIZES = [(8, 256, 256), (16, 4096, 4096), (1024, 896, 7168), (256, 7168, 35840)]
@@ -29,7 +29,7 @@ def main() -> None:
         row = worker.tune(job, print)
         rows.append((str(job.shape), len(job.candidates), row.figure("us"), perf_counter() - start))
     worker.stop()
-    print(table(["shape", "candidates", "µs a call", "s to tune"], rows))
+    print(markdown_table(["shape", "candidates", "µs a call", "s to tune"], rows))
 
 
 if __name__ == "__main__":

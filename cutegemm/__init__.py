@@ -1,10 +1,10 @@
 """Low-precision and block-scaled matrix products for PyTorch, in NVIDIA's CuTe DSL."""
 
 from cutegemm import nn
-from cutegemm.checkpoints.files import load
+from cutegemm.core.build import KernelUnavailableError
 from cutegemm.dispatch.choice import Plan
+from cutegemm.formats.checkpoints.files import load
 from cutegemm.formats.quantized import Quantized
-from cutegemm.jit.build import KernelUnavailableError
 from cutegemm.nn.lora import patch_peft
 from cutegemm.nn.models import quantize_model
 from cutegemm.ops.attention import attention

@@ -9,15 +9,15 @@ import torch
 from tqdm import tqdm
 
 import cutegemm
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.build import KernelUnavailableError
+from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import binding, self_check
-from cutegemm.dispatch.gpu import Gpu, gpu_of
 from cutegemm.dispatch.self_check import Trial, Verdict
 from cutegemm.jit import cache
-from cutegemm.jit.build import KernelUnavailableError
-from cutegemm.measure.cases import parse_formats
-from cutegemm.measure.tables import table
-from cutegemm.shapes import reachable
+from cutegemm.tools import precompile
+from cutegemm.tools.cases import parse_formats
+from cutegemm.tools.tables import markdown_table
 
 FORMATS = "bf16,fp16,int8_row,fp8_tensor,fp8_row,fp8_block,mxfp8,mxfp4,nvfp4"
 FORMATS += ",bf16:fp8_block,bf16:mxfp4,bf16:nvfp4"
@@ -52,7 +52,7 @@ def clear_cache() -> str:
 
 def trials(formats: str, gpu: Gpu) -> list[Trial]:
     """The best config of each CuTe family that these formats can get, or else the fallback."""
-    options = [binding.trial_of(plan) for plan in reachable.plans(formats, gpu)]
+    options = [binding.trial_of(plan) for plan in precompile.plans(formats, gpu)]
     families = {trial.family: trial for trial in reversed(options) if trial.family}
     return [families[name] for name in sorted(families)] or options[:1]
 
@@ -92,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
         (name, trial.kernel.name, str(trial.config or "-"), str(verdict))
         for (name, trial), verdict in zip(cases, verdicts, strict=True)
     ]
-    print(table(["formats", "kernel", "config", "self-check"], rows))
+    print(markdown_table(["formats", "kernel", "config", "self-check"], rows))
     if bad := sum(verdict.outcome != "passed" for verdict in verdicts):
         parser.exit(1, f"\n{bad} of {len(rows)} checks did not pass. Please report this output.\n")
 

@@ -4,19 +4,20 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.build import Build, KernelUnavailableError, torch_cuda
+from cutegemm.core.gpu import NAMED, Gpu, find_gpu
 from cutegemm.dispatch import choice, record, tuned
-from cutegemm.dispatch.gpu import NAMED, Gpu, find_gpu
-from cutegemm.jit.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.jit.pool import build_all, usual_jobs
-from cutegemm.measure.cases import parse_formats, problem_of
-from cutegemm.shapes import gather, reachable
 from cutegemm.sm90 import attention, decode
-from cutegemm.tuning.candidates import job_for
+from cutegemm.tools import precompile
+from cutegemm.tools.cases import parse_formats, problem_of
+from cutegemm.tools.shapes import gather
+from cutegemm.tools.tune.candidates import job_for
 
 
 def builds_for_format(formats: str, gpu: Gpu) -> list[Build]:
-    return [build for plan in reachable.plans(formats, gpu) for build in plan.builds()]
+    return [build for plan in precompile.plans(formats, gpu) for build in plan.builds()]
 
 
 def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:

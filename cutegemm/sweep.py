@@ -8,16 +8,14 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
+from cutegemm.core.build import KernelUnavailableError
 from cutegemm.dispatch.shape import Shape
-from cutegemm.jit.build import KernelUnavailableError
-from cutegemm.measure.cases import parse_formats
-from cutegemm.measure.compare import copy_bandwidth
-from cutegemm.measure.ops import attention, grouped, linear, llama, lora, memory_bound
-from cutegemm.shapes import gather
-from cutegemm.shapes.request import Request
-from cutegemm.sweeping import plot, products, results
-from cutegemm.sweeping.report import report
-from cutegemm.sweeping.results import Sweep
+from cutegemm.tools.cases import Request, parse_formats
+from cutegemm.tools.compare import copy_bandwidth
+from cutegemm.tools.shapes import gather
+from cutegemm.tools.sweep import attention, layers, lora, memory_bound, plot, results, run
+from cutegemm.tools.sweep.report import report
+from cutegemm.tools.sweep.results import Sweep
 
 FORMATS = "bf16,fp16,fp8_tensor,fp8_row,fp8_block,int8_row,mxfp8,mxfp4,nvfp4"
 BEST_OF = [*range(4096, 8192, 512), *range(8192, 15361, 1024)]
@@ -26,14 +24,14 @@ ON_CPU = [128, 256]
 PLOTTED_LAYER = {"cuda": 8192, "cpu": 128}  # its N and K, and its largest M
 OPS = {
     "quantize": memory_bound.quantisers,
-    "linear": linear.block_fp8,
+    "linear": layers.block_fp8,
     "conv1d": memory_bound.convolutions,
     "gated_delta": memory_bound.gated_delta,
     "lora": lora.layers,
     "attention": attention.prefill,
     "decode": attention.decode,
-    "grouped": grouped.experts,
-    "llama": llama.block,
+    "grouped": layers.experts,
+    "llama": layers.block,
 }
 FAILURES = ArithmeticError, KernelUnavailableError, torch.OutOfMemoryError
 
@@ -87,7 +85,7 @@ def measure(cases: list[Case], ops: list[str], device: str) -> tuple[Sweep, list
     sweep, failures = Sweep(name, copy_bandwidth(device)), []
     for shape, is_square, with_peer in tqdm(cases, "measuring", mininterval=1, disable=not cases):
         try:
-            sweep.rows.append(products.measure(shape, device, name, is_square, with_peer))
+            sweep.rows.append(run.measure(shape, device, name, is_square, with_peer))
         except FAILURES as error:
             label = f"{shape.kind} at {shape.m}" if is_square else shape
             failures.append(f"{label}: {error}")

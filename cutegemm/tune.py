@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.gpu import gpu_of
 from cutegemm.dispatch import table, tuned
-from cutegemm.dispatch.gpu import gpu_of
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key
 from cutegemm.jit.pool import usual_jobs
-from cutegemm.shapes import cells, files, gather, models
-from cutegemm.tuning import candidates, check
-from cutegemm.tuning.report import report
-from cutegemm.tuning.run import Failures, tune_all
-from cutegemm.tuning.worker import Worker
+from cutegemm.tools.shapes import files, gather, models
+from cutegemm.tools.shapes import files as cells
+from cutegemm.tools.tune import candidates, check
+from cutegemm.tools.tune.run import Failures, report, tune_all
+from cutegemm.tools.tune.worker import Worker
 
 
 def count(text: str) -> int:

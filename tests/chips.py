@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from emulator import link
 
-from cutegemm import precompile, settings
-from cutegemm.dispatch import choice, gpu, record
-from cutegemm.dispatch.gpu import NAMED, Gpu
+from cutegemm import precompile
+from cutegemm.core import gpu, settings
+from cutegemm.core.build import torch_cuda
+from cutegemm.core.gpu import NAMED, Gpu
+from cutegemm.dispatch import choice, record
 from cutegemm.jit import cache, compiler
-from cutegemm.jit.build import torch_cuda
 from cutegemm.ops import devices, linear_op
 from cutegemm.sm90 import attention, decode
 

@@ -11,10 +11,11 @@ import torch
 from chips import CHIP
 
 import cutegemm
-from cutegemm import Quantized, settings
+from cutegemm import Quantized
+from cutegemm.core import settings
+from cutegemm.core.build import torch_cuda
 from cutegemm.dispatch import record
 from cutegemm.jit import cache
-from cutegemm.jit.build import torch_cuda
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")

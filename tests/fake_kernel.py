@@ -3,8 +3,8 @@
 import os
 import time
 
-from cutegemm.dispatch.gpu import CPU
-from cutegemm.dispatch.kernel import Kernel
+from cutegemm.core.gpu import CPU
+from cutegemm.core.kernel import Kernel
 from cutegemm.reference.gemm import Reference
 
 

@@ -17,11 +17,11 @@ import torch
 
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor, precompile
+from cutegemm.core.build import PACKAGE, torch_cuda
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import binding, record
-from cutegemm.dispatch.gpu import NAMED
 from cutegemm.jit import cache, compiler
-from cutegemm.jit.build import PACKAGE, torch_cuda
-from cutegemm.measure.cases import example
+from cutegemm.tools.cases import example
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 PLAN = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100")
@@ -186,7 +186,7 @@ def test_keys_follow_every_source_file_and_not_its_place(tmp_path):
     program = """if True:
         import cutegemm
         from cutegemm.dispatch import binding
-        from cutegemm.measure.cases import example
+        from cutegemm.tools.cases import example
         plan = cutegemm.explain(*example("bf16", 8, 512, 512, "meta"), gpu="H100")
         print(cutegemm.__file__, plan.builds()[0].path(13), binding.trial_of(plan).path)
     """

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import cutegemm
+from cutegemm.core.build import torch_cuda
+from cutegemm.core.gemm import Experts, LowRank
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice
-from cutegemm.dispatch.gpu import NAMED
-from cutegemm.dispatch.problem import Experts, LowRank
 from cutegemm.dispatch.shape import Shape
-from cutegemm.jit.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
-from cutegemm.measure.cases import example, problem_of
 from cutegemm.sm90 import attention, decode
+from cutegemm.tools.cases import example, problem_of
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 

@@ -6,8 +6,8 @@ from exact import DEVICE, E4M3, E5M2, needs_gpu, relative_error
 from test_attention import ERRORS, by_torch, random
 
 from cutegemm import append_kv, decode_attention
-from cutegemm.dispatch.gpu import NAMED
-from cutegemm.formats.kv_cache import Cache
+from cutegemm.core.attention import KvCache
+from cutegemm.core.gpu import NAMED
 from cutegemm.formats.values import as_bytes
 from cutegemm.sm90 import decode as sm90
 
@@ -122,7 +122,7 @@ def test_up_to_8_queries_of_size_128(dtype, cache, rounding, queries, group, pag
 def test_what_hoppers_kernel_leaves_to_triton():
     def serves(heads=16, size=128, page=16, offset=0, gpu="H100", **factors):
         q, k = torch.empty(2, 1, heads, size), torch.empty(4, page, 2, size + offset, dtype=E4M3)
-        cache = Cache(k[..., offset:], **factors)
+        cache = KvCache(k[..., offset:], **factors)
         return sm90.serves(q.half(), cache, cache, on_device([[0], [1]]), NAMED[gpu])
 
     assert serves()

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from triton.runtime.jit import JITFunction
 
 import cutegemm
-from cutegemm.dispatch import gpu as gpus
+from cutegemm.core import gpu as gpus
 from cutegemm.ops import eager_mm
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import cutegemm
+from cutegemm.core import gpu as gpus
 from cutegemm.dispatch import choice
-from cutegemm.dispatch import gpu as gpus
-from cutegemm.measure.cases import example
+from cutegemm.tools.cases import example
 
 
 def plan(formats, m, n, k, **options):

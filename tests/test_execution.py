@@ -8,7 +8,7 @@ from chips import CHIP
 from exact import DEVICE, explain, needs_gpu, operands, run
 
 import cutegemm
-from cutegemm.measure.cases import example
+from cutegemm.tools.cases import example
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "nvfp4"]
 

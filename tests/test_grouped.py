@@ -10,9 +10,9 @@ from exact import DEVICE, guarded, integers, needs_gpu, operand, prepare
 from cutegemm import Quantized, grouped_mm
 from cutegemm.dispatch import binding, choice
 from cutegemm.formats.values import as_bytes
-from cutegemm.measure.cases import format_pair
 from cutegemm.ops import grouped_op
 from cutegemm.ops.library import tensors_of
+from cutegemm.tools.cases import format_pair
 
 interpreted = pytest.mark.interpreted
 ROWS = [3, 0, 300, 1, 0, 0, 129, 64]  # and then SPARE rows that belong to no group

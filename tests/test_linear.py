@@ -6,7 +6,7 @@ from exact import DEVICE, explain, prepare, relative_error
 
 import cutegemm
 from cutegemm import linear, quantize
-from cutegemm.dispatch.gpu import CPU, NAMED
+from cutegemm.core.gpu import CPU, NAMED
 from cutegemm.ops.linear import activation_format
 from cutegemm.ops.linear_op import resolve
 

@@ -9,8 +9,8 @@ from exact import DEVICE, explain, guarded, integers, needs_gpu, operand, prepar
 from torch.utils.checkpoint import checkpoint
 
 from cutegemm import LoRA, linear, lora_linear, multi_lora_linear
+from cutegemm.core.gemm import LowRank
 from cutegemm.dispatch import binding, choice
-from cutegemm.dispatch.problem import LowRank
 from cutegemm.ops.dequantize import dequantize
 from cutegemm.reference.lora import unpack_bits
 

@@ -17,9 +17,10 @@ from chips import CHIP
 from exact import DEVICE, explain, guarded, integers, needs_gpu, operands, prepare
 
 import cutegemm
-from cutegemm import KernelUnavailableError, doctor, settings, trial
-from cutegemm.dispatch import binding, choice, self_check
-from cutegemm.dispatch.gpu import CPU, NAMED
+from cutegemm import KernelUnavailableError, doctor
+from cutegemm.core import settings
+from cutegemm.core.gpu import CPU, NAMED
+from cutegemm.dispatch import binding, choice, self_check, trial
 from cutegemm.dispatch.self_check import Verdict
 from cutegemm.ops import eager_mm
 from cutegemm.ops import explain as explain_module

@@ -7,7 +7,7 @@ import torch
 
 import cutegemm
 from cutegemm import tune
-from cutegemm.measure.cases import example
+from cutegemm.tools.cases import example
 
 HEADER = "M,N,K,format_a,format_b,out_dtype,bias"
 TWO = ["16,4096,7168,bf16,bf16,bfloat16,False", "1024,896,512,bf16,bf16,bfloat16,False"]

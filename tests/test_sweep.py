@@ -8,8 +8,8 @@ import pytest
 from exact import DEVICE
 
 from cutegemm import sweep
-from cutegemm.measure import compare
-from cutegemm.sweeping import plot, results
+from cutegemm.tools import compare
+from cutegemm.tools.sweep import plot, results
 
 
 def test_tables_json_and_csv_agree(tmp_path, capsys):

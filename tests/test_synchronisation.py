@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 import cutegemm
+from cutegemm.core.build import torch_cuda
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice
-from cutegemm.dispatch.gpu import NAMED
-from cutegemm.jit.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
-from cutegemm.measure.cases import example
 from cutegemm.native.grid import plan_grid
+from cutegemm.tools.cases import example
 
 pytest.importorskip("cutlass")
 sentryward = pytest.importorskip("sentryward")

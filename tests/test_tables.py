@@ -7,11 +7,11 @@ import torch
 
 import cutegemm
 from cutegemm import tune
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice, table
-from cutegemm.dispatch.gpu import NAMED
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
-from cutegemm.measure.cases import example, problem_of
+from cutegemm.tools.cases import example, problem_of
 
 N, K = 1152, 2304
 WIDE = "sm90.persistent", "128x192x64"

@@ -13,7 +13,7 @@ from chips import INTERPRETED
 from exact import DEVICE, E4M3, integers, operands
 from test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
-from cutegemm.dispatch.gpu import NAMED
+from cutegemm.core.gpu import NAMED
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.names import FORMATS, find_format
 from cutegemm.formats.values import as_bytes

@@ -9,12 +9,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from cutegemm.dispatch.adapters import Batch
-from cutegemm.dispatch.gpu import NAMED
-from cutegemm.formats.kv_cache import Cache
+from cutegemm.core.attention import KvCache
+from cutegemm.core.gpu import NAMED
+from cutegemm.core.lora import Batch
 from cutegemm.formats.names import find_format
-from cutegemm.measure.cases import example
 from cutegemm.ops.arguments import check
+from cutegemm.tools.cases import example
 from cutegemm.triton_fallback import attention, chips, conv1d, decode, gated_delta, lora, quantize
 from cutegemm.triton_fallback.gemm import TritonGemm
 
@@ -101,6 +101,6 @@ def test_lora_and_attention(gpu, compiled):
     lora.up_gradients(x, s, up, batch, flat, gpu)
     q, lengths = empty(2, 512, 8, 128), empty(2).int()
     attention.attention(q, q, q, q, (None, None), True, 0.1, "int8", False, gpu)
-    cache = Cache(q.to(torch.float8_e4m3fn), empty(2, 512, 8, 1).float())
+    cache = KvCache(q.to(torch.float8_e4m3fn), empty(2, 512, 8, 1).float())
     decode.decode_attention(q[:, :1], q[:, :1], cache, cache, lengths, None, 0.1, gpu)
     assert sum(("v_mfma" if gpu.vendor == "amd" else "mma.sync") in x for x in compiled) == 4

@@ -9,11 +9,11 @@ from fake_kernel import Unreliable
 
 import cutegemm
 from cutegemm import tune
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice, table
-from cutegemm.dispatch.gpu import NAMED
 from cutegemm.dispatch.shape import Shape
-from cutegemm.tuning import candidates, verdict
-from cutegemm.tuning.worker import Worker
+from cutegemm.tools.tune import candidates, search
+from cutegemm.tools.tune.worker import Worker
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ from cutegemm.tuning.worker import Worker
     ],
 )
 def test_the_verdict(winner, outcome):
-    assert verdict.judge([99, 100, 101], winner, 3) == outcome
-    assert verdict.judge([99, 100, 101], winner, 10) == outcome.replace("improved", "tie")
+    assert search.judge([99, 100, 101], winner, 3) == outcome
+    assert search.judge([99, 100, 101], winner, 10) == outcome.replace("improved", "tie")
 
 
 def test_candidates_come_from_every_back_end_that_can_serve():

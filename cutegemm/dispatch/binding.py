@@ -4,12 +4,12 @@ import warnings
 from functools import cache
 from typing import Any
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.build import Build, KernelUnavailableError
+from cutegemm.core.kernel import Launch
 from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import KERNELS, Plan, choose
-from cutegemm.dispatch.kernel import Launch
 from cutegemm.dispatch.self_check import Trial, Verdict
-from cutegemm.jit.build import Build, KernelUnavailableError
 from cutegemm.jit.cache import load
 
 ADVICE = {

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
+from cutegemm.core.build import Build
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel
 from cutegemm.dispatch import tuned
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Kernel
-from cutegemm.dispatch.problem import Problem
-from cutegemm.jit.build import Build
 from cutegemm.native.kernel import CuteGemm
 from cutegemm.reference.gemm import Reference
 from cutegemm.sm80 import gemm as sm80
@@ -36,7 +36,7 @@ KERNELS: dict[str, Kernel] = {
 class Plan:
     """What a call will run. Passed as `kernel=`, it forces its kernel and config."""
 
-    problem: Problem
+    problem: GemmProblem
     gpu: Gpu
     kernel: str
     config: Hashable
@@ -74,7 +74,7 @@ def matching(forced: str | None) -> list[str]:
     return names
 
 
-def plans(problem: Problem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
+def plans(problem: GemmProblem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
     """Every kernel and config that can serve the problem, the best first."""
     able = [KERNELS[name] for name in matching(forced) if not KERNELS[name].refusal(problem, gpu)]
     if any(isinstance(kernel, CuteGemm) and not kernel.is_guest(gpu) for kernel in able):
@@ -87,14 +87,14 @@ def plans(problem: Problem, gpu: Gpu, forced: str | None = None) -> list[Plan]:
     return sorted(found, key=lambda plan: plan.microseconds)
 
 
-def named(problem: Problem, gpu: Gpu, kernel: str, config: str) -> Plan | None:
+def named(problem: GemmProblem, gpu: Gpu, kernel: str, config: str) -> Plan | None:
     """The plan that these names stand for, if it can serve the problem."""
     options = plans(problem, gpu, kernel) if kernel in KERNELS else []
     return next((plan for plan in options if str(plan.config) == config), None)
 
 
 def choose(
-    problem: Problem, gpu: Gpu, forced: str | Plan | None = None,
+    problem: GemmProblem, gpu: Gpu, forced: str | Plan | None = None,
     tables: Sequence[Path] | None = None,
 ) -> Plan:  # fmt: skip
     name = forced.kernel if isinstance(forced, Plan) else forced
@@ -128,7 +128,7 @@ def choose(
 
 
 def _from_tables(
-    problem: Problem, gpu: Gpu, forced: str | None, tables: Sequence[Path]
+    problem: GemmProblem, gpu: Gpu, forced: str | None, tables: Sequence[Path]
 ) -> Plan | None:
     for path in tables:
         for row in tuned.rows_for(problem, gpu, path):

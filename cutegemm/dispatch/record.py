@@ -6,20 +6,20 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.dispatch.choice import Plan
-from cutegemm.dispatch.problem import Problem
 
 VERSION = 1
 
 
 class Entry(NamedTuple):
-    problem: Problem
+    problem: GemmProblem
     kernel: str | None  # what `kernel=` forced
     config: str | None  # the text of a forced config
 
 
-def note(problem: Problem, forced: str | Plan | None) -> None:
+def note(problem: GemmProblem, forced: str | Plan | None) -> None:
     if path := settings.record_file():
         if isinstance(forced, Plan):
             _append(path, Entry(problem, forced.kernel, str(forced.config)))
@@ -36,7 +36,7 @@ def read(path: Path) -> list[Entry]:
             fields = json.loads(line)
             if fields["version"] > VERSION:
                 raise ValueError("it comes from a newer cutegemm")
-            problem = Problem.from_dict(fields["problem"])
+            problem = GemmProblem.from_dict(fields["problem"])
             entries.append(Entry(problem, fields["kernel"], fields["config"]))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Before a kernel family first runs on an untried GPU model, another process tries it out.
 
 A kernel that hangs or faults takes its process's CUDA context with it, hence the other
-process. `cutegemm.trial` is what runs there.
+process. `cutegemm.dispatch.trial` is what runs there.
 """
 
 import json
@@ -20,14 +20,14 @@ from typing import Literal, NamedTuple
 import torch
 from filelock import FileLock
 
-from cutegemm import settings
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Kernel
-from cutegemm.dispatch.problem import Problem
-from cutegemm.jit.build import PACKAGE, SOURCE_HASH, torch_cuda
+from cutegemm.core import settings
+from cutegemm.core.build import PACKAGE, SOURCE_HASH, torch_cuda
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel
 from cutegemm.jit.cache import check_private, dsl_version_of, make_folder, write_atomically
 
-COMMAND = [sys.executable, "-m", "cutegemm.trial"]
+COMMAND = [sys.executable, "-m", "cutegemm.dispatch.trial"]
 KERNEL_SECONDS = 20  # from the launch
 PROCESS_SECONDS = 180  # from the start, which may be slow on a busy machine
 RETRY_SECONDS = 300
@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     """The very build that a call is about to use, which so needs no compiler."""
 
     kernel: Kernel
-    problem: Problem
+    problem: GemmProblem
     config: Hashable
     gpu: Gpu
 

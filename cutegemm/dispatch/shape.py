@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.native.sides import has_half_sums, is_k_major
 
 OPTIONS = ("a_column_major", "b_row_major", "group64", "fast_sums", "fp16_sums")
@@ -19,7 +19,7 @@ class Shape(NamedTuple):
     options: str = ""  # how it differs from `mm(a, weight.T)`, in words from OPTIONS
 
     @staticmethod
-    def of(problem: Problem) -> "Shape":
+    def of(problem: GemmProblem) -> "Shape":
         """The tuner and dispatch both name a call by this, so their keys always match."""
         a, b = problem.a, problem.b
         fast = problem.accumulate == "fast" and "float8" in a.dtype and not (a.group or b.group)

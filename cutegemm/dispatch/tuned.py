@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch import table
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
 from cutegemm.formats.names import ceil_div
@@ -23,7 +23,7 @@ def tables(gpu: Gpu) -> list[Path]:
     return [*found, shipped] if shipped.exists() else found
 
 
-def is_tunable(problem: Problem) -> bool:
+def is_tunable(problem: GemmProblem) -> bool:
     """Under `batch_invariant`, M must not decide the kernel."""
     return bool(problem.m * problem.n * problem.k) and not (
         problem.batch_invariant or problem.extension
@@ -36,7 +36,7 @@ def bucket(m: int) -> int:
     return ceil_div(m, step) * step
 
 
-def rows_for(problem: Problem, gpu: Gpu, path: Path) -> Iterator[Row]:
+def rows_for(problem: GemmProblem, gpu: Gpu, path: Path) -> Iterator[Row]:
     """The row for this very M, then those above it in its bucket."""
     if not is_tunable(problem):
         return

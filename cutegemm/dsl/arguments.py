@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cutegemm.dispatch.problem import PYTHON_FLOAT
+from cutegemm.core.gemm import PYTHON_FLOAT
 from cutegemm.dsl.ptx import DTYPES
 from cutegemm.dsl.spec import Spec
 

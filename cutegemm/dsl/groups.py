@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 from cutegemm.dsl import ptx
 from cutegemm.dsl.schedule import Schedule, ceil_div, divide
 from cutegemm.dsl.spec import Spec

@@ -10,7 +10,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 from cutegemm.dsl import decode, ptx
 from cutegemm.dsl.arguments import Extent, Source
 from cutegemm.dsl.block_scales import BlockScales

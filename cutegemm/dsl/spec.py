@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 
 CHUNK_WORDS = 8  # scales travel 8 words a row at a time: one 32-byte sector
 BARRIER_BYTES = 384

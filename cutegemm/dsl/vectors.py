@@ -8,7 +8,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
-from cutegemm.dispatch.problem import PYTHON_FLOAT
+from cutegemm.core.gemm import PYTHON_FLOAT
 from cutegemm.dsl import ptx
 from cutegemm.dsl.arguments import Source
 from cutegemm.dsl.schedule import Schedule

@@ -19,9 +19,9 @@ from typing import Any
 import tvm_ffi
 from filelock import FileLock
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.jit import compiler
-from cutegemm.jit.build import Build, KernelUnavailableError, torch_cuda
 
 
 @cache

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 
-from cutegemm.jit.build import Build, KernelUnavailableError
+from cutegemm.core.build import Build, KernelUnavailableError
 
 SYMBOL = "run"
 

@@ -7,9 +7,9 @@ from multiprocessing import get_context
 
 from tqdm import tqdm
 
-from cutegemm import settings
+from cutegemm.core import settings
+from cutegemm.core.build import Build
 from cutegemm.jit import cache
-from cutegemm.jit.build import Build
 
 
 def usual_jobs() -> int:

@@ -4,8 +4,8 @@ from functools import cache
 from math import sqrt
 from typing import Any, NamedTuple
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import ceil_div
 
 # A cluster of more than two CTAs must fit in one of these groups of an H100 SXM's 132 SMs.
@@ -25,7 +25,7 @@ class Grid(NamedTuple):
     band: int  # rows of clusters that the tile order keeps together
 
 
-def plan_grid(problem: Problem, config: Any, gpu: Gpu) -> Grid:
+def plan_grid(problem: GemmProblem, config: Any, gpu: Gpu) -> Grid:
     rows, columns = (problem.n, problem.m) if config.swap else (problem.m, problem.n)
     height, width = config.rows * config.cluster[0], config.columns * config.cluster[1]
     down, across = ceil_div(rows, height), ceil_div(columns, width)

@@ -8,8 +8,8 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import PYTHON_FLOAT, Operand, Problem
+from cutegemm.core.gemm import PYTHON_FLOAT, GemmProblem, Operand
+from cutegemm.core.kernel import Launch
 from cutegemm.native.sides import pitch
 
 
@@ -33,7 +33,9 @@ def extent(operand: Operand, rows: int, bias_stride: int = 0) -> tuple[int, ...]
     return rows, pitch(operand), *scale_strides, bias_stride
 
 
-def bind(run: Callable[..., None], problem: Problem, ctas: int, splits: int, band: int) -> Launch:
+def bind(
+    run: Callable[..., None], problem: GemmProblem, ctas: int, splits: int, band: int
+) -> Launch:
     extents = extent(problem.a, problem.m), extent(problem.b, problem.n, problem.bias_stride)
     # The kernel's `Sizes`, converted once so that a call passes one handle.
     sizes = tvm_ffi.convert((*extents, problem.k, problem.out_strides[0], ctas, splits, band))
@@ -62,7 +64,7 @@ def bind(run: Callable[..., None], problem: Problem, ctas: int, splits: int, ban
     return launch
 
 
-def _extension_sizes(problem: Problem) -> tuple[int, ...]:
+def _extension_sizes(problem: GemmProblem) -> tuple[int, ...]:
     if problem.experts:
         return problem.experts.count, *problem.experts.strides
     return (problem.low_rank.rank,) if problem.low_rank else ()

@@ -1,12 +1,12 @@
 """The sizes, strides and addresses that CuTe kernels take: those that TMA can address."""
 
-from cutegemm.dispatch.problem import BITS, Operand, Problem
+from cutegemm.core.gemm import BITS, GemmProblem, Operand
 from cutegemm.native.sides import is_k_major, pitch
 
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and tiles reach past the edge
 
 
-def refusal(problem: Problem) -> str | None:
+def refusal(problem: GemmProblem) -> str | None:
     sizes = problem.m, problem.n, problem.k
     if min(sizes) == 0 or max(sizes) > MAX_SIZE:
         return "M, N and K must each be above 0 and below 2^31"
@@ -26,7 +26,7 @@ def _operand_refusal(operand: Operand, name: str, rows: int, k: int) -> str | No
     )
 
 
-def _output_refusal(problem: Problem) -> str | None:
+def _output_refusal(problem: GemmProblem) -> str | None:
     if problem.out_strides[1] != 1:
         return "out must be contiguous along N"
     size = BITS[problem.out_dtype] // 8

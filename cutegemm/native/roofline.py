@@ -5,8 +5,8 @@ The constants are rough. They have only to put one GPU's tiles in a sensible ord
 
 from typing import NamedTuple
 
-from cutegemm.dispatch.gpu import NAMED, Gpu
-from cutegemm.dispatch.problem import BITS, Problem
+from cutegemm.core.gemm import BITS, GemmProblem
+from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.dsl.spec import Spec
 from cutegemm.formats.names import ceil_div
 
@@ -31,7 +31,7 @@ class Load(NamedTuple):
     reduction: float  # microseconds to add up the splits
 
 
-def microseconds(problem: Problem, spec: Spec, splits: int, load: Load, gpu: Gpu) -> float:
+def microseconds(problem: GemmProblem, spec: Spec, splits: int, load: Load, gpu: Gpu) -> float:
     rows, columns, depth = spec.tile
     similar = NAMED[SIMILAR[gpu.arch]]
     known = next(g for g in (gpu, similar) if g.peak("bfloat16"))

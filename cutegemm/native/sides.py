@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from cutegemm.dispatch.problem import BITS, Operand, Problem
+from cutegemm.core.gemm import BITS, GemmProblem, Operand
 from cutegemm.dsl.spec import BlockScale, Side
 from cutegemm.formats.names import FORMATS
 
@@ -14,7 +14,7 @@ def is_micro(operand: Operand) -> bool:
     return FORMATS[operand.format].micro
 
 
-def promotion(problem: Problem, short_fp8_sums: bool = True) -> int:
+def promotion(problem: GemmProblem, short_fp8_sums: bool = True) -> int:
     """Values of K between additions into FP32 registers; 0 for never."""
     a, b = problem.a, problem.b
     if is_micro(a) or b.group == 16 or (b.group == 32 and a.dtype == "bfloat16"):
@@ -25,7 +25,7 @@ def promotion(problem: Problem, short_fp8_sums: bool = True) -> int:
     return FP8_PROMOTION if lossy else 0
 
 
-def has_half_sums(problem: Problem) -> bool:
+def has_half_sums(problem: GemmProblem) -> bool:
     return problem.accumulate == "fp16" and problem.a.dtype == problem.b.dtype == "float16"
 
 
@@ -57,7 +57,7 @@ def side_of(operand: Operand, bias: str | None = None) -> Side:
     return replace(side, block_scale=block, uniform=True)
 
 
-def sides_of(problem: Problem, swap: bool) -> tuple[Side, Side]:
+def sides_of(problem: GemmProblem, swap: bool) -> tuple[Side, Side]:
     """The MMA's left operand and its right."""
     return _sides(problem.a, problem.b, problem.bias_dtype, swap)
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.dsl.warp_spec import WarpConfig, WarpSpec
 from cutegemm.native.kernel import CuteGemm
 
@@ -12,17 +12,17 @@ MAX_STAGES = 6
 
 
 class WarpGemm(CuteGemm):
-    def tiles(self, problem: Problem, gpu: Gpu) -> list[WarpConfig]:
+    def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[WarpConfig]:
         """Depths count bytes of the left operand, or values where that is a weight to widen."""
         raise NotImplementedError
 
-    def spec(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> WarpSpec:
+    def spec(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> WarpSpec:
         raise NotImplementedError
 
     def shared_kib(self, gpu: Gpu) -> int:
         return gpu.shared_kib
 
-    def shapes(self, problem: Problem, gpu: Gpu) -> Iterator[WarpConfig]:
+    def shapes(self, problem: GemmProblem, gpu: Gpu) -> Iterator[WarpConfig]:
         """Each tile that fits, with as many stages as fit."""
         for tile in self.tiles(problem, gpu):
             if self.role != "weight_only":

@@ -12,10 +12,10 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import Operand, Problem
+from cutegemm.core.build import Build
+from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.kernel import Launch
 from cutegemm.formats.names import ceil_div
-from cutegemm.jit.build import Build
 from cutegemm.jit.cache import load
 from cutegemm.native.launch import extent
 from cutegemm.native.sides import is_micro, side_of
@@ -23,7 +23,7 @@ from cutegemm.native.sides import is_micro, side_of
 WORKSPACE_BYTES = 30 * 2**20
 
 
-def remainder(problem: Problem) -> Problem:
+def remainder(problem: GemmProblem) -> GemmProblem:
     """The weight-only product that is left for one batch of rows."""
     if not is_micro(problem.a):
         return problem
@@ -35,12 +35,12 @@ def remainder(problem: Problem) -> Problem:
     return replace(problem, m=rows, a=a)
 
 
-def build_of(problem: Problem, folder: str, target: str) -> Build:
+def build_of(problem: GemmProblem, folder: str, target: str) -> Build:
     spec = side_of(replace(problem.a, global_scale=False)), folder != "sm80"
     return Build(f"{folder}.widen", "cutegemm.dsl.widen_kernel", spec, target)
 
 
-def bind(build: Build, problem: Problem, bind_gemm: Callable[[Problem], Launch]) -> Launch:
+def bind(build: Build, problem: GemmProblem, bind_gemm: Callable[[GemmProblem], Launch]) -> Launch:
     widen, batch = load(build), remainder(problem)
     source = tvm_ffi.convert(extent(problem.a, problem.m))
     heights = {top: min(batch.m, problem.m - top) for top in range(0, problem.m, batch.m)}

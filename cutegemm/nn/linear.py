@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.checkpoints import state_dict
+from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.names import FLOATS, find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.linear import activation_format, linear

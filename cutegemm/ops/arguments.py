@@ -1,4 +1,4 @@
-"""Checks the arguments of `mm`, and describes them as a `Problem`."""
+"""Checks the arguments of `mm`, and describes them as a `GemmProblem`."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.problem import PYTHON_FLOAT, Operand, Problem, Scale
+from cutegemm.core.gemm import PYTHON_FLOAT, GemmProblem, Operand, Scale
 from cutegemm.formats.names import FLOATS, ceil_div, dtype_name, find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.formats.values import as_bytes
@@ -18,7 +18,7 @@ ACCUMULATIONS = ("fp32", "fast", "fp16")
 
 
 class Checked(NamedTuple):
-    problem: Problem
+    problem: GemmProblem
     inputs: tuple[Any, ...]  # what a kernel's launch takes after `out`
     shape: tuple[int, ...]  # of the result
     dtype: torch.dtype
@@ -49,7 +49,7 @@ def check(
     # Were a misaligned view left to another kernel, its bits would differ.
     left, copies = flatten(left, align=batch_invariant)
     flat_out = None if out is None else _as_matrix(out, m, align=batch_invariant)
-    problem = Problem(
+    problem = GemmProblem(
         m, n, k, describe(left), describe(right), dtype_name(dtype),
         _strides((m, n), (n, 1) if flat_out is None else flat_out.stride()),
         flat_out is None or _is_aligned(flat_out, 16),

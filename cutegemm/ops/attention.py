@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch.binding import load_or_fall_back
-from cutegemm.dispatch.gpu import Gpu
 from cutegemm.formats.names import dtype_name
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on

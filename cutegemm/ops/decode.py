@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.core.attention import KvCache
+from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch.binding import load_or_fall_back
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.formats.kv_cache import Cache
 from cutegemm.formats.names import FLOATS, FP8
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
@@ -49,7 +49,7 @@ def append_kv(
         came = f"k has shape {list(k.shape)} and v {list(v.shape)}"
         raise ValueError(f"{came}, but they must match, with the cache's {k_cache.shape[2]} heads.")
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        if Cache(k_cache).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
+        if KvCache(k_cache).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
             raise TypeError(f"A {name} that is written for each token must be float32.")
     heads.refuse_gradients("append_kv", k, v, *cache)
     _append(k, v, *cache)
@@ -106,7 +106,11 @@ def _decode(
     q: Tensor, scale: float, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None,
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    out, keys, values = q.new_empty(q.shape), Cache(k, k_scale, k_shift), Cache(v, v_scale, v_shift)
+    out, keys, values = (
+        q.new_empty(q.shape),
+        KvCache(k, k_scale, k_shift),
+        KvCache(v, v_scale, v_shift),
+    )
     if q.is_meta or not (q.numel() and k.numel()):
         return out.zero_()
     if k.stride(2) == 0 and keys.repeats_heads and values.repeats_heads:
@@ -117,7 +121,7 @@ def _decode(
 
 
 def _on_gpu(
-    out: Tensor, q: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
+    out: Tensor, q: Tensor, k: KvCache, v: KvCache, lengths: Tensor, table: Tensor | None,
     scale: float, gpu: Gpu,
 ) -> None:  # fmt: skip
     if sm90.serves(q, k, v, table, gpu):
@@ -135,7 +139,7 @@ def _append(
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
 ) -> None:  # fmt: skip
     if new_k.numel() and k.numel() and not k.is_meta:
-        caches = Cache(k, k_scale, k_shift), Cache(v, v_scale, v_shift)
+        caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
         arguments = heads.along_d(new_k), heads.along_d(new_v), *caches, *_indices(lengths, table)
         run_on(k, reference.append, kernels.append, *arguments)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import gpu_of
+from cutegemm.core.gpu import gpu_of
 
 
 def run_on(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutegemm.core.kernel import Launch
 from cutegemm.dispatch.choice import Plan
-from cutegemm.dispatch.kernel import Launch
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
 from cutegemm.ops.keys import key_of, remember

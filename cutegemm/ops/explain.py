@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutegemm.core.gpu import Gpu, find_gpu, gpu_of
 from cutegemm.dispatch import binding
 from cutegemm.dispatch.choice import Plan, choose
-from cutegemm.dispatch.gpu import Gpu, find_gpu, gpu_of
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import check
 

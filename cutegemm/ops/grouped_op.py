@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.problem import Experts, Problem
+from cutegemm.core.gemm import Experts, GemmProblem
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
 from cutegemm.ops.arguments import check, usual_dtype
@@ -44,7 +44,7 @@ def multiply(
 
 def problem_of(
     a: Any, b: Any, scale_a: Any, scale_b: Any, scale_layout: Any, bias: Any, out_dtype: Any
-) -> Problem:
+) -> GemmProblem:
     """The first expert is checked as `mm` checks it. The others lie a stride further on."""
     stacks = tensors_of(b)[0], _stacked(b) if scale_b is None else scale_b, bias
     firsts: Any = (x if x is None else x[0] for x in stacks)

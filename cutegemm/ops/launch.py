@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import gpu_of
+from cutegemm.core.kernel import Launch
 from cutegemm.dispatch import binding, choice, record
 from cutegemm.dispatch.choice import Plan
-from cutegemm.dispatch.gpu import gpu_of
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import Problem
 
 
-def launch_for(problem: Problem, device: torch.device, kernel: str | Plan | None = None) -> Launch:
+def launch_for(
+    problem: GemmProblem, device: torch.device, kernel: str | Plan | None = None
+) -> Launch:
     choice.matching(kernel.kernel if isinstance(kernel, Plan) else kernel)  # is the name known?
     launch: Launch = do_nothing
     if device.type != "meta" and problem.m and problem.n:

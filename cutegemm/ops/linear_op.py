@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import CPU, Gpu, gpu_of
+from cutegemm.core.gpu import CPU, Gpu, gpu_of
 from cutegemm.formats.names import FORMATS, Format, find_format
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.ops import mm_op

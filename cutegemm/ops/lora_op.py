@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.adapters import Batch
+from cutegemm.core.lora import Batch
 from cutegemm.formats.names import ceil_div
 from cutegemm.ops.dequantize import dequantize
 from cutegemm.ops.devices import run_on

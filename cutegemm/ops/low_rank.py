@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from cutegemm.dispatch.problem import LowRank
+from cutegemm.core.gemm import LowRank
 from cutegemm.native.sides import is_k_major
 from cutegemm.ops.arguments import check
 from cutegemm.ops.launch import launch_for

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.dispatch.gpu import gpu_of
+from cutegemm.core.gpu import gpu_of
 from cutegemm.formats.layouts import check_layout, swizzle
 from cutegemm.formats.names import FLOATS, Format, check_whole_groups, dtype_name, find_format
 from cutegemm.formats.quantized import Quantized

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.kv_cache import Cache
+from cutegemm.core.attention import KvCache
 from cutegemm.formats.names import E4M3, FP8
 from cutegemm.formats.values import as_bytes, encode, largest
 
@@ -34,7 +34,13 @@ def attention(
 
 
 def decode_attention(
-    out: Tensor, q: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None, scale: float
+    out: Tensor,
+    q: Tensor,
+    k: KvCache,
+    v: KvCache,
+    lengths: Tensor,
+    table: Tensor | None,
+    scale: float,
 ) -> None:
     for batch, length in enumerate(lengths.tolist()):
         slots = _slots(k, table, batch, 0, length)
@@ -42,7 +48,7 @@ def decode_attention(
 
 
 def append(
-    new_k: Tensor, new_v: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None
+    new_k: Tensor, new_v: Tensor, k: KvCache, v: KvCache, lengths: Tensor, table: Tensor | None
 ) -> None:
     for batch, length in enumerate(lengths.tolist()):
         first = length - new_k.shape[1]
@@ -67,7 +73,7 @@ def _rounded(x: Tensor, qk: str, dims: tuple[int, ...]) -> Tensor:
     return encode((x / scale).float(), dtype).double() * scale
 
 
-def _slots(cache: Cache, table: Tensor | None, batch: int, first: int, end: int) -> Any:
+def _slots(cache: KvCache, table: Tensor | None, batch: int, first: int, end: int) -> Any:
     page = cache.data.shape[1]
     end = min(end, page * (1 if table is None else table.shape[1]))
     keys = torch.arange(first, max(end, first), device=cache.data.device)
@@ -75,18 +81,18 @@ def _slots(cache: Cache, table: Tensor | None, batch: int, first: int, end: int)
     return pages, keys % max(page, 1)
 
 
-def _factor(cache: Cache, factor: Any, slots: Any, usual: float) -> Tensor:
+def _factor(cache: KvCache, factor: Any, slots: Any, usual: float) -> Tensor:
     if isinstance(factor, Tensor):
         return cache.spread(factor)[slots].float()
     return torch.tensor(usual if factor is None else factor, device=cache.data.device).float()
 
 
-def _read(cache: Cache, slots: Any) -> Tensor:
+def _read(cache: KvCache, slots: Any) -> Tensor:
     values = as_bytes(cache.data)[slots].view(cache.data.dtype).double()
     return values * _factor(cache, cache.scale, slots, 1) + _factor(cache, cache.shift, slots, 0)
 
 
-def _write(cache: Cache, slots: Any, values: Tensor) -> None:
+def _write(cache: KvCache, slots: Any, values: Tensor) -> None:
     dtype = cache.data.dtype
     if dtype in FP8:
         values = values.float()

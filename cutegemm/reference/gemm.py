@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Kernel, Launch
-from cutegemm.dispatch.problem import Operand, Problem
+from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.names import find_format
 from cutegemm.formats.scaled import Scaled
@@ -26,15 +26,15 @@ ACTIVATIONS: dict[str | None, Any] = {
 class Reference(Kernel):
     name = "reference.gemm"
 
-    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         return None if gpu.vendor == "cpu" else "it serves CPU tensors only"
 
-    def bind(self, problem: Problem, config: Any, gpu: Gpu) -> Launch:
+    def bind(self, problem: GemmProblem, config: Any, gpu: Gpu) -> Launch:
         return partial(_multiply, problem)
 
 
 def _multiply(
-    problem: Problem, out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
+    problem: GemmProblem, out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
     global_a: Any, global_b: Any, bias: Any, *extension: Any,
 ) -> None:  # fmt: skip
     left = _values(problem.a, (problem.m, problem.k), a, scale_a, global_a)

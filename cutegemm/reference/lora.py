@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.adapters import KEEP_ALL, Batch
+from cutegemm.core.lora import KEEP_ALL, Batch
 
 
 def project_down(

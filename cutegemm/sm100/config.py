@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import ClassVar
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 from cutegemm.dsl.spec import MAX_STAGES, Spec, describe
 
 SHARED_BYTES = 227 * 1024

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.native import roofline
 from cutegemm.native.grid import plan_grid
 from cutegemm.native.kernel import CuteGemm
@@ -26,12 +26,12 @@ MAX_PROMOTED_COLUMNS = 128  # of sums in the epilogue warps' registers
 class Sm100Gemm(CuteGemm):
     home = ("sm100", "sm103", "sm110")
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         if problem.a.dtype == "int8" and gpu.arch == "sm103":
             return "sm103 has no INT8 in tcgen05"
         return None
 
-    def shapes(self, problem: Problem, gpu: Gpu) -> list[Config]:
+    def shapes(self, problem: GemmProblem, gpu: Gpu) -> list[Config]:
         def suits(config: Config) -> bool:
             if _promotion(problem):
                 return config.columns <= MAX_PROMOTED_COLUMNS
@@ -41,19 +41,19 @@ class Sm100Gemm(CuteGemm):
         depth = DEPTH * 8 // problem.a.bits
         return [replace(config, depth=depth) for config in TILES[self.role] if suits(config)]
 
-    def spec(self, problem: Problem, config: Config, gpu: Gpu) -> Variant:
+    def spec(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Variant:
         return Variant(
             replace(config, split_k=1), *sides_of(problem, config.swap), problem.out_dtype,
             problem.activation, _promotion(problem),
         )  # fmt: skip
 
-    def price(self, problem: Problem, config: Config, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: Config, gpu: Gpu) -> float:
         spec, turns = self.spec(problem, config, gpu), plan_grid(problem, config, gpu).waves
         load = roofline.Load(turns, 1, spec.stage_bytes, spec.stage_bytes, True, turns * 1.0)
         return roofline.microseconds(problem, spec, config.split_k, load, gpu)
 
 
-def _promotion(problem: Problem) -> int:
+def _promotion(problem: GemmProblem) -> int:
     return promotion(problem, short_fp8_sums=False)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.dsl.warp_spec import WarpConfig, WarpSpec
 from cutegemm.native import roofline
 from cutegemm.native.grid import plan_grid
@@ -44,20 +44,20 @@ class Sm120Gemm(WarpGemm):
     home = ("sm120", "sm121")
     guest_on = ("sm90",)
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         if self.is_guest(gpu):
             return f"{gpu.arch} has no block-scaled MMA" if self.role == "block_scaled" else None
         if self.role == "weight_only" and is_micro(problem.a) and problem.a.bits == problem.b.bits:
             return "the block-scaled MMA takes these operands as they are"
         return None
 
-    def tiles(self, problem: Problem, gpu: Gpu) -> list[WarpConfig]:
+    def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[WarpConfig]:
         return TILES[self.role][self._promotion(problem, gpu) > 0]
 
     def shared_kib(self, gpu: Gpu) -> int:
         return SHARED_KIB
 
-    def spec(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> WarpSpec:
+    def spec(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> WarpSpec:
         # On GeForce chips, plain FP8 MMA runs at half the rate of the block-scaled kind.
         plain_fp8 = "float8" in problem.a.dtype and self.role != "block_scaled"
         return WarpSpec(
@@ -66,12 +66,12 @@ class Sm120Gemm(WarpGemm):
             unit_scales=plain_fp8 and not self.is_guest(gpu),
         )  # fmt: skip
 
-    def price(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> float:
         spec, turns = self.spec(problem, config, gpu), plan_grid(problem, config, gpu).waves
         load = roofline.Load(turns, 1, read_bytes(spec), spec.stage_bytes, False, turns * 1.0)
         return roofline.microseconds(problem, spec, config.split_k, load, gpu)
 
-    def _promotion(self, problem: Problem, gpu: Gpu) -> int:
+    def _promotion(self, problem: GemmProblem, gpu: Gpu) -> int:
         return promotion(problem, short_fp8_sums=self.is_guest(gpu))
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Launch
 from cutegemm.dsl.warp_spec import WarpConfig
 from cutegemm.formats.names import ceil_div
 from cutegemm.jit.cache import load
@@ -53,22 +53,22 @@ class Sm80Gemm(WarpGemm):
     home = ("sm80", "sm86", "sm89")
     guest_on = ("sm90", "sm100", "sm103", "sm110", "sm120", "sm121")
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         needs_fp8 = self.role != "weight_only" and "float8" in problem.a.dtype
         if needs_fp8 and gpu.arch in ("sm80", "sm86"):
             return f"{gpu.arch} has no FP8 MMA; keep a in BF16 or FP16"
         return None
 
-    def tiles(self, problem: Problem, gpu: Gpu) -> list[WarpConfig]:
+    def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[WarpConfig]:
         return TILES[self.role][promotion(problem) > 0]
 
-    def spec(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> Variant:
+    def spec(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> Variant:
         return Variant(
             replace(config, split_k=1), *sides_of(problem, config.swap), problem.out_dtype,
             problem.activation, promotion(problem), has_half_sums(problem),
         )  # fmt: skip
 
-    def can_split(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> bool:
+    def can_split(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> bool:
         tiles = plan_grid(problem, config, gpu).tiles
         widened = 2 * problem.m * problem.k  # `a` may be in a workspace too
         return (
@@ -77,7 +77,7 @@ class Sm80Gemm(WarpGemm):
             and _workspace_bytes(problem, config, gpu) + widened <= WORKSPACE_BYTES
         )
 
-    def price(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> float:
         spec, splits = self.spec(problem, config, gpu), config.split_k
         turns = ceil_div(plan_grid(problem, config, gpu).tiles * splits, gpu.sms)
         load = roofline.Load(
@@ -86,12 +86,12 @@ class Sm80Gemm(WarpGemm):
         )  # fmt: skip
         return roofline.microseconds(problem, spec, splits, load, gpu)
 
-    def copies(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> list[str]:
+    def copies(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> list[str]:
         size = _workspace_bytes(self.launched(problem), config, gpu)
         sums = [f"partial sums, in a workspace of {size / 2**20:.1f} MiB"] if size else []
         return super().copies(problem, config, gpu) + sums
 
-    def bind_gemm(self, problem: Problem, config: WarpConfig, gpu: Gpu) -> Launch:
+    def bind_gemm(self, problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> Launch:
         gemm, grid = load(self.build(problem, config, gpu)), plan_grid(problem, config, gpu)
         size = _workspace_bytes(problem, config, gpu)
 
@@ -103,7 +103,7 @@ class Sm80Gemm(WarpGemm):
         return launch.bind(run, problem, grid.tiles, config.split_k, grid.band)
 
 
-def _workspace_bytes(problem: Problem, config: WarpConfig, gpu: Gpu) -> int:
+def _workspace_bytes(problem: GemmProblem, config: WarpConfig, gpu: Gpu) -> int:
     tiles = plan_grid(problem, config, gpu).tiles
     return 4 * config.rows * config.columns * tiles * config.split_k * (config.split_k > 1)
 

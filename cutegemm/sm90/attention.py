@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.jit.build import Build
+from cutegemm.core.build import Build
+from cutegemm.core.gpu import Gpu
 from cutegemm.native.heads import heads_together, tma_strides
 from cutegemm.native.launch import ensure_context
 

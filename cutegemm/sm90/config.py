@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 from cutegemm.dsl.spec import CHUNK_WORDS, MAX_STAGES, Spec, describe
 
 SM_SHARED_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA

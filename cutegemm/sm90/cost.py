@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import BITS, Problem
+from cutegemm.core.gemm import BITS, GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import ceil_div
 from cutegemm.native.grid import plan_grid
 from cutegemm.sm90.config import Config, Variant
@@ -108,7 +108,7 @@ def microseconds(work: Any, rate: Rates, correction: Any) -> Any:
     return total * (correction[1] + (correction[0] - correction[1]) / work.waves)
 
 
-def work_of(problem: Problem, config: Config, gpu: Gpu) -> Work:
+def work_of(problem: GemmProblem, config: Config, gpu: Gpu) -> Work:
     variant, grid = variant_of(problem, config), plan_grid(problem, config, gpu)
     splits, sums, out_bits = config.split_k, config.rows * config.columns, BITS[problem.out_dtype]
     steps = ceil_div(ceil_div(problem.k, config.depth), splits)
@@ -143,7 +143,7 @@ def _wanted(m: int, config: Config) -> float:
     return ceil_div(m, each) * each / (ceil_div(m, config.rows) * config.rows)
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+def estimate(problem: GemmProblem, config: Config, gpu: Gpu) -> float:
     return price(config, work_of(problem, config, gpu), *_fitted(loop_kind(problem)))
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.formats.kv_cache import Cache
+from cutegemm.core.attention import KvCache
+from cutegemm.core.build import Build
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import ceil_div, dtype_name
-from cutegemm.jit.build import Build
 from cutegemm.native.heads import keeps_busy, tma_strides
 from cutegemm.native.launch import ensure_context
 
@@ -39,7 +39,7 @@ class Variant:
         return BYTES_UNDER_WAY // (2 * BLOCK * SIZE * self.itemsize * self.resident)
 
 
-def serves(q: Tensor, k: Cache, v: Cache, table: Tensor | None, gpu: Gpu) -> bool:
+def serves(q: Tensor, k: KvCache, v: KvCache, table: Tensor | None, gpu: Gpu) -> bool:
     (_, positions, heads, size), (_, page, kv_heads, _) = q.shape, k.data.shape
     return (
         gpu.arch == "sm90"
@@ -53,7 +53,7 @@ def serves(q: Tensor, k: Cache, v: Cache, table: Tensor | None, gpu: Gpu) -> boo
     )
 
 
-def plan(q: Tensor, k: Cache, table: Tensor | None, gpu: Gpu) -> tuple[Build, int]:
+def plan(q: Tensor, k: KvCache, table: Tensor | None, gpu: Gpu) -> tuple[Build, int]:
     """The kernel, and how many ways to split the keys.
 
     CTAs are of half the size where whole ones would leave a tenth of the SMs idle.
@@ -75,7 +75,7 @@ def builds(gpu: Gpu) -> list[Build]:
 
 
 def launch(
-    run: Any, out: Tensor, parts: Tensor | None, q: Tensor, k: Cache, v: Cache, lengths: Tensor,
+    run: Any, out: Tensor, parts: Tensor | None, q: Tensor, k: KvCache, v: KvCache, lengths: Tensor,
     table: Tensor | None, scale: float,
 ) -> None:  # fmt: skip
     """With `parts`, each split writes its own result there, and `out` is left alone."""

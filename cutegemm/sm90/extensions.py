@@ -3,9 +3,9 @@
 from dataclasses import replace
 from math import inf, sqrt
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Launch
 from cutegemm.formats.names import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native import launch
@@ -19,24 +19,24 @@ FEW_ROWS = 256
 
 
 class Extension(Sm90Gemm):
-    def shapes(self, problem: Problem, gpu: Gpu) -> list[Config]:
+    def shapes(self, problem: GemmProblem, gpu: Gpu) -> list[Config]:
         both = tiles.shapes(problem, swap=False) + tiles.shapes(problem, swap=True)
         return [config for config in both if self.fits(problem, config)]
 
-    def fits(self, problem: Problem, config: Config) -> bool:
+    def fits(self, problem: GemmProblem, config: Config) -> bool:
         raise NotImplementedError
 
-    def family(self, problem: Problem, config: Config) -> None:
+    def family(self, problem: GemmProblem, config: Config) -> None:
         """Every sm90 GPU has the H100's chip, and the self-check knows plain products only."""
 
 
 class LowRank(Extension):
     extension, module = "low_rank", "low_rank_kernel"
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         return None if is_k_major(problem.a) else "a must be contiguous along K, as s is"
 
-    def fits(self, problem: Problem, config: Config) -> bool:
+    def fits(self, problem: GemmProblem, config: Config) -> bool:
         """A tile starts on a whole word of a mask, which ping-pong is slow to apply."""
         is_masked = problem.low_rank and problem.low_rank.masked
         return not (is_masked and (config.swap or config.pingpong or config.columns % 32))
@@ -45,7 +45,7 @@ class LowRank(Extension):
 class Grouped(Extension):
     extension, module = "grouped", "grouped_kernel"
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, experts = problem.a, problem.experts
         assert experts is not None
         if experts.count > MAX_EXPERTS:
@@ -56,12 +56,12 @@ class Grouped(Extension):
             return "the experts' weights must lie a multiple of 16 bytes apart"
         return None
 
-    def fits(self, problem: Problem, config: Config) -> bool:
+    def fits(self, problem: GemmProblem, config: Config) -> bool:
         # Larger clusters could not fill the GPU, and its stores know one slab to a warp.
         variant = variant_of(problem, config)
         return variant.slabs == 1 and variant.ctas <= 2 and config.consumers <= 2
 
-    def price(self, problem: Problem, config: Config, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: Config, gpu: Gpu) -> float:
         """As one plain product: tall where groups have many rows, and wide where they have few."""
         assert problem.experts is not None
         used, (height, width) = min(problem.experts.count, problem.m), _block(config)
@@ -73,7 +73,7 @@ class Grouped(Extension):
         n = used * width * ceil_div(problem.n, width)
         return super().price(replace(problem, m=rows, n=n), config, gpu)
 
-    def bind_gemm(self, problem: Problem, config: Config, gpu: Gpu) -> Launch:
+    def bind_gemm(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Launch:
         """Only the GPU knows the groups' sizes, so the grid is for the most tiles there can be."""
         assert problem.experts is not None
         rows, columns = _block(config)

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.native.kernel import CuteGemm
 from cutegemm.sm90 import cost, tiles
 from cutegemm.sm90.config import Config, Variant
@@ -13,13 +13,13 @@ from cutegemm.sm90.variants import variant_of
 class Sm90Gemm(CuteGemm):
     home = ("sm90",)
 
-    def shapes(self, problem: Problem, gpu: Gpu) -> list[Config]:
+    def shapes(self, problem: GemmProblem, gpu: Gpu) -> list[Config]:
         return tiles.shapes(problem, swap=self.role != "wide")
 
-    def spec(self, problem: Problem, config: Config, gpu: Gpu) -> Variant:
+    def spec(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Variant:
         return variant_of(problem, config)
 
-    def price(self, problem: Problem, config: Config, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: Config, gpu: Gpu) -> float:
         worthwhile = tiles.is_worth_a_build(problem, config)
         return cost.estimate(problem, config, gpu) if worthwhile else inf
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Launch
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Launch
 from cutegemm.dsl.spec import Spec, describe
 from cutegemm.formats.names import ceil_div
 from cutegemm.jit.cache import load
@@ -41,7 +41,7 @@ class Config:
 class Gemv(CuteGemm):
     home, module = ("sm90",), "gemv_kernel"
 
-    def mma_refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, scale = self.launched(problem).a, problem.b.scale
         if problem.b.bits != 4 or promotion(self.launched(problem)):
             return "it needs NVFP4 weights, or MXFP4 weights with BF16"
@@ -52,23 +52,23 @@ class Gemv(CuteGemm):
         is_even = scale.group == 32 or scale.strides[0] % 2 == 0
         return None if problem.k % 32 == 0 and is_even else "it needs pairs of NVFP4 groups"
 
-    def shapes(self, problem: Problem, gpu: Gpu) -> list[Config]:
+    def shapes(self, problem: GemmProblem, gpu: Gpu) -> list[Config]:
         is_one_wave = ceil_div(problem.n, 16) <= gpu.sms * Config(16).resident
         return [Config(8), Config(16)][: 1 + is_one_wave]
 
-    def spec(self, problem: Problem, config: Config, gpu: Gpu) -> Spec:
+    def spec(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Spec:
         return Spec(config, *sides_of(problem, True), problem.out_dtype, problem.activation, 0)
 
-    def can_split(self, problem: Problem, config: Config, gpu: Gpu) -> bool:
+    def can_split(self, problem: GemmProblem, config: Config, gpu: Gpu) -> bool:
         return False
 
-    def price(self, problem: Problem, config: Config, gpu: Gpu) -> float:
+    def price(self, problem: GemmProblem, config: Config, gpu: Gpu) -> float:
         waves = max(problem.n / (config.rows * gpu.sms * config.resident), 1)
         waiting = LATENCY * waves * ceil_div(problem.k, config.depth)
         reading = problem.n * problem.k * (0.5 + 1 / problem.b.group) / BYTES
         return float(LAUNCH + (waiting**4 + reading**4) ** 0.25)
 
-    def bind_gemm(self, problem: Problem, config: Config, gpu: Gpu) -> Launch:
+    def bind_gemm(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Launch:
         ctas = ceil_div(problem.n, config.rows) * ceil_div(problem.m, config.columns)
         return launch.bind(load(self.build(problem, config, gpu)), problem, ctas, 1, 1)
 

@@ -8,7 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
-from cutegemm.dispatch.problem import BITS
+from cutegemm.core.gemm import BITS
 from cutegemm.dsl import arguments, loads, ptx
 from cutegemm.dsl.arguments import Sizes, Source, sources_of
 from cutegemm.dsl.direct_store import Output

@@ -7,7 +7,7 @@ Odd widths fill the last wave, or fit a ragged M. Depths are for 8-bit operands.
 from dataclasses import replace
 from functools import cache, partial
 
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.native.sides import is_k_major, promotion
 from cutegemm.sm90.config import Config
 from cutegemm.sm90.variants import loop_kind
@@ -89,7 +89,7 @@ PROMOTED_WEIGHT_ONLY = [
 ]
 
 
-def shapes(problem: Problem, swap: bool) -> list[Config]:
+def shapes(problem: GemmProblem, swap: bool) -> list[Config]:
     kind = loop_kind(problem)
     if kind != "weight_only":
         configs = _for_bits(kind, problem.a.bits)
@@ -106,7 +106,7 @@ def shapes(problem: Problem, swap: bool) -> list[Config]:
     ]
 
 
-def is_worth_a_build(problem: Problem, config: Config) -> bool:
+def is_worth_a_build(problem: GemmProblem, config: Config) -> bool:
     if problem.m > MANY_ROWS:
         return True
     tile = replace(config, depth=config.depth * problem.a.bits // 8, split_k=1)

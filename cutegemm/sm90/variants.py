@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.native.sides import promotion, sides_of
 from cutegemm.sm90.config import Config, GroupedVariant, LowRankVariant, Variant
 
 
-def loop_kind(problem: Problem) -> str:
+def loop_kind(problem: GemmProblem) -> str:
     """Each kind of main loop has its own tile shapes and its own fitted costs."""
     if problem.b.bits < problem.a.bits:
         return "weight_only"
@@ -18,7 +18,7 @@ def loop_kind(problem: Problem) -> str:
     return "block_scaled" if problem.a.group or problem.b.group else "promoted"
 
 
-def variant_of(problem: Problem, config: Config) -> Variant:
+def variant_of(problem: GemmProblem, config: Config) -> Variant:
     sides = sides_of(problem, config.swap)
     rest = *sides, problem.out_dtype, problem.activation, promotion(problem)
     if problem.low_rank:

@@ -2,7 +2,7 @@
 
 import torch
 
-from cutegemm.dispatch.gpu import Gpu
+from cutegemm.core.gpu import Gpu
 
 
 def capability(gpu: Gpu) -> int:

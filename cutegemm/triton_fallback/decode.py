@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.formats.kv_cache import Cache
+from cutegemm.core.attention import KvCache
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import FP8, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.values import as_bytes, largest
 from cutegemm.native.heads import keeps_busy, tma_strides
@@ -56,7 +56,7 @@ def tile_for(plan: Constants, programs: int, gpu: Gpu) -> Tile:
 
 
 def decode_attention(
-    out: Tensor, q: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
+    out: Tensor, q: Tensor, k: KvCache, v: KvCache, lengths: Tensor, table: Tensor | None,
     scale: float, gpu: Gpu,
 ) -> None:  # fmt: skip
     from cutegemm.triton_fallback.decode_kernel import attend_to_cache
@@ -109,7 +109,7 @@ def merge(out: Tensor, parts: Tensor | None, gpu: Gpu) -> None:
 
 
 def append(
-    new_k: Tensor, new_v: Tensor, k: Cache, v: Cache, lengths: Tensor, table: Tensor | None,
+    new_k: Tensor, new_v: Tensor, k: KvCache, v: KvCache, lengths: Tensor, table: Tensor | None,
     gpu: Gpu,
 ) -> None:  # fmt: skip
     from cutegemm.triton_fallback.append_kernel import append as kernel
@@ -126,7 +126,7 @@ def append(
     )  # fmt: skip
 
 
-def _constants(k: Cache, table: Tensor | None, gpu: Gpu) -> Constants:
+def _constants(k: KvCache, table: Tensor | None, gpu: Gpu) -> Constants:
     (_, page, heads, size), dtype = k.data.shape, k.data.dtype
     return Constants(
         size, padded_size(size), heads, 0 if table is None else page,
@@ -134,16 +134,16 @@ def _constants(k: Cache, table: Tensor | None, gpu: Gpu) -> Constants:
     )  # fmt: skip
 
 
-def _converts(k: Cache, gpu: Gpu) -> bool:
+def _converts(k: KvCache, gpu: Gpu) -> bool:
     """Whether the GPU has an instruction to widen this cache's values."""
     return gpu.arch == "gfx942" if "fnuz" in str(k.data.dtype) else chips.has_fp8(gpu)
 
 
-def _parts(cache: Cache, converts: bool) -> Cache:
+def _parts(cache: KvCache, converts: bool) -> KvCache:
     return cache if converts else cache._replace(data=as_bytes(cache.data))
 
 
-def _strides(cache: Cache, plan: Constants) -> tuple[Any, ...]:
+def _strides(cache: KvCache, plan: Constants) -> tuple[Any, ...]:
     """Those that stay as they are while a cache grows are compiled in."""
     from triton.language import constexpr
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import ceil_div
 from cutegemm.triton_fallback import chips
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.kernel import Kernel, Launch
-from cutegemm.dispatch.problem import Operand, Problem
+from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.formats.names import ceil_div, next_power_of_two
 from cutegemm.formats.values import as_bytes
 from cutegemm.native import limits
@@ -40,21 +40,21 @@ class Constants:
 class TritonGemm(Kernel):
     name = "triton_fallback.gemm"
 
-    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         if gpu.vendor == "cpu":
             return "it needs a GPU"
         if "fnuz" in problem.a.dtype + problem.b.dtype and gpu.arch != "gfx942":
             return "only gfx942 has fnuz FP8; convert to float8_e4m3fn or float8_e5m2"
         return None
 
-    def candidates(self, problem: Problem, gpu: Gpu) -> list[Config]:
+    def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[Config]:
         return tiles.configs(problem, gpu)
 
-    def copies(self, problem: Problem, config: Config, gpu: Gpu) -> list[str]:
+    def copies(self, problem: GemmProblem, config: Config, gpu: Gpu) -> list[str]:
         size = 4 * config.split_k * problem.m * problem.n / 2**20
         return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
 
-    def bind(self, problem: Problem, config: Config, gpu: Gpu) -> Launch:
+    def bind(self, problem: GemmProblem, config: Config, gpu: Gpu) -> Launch:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         from cutegemm.triton_fallback.gemm_kernel import add_splits, gemm
@@ -88,7 +88,7 @@ class TritonGemm(Kernel):
         return launch
 
 
-def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
+def arguments(problem: GemmProblem, config: Config, gpu: Gpu) -> dict[str, Any]:
     """The arguments that both kernels take after their tensors."""
     a, b = readings(problem, gpu)
     sums = "int32" if problem.a.dtype == "int8" else "fp16" if has_half_sums(problem) else "fp32"
@@ -113,7 +113,7 @@ def arguments(problem: Problem, config: Config, gpu: Gpu) -> dict[str, Any]:
     }
 
 
-def uses_tma(problem: Problem, config: Config, gpu: Gpu) -> bool:
+def uses_tma(problem: GemmProblem, config: Config, gpu: Gpu) -> bool:
     """For large tiles of operands that reach the dot as they lie in memory."""
     if chips.capability(gpu) < 90 or config.rows < 64 or problem.a.bits == 32 or problem.experts:
         return False
@@ -136,7 +136,7 @@ def as_argument(x: Any) -> Any:
     return x if x is None else float(x)
 
 
-def _extension(problem: Problem, tensors: tuple[Any, ...]) -> tuple[Any, Any]:
+def _extension(problem: GemmProblem, tensors: tuple[Any, ...]) -> tuple[Any, Any]:
     """The kernel's `low_rank` and `experts`."""
     if problem.low_rank:
         rank = problem.low_rank.rank
@@ -145,7 +145,7 @@ def _extension(problem: Problem, tensors: tuple[Any, ...]) -> tuple[Any, Any]:
     return None, experts and (*tensors, experts.count, experts.strides)
 
 
-def _steps(problem: Problem, config: Config) -> int:
+def _steps(problem: GemmProblem, config: Config) -> int:
     """For each part of K."""
     return max(ceil_div(problem.k, config.depth * config.split_k), 1)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.adapters import Batch
-from cutegemm.dispatch.gpu import Gpu
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.lora import Batch
 from cutegemm.formats.names import ceil_div, next_power_of_two
 from cutegemm.triton_fallback import chips
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch.gpu import Gpu
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.names import Format, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.scaled import Scaled

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Operand, Problem
+from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import FORMATS
 from cutegemm.native.sides import is_micro
 from cutegemm.triton_fallback import chips
@@ -30,12 +30,12 @@ class Reading:
     swizzled: bool
 
 
-def readings(problem: Problem, gpu: Gpu) -> tuple[Reading, Reading]:
+def readings(problem: GemmProblem, gpu: Gpu) -> tuple[Reading, Reading]:
     a, b = (reading_of(x, *_values(x, problem, gpu)) for x in (problem.a, problem.b))
     return a, b
 
 
-def promotes_fp8(problem: Problem, a: Reading) -> bool:
+def promotes_fp8(problem: GemmProblem, a: Reading) -> bool:
     """Whether an FP8 MMA's sums are to be added into FP32 as K goes."""
     return a.values == "cast" and problem.accumulate != "fast"
 
@@ -54,7 +54,7 @@ def reading_of(operand: Operand, values: Values, element: str | None) -> Reading
     )  # fmt: skip
 
 
-def _values(operand: Operand, problem: Problem, gpu: Gpu) -> tuple[Values, str | None]:
+def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
     a, both = problem.a, {problem.a.dtype, problem.b.dtype}
     if operand.bits >= 16 or both == {"int8"}:
         return "stored", None

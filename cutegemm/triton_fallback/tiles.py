@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from cutegemm.dispatch.gpu import Gpu
-from cutegemm.dispatch.problem import Problem
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
 from cutegemm.formats.names import ceil_div
 from cutegemm.triton_fallback.readings import promotes_fp8, readings
 
@@ -29,13 +29,13 @@ class Config:
         return text + f" split_k={self.split_k}" * (self.split_k > 1)
 
 
-def count(problem: Problem, config: Config) -> int:
+def count(problem: GemmProblem, config: Config) -> int:
     """Of tiles. Each group of rows may end on a partial one."""
     ragged = min(problem.experts.count, problem.m) if problem.experts else 0
     return (ceil_div(problem.m, config.rows) + ragged) * ceil_div(problem.n, config.columns)
 
 
-def configs(problem: Problem, gpu: Gpu) -> list[Config]:
+def configs(problem: GemmProblem, gpu: Gpu) -> list[Config]:
     """Those that suit the formats, the likely best first."""
     found = _that_fit(problem, gpu)
     if problem.batch_invariant:  # another tile may use another MMA, which rounds otherwise
@@ -54,7 +54,7 @@ def configs(problem: Problem, gpu: Gpu) -> list[Config]:
     return [best, *(config for config in found if config != best)]
 
 
-def _that_fit(problem: Problem, gpu: Gpu) -> list[Config]:
+def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[Config]:
     a, b = readings(problem, gpu)
     bits = 16 if "widened" in (a.values, b.values) else max(problem.a.bits, problem.b.bits)
     # Scales that multiply a step's sums keep that step inside one group.

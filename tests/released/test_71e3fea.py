@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 import cutegemm
 from cutegemm import precompile, tune
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import record
-from cutegemm.dispatch.gpu import NAMED
-from cutegemm.measure.cases import example
+from cutegemm.tools.cases import example
 
 FOLDER = Path(__file__).with_name("71e3fea")
 INTERFACE = json.loads((FOLDER / "interface.json").read_text())

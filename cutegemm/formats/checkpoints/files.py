@@ -1,0 +1,86 @@
+"""`load`."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from cutegemm.formats.checkpoints import schemes, state_dict
+from cutegemm.formats.checkpoints.config import Config
+from cutegemm.formats.quantized import Quantized
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
+    """A safetensors file or a model folder, with each weight and its scales as one `Quantized`."""
+    path = Path(path).expanduser()
+    config = Config(path if path.is_dir() else path.parent)
+    state = _read(path)
+    found: dict[str, Tensor | Quantized] = {}
+    for name in [name for name in state if name.endswith(("_blocks", ".blocks"))]:
+        if schemes.is_narrow(state[name]):
+            scales = state.pop(name.removesuffix("blocks") + "scales", None)
+            key = name[: -len("_blocks")].removesuffix(".weight") + ".weight"
+            found[key] = schemes.mxfp4_experts(name, state.pop(name), scales)
+
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in state.items():
+        module, dot, leaf = name.rpartition(".")
+        modules[module + dot][leaf] = tensor
+    for prefix, tensors in modules.items():
+        if state_dict.NOTES in tensors:
+            found[f"{prefix}weight"], used = state_dict.decode(state, prefix)
+            tensors = {leaf: x for leaf, x in tensors.items() if prefix + leaf not in used}
+        elif _is_quantised(tensors):
+            found[f"{prefix}weight"] = weight = schemes.Layer(prefix, tensors).weight()
+            config.apply(f"{prefix}weight", weight)
+        for leaf, tensor in tensors.items():
+            if schemes.is_narrow(tensor) and (tensor.is_floating_point() or _is_code(leaf)):
+                raise ValueError(f"{prefix}{leaf} is quantised, in a scheme that is not read.")
+            found[prefix + leaf] = tensor
+    config.check()
+    return found
+
+
+def _is_quantised(tensors: dict[str, Tensor]) -> bool:
+    is_narrow = "weight" in tensors and schemes.is_narrow(tensors["weight"])
+    return is_narrow or any(map(schemes.is_mark, tensors))
+
+
+def _is_code(leaf: str) -> bool:
+    """Whether bytes under this name are part of a weight, and not a mask."""
+    return any(word in leaf for word in ("scale", "weight", "proj"))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for file in _files(path):
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing. Name a local file or a whole folder.")
+        try:
+            tensors = load_file(file)
+        except SafetensorError as error:
+            advice = "Pickled checkpoints are never opened: convert them, or download it again."
+            raise ValueError(f"{file} is not a safetensors file ({error}). {advice}") from None
+        if twice := next((name for name in tensors if name in state), None):
+            raise ValueError(f"{twice} is in {file} and in another file. Name the one to load.")
+        state |= tensors
+    return state
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (index := path / "model.safetensors.index.json").exists():
+        try:
+            return sorted(
+                {path / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+            )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{index} has no readable weight_map ({error}).") from None
+    if files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors")):
+        return files
+    raise FileNotFoundError(f"{path} holds no .safetensors file. Pickled ones are never opened.")

@@ -1,1 +1,0 @@
-"""Inputs, peers and timing for the sweep and the benchmarks."""

@@ -1,1 +1,0 @@
-"""Benchmarks of the calls beside `mm`, for `sweep --ops`."""

@@ -1,0 +1,1 @@
+"""The parts of the commands: shapes, measuring, tuning and reports."""

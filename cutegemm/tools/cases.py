@@ -1,0 +1,113 @@
+"""Random operands in the formats that a command line names."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.dispatch.shape import Shape
+from cutegemm.formats.names import FLOATS, check_whole_groups, dtype_name, find_format
+from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.values import as_bytes
+from cutegemm.ops.arguments import check
+from cutegemm.ops.quantize import quantize
+
+Matrix = Tensor | Quantized
+
+
+def format_pair(name: str) -> tuple[str, str]:
+    """`bf16:nvfp4` names both operands; `fp8_block` is DeepSeek's groups by blocks."""
+    a, colon, b = name.partition(":")
+    return (a, b) if colon else ("fp8_group" if name == "fp8_block" else name, name)
+
+
+def parse_formats(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",") if name.strip()))
+    if not names:
+        raise ValueError(f"{text!r} names no format. Write them as in bf16,fp8_block,bf16:nvfp4.")
+    for name in names:
+        try:
+            check(*example(name, 128, 128, 128, "meta"))
+        except TypeError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return names
+
+
+def example(name: str, m: int, n: int, k: int, device: str) -> tuple[Matrix, Matrix]:
+    """`a` and `weight.T`, from random normal data: a GPU runs faster on zeros."""
+    format_a, format_b = format_pair(name)
+    return _random(format_a, m, k, device), _random(format_b, n, k, device).T
+
+
+def operand_a(shape: Shape, device: str) -> Matrix:
+    return _random(shape.format_a, shape.m, shape.k, device, shape.options, "a_column_major")
+
+
+def operand_b(shape: Shape, device: str) -> Matrix:
+    return _random(shape.format_b, shape.n, shape.k, device, shape.options, "b_row_major").T
+
+
+def mm_options(shape: Shape, device: str) -> dict[str, Any]:
+    dtype = getattr(torch, shape.out_dtype)
+    bias = torch.randn(shape.n, device=device).to(dtype if dtype in FLOATS else torch.float32)
+    sums = next((kind for kind in ("fast", "fp16") if f"{kind}_sums" in shape.options), "fp32")
+    return {"out_dtype": dtype, "bias": bias if shape.bias else None, "accumulate": sums}
+
+
+def problem_of(shape: Shape) -> GemmProblem:
+    operands = operand_a(shape, "meta"), operand_b(shape, "meta")
+    return check(*operands, **mm_options(shape, "meta")).problem
+
+
+def values(x: Matrix) -> Tensor:
+    return x.dequantize() if isinstance(x, Quantized) else x.float()
+
+
+def _random(name: str, rows: int, k: int, device: str, options: str = "", flip: str = "") -> Matrix:
+    """With the word `flip` among the options, it is contiguous along its rows."""
+    format, x = find_format(name), torch.randn(rows, k, device=device)
+    group = 64 if "group64" in options and format.group == 128 else None
+    parts = quantize(32 * x if name == "int8" else x, name, group_size=group).parts
+    if flip in options.split():
+        data = as_bytes(parts.data).T.contiguous().T.view(parts.data.dtype)
+        parts = parts._replace(data=data)
+    return Quantized.wrap(parts) if format.scales else parts.data
+
+
+class Request(NamedTuple):
+    m: int
+    n: int
+    k: int
+    format_a: str | None = None
+    format_b: str | None = None
+    out_dtype: str | None = None
+    bias: bool = False
+    options: str = ""
+
+    @property
+    def has_gap(self) -> bool:
+        return not (self.format_a and self.format_b)
+
+    def shapes(self, formats: list[str]) -> list[Shape]:
+        """One for each of the formats that it needs. Raises where `mm` would."""
+        found = []
+        for name in formats if self.has_gap else formats[:1]:
+            a, b = format_pair(name)
+            pair = self.format_a or a, self.format_b or b
+            kind = _kind(*pair, self.out_dtype, self.bias, self.options)
+            for format in pair:
+                check_whole_groups(find_format(format), self.k)
+            found.append(kind._replace(m=self.m, n=self.n, k=self.k))
+        return found
+
+
+@cache
+def _kind(a: str, b: str, out_dtype: str | None, bias: bool, options: str) -> Shape:
+    try:
+        usual = check(*example(f"{a}:{b}", 128, 128, 128, "meta")).dtype
+        asked = Shape(128, 128, 128, a, b, out_dtype or dtype_name(usual), bias, options)
+        return Shape.of(problem_of(asked))
+    except TypeError as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,85 @@
+"""What the tuner tries for a shape, and the compiling of it all beforehand."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from cutegemm.core.build import Build, torch_cuda
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel
+from cutegemm.dispatch import choice
+from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.shape import Shape
+from cutegemm.jit.pool import build_all
+from cutegemm.ops.arguments import check
+from cutegemm.tools.cases import mm_options, operand_a, operand_b, problem_of
+from cutegemm.triton_fallback.gemm import TritonGemm
+
+USUAL_COUNT = 24
+OUTSIDERS = 8  # a back end that dispatch would not choose gets this many times fewer
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str  # which alone tells it from others, in any process
+    kernel: Kernel = field(compare=False)
+    config: Any = field(compare=False)
+
+    @staticmethod
+    def of(plan: Plan) -> "Candidate":
+        return Candidate(f"{plan.kernel} {plan.config}", choice.KERNELS[plan.kernel], plan.config)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Job(NamedTuple):
+    shape: Shape
+    problem: GemmProblem
+    gpu: Gpu
+    candidates: list[Candidate]  # the first is dispatch's own choice
+
+    def builds(self) -> list[Build]:
+        return [
+            b for c in self.candidates for b in c.kernel.builds(self.problem, c.config, self.gpu)
+        ]
+
+
+def job_for(shape: Shape, gpu: Gpu, tables: Sequence[Path], count: int = USUAL_COUNT) -> Job:
+    """From each back end, the candidates with the best estimates."""
+    problem = problem_of(shape)
+    plans = [choice.choose(problem, gpu, tables=tables)]
+    own = choice.plans(problem, gpu)
+    for folder in dict.fromkeys(name.split(".")[0] for name in choice.KERNELS):
+        if own[0].kernel in (names := choice.matching(folder)):
+            plans += [plan for plan in own if plan.kernel in names][:count]
+        else:
+            plans += choice.plans(problem, gpu, folder)[: max(count // OUTSIDERS, 1)]
+    return Job(shape, problem, gpu, list(dict.fromkeys(map(Candidate.of, plans))))
+
+
+def compile_all(jobs: Sequence[Job], workers: int) -> None:
+    """What fails here fails again when it is tried, and is recorded then."""
+    build_all((b for job in jobs for b in job.builds()), torch_cuda(), workers, tolerant=True)
+    if torch.cuda.is_available():
+        import triton
+
+        with ThreadPoolExecutor(workers) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for job in jobs:
+                _submit_to_triton(job)
+
+
+def _submit_to_triton(job: Job) -> None:
+    operands = operand_a(job.shape, "meta"), operand_b(job.shape, "meta")
+    checked = check(*operands, **mm_options(job.shape, "meta"))
+    out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
+    for each in job.candidates:
+        if isinstance(each.kernel, TritonGemm):
+            with suppress(Exception):
+                each.kernel.bind(job.problem, each.config, job.gpu)(out, *checked.inputs)

@@ -1,0 +1,92 @@
+"""Tunes many shapes into a table. The table is also the record that a later run resumes from."""
+
+import csv
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from time import monotonic
+from typing import Any
+
+from tqdm import tqdm
+
+from cutegemm.core.gpu import Gpu
+from cutegemm.dispatch import table
+from cutegemm.dispatch.table import Row
+from cutegemm.tools import roofline
+from cutegemm.tools.tables import markdown_table
+from cutegemm.tools.tune.candidates import Candidate, Job
+from cutegemm.tools.tune.worker import UntunableError, Worker
+
+SAVE_SECONDS = 2  # each save rewrites the whole table
+
+
+class Failures:
+    """The candidates that were passed over, in a CSV file beside the table."""
+
+    def __init__(self, out: Path) -> None:
+        self.path, self.new = out.with_name(f"{out.stem}.failures.csv"), 0
+
+    def without_known(self, jobs: Sequence[Job]) -> list[Job]:
+        """A run that resumes does not wait for the same hang again."""
+        lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []
+        known = {tuple(cells[:3]) for cells in csv.reader(lines)}
+
+        def others(job: Job) -> list[Candidate]:
+            return [c for c in job.candidates[1:] if self._key(job, c) not in known]
+
+        return [job._replace(candidates=[job.candidates[0], *others(job)]) for job in jobs]
+
+    def record(self, job: Job, candidate: Candidate, reason: str) -> None:
+        self.new += 1
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            header = [] if file.tell() else [("gpu", "shape", "candidate", "reason")]
+            csv.writer(file).writerows([*header, (*self._key(job, candidate), reason)])
+
+    @staticmethod
+    def _key(job: Job, candidate: Candidate) -> tuple[str, ...]:
+        return job.gpu.name, str(job.shape), str(candidate)
+
+
+def tune_all(jobs: Sequence[Job], worker: Worker, out: Path, failures: Failures) -> list[str]:
+    """Returns what went wrong with each shape that got no row."""
+    unsaved: list[Row] = []
+    errors, saved_at = [], monotonic()
+    try:
+        for job in tqdm(jobs, "tuning", unit="shape", mininterval=1):
+            try:
+                unsaved.append(worker.tune(job, partial(failures.record, job)))
+            except UntunableError as error:
+                errors.append(f"{job.shape}: {error}")
+            if monotonic() > saved_at + SAVE_SECONDS:
+                table.update(out, unsaved)
+                unsaved, saved_at = [], monotonic()
+    finally:
+        table.update(out, unsaved)
+        worker.stop()
+    return errors
+
+
+HEADER = "M", "N", "K", "formats", "verdict", "default µs", "tuned µs", "PyTorch µs"
+
+
+def report(rows: Sequence[Row], gpu: Gpu) -> str:
+    times = [(row.figure("default_us"), row.figure("us")) for row in rows]
+    gain = geometric_mean([old / new if old and new else 1 for old, new in times])
+    counts = Counter(row.cells.get("verdict") for row in rows)
+    return (
+        f"{markdown_table([*HEADER, 'roofline %', 'config'], [_line(row, gpu) for row in rows])}\n\n"
+        f"{counts['improved']} improved, {counts['tie']} tied and {counts['default']} kept the "
+        f"default. The geometric mean gain is {100 * (gain - 1):.1f}%."
+    )
+
+
+def _line(row: Row, gpu: Gpu) -> tuple[Any, ...]:
+    shape, time = row.key.shape, row.figure("us")
+    least = roofline.least_microseconds(shape, gpu)
+    return (
+        *shape[:3], shape.kind, row.cells.get("verdict"), row.figure("default_us"), time,
+        row.figure("torch_us"), 100 * least / time if least and time else None,
+        f"{row.kernel} {row.config}",
+    )  # fmt: skip
