@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cutegemm
-from cutegemm.formats.names import FORMATS
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.tools.cases import format_pair
 from cutegemm.tools.tables import markdown_table
 
@@ -35,7 +35,7 @@ def main() -> None:
     plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
     base = perplexity(plain, windows)
     rows = [["bf16", f"{base:.2f}", None]]
-    for name in (name for name, format in FORMATS.items() if format.scales):
+    for name in (name for name, format in FORMATS.items() if format.scale_dtypes):
         rows.append([name])
         for activations in (None, format_pair(name)[0]):
             model = cutegemm.quantize_model(deepcopy(plain), name, activations=activations)

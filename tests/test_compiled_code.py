@@ -1,4 +1,4 @@
-"""Compiles the kernels, with no GPU, and reads what came out."""
+"""Compiles the kernels, with no GPU, and reads what given out."""
 
 import os
 import re

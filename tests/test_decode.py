@@ -8,7 +8,7 @@ from test_attention import ERRORS, by_torch, random
 from cutegemm import append_kv, decode_attention
 from cutegemm.core.attention import KvCache
 from cutegemm.core.gpu import NAMED
-from cutegemm.formats.values import as_bytes
+from cutegemm.formats.numeric import as_bytes
 from cutegemm.sm90 import decode as sm90
 
 interpreted = pytest.mark.interpreted

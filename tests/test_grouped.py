@@ -9,7 +9,7 @@ from exact import DEVICE, guarded, integers, needs_gpu, operand, prepare
 
 from cutegemm import Quantized, grouped_mm
 from cutegemm.dispatch import binding, choice
-from cutegemm.formats.values import as_bytes
+from cutegemm.formats.numeric import as_bytes
 from cutegemm.ops import grouped_op
 from cutegemm.ops.library import tensors_of
 from cutegemm.tools.cases import format_pair

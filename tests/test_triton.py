@@ -14,9 +14,9 @@ from exact import DEVICE, E4M3, integers, operands
 from test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
 from cutegemm.core.gpu import NAMED
+from cutegemm.formats.descriptors import FORMATS, find_format
 from cutegemm.formats.layouts import swizzle
-from cutegemm.formats.names import FORMATS, find_format
-from cutegemm.formats.values import as_bytes
+from cutegemm.formats.numeric import as_bytes
 from cutegemm.ops.arguments import check
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import conv1d, gated_delta, gemm, numbers, quantize
@@ -80,7 +80,7 @@ def hard_values(dtype, k):
     return x.to(dtype).to(DEVICE)[..., :k]
 
 
-NARROW = [(name, None) for name, format in FORMATS.items() if format.data[0].itemsize == 1]
+NARROW = [(name, None) for name, format in FORMATS.items() if format.dtypes[0].itemsize == 1]
 
 
 @runs_triton
@@ -94,9 +94,9 @@ NARROW = [(name, None) for name, format in FORMATS.items() if format.data[0].ite
 def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype, monkeypatch):
     format = find_format(name, group)
     monkeypatch.setattr(quantize, "LONGEST_RUN", 128)
-    x = hard_values(dtype, 352 if format.micro else 331)
+    x = hard_values(dtype, 352 if format.microscaled else 331)
     expected = reference.quantize(x.cpu().contiguous(), format)
-    for swizzled in (False, True)[: 1 + format.micro]:
+    for swizzled in (False, True)[: 1 + format.microscaled]:
         parts = quantize.quantize(x, format, swizzled, NAMED[gpu])
         scale = swizzle(expected.scale.flatten(0, 1)) if swizzled else expected.scale
         wanted = expected.data, scale, expected.global_scale

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for GPUs that are not here, and reads what came out."""
+"""Compiles the Triton kernels for GPUs that are not here, and reads what given out."""
 
 import re
 
@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from cutegemm.core.attention import KvCache
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch
-from cutegemm.formats.names import find_format
+from cutegemm.formats.descriptors import find_format
 from cutegemm.ops.arguments import check
 from cutegemm.tools.cases import example
 from cutegemm.triton_fallback import attention, chips, conv1d, decode, gated_delta, lora, quantize

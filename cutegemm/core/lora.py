@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 
 KEEP_ALL = 2**16
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from cutegemm.core.gemm import PYTHON_FLOAT, GemmProblem, Operand
 from cutegemm.core.gpu import CPU
 from cutegemm.dispatch.self_check import LAUNCHING, Trial, Verdict
+from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.layouts import swizzle
-from cutegemm.formats.names import FP4, ceil_div, find_format
-from cutegemm.formats.values import as_bytes, encode
+from cutegemm.formats.numeric import FP4, as_bytes, ceil_div, encode
 from cutegemm.native.sides import has_whole_words, is_k_major
 from cutegemm.reference.gemm import Reference
 

@@ -13,7 +13,7 @@ from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch import table
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 
 
 def tables(gpu: Gpu) -> list[Path]:

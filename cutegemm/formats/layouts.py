@@ -7,14 +7,15 @@ With rows padded to 128 and the C columns to 4, scale (r, c) is byte
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import Format, ceil_div
+from cutegemm.formats.descriptors import Format
+from cutegemm.formats.numeric import ceil_div
 
 LAYOUTS = ("linear", "swizzled")
 
 
 def check_layout(layout: str, format: Format) -> None:
-    if layout not in LAYOUTS or (layout == "swizzled" and not format.micro):
-        fits = '"linear" or "swizzled"' if format.micro else '"linear"'
+    if layout not in LAYOUTS or (layout == "swizzled" and not format.microscaled):
+        fits = '"linear" or "swizzled"' if format.microscaled else '"linear"'
         raise ValueError(f"layout={layout!r} does not fit {format.name}. Use {fits}.")
 
 
@@ -23,7 +24,7 @@ def swizzled_size(rows: int, columns: int) -> int:
 
 
 def swizzle(scale: Tensor) -> Tensor:
-    """A `[rows, columns]` scale as 1-D swizzled bytes, padded with zeros."""
+    """Reorders a `[rows, columns]` scale into 1-D swizzled bytes, padded with zeros."""
     rows, columns = scale.shape
     padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
     blocks = padded.reshape(ceil_div(rows, 128), 4, 32, ceil_div(columns, 4), 4)

@@ -1,16 +1,16 @@
 """A quantised tensor that carries its own format, so nothing is left to infer."""
 
+from collections.abc import Callable, Hashable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from cutegemm.formats import layouts
-from cutegemm.formats.names import Format, check_whole_groups, dtype_name, find_format
-from cutegemm.formats.scaled import Scaled
-from cutegemm.formats.slicing import shard_index, take
+from cutegemm.formats.descriptors import Format, find_format
+from cutegemm.formats.numeric import dtype_name
+from cutegemm.formats.scaled import Index, Scaled, shard_index, take
 
 
 class Inputs(NamedTuple):
@@ -25,13 +25,27 @@ class Quantized:
 
     A weight is `[N, K]`, as checkpoints store it, and `weight.T` is the `b` of `mm`.
     The tensors are held as they are: nothing is copied.
+
+    Args:
+        data: `[..., rows, K]` in one of the format's dtypes. FP4 is `[..., rows, K / 2]` bytes.
+        scale: a tensor in the format's scale shape (see docs/formats.md), a Python float for a
+            per-tensor format, or None for an unscaled one.
+        format: a format's name, such as "fp8_block" or "nvfp4".
+        global_scale: one float that multiplies every value.
+        layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
+        group_size: 64 or 128 for "fp8_group" and "fp8_block". The default follows from the scale.
+
+    Example:
+        >>> data = torch.ones(256, 512).to(torch.float8_e4m3fn)
+        >>> Quantized(data, torch.full((2, 4), 0.5), "fp8_block").T
+        Quantized(fp8_block, shape=[512, 256], device=cpu)
     """
 
     __slots__ = ("inputs", "memo", "parts", "transposed")
-    parts: Scaled  # as before any `.T`
+    parts: Scaled  # in the orientation that it had before any `.T`
     transposed: bool
     inputs: Inputs | None
-    memo: dict[str, Any]  # what calls have worked out about `parts`; shared with `.T`
+    memo: dict[str, Hashable]  # caches the key of `parts` for warm calls; `.T` shares it
 
     def __init__(
         self,
@@ -45,14 +59,14 @@ class Quantized:
     ) -> None:
         kind = find_format(format, group_size)
         layouts.check_layout(layout, kind)
-        data = _with_dtype(data, "data", kind.data, kind)
+        data = _with_dtype(data, "data", kind.dtypes, kind)
         if data.dim() < (2 if kind.rows > 1 else 1):
             raise ValueError(f"data has shape {list(data.shape)}; {format} needs [..., rows, K].")
         parts = Scaled(kind, data, swizzled=layout == "swizzled")
-        check_whole_groups(kind, parts.shape[-1])
-        if not kind.scales and (scale is not None or global_scale is not None):
+        kind.check_k(parts.shape[-1])
+        if not kind.scale_dtypes and (scale is not None or global_scale is not None):
             raise ValueError(f"{format} has no scale. Pass None, or name a scaled format.")
-        if kind.scales:
+        if kind.scale_dtypes:
             parts = _with_scale(parts, scale, infer_group=group_size is None)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
@@ -62,7 +76,7 @@ class Quantized:
     def wrap(
         cls, parts: Scaled, transposed: bool = False, inputs: Inputs | None = None
     ) -> "Quantized":
-        """From parts that are already checked."""
+        """Wraps the `parts` of another `Quantized`, without checking them again."""
         self = cls.__new__(cls)
         self.parts, self.transposed, self.inputs, self.memo = parts, transposed, inputs, {}
         return self
@@ -73,8 +87,8 @@ class Quantized:
 
     @property
     def scale(self) -> Tensor | None:
-        """A linear scale lies the way the data does."""
-        scale: Any = self.parts.scale
+        """The scale. A linear one has the same orientation as the data."""
+        scale = cast(Tensor | None, self.parts.scale)
         return scale.mT if self.transposed and scale is not None and scale.dim() > 1 else scale
 
     @property
@@ -118,6 +132,16 @@ class Quantized:
     mT = T
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Quantized":
+        """Moves the data and scales to a device, as `Tensor.to` does.
+
+        Args:
+            device: where to move them.
+            non_blocking: whether the copies may be asynchronous.
+
+        Example:
+            >>> cutegemm.quantize(torch.ones(8, 64), "nvfp4").to("meta").device
+            device(type='meta')
+        """
         if isinstance(device, torch.dtype):
             raise TypeError(
                 f"Quantized.to takes a device. For {device}, use .dequantize({device})."
@@ -129,34 +153,53 @@ class Quantized:
         return Quantized.wrap(moved, self.transposed, inputs)
 
     def shard(self, dim: int, rank: int, ranks: int) -> "Quantized":
-        """One of `ranks` equal parts along `dim`, as a copy, so that the whole can be freed."""
+        """Copies out one of `ranks` equal parts, so that the whole tensor can be freed.
+
+        Args:
+            dim: the dimension to divide. Each part must hold whole blocks of scales.
+            rank: which part to return, counted from 0.
+            ranks: the number of parts.
+
+        Example:
+            >>> cutegemm.quantize(torch.ones(256, 512), "fp8_block").shard(1, 0, 4).shape
+            torch.Size([256, 128])
+        """
         index = shard_index(self.parts, self.transposed, dim, rank, ranks)
         part = take(self.parts, index, self.transposed)
         dense = part.copied(lambda x: x.clone(memory_format=torch.contiguous_format))
         return Quantized.wrap(dense, self.transposed, self.inputs)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns `data * scale * global_scale` as a plain tensor of this object's `shape`.
+
+        Args:
+            dtype: the float dtype of the result.
+
+        Example:
+            >>> cutegemm.quantize(torch.full((1, 32), 3.0), "mxfp4").dequantize()[0, 0]
+            tensor(3.)
+        """
         values = self.parts.values(torch.promote_types(dtype, torch.float32)).to(dtype)
         return values.mT if self.transposed else values
 
-    def __getitem__(self, index: Any) -> "Quantized":
+    def __getitem__(self, index: Index) -> "Quantized":
         """Slices count values, and must keep each scale's block whole."""
         return Quantized.wrap(
             take(self.parts, index, self.transposed), self.transposed, self.inputs
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Without the memo, which holds addresses."""
+    def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[Scaled, bool, Inputs | None]]:
+        """The memo is left out, because it holds addresses."""
         return Quantized.wrap, (self.parts, self.transposed, self.inputs)
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"
 
 
-def _with_dtype(x: Any, name: str, dtypes: tuple[torch.dtype, ...], format: Format) -> Tensor:
+def _with_dtype(x: object, name: str, dtypes: tuple[torch.dtype, ...], format: Format) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"The {name} of {format.name} must be a tensor, not {type(x).__name__}.")
-    if x.dtype == torch.uint8 and format.micro and len(dtypes) == 1:
+    if x.dtype == torch.uint8 and format.microscaled and len(dtypes) == 1:
         return x.view(dtypes[0])  # the format leaves only one meaning for these bytes
     if x.dtype not in dtypes:
         fits = " or ".join(map(dtype_name, dtypes))
@@ -167,11 +210,11 @@ def _with_dtype(x: Any, name: str, dtypes: tuple[torch.dtype, ...], format: Form
     return x
 
 
-def _with_scale(parts: Scaled, scale: Any, infer_group: bool) -> Scaled:
+def _with_scale(parts: Scaled, scale: object, infer_group: bool) -> Scaled:
     format, shape = parts.format, parts.shape
     if isinstance(scale, float | int) and not format.rows:
         scale = _one_float(scale, parts.data.device)
-    scale = _with_dtype(scale, "scale", format.scales, format)
+    scale = _with_dtype(scale, "scale", format.scale_dtypes, format)
     if scale.device != parts.data.device:
         raise ValueError(
             f"data is on {parts.data.device} but scale is on {scale.device}. Move one with .to()."
@@ -184,14 +227,14 @@ def _with_scale(parts: Scaled, scale: Any, infer_group: bool) -> Scaled:
         return parts._replace(scale=scale)
     if not format.group and (scale.shape == wanted[:-1] or scale.numel() == prod(wanted) == 1):
         return parts._replace(scale=scale.view(wanted))
-    if infer_group and format.group == 128:
-        finer = find_format(format.name, 64)
-        if scale.shape == finer.scale_shape(shape):
-            return parts._replace(format=finer, scale=scale)
+    for size in format.group_sizes if infer_group else ():
+        other = find_format(format.name, size)
+        if scale.shape == other.scale_shape(shape):
+            return parts._replace(format=other, scale=scale)
     fix = "Check the format"
     if scale.dim() > 1 and scale.mT.shape == wanted:
         fix = "Pass scale.T; or, if the data is [K, N], Quantized(data.T, scale.T, ...).T"
-    elif format.micro:
+    elif format.microscaled:
         fix = 'If the scale is swizzled, pass layout="swizzled"'
     raise ValueError(
         f"scale has shape {list(scale.shape)}, but {format.name} data of {list(shape)} values "
@@ -199,37 +242,10 @@ def _with_scale(parts: Scaled, scale: Any, infer_group: bool) -> Scaled:
     )
 
 
-def _one_float(value: Any, device: torch.device) -> Tensor:
+def _one_float(value: object, device: torch.device) -> Tensor:
     if isinstance(value, float | int):
         return torch.full((), value, dtype=torch.float32, device=device)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
-        came = f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(f"global_scale must be one float, not {came}.")
+        given = f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(f"global_scale must be one float, not {given}.")
     return value.to(device, torch.float32).view(())
-
-
-def _flatten(x: Quantized) -> tuple[list[Any], Any]:
-    format, declared = x.parts.format, x.inputs and x.inputs.format
-    notes = [format.name, format.group, x.parts.swizzled, x.transposed, declared]
-    return [x.data, x.scale, x.global_scale, x.input_amax], notes
-
-
-def _flatten_with_keys(x: Quantized) -> tuple[list[Any], Any]:
-    (leaves, notes), names = _flatten(x), ("data", "scale", "global_scale", "input_amax")
-    return list(zip(map(pytree.GetAttrKey, names), leaves, strict=True)), notes
-
-
-def _unflatten(leaves: Any, notes: Any) -> Quantized:
-    (*tensors, amax), (name, group, swizzled, transposed, declared) = leaves, notes
-    data, scale, global_scale = (
-        x.mT if transposed and isinstance(x, Tensor) and x.dim() > 1 else x for x in tensors
-    )
-    parts = Scaled(find_format(name, group or None), data, scale, global_scale, swizzled)
-    return Quantized.wrap(parts, transposed, Inputs(declared, amax) if declared else None)
-
-
-# So that a Quantized can be an input or an output of `torch.export`.
-pytree.register_pytree_node(
-    Quantized, _flatten, _unflatten, serialized_type_name="cutegemm.Quantized",
-    flatten_with_keys_fn=_flatten_with_keys,
-)  # fmt: skip

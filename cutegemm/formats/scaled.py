@@ -1,19 +1,26 @@
-"""Data with its scales, checked and seen as `[..., rows, K]`."""
+"""An operand's tensors as one named bundle, and the slicing of its data and scales together."""
 
 from collections.abc import Callable
-from math import prod
-from typing import Any, NamedTuple
+from math import lcm, prod
+from operator import index as as_integer
+from types import EllipsisType
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.formats.layouts import unswizzle
-from cutegemm.formats.names import Format
-from cutegemm.formats.values import as_bytes, decode, spread
+from cutegemm.formats.descriptors import Format
+from cutegemm.formats.layouts import swizzle, unswizzle
+from cutegemm.formats.numeric import as_bytes, ceil_div
+
+Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
 
 
 class Scaled(NamedTuple):
-    """A linear scale has the shape `format.scale_shape`; a swizzled one is 1-D."""
+    """Checked data with its scales, seen as `[..., rows, K]`. It goes from `ops` to the kernel.
+
+    A linear scale has the shape `format.scale_shape`, and a swizzled one is 1-D.
+    """
 
     format: Format
     data: Tensor
@@ -23,17 +30,19 @@ class Scaled(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In values, not packed bytes."""
+        """The shape in values, not in packed bytes."""
         return *self.data.shape[:-1], self.data.shape[-1] * self.format.packing
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that hold a tensor, by name."""
+        fields = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale}
+        return {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "Scaled":
-        """These parts, with `copy` applied to each tensor."""
-        copies: Any = {
-            name: copy(as_bytes(part)).view(part.dtype)
-            for name, part in self._asdict().items()
-            if isinstance(part, Tensor)
-        }
-        return self._replace(**copies)
+        """The same operand, with `copy` applied to each tensor."""
+        new = {name: copy(as_bytes(x)).view(x.dtype) for name, x in self.tensors().items()}
+        scale = new.get("scale", self.scale)
+        return Scaled(self.format, new["data"], scale, new.get("global_scale"), self.swizzled)
 
     def linear_scale(self) -> Tensor:
         assert isinstance(self.scale, Tensor)
@@ -43,9 +52,90 @@ class Scaled(NamedTuple):
         return unswizzle(self.scale, prod(shape[:-1]), shape[-1]).reshape(shape)
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        values = decode(self.data, dtype)
-        if isinstance(self.scale, Tensor):
-            values = values * spread(self.linear_scale().to(dtype), self.format, self.shape)
-        elif self.scale is not None:
+        """The dequantised values, computed in plain PyTorch."""
+        scale = self.linear_scale() if isinstance(self.scale, Tensor) else None
+        values = self.format.dequantize(self.data, scale, dtype)
+        if isinstance(self.scale, float | int):  # kernels receive it as FP32
             values = values * torch.tensor(self.scale, dtype=torch.float32).item()
         return values if self.global_scale is None else values * self.global_scale.to(dtype)
+
+
+def take(parts: Scaled, index: Index, transposed: bool) -> Scaled:
+    """Slices an operand. Data and linear scales become views, and a swizzled scale is copied."""
+    format, shape = parts.format, parts.shape
+    items = _one_per_dimension(index, len(shape))
+    if transposed:
+        items[-2:] = items[-1], items[-2]
+    data_index: list[int | slice] = []
+    scale_index: list[int | slice] = []
+    for dim, (item, size, block) in enumerate(zip(items, shape, _blocks(parts), strict=True)):
+        is_k = dim == len(shape) - 1
+        if not is_k and block == 1 and (isinstance(item, slice) or dim < len(shape) - 2):
+            data_index.append(item)
+            scale_index.append(item)
+            continue
+        packing = format.packing if is_k else 1
+        start, stop = _whole_blocks(item, size, lcm(block, packing), format.name)
+        data_index.append(slice(start // packing, stop // packing))
+        scales = slice(start // block, ceil_div(stop, block) if stop > start else start // block)
+        scale_index.append(slice(None) if is_k and not format.group else scales)
+
+    scale = parts.scale
+    if isinstance(scale, Tensor) and format.rows:
+        scale = parts.linear_scale()[tuple(scale_index)]
+        scale = swizzle(scale.flatten(0, -2)) if parts.swizzled else scale
+    return parts._replace(data=parts.data[tuple(data_index)], scale=scale)
+
+
+def shard_index(parts: Scaled, transposed: bool, dim: int, rank: int, ranks: int) -> Index:
+    """The index of one of `ranks` equal shards along `dim`."""
+    sizes = list(zip(parts.shape, _blocks(parts), strict=True))
+    if transposed:
+        sizes[-2:] = sizes[-1], sizes[-2]
+    if not (-len(sizes) <= dim < len(sizes) and 0 <= rank < ranks):
+        given = f"dim={dim}, rank={rank} and ranks={ranks} do not fit {len(sizes)} dimensions"
+        raise ValueError(f"{given}. Count dim and rank from 0.")
+    size, block = sizes[dim]
+    if ranks > 1 and size % (ranks * block):
+        fits = [n for n in range(1, 65) if n == 1 or size % (n * block) == 0]
+        raise ValueError(
+            f"{size} values of {parts.format.name} do not make {ranks} equal shards of whole "
+            f"blocks of {block}. Use the other dimension, or {', '.join(map(str, fits))} shards."
+        )
+    each = size // ranks
+    return *[slice(None)] * (dim % len(sizes)), slice(rank * each, (rank + 1) * each)
+
+
+def _blocks(parts: Scaled) -> list[int]:
+    """How many values share a scale, along each dimension."""
+    dims, format = len(parts.shape), parts.format
+    return [*[1] * dims, max(format.rows, 1), max(format.group, 1)][-dims:]
+
+
+def _one_per_dimension(index: Index, dims: int) -> list[int | slice]:
+    items = list(index) if isinstance(index, tuple) else [index]
+    gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+    before, after = items[:gap], items[gap + 1 :]
+    if len(before) + len(after) > dims:
+        raise IndexError(f"Too many indices for a Quantized of {dims} dimensions.")
+    items = [*before, *[slice(None)] * (dims - len(before) - len(after)), *after]
+    try:
+        return [x if isinstance(x, slice) else as_integer(cast(int, x)) for x in items]
+    except TypeError:
+        raise TypeError(f"A Quantized takes slices and integers, not {index!r}.") from None
+
+
+def _whole_blocks(item: int | slice, size: int, block: int, name: str) -> tuple[int, int]:
+    if not isinstance(item, slice):
+        raise ValueError(
+            f"The index {item} would drop one of the last two dimensions. "
+            f"Use a slice, such as {item}:{item + 1 or ''}."
+        )
+    start, stop, step = item.indices(size)
+    stop = max(start, stop)
+    if step != 1 or (start % block and start != size) or (stop % block and stop != size):
+        raise ValueError(
+            f"The slice {start}:{stop}:{step} cuts through the blocks of {name}. "
+            f"Use a step of 1, and start and stop on multiples of {block}."
+        )
+    return start, stop

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 
 # A cluster of more than two CTAs must fit in one of these groups of an H100 SXM's 132 SMs.
 # The sizes reproduce `cudaOccupancyMaxActiveClusters`. Other GPUs are taken to be alike:

@@ -9,7 +9,7 @@ from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.dsl.spec import Spec
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native import launch, limits, widen
 from cutegemm.native.grid import plan_grid

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cutegemm.core.gemm import BITS, GemmProblem
 from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.dsl.spec import Spec
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 
 CYCLES = 1700  # in a microsecond
 SHARED_BYTES, L2_BYTES, LANES = 128, 64, 64  # for one SM in one cycle

@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from cutegemm.core.gemm import BITS, GemmProblem, Operand
 from cutegemm.dsl.spec import BlockScale, Side
-from cutegemm.formats.names import FORMATS
+from cutegemm.formats.descriptors import FORMATS
 
 FP8_PROMOTION = 128  # values of K that Ada's and Hopper's FP8 accumulators are trusted with
 
 
 def is_micro(operand: Operand) -> bool:
-    return FORMATS[operand.format].micro
+    return FORMATS[operand.format].microscaled
 
 
 def promotion(problem: GemmProblem, short_fp8_sums: bool = True) -> int:

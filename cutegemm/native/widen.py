@@ -15,7 +15,7 @@ from torch import Tensor
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import GemmProblem, Operand
 from cutegemm.core.kernel import Launch
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native.launch import extent
 from cutegemm.native.sides import is_micro, side_of

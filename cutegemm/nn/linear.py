@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.formats.checkpoints import state_dict
-from cutegemm.formats.names import FLOATS, find_format
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.linear import activation_format, linear
 from cutegemm.ops.quantize import quantize
@@ -118,11 +119,11 @@ class Linear(torch.nn.Linear):
 def convert(weight: Tensor, format: str) -> Tensor | Quantized:
     """A weight in a scaled format, or in a plain float one."""
     kind = find_format(format)
-    if kind.scales:
+    if kind.scale_dtypes:
         return quantize(weight, format)
-    if kind.data[0] not in FLOATS:
+    if kind.dtypes[0] not in FLOATS:
         raise ValueError(f"{format} has no scale, which a weight needs. Use {format}_row.")
-    return weight.to(kind.data[0])
+    return weight.to(kind.dtypes[0])
 
 
 def compute_dtype(x: Tensor, weight: Tensor | Quantized) -> torch.dtype:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import PYTHON_FLOAT, GemmProblem, Operand, Scale
-from cutegemm.formats.names import FLOATS, ceil_div, dtype_name, find_format
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS, as_bytes, ceil_div, dtype_name
 from cutegemm.formats.scaled import Scaled
-from cutegemm.formats.values import as_bytes
 from cutegemm.ops.operands import read_operands
 from cutegemm.ops.tensors import check_is_float, check_option, check_out, one_device
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch.binding import load_or_fall_back
-from cutegemm.formats.names import dtype_name
+from cutegemm.formats.numeric import HALVES, dtype_name
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import autocast, traced_as
@@ -26,7 +26,7 @@ def attention(
     q, k, v = autocast(q, k, v)
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
-    check_tensor("q", q, dims, heads.HALVES)
+    check_tensor("q", q, dims, HALVES)
     check_tensor("k", k, dims, (q.dtype,))
     check_tensor("v", v, dims, (q.dtype,))
     heads.check_heads(q, k, v)

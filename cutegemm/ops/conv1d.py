@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.core.torch_private import untraced
 from cutegemm.ops.gradients import needs_gradient
-from cutegemm.ops.library import autocast, untraced
+from cutegemm.ops.library import autocast
 from cutegemm.ops.tensors import check_float, check_option, one_device
 from cutegemm.reference import sequence as reference
 from cutegemm.triton_fallback import conv1d as kernels

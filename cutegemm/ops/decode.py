@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from cutegemm.core.attention import KvCache
 from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch.binding import load_or_fall_back
-from cutegemm.formats.names import FLOATS, FP8
+from cutegemm.formats.numeric import FLOATS, FP8, HALVES
 from cutegemm.ops import heads
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.library import traced_as
@@ -29,7 +29,7 @@ def decode_attention(
 ) -> Tensor:  # fmt: skip
     """`q` is `[B, Sq, H, D]`: the last Sq of each sequence's `lengths`. See docs/attention.md."""
     q = _like_cache(q, k_cache)
-    check_tensor("q", q, "B, Sq, H, D", heads.HALVES)
+    check_tensor("q", q, "B, Sq, H, D", HALVES)
     cache = _checked(q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
     heads.refuse_gradients("decode_attention", q, *cache)
     return _decode(q, heads.softmax_scale(scale, q.shape[3]), *cache)
@@ -42,12 +42,14 @@ def append_kv(
 ) -> None:  # fmt: skip
     """Write `[B, S, H, D]` as the last S positions. `lengths` counts them already."""
     k, v = _like_cache(k, k_cache), _like_cache(v, k_cache)
-    check_tensor("k", k, "B, S, H, D", heads.HALVES)
+    check_tensor("k", k, "B, S, H, D", HALVES)
     check_tensor("v", v, "B, S, H, D", (k.dtype,))
     cache = _checked(k, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
     if k.shape != v.shape or k.shape[2] != k_cache.shape[2]:
-        came = f"k has shape {list(k.shape)} and v {list(v.shape)}"
-        raise ValueError(f"{came}, but they must match, with the cache's {k_cache.shape[2]} heads.")
+        given = f"k has shape {list(k.shape)} and v {list(v.shape)}"
+        raise ValueError(
+            f"{given}, but they must match, with the cache's {k_cache.shape[2]} heads."
+        )
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if KvCache(k_cache).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
             raise TypeError(f"A {name} that is written for each token must be float32.")
@@ -59,7 +61,7 @@ def _like_cache(x: Any, cache: Any) -> Any:
     """Under autocast, in a 16-bit cache's dtype, or else in autocast's."""
     if not isinstance(x, Tensor) or x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return x
-    is_half = isinstance(cache, Tensor) and cache.dtype in heads.HALVES
+    is_half = isinstance(cache, Tensor) and cache.dtype in HALVES
     return x.to(cache.dtype if is_half else torch.get_autocast_dtype(x.device.type))
 
 

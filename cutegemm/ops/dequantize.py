@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import FP4
+from cutegemm.formats.numeric import FP4
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import devices
 from cutegemm.ops.arguments import describe, flatten

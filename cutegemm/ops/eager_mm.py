@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Launch
+from cutegemm.core.torch_private import untraced
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
 from cutegemm.ops.keys import key_of, remember
 from cutegemm.ops.launch import do_nothing, launch_for
-from cutegemm.ops.library import untraced
 from cutegemm.ops.overlap import refuse_overlap, span
 
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.formats.names import ceil_div, dtype_name
+from cutegemm.core.torch_private import untraced
+from cutegemm.formats.numeric import ceil_div, dtype_name
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.gradients import needs_gradient, refuse_backward
 from cutegemm.ops.heads import softmax_scale
-from cutegemm.ops.library import autocast, untraced
+from cutegemm.ops.library import autocast
 from cutegemm.ops.tensors import check_float, one_device
 from cutegemm.reference import sequence as reference
 from cutegemm.triton_fallback import gated_delta as kernels
@@ -30,9 +31,9 @@ def gated_delta_chunk_output(
     chunks = {"B": batches, "chunks": ceil_div(length, CHUNK), "H": heads}
     check_float("h", h, {**chunks, "K": keys, "V": v.shape[3]})
     if not q.dtype == k.dtype == v.dtype:
-        came = ", ".join(dtype_name(x.dtype) for x in (q, k, v))
+        given = ", ".join(dtype_name(x.dtype) for x in (q, k, v))
         raise TypeError(
-            f"q, k and v are {came}, but must share one dtype. Convert them with .to()."
+            f"q, k and v are {given}, but must share one dtype. Convert them with .to()."
         )
     one_device(q=q, k=k, v=v, h=h, g=g)
     run = _op if is_compiling() or needs_gradient(q, k, v, h, g) else _output

@@ -35,9 +35,9 @@ def grouped_mm(
         )
     is_stack = isinstance(scale_b, Tensor) and scale_b.dim() == 3 and scale_b.shape[0] == experts
     if scale_b is not None and not is_stack:
-        came = list(scale_b.shape) if isinstance(scale_b, Tensor) else type(scale_b).__name__
+        given = list(scale_b.shape) if isinstance(scale_b, Tensor) else type(scale_b).__name__
         raise ValueError(
-            f"scale_b is {came}, but must be 3-D: E={experts}, then its shape in mm. That is "
+            f"scale_b is {given}, but must be 3-D: E={experts}, then its shape in mm. That is "
             "[E, 1, 1] for a scale an expert, and [E, 1, N] for a scale a channel."
         )
     if bias is not None:

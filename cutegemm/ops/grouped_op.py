@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import Experts, GemmProblem
+from cutegemm.core.torch_private import untraced
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
 from cutegemm.ops.arguments import check, usual_dtype
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.keys import key_of, remember
 from cutegemm.ops.launch import launch_for
-from cutegemm.ops.library import put_together, take_apart, tensors_of, untraced
+from cutegemm.ops.library import put_together, take_apart, tensors_of
 from cutegemm.reference import gemm as reference
 from cutegemm.triton_fallback import grouped_gradient as kernels
 

@@ -2,22 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cutegemm.ops.gradients import needs_gradient
 
-HALVES = (torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
-    came = "q, k and v have shapes"
+    given = "q, k and v have shapes"
     if k.shape != v.shape or q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"{came} {_shapes(q, k, v)}. k and v must match, and all share one D.")
+        raise ValueError(f"{given} {_shapes(q, k, v)}. k and v must match, and all share one D.")
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(
-            f"{came} {_shapes(q, k, v)}, but the KV heads must divide the query heads. "
+            f"{given} {_shapes(q, k, v)}, but the KV heads must divide the query heads. "
             "Heads come after positions: for [B, H, S, D], pass .transpose(1, 2)."
         )
     if not 0 < q.shape[-1] <= MAX_HEAD_SIZE:

@@ -1,28 +1,18 @@
 """What the calls share for `torch.library`, which they use when traced or differentiated."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
 
-from cutegemm.formats.names import FLOATS, dtype_name, find_format
+from cutegemm.core import compat  # noqa: F401
+from cutegemm.core.torch_private import untraced
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def untraced(function: Function) -> Function:
-    """Keep an eager path from Dynamo, which compiles the callees of a frame that it gives up on.
-
-    `torch.compiler.disable` would import Dynamo, and slow every call.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def traced_as(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:

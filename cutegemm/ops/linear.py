@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.formats.names import FLOATS, find_format
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import linear_op
 from cutegemm.ops.gradients import needs_gradient, refuse_out
@@ -66,10 +67,10 @@ def activation_format(weight: Tensor | Quantized, activations: Any) -> str | Non
     if activations is None:
         return None
     family = find_format(activations).family
-    if stored is None or not stored.scales or family != stored.family:
-        came = "not quantised" if stored is None else stored.name
+    if stored is None or not stored.scale_dtypes or family != stored.family:
+        given = "not quantised" if stored is None else stored.name
         raise ValueError(
-            f"activations={activations!r} does not pair with a weight that is {came}. "
+            f"activations={activations!r} does not pair with a weight that is {given}. "
             "Quantise the weight to a format of that kind, or pass activations=None."
         )
     return str(activations)

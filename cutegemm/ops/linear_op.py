@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gpu import CPU, Gpu, gpu_of
-from cutegemm.formats.names import FORMATS, Format, find_format
+from cutegemm.core.torch_private import untraced
+from cutegemm.formats.descriptors import FORMATS, Format, find_format
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.ops import mm_op
 from cutegemm.ops.dequantize import values_of
 from cutegemm.ops.eager_mm import multiply
 from cutegemm.ops.gradients import needs_gradient, refuse_backward
-from cutegemm.ops.library import is_plain, put_together, take_apart, untraced
+from cutegemm.ops.library import is_plain, put_together, take_apart
 from cutegemm.ops.quantize import check_input, quantized_parts
 from cutegemm.reference.gemm import ACTIVATIONS
 from cutegemm.triton_fallback import chips
@@ -44,7 +45,7 @@ def quantized_product(x: Tensor, weight: Any, activations: str | None, **options
     if format := resolve(activations, weight.parts.format, gpu):
         check_input(x, format)
         # tcgen05 takes swizzled scales 16 bytes at a time. Elsewhere they gain nothing.
-        swizzles = format.micro and chips.capability(gpu) // 10 in (10, 11)
+        swizzles = format.microscaled and chips.capability(gpu) // 10 in (10, 11)
         a = Quantized.wrap(
             quantized_parts(x.detach(), format, swizzles, _amax(weight, activations))
         )

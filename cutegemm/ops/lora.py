@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import FLOATS, dtype_name
+from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import lora_op
 from cutegemm.ops.library import autocast, take_apart
@@ -67,8 +67,8 @@ def _check_base(x: Any, weight: Tensor | Quantized, bias: Any) -> None:
         if x.dtype == torch.float32:
             raise TypeError("With a quantised weight, x must be 16-bit. Use x.bfloat16().")
     elif weight.data.dtype != x.dtype:
-        came = f"x is {dtype_name(x.dtype)} but weight is {dtype_name(weight.data.dtype)}"
-        raise TypeError(f"{came}. Convert one with .to(), or use autocast, or a Quantized.")
+        given = f"x is {dtype_name(x.dtype)} but weight is {dtype_name(weight.data.dtype)}"
+        raise TypeError(f"{given}. Convert one with .to(), or use autocast, or a Quantized.")
     if bias is not None:
         check_float("bias", bias, {"N": weight.shape[0]})
     one_device(x=x, weight=weight, bias=bias)

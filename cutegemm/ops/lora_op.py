@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.lora import Batch
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.ops.dequantize import dequantize
 from cutegemm.ops.devices import run_on
 from cutegemm.ops.eager_mm import multiply

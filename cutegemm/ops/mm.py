@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
+from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
@@ -34,7 +34,7 @@ def mm(
     `weight.T` is the fastest layout of `b`. docs/api.md describes each option, and
     docs/formats.md the scales.
     """
-    if _is_any_autocast_enabled() and out is None:
+    if is_any_autocast_enabled() and out is None:
         a, b = autocast(a, b)
     if not is_compiling():
         result = multiply(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.choice import Plan
-from cutegemm.formats.names import FLOATS
+from cutegemm.formats.numeric import FLOATS
 from cutegemm.ops.arguments import usual_dtype
 from cutegemm.ops.dequantize import values_of
 from cutegemm.ops.eager_mm import multiply

@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats import layouts
-from cutegemm.formats.names import (
-    E8M0,
-    FLOATS,
-    FORMATS,
-    FP4,
-    Format,
-    ceil_div,
-    check_whole_groups,
-    dtype_name,
-)
+from cutegemm.formats.descriptors import FORMATS, Format
+from cutegemm.formats.numeric import E8M0, FLOATS, FP4, ceil_div, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
 
@@ -56,7 +48,7 @@ def _check_data_dtype(dtype: torch.dtype, name: str) -> None:
             f"{name} is uint8, which names no format. Use {name}.view(torch.float4_e2m1fn_x2) "
             f"or {name}.view(torch.float8_e4m3fn), or Quantized(data, scale, format)."
         )
-    if not any(dtype in format.data for format in FORMATS.values()):
+    if not any(dtype in format.dtypes for format in FORMATS.values()):
         raise TypeError(
             f"{name} is {dtype_name(dtype)}, but must be float32, bfloat16, float16, FP8, FP4 "
             f"or int8. Convert it with {name}.to(...) or cutegemm.quantize."
@@ -98,8 +90,8 @@ def read_operand(x: Tensor | Quantized, scale: Any, layout: str | None, name: st
     parts = Scaled(formats[0], data, scale)
     if not isinstance(scale, Tensor):
         return parts
-    if parts.format.micro:
-        check_whole_groups(parts.format, parts.shape[-1])
+    if parts.format.microscaled:
+        parts.format.check_k(parts.shape[-1])
         if _is_swizzled(scale, layout, name):
             *rows, columns = parts.format.scale_shape(parts.shape)
             flat = layouts.flatten_swizzled(scale, prod(rows), columns, f"scale_{name}")
@@ -121,7 +113,7 @@ def _along_k(x: Quantized, name: str) -> Scaled:
 
 def _formats(dtype: torch.dtype, scale: Any, name: str) -> list[Format]:
     """The formats that raw data and a raw scale of these dtypes can be, coarsest first."""
-    formats = [format for format in FORMATS.values() if dtype in format.data]
+    formats = [format for format in FORMATS.values() if dtype in format.dtypes]
     if scale is None and dtype != FP4:
         return formats[:1]
     if dtype in FLOATS:
@@ -134,9 +126,11 @@ def _formats(dtype: torch.dtype, scale: Any, name: str) -> list[Format]:
             f"scale_{name} is uint8, which names no format. Use .view(torch.float8_e8m0fnu) for MX "
             "or .view(torch.float8_e4m3fn) for NVFP4, or Quantized(data, scale, format)."
         )
-    if fitting := [f for f in formats if kind in f.scales and (f.micro or kind != E8M0)]:
+    if fitting := [
+        f for f in formats if kind in f.scale_dtypes and (f.microscaled or kind != E8M0)
+    ]:
         return fitting
-    fits = dict.fromkeys(dtype_name(scale) for format in formats for scale in format.scales)
+    fits = dict.fromkeys(dtype_name(scale) for format in formats for scale in format.scale_dtypes)
     raise TypeError(
         f"scale_{name} is {dtype_name(kind) if kind else 'missing'}, but {dtype_name(dtype)} data "
         f"needs a scale of {' or '.join(fits)}. A global scale goes in a Quantized."
@@ -203,7 +197,7 @@ def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
 
 def _check_pair(a: Scaled, b: Scaled) -> None:
     left, right = a.format, b.format
-    if left.family == right.family or (left.name in ("bf16", "fp16") and right.scales):
+    if left.family == right.family or (left.name in ("bf16", "fp16") and right.scale_dtypes):
         return
     fix = "Quantise both alike, or keep a in bfloat16 or float16 with a quantised b"
     for name, bare, other in (("a", left, right), ("b", right, left)):

@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.core.gpu import gpu_of
+from cutegemm.core.torch_private import untraced
+from cutegemm.formats.descriptors import Format, find_format
 from cutegemm.formats.layouts import check_layout, swizzle
-from cutegemm.formats.names import FLOATS, Format, check_whole_groups, dtype_name, find_format
+from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.library import traceable, untraced
+from cutegemm.ops.library import traceable
 from cutegemm.reference import quantize as reference
 from cutegemm.triton_fallback import quantize as kernels
 
@@ -28,7 +30,10 @@ def quantize(
         return Quantized.wrap(quantized_parts(x, kind, swizzled))
     found: Any = [*_quantize(x, format, kind.group, swizzled), None, None]
     data, scale, global_scale = found[:3]
-    data, scale = data.view(kind.data[0]), scale if scale is None else scale.view(kind.scales[0])
+    data, scale = (
+        data.view(kind.dtypes[0]),
+        scale if scale is None else scale.view(kind.scale_dtypes[0]),
+    )
     return Quantized.wrap(Scaled(kind, data, scale, global_scale, swizzled))
 
 
@@ -45,14 +50,14 @@ def check_input(x: Any, format: Format) -> None:
         raise ValueError(
             f"x has shape {list(x.shape)}; {format.name} needs [..., rows, K]. Use x[None]."
         )
-    check_whole_groups(format, x.shape[-1])
+    format.check_k(x.shape[-1])
 
 
 @untraced
 def quantized_parts(
     x: Tensor, format: Format, swizzled: bool = False, amax: Tensor | None = None
 ) -> Scaled:
-    if x.is_cuda and x.numel() and format.data[0].itemsize == 1:
+    if x.is_cuda and x.numel() and format.dtypes[0].itemsize == 1:
         with torch.cuda.device_of(x):
             return kernels.quantize(x, format, swizzled, gpu_of(x.device), amax)
     parts = reference.quantize(x.contiguous(), format, amax)  # kernels want K contiguous

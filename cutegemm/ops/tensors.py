@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import FLOATS, dtype_name
+from cutegemm.formats.numeric import FLOATS, dtype_name
 
 
 def check_is_float(name: str, x: Any) -> None:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
-        came = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"{name} must be a float32, bfloat16 or float16 tensor, not {came}.")
+        given = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a float32, bfloat16 or float16 tensor, not {given}.")
 
 
 def check_float(name: str, x: Any, shape: dict[str, int | None]) -> None:
@@ -28,9 +28,9 @@ def check_float(name: str, x: Any, shape: dict[str, int | None]) -> None:
 def check_tensor(name: str, x: Any, dims: str, dtypes: tuple[torch.dtype, ...]) -> None:
     """`dims` names the dimensions, as in "B, S, H, D"."""
     if not isinstance(x, Tensor) or x.dtype not in dtypes:
-        came = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
+        given = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
         fits = " or ".join(dtype_name(dtype) for dtype in dtypes)
-        raise TypeError(f"{name} must be a tensor of {fits}, not {came}. Convert it with .to().")
+        raise TypeError(f"{name} must be a tensor of {fits}, not {given}. Convert it with .to().")
     if x.dim() != len(dims.split(",")):
         raise ValueError(f"{name} has shape {list(x.shape)}, but must be [{dims}].")
 

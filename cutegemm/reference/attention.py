@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.attention import KvCache
-from cutegemm.formats.names import E4M3, FP8
-from cutegemm.formats.values import as_bytes, encode, largest
+from cutegemm.formats.numeric import E4M3, FP8, as_bytes, encode, largest
 
 NARROW = {"int8": (torch.int8, 127), "fp8": (E4M3, 240)}
 KEY_BLOCK = 128  # keys that share a scale; a GPU's own tile decides there

@@ -10,8 +10,8 @@ from torch import Tensor
 from cutegemm.core.gemm import GemmProblem, Operand
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.layouts import swizzled_size
-from cutegemm.formats.names import find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.reference.lora import unpack_bits
 

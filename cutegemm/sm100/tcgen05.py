@@ -40,7 +40,7 @@ def before_sync() -> None:
 
 
 def after_sync() -> None:
-    """Orders this thread's later tcgen05 work after the barrier that came before."""
+    """Orders this thread's later tcgen05 work after the barrier that given before."""
     _run("tcgen05.fence::after_thread_sync;")
 
 

@@ -10,7 +10,7 @@ from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Launch
 from cutegemm.dsl.warp_spec import WarpConfig
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native import launch, roofline
 from cutegemm.native.grid import plan_grid

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cutegemm.core.gemm import BITS, GemmProblem
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.native.grid import plan_grid
 from cutegemm.sm90.config import Config, Variant
 from cutegemm.sm90.variants import loop_kind, variant_of

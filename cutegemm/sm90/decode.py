@@ -9,7 +9,7 @@ from torch import Tensor
 from cutegemm.core.attention import KvCache
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div, dtype_name
+from cutegemm.formats.numeric import ceil_div, dtype_name
 from cutegemm.native.heads import keeps_busy, tma_strides
 from cutegemm.native.launch import ensure_context
 
@@ -17,7 +17,7 @@ SIZE = 128  # of a head
 BLOCK = 16  # keys that a warp takes in one step
 QUERIES = 8  # the most that a KV head may have, over all positions
 BYTES_UNDER_WAY = 64 * 1024  # on one SM. More makes memory slower, and so does less
-HALVES, FP8 = ("bfloat16", "float16"), ("float8_e4m3fn", "float8_e5m2")
+HALF_NAMES, FP8 = ("bfloat16", "float16"), ("float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def serves(q: Tensor, k: KvCache, v: KvCache, table: Tensor | None, gpu: Gpu) ->
         and size == SIZE
         and positions * heads <= QUERIES * kv_heads
         and (table is None or (page >= BLOCK and page.bit_count() == 1))
-        and dtype_name(k.data.dtype) in HALVES + FP8
+        and dtype_name(k.data.dtype) in HALF_NAMES + FP8
         and all(tma_strides(x) for x in (q, k.data, v.data))  # 16-byte loads need the same
         and all(x.shift is None for x in (k, v))
         and all(x.scale.dtype == torch.float32 for x in (k, v) if isinstance(x.scale, Tensor))
@@ -70,7 +70,7 @@ def build(variant: Variant, gpu: Gpu) -> Build:
 
 
 def builds(gpu: Gpu) -> list[Build]:
-    dtypes = [(dtype, cache) for dtype in HALVES for cache in (dtype, *FP8)]
+    dtypes = [(dtype, cache) for dtype in HALF_NAMES for cache in (dtype, *FP8)]
     return [build(Variant(*each, resident), gpu) for each in dtypes for resident in (1, 2)]
 
 

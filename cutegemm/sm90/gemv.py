@@ -6,7 +6,7 @@ from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Launch
 from cutegemm.dsl.spec import Spec, describe
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.jit.cache import load
 from cutegemm.native import launch
 from cutegemm.native.kernel import CuteGemm

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.dispatch.shape import Shape
-from cutegemm.formats.names import FLOATS, check_whole_groups, dtype_name, find_format
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name
 from cutegemm.formats.quantized import Quantized
-from cutegemm.formats.values import as_bytes
 from cutegemm.ops.arguments import check
 from cutegemm.ops.quantize import quantize
 
@@ -73,7 +73,7 @@ def _random(name: str, rows: int, k: int, device: str, options: str = "", flip: 
     if flip in options.split():
         data = as_bytes(parts.data).T.contiguous().T.view(parts.data.dtype)
         parts = parts._replace(data=data)
-    return Quantized.wrap(parts) if format.scales else parts.data
+    return Quantized.wrap(parts) if format.scale_dtypes else parts.data
 
 
 class Request(NamedTuple):
@@ -98,7 +98,7 @@ class Request(NamedTuple):
             pair = self.format_a or a, self.format_b or b
             kind = _kind(*pair, self.out_dtype, self.bias, self.options)
             for format in pair:
-                check_whole_groups(find_format(format), self.k)
+                find_format(format).check_k(self.k)
             found.append(kind._replace(m=self.m, n=self.n, k=self.k))
         return found
 

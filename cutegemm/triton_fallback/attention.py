@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import E4M3, ceil_div, next_power_of_two
+from cutegemm.formats.numeric import E4M3, ceil_div, next_power_of_two
 from cutegemm.native.heads import heads_together, tma_strides
 from cutegemm.native.launch import ensure_context
 from cutegemm.triton_fallback import chips

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from cutegemm.core.attention import KvCache
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import FP8, ceil_div, dtype_name, next_power_of_two
-from cutegemm.formats.values import as_bytes, largest
+from cutegemm.formats.numeric import FP8, as_bytes, ceil_div, dtype_name, largest, next_power_of_two
 from cutegemm.native.heads import keeps_busy, tma_strides
 from cutegemm.triton_fallback import chips
 from cutegemm.triton_fallback.attention import describe, padded_size

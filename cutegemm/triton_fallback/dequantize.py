@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from cutegemm.core.gemm import Operand
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.triton_fallback.gemm import as_argument, strides_of
 from cutegemm.triton_fallback.readings import reading_of
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.triton_fallback import chips
 
 

@@ -8,8 +8,7 @@ import torch
 from cutegemm.core.gemm import GemmProblem, Operand
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.formats.names import ceil_div, next_power_of_two
-from cutegemm.formats.values import as_bytes
+from cutegemm.formats.numeric import as_bytes, ceil_div, next_power_of_two
 from cutegemm.native import limits
 from cutegemm.native.launch import ensure_context
 from cutegemm.native.sides import FP8_PROMOTION, has_half_sums, is_k_major

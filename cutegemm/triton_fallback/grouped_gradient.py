@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div, next_power_of_two
+from cutegemm.formats.numeric import ceil_div, next_power_of_two
 from cutegemm.triton_fallback import chips
 
 SIDE = 128

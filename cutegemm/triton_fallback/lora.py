@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.lora import Batch
-from cutegemm.formats.names import ceil_div, next_power_of_two
+from cutegemm.formats.numeric import ceil_div, next_power_of_two
 from cutegemm.triton_fallback import chips
 
 # The tiles of the passes over X forward, over dY, and over X backward.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gpu import Gpu
+from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzled_size
-from cutegemm.formats.names import Format, ceil_div, dtype_name, next_power_of_two
+from cutegemm.formats.numeric import as_bytes, ceil_div, dtype_name, next_power_of_two
 from cutegemm.formats.scaled import Scaled
-from cutegemm.formats.values import as_bytes
 from cutegemm.triton_fallback import chips
 
 LONGEST_RUN = 16384  # values of a row that one program holds
@@ -28,7 +28,7 @@ def quantize(
     height, sizes = len(matrix), (k, matrix.stride(0))
     outputs = [as_bytes(part) if isinstance(part, Tensor) else None for part in parts[1:3]]
     options: dict[str, Any] = {"CONVERTS_FP8": chips.capability(gpu) >= 89}
-    dtype = dtype_name(format.data[0])
+    dtype = dtype_name(format.dtypes[0])
 
     if format.rows > 1:
         grid = (prod(format.scale_shape(x.shape)),)
@@ -57,19 +57,19 @@ def quantize(
 
 
 def _kind(format: Format) -> str:
-    if format.micro:
+    if format.microscaled:
         return format.family
-    return "group" if format.group else "tensor" if format.scales else "plain"
+    return "group" if format.group else "tensor" if format.scale_dtypes else "plain"
 
 
 def allocate(x: Tensor, format: Format, swizzled: bool) -> Scaled:
-    data = x.new_empty((*x.shape[:-1], x.shape[-1] // format.packing), dtype=format.data[0])
+    data = x.new_empty((*x.shape[:-1], x.shape[-1] // format.packing), dtype=format.dtypes[0])
     shape, scale = format.scale_shape(x.shape), None
     if swizzled:
         size = swizzled_size(prod(shape[:-1]), shape[-1])
         make = x.new_zeros if size > prod(shape) else x.new_empty  # the padding is zero
-        scale = make(size, dtype=torch.uint8).view(format.scales[0])
-    elif format.scales:
-        scale = x.new_empty(shape, dtype=format.scales[0])
+        scale = make(size, dtype=torch.uint8).view(format.scale_dtypes[0])
+    elif format.scale_dtypes:
+        scale = x.new_empty(shape, dtype=format.scale_dtypes[0])
     global_scale = x.new_empty((), dtype=torch.float32) if format.family == "nvfp4" else None
     return Scaled(format, data, scale, global_scale, swizzled)

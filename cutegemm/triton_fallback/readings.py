@@ -5,7 +5,7 @@ from typing import Literal
 
 from cutegemm.core.gemm import GemmProblem, Operand
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import FORMATS
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.native.sides import is_micro
 from cutegemm.triton_fallback import chips
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.triton_fallback.readings import promotes_fp8, readings
 
 MAX_SPLITS = 8

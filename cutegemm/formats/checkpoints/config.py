@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cutegemm.formats.names import ceil_div
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.quantized import Inputs, Quantized
 
 METHODS = None, "fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import E4M3, E8M0, FLOATS, FORMATS, FP4, FP8, dtype_name
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.numeric import E4M3, E8M0, FLOATS, FP4, FP8, dtype_name, largest
 from cutegemm.formats.quantized import Inputs, Quantized
-from cutegemm.formats.values import largest
 
 NVFP4_RANGE = largest(FP4) * largest(E4M3)
 # Beside `weight`, the names that make it a quantised one. Any that are left over are refused.
@@ -72,8 +72,8 @@ class Layer:
                 amax = self.number("input_scale") * largest(torch.int8 if kind == "int8" else E4M3)
                 weight.inputs = Inputs(f"{kind}_tensor", amax)
             return weight
-        came = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"
-        raise self.error(name, f"{came}, which is no known scaling of {kind} {list(data.shape)}")
+        given = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"
+        raise self.error(name, f"{given}, which is no known scaling of {kind} {list(data.shape)}")
 
     def _four_bit(self, name: str) -> Quantized:
         """The scale's dtype tells MXFP4 from NVFP4."""
@@ -81,8 +81,8 @@ class Layer:
         if dtype in (torch.uint8, E8M0):
             return self._micro(name, "mxfp4")
         if dtype != E4M3:
-            came = f"is {dtype_name(dtype)}"
-            raise self.error("weight_scale", f"{came}, not NVFP4's E4M3 or MXFP4's E8M0")
+            given = f"is {dtype_name(dtype)}"
+            raise self.error("weight_scale", f"{given}, not NVFP4's E4M3 or MXFP4's E8M0")
         return self._packed_nvfp4() if name == "weight_packed" else self._modelopt_nvfp4()
 
     def _packed_nvfp4(self) -> Quantized:
@@ -106,9 +106,11 @@ class Layer:
         except (ValueError, TypeError) as error:
             if data.dim() < 2 or 2 * data.shape[-1] % FORMATS[format].group:  # whatever the scale
                 raise self.error(name, f"cannot be read: {error}") from None
-            came = f"is {list(scale.shape)} beside {list(data.shape)} bytes"
+            given = f"is {list(scale.shape)} beside {list(data.shape)} bytes"
             fits = f"{format} has a scale for every {FORMATS[format].group} values"
-            raise self.error("weight_scale", f"{came}, but {fits}. No other size is read") from None
+            raise self.error(
+                "weight_scale", f"{given}, but {fits}. No other size is read"
+            ) from None
 
     def peek(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -135,6 +137,6 @@ def mxfp4_experts(name: str, blocks: Tensor, scales: Any) -> Quantized:
     if scales is None:
         raise ValueError(f"{name} has no scales beside it: {name[:-6]}scales is missing.")
     if (blocks.shape, scales.dtype) != ((*scales.shape, 16), torch.uint8):
-        came = f"{name} is {list(blocks.shape)} and its scales {list(scales.shape)}"
-        raise ValueError(f"{came}, but MXFP4 has uint8 [..., K/32, 16] and [..., K/32].")
+        given = f"{name} is {list(blocks.shape)} and its scales {list(scales.shape)}"
+        raise ValueError(f"{given}, but MXFP4 has uint8 [..., K/32, 16] and [..., K/32].")
     return Quantized(blocks.flatten(-2), scales, "mxfp4")

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import dtype_name, find_format
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.scaled import Scaled
 

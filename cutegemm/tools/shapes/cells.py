@@ -3,7 +3,7 @@
 import re
 
 from cutegemm.dispatch.shape import OPTIONS
-from cutegemm.formats.names import FORMATS
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.native.limits import MAX_SIZE
 
 DTYPES = {

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from cutegemm.formats.names import E4M3, ceil_div
+from cutegemm.formats.numeric import E4M3, ceil_div
 from cutegemm.ops.attention import attention
 from cutegemm.ops.decode import append_kv, decode_attention
 from cutegemm.tools import timing

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from cutegemm.formats.names import E4M3, FORMATS, dtype_name
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.numeric import E4M3, dtype_name
 from cutegemm.ops.conv1d import causal_conv1d
 from cutegemm.ops.gated_delta import gated_delta_chunk_output
 from cutegemm.ops.quantize import quantize
@@ -15,7 +16,7 @@ from cutegemm.tools.timing import Timing, contest, random, require_close
 
 def quantisers() -> Iterator[Timing]:
     cases = [("fp8_group", 256, 4096), ("fp8_group", 256, 8192)]
-    cases += [(name, 4096, 7168) for name, format in FORMATS.items() if format.scales]
+    cases += [(name, 4096, 7168) for name, format in FORMATS.items() if format.scale_dtypes]
     for dtype in (torch.float32, torch.bfloat16):
         for name, rows, k in cases:
             x, ours = random(rows, k, dtype=dtype), partial(quantize, format=name)

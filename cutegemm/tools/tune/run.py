@@ -75,8 +75,9 @@ def report(rows: Sequence[Row], gpu: Gpu) -> str:
     times = [(row.figure("default_us"), row.figure("us")) for row in rows]
     gain = geometric_mean([old / new if old and new else 1 for old, new in times])
     counts = Counter(row.cells.get("verdict") for row in rows)
+    lines = [_line(row, gpu) for row in rows]
     return (
-        f"{markdown_table([*HEADER, 'roofline %', 'config'], [_line(row, gpu) for row in rows])}\n\n"
+        f"{markdown_table([*HEADER, 'roofline %', 'config'], lines)}\n\n"
         f"{counts['improved']} improved, {counts['tie']} tied and {counts['default']} kept the "
         f"default. The geometric mean gain is {100 * (gain - 1):.1f}%."
     )

@@ -1,18 +1,39 @@
-"""From stored codes to the numbers that they mean, and back."""
+"""The dtypes that formats are stored in, their conversions, and integer rounding."""
+
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from cutegemm.formats.names import FP4, Format
+E4M3 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
+FP4 = torch.float4_e2m1fn_x2
+FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *HALVES)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def itemsize(dtype: str) -> int:
+    """The bytes in one element of the torch dtype with this name."""
+    return int(getattr(torch, dtype).itemsize)
+
+
+def largest(dtype: torch.dtype) -> float:
+    return {FP4: 6.0, torch.int8: 127.0}.get(dtype) or torch.finfo(dtype).max
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """One-byte floats as `uint8`, since torch lacks many copy kernels for them."""
+    """Views a one-byte dtype as `uint8`, because torch lacks many kernels for narrow floats."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of `data`. FP4 is unpacked along the last dimension."""
+    """Converts stored elements to `dtype`. FP4 is unpacked along the last dimension."""
     if data.dtype != FP4:
         return data.to(dtype)
     pairs = data.view(torch.uint8)
@@ -24,7 +45,7 @@ def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round to the nearest value of `dtype`, ties to even, and saturate."""
+    """Rounds to the nearest value of `dtype`, with ties to even, and saturates."""
     if dtype == torch.int8:
         return x.round().clamp(-127, 127).to(dtype)
     if dtype.itemsize > 1:
@@ -38,14 +59,9 @@ def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (codes[..., 0::2] | (codes[..., 1::2] << 4)).view(FP4)
 
 
-def largest(dtype: torch.dtype) -> float:
-    return {FP4: 6.0, torch.int8: 127.0}.get(dtype) or torch.finfo(dtype).max
+def ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y
 
 
-def spread(scale: Tensor, format: Format, shape: tuple[int, ...]) -> Tensor:
-    """A linear scale, repeated so that it broadcasts over `[..., rows, K]`."""
-    if format.rows > 1:
-        scale = scale.repeat_interleave(format.rows, -2)[..., : shape[-2], :]
-    if format.group:
-        scale = scale.repeat_interleave(format.group, -1)[..., : shape[-1]]
-    return scale
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

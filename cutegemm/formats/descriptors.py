@@ -1,0 +1,176 @@
+"""The formats. Each one describes its own storage, its reference arithmetic and its kernels' needs.
+
+No other module works out a format from a bit width or a group size: it asks the descriptor.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import log2
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegemm.formats.numeric import E4M3, E8M0, FLOATS, FP4, FP8, ceil_div, decode, encode, largest
+
+MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+
+
+class Scaling(NamedTuple):
+    """The scales that a quantiser chose, and what it divides the values by."""
+
+    scale: Tensor
+    divisor: Tensor
+    global_scale: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format with no scale, and the base class of the others.
+
+    One scale covers `rows` rows by `group` values of K, where 0 means all of them.
+    """
+
+    name: str
+    family: str  # formats of one family can be multiplied together
+    dtypes: tuple[torch.dtype, ...]  # of the data; `quantize` writes the first
+    scale_dtypes: tuple[torch.dtype, ...] = ()
+    rows: int = 0
+    group: int = 0
+    group_sizes: tuple[int, ...] = ()  # what `group_size=` may choose
+    packing: int = 1  # values in one element of the data
+    mma_kind: str | None = None  # PTX's name for the block-scaled MMA that takes this format
+    auto_activations: str | None = None  # what `linear` quantises `x` to, if the GPU has the MMA
+
+    # The name of its routines in `common/device/dequant.py` and in the Triton quantiser.
+    routine: ClassVar[str] = "plain"
+    # Whether each scale is one byte. Such scales may be swizzled, and need whole groups.
+    microscaled: ClassVar[bool] = False
+    has_global_scale: ClassVar[bool] = False  # whether `quantize` gives it one
+    # The dtypes that hold a value times its block scale exactly. A kernel that dequantises to any
+    # other dtype must apply the scale to its accumulators instead.
+    scales_exactly_in: ClassVar[tuple[str, ...]] = ()
+
+    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+        """The reference scales, from the largest magnitude under each scale.
+
+        `tensor_amax` is a calibrated stand-in for the largest magnitude of the whole tensor.
+        """
+        raise NotImplementedError(f"{self.name} has no scale.")
+
+    def dequantize(self, data: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The reference values of `[..., rows, K]` data under a linear scale."""
+        values = decode(data, dtype)
+        return values if scale is None else values * self.broadcast(scale.to(dtype), values.shape)
+
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the linear scale of a `[..., rows, K]` tensor."""
+        if not self.rows:
+            return ()
+        columns = ceil_div(shape[-1], self.group) if self.group else 1
+        if self.rows == 1:
+            return *shape[:-1], columns
+        return *shape[:-2], ceil_div(shape[-2], self.rows), columns
+
+    def broadcast(self, scale: Tensor, shape: Sequence[int]) -> Tensor:
+        """Repeats a linear scale so that it broadcasts over `[..., rows, K]`."""
+        if self.rows > 1:
+            scale = scale.repeat_interleave(self.rows, -2)[..., : shape[-2], :]
+        if self.group:
+            scale = scale.repeat_interleave(self.group, -1)[..., : shape[-1]]
+        return scale
+
+    def check_k(self, k: int) -> None:
+        if self.microscaled and k % self.group:
+            raise ValueError(
+                f"{self.name} needs K to be a multiple of {self.group}, but K is {k}. "
+                f"Pad K with zeros to {ceil_div(k, self.group) * self.group}."
+            )
+
+    def __reduce__(self) -> tuple[Callable[..., "Format"], tuple[str, int | None]]:
+        """A pickle holds only the name and the group size, so these classes are free to change."""
+        return find_format, (self.name, self.group or None)
+
+
+class FloatScaled(Format):
+    """FP8 or INT8 data, with a float scale for each tensor, row, group or block."""
+
+    routine = "float"
+
+    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+        amax = amax if tensor_amax is None or self.rows else tensor_amax
+        scale = _divide(amax.clamp(min=MIN_AMAX), largest(self.dtypes[0]))
+        return Scaling(scale, scale)
+
+
+class Mx(Format):
+    """The OCP MX formats, with a power of two in E8M0 for every 32 values."""
+
+    routine, microscaled, scales_exactly_in = "mx", True, ("bfloat16",)
+
+    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+        """The scale is 2^(floor(log2(amax)) - the data's largest exponent)."""
+        exponent = (amax.view(torch.int32) >> 23) & 0xFF
+        biased = (exponent - int(log2(largest(self.dtypes[0])))).clamp(min=0)
+        scale = biased.masked_fill(exponent == 0xFF, 0xFF).to(torch.uint8).view(E8M0)
+        return Scaling(scale, scale.float())
+
+
+class Nvfp4(Format):
+    """FP4 data, with an E4M3 scale for every 16 values and one FP32 scale for the tensor."""
+
+    routine, microscaled, scales_exactly_in = "nvfp4", True, ("bfloat16", "float16")
+    has_global_scale = True
+
+    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+        if tensor_amax is None:
+            tensor_amax = amax.max() if amax.numel() else amax.new_zeros(())
+        global_scale = _divide(tensor_amax.clamp(min=MIN_AMAX), largest(E4M3) * largest(FP4))
+        scale = encode(_divide(amax, largest(FP4)) / global_scale, E4M3)
+        divisor = scale.float() * global_scale
+        # A group whose scale underflows becomes zeros.
+        return Scaling(scale, divisor.masked_fill(divisor == 0, torch.inf), global_scale)
+
+
+_fp8 = partial(FloatScaled, family="scaled fp8", dtypes=FP8)
+_fp8_groups = partial(_fp8, scale_dtypes=(*FLOATS, E8M0), group=128, group_sizes=(64, 128))
+FORMATS: dict[str, Format] = {
+    format.name: format
+    for format in (
+        Format("fp32", "fp32", (torch.float32,)),
+        Format("bf16", "bf16", (torch.bfloat16,)),
+        Format("fp16", "fp16", (torch.float16,)),
+        Format("fp8", "fp8", FP8),
+        Format("int8", "int8", (torch.int8,)),
+        _fp8("fp8_tensor", scale_dtypes=FLOATS, auto_activations="fp8_row"),
+        _fp8("fp8_row", scale_dtypes=FLOATS, rows=1, auto_activations="fp8_row"),
+        _fp8_groups("fp8_group", rows=1, auto_activations="fp8_group"),
+        _fp8_groups("fp8_block", rows=128, auto_activations="fp8_group"),
+        FloatScaled("int8_tensor", "scaled int8", (torch.int8,), FLOATS),
+        FloatScaled("int8_row", "scaled int8", (torch.int8,), FLOATS, rows=1),
+        Mx("mxfp8", "mx", FP8, (E8M0,), 1, 32, mma_kind="mxf8f6f4", auto_activations="mxfp8"),
+        Mx("mxfp4", "mx", (FP4,), (E8M0,), 1, 32, packing=2, mma_kind="mxf4"),
+        Nvfp4("nvfp4", "nvfp4", (FP4,), (E4M3,), 1, 16, packing=2, mma_kind="mxf4nvf4"),
+    )
+}
+
+
+def find_format(name: str, group_size: int | None = None) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"Unknown format {name!r}. Use one of: {', '.join(FORMATS)}.")
+    format = FORMATS[name]
+    if group_size is None or (format.group and group_size == format.group):
+        return format
+    if group_size in format.group_sizes:  # square blocks stay square
+        return replace(format, rows=min(format.rows, int(group_size)), group=int(group_size))
+    if format.group_sizes:
+        fits = f"takes {' or '.join(map(str, format.group_sizes))}"
+    else:
+        fits = f"has {format.group or 'no groups'}"
+    raise ValueError(f"group_size={group_size!r} does not fit {name}, which {fits}. Leave it out.")
+
+
+def _divide(x: Tensor, number: float) -> Tensor:
+    # On a GPU, torch would multiply by a Python number's rounded reciprocal.
+    return x / x.new_full((), number)
