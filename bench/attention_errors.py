@@ -43,7 +43,7 @@ def main() -> None:
     modes = {
         "BF16": (BF16, causal),
         "FP16": (FP16, causal),
-        "FP16, with FP16 sums": (FP16, partial(packed, accumulate="fp16")),
+        "FP16, with FP16 accumulators": (FP16, partial(packed, accumulate="fp16")),
         'BF16, qk="int8"': (BF16, partial(causal, qk="int8")),
         'BF16, qk="fp8"': (BF16, partial(causal, qk="fp8")),
         "decode, BF16 cache": (BF16, partial(decode, cache=BF16)),

@@ -6,16 +6,15 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from cutegemm.dispatch import choice
 from cutegemm.ops.explain import explain
-from cutegemm.sm90 import cost
-from cutegemm.sm90.config import Config
-from cutegemm.sm90.variants import loop_kind
+from cutegemm.sm90.gemm import cost
+from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
 from cutegemm.tools.cases import example
 from cutegemm.tools.tables import markdown_table
 
@@ -23,28 +22,28 @@ HELD_OUT = 4  # every fourth shape takes no part in the first fit
 
 
 class Timing(NamedTuple):
-    config: Config
+    config: Sm90GemmConfig
     work: cost.Work
     microseconds: float
 
 
 def read(path: Path) -> dict[str, list[list[Timing]]]:
     """For each kind of main loop, the timings of each shape."""
-    times: dict[tuple[Any, ...], dict[str, float]] = defaultdict(dict)
+    times: dict[tuple[str, int, int, int], dict[str, float]] = defaultdict(dict)
     with path.open() as file:
-        for formats, *shape, config, microseconds, _ in csv.reader(file):
-            times[(formats, *map(int, shape))][config] = float(microseconds)
+        for formats, m, n, k, config, microseconds, _ in csv.reader(file):
+            times[formats, int(m), int(n), int(k)][config] = float(microseconds)
     kinds = defaultdict(list)
     for case, timed in times.items():
         default = explain(*example(*case, "meta"), gpu="H100")
         problem, gpu = default.problem, default.gpu
         configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
         timings = [Timing(c, cost.work_of(problem, c, gpu), timed[str(c)]) for c in configs]
-        kinds[loop_kind(problem)] += [timings] if timings else []
+        kinds[mainloop_kind(problem)] += [timings] if timings else []
     return kinds
 
 
-def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, Any]]:
+def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, list[float]]]:
     rows = [timing for shape in shapes for timing in shape]
     tiles, tile_of = np.unique([cost.tile_name(row.config) for row in rows], return_inverse=True)
     shape_of = np.repeat(range(len(shapes)), [len(shape) for shape in shapes])
@@ -56,9 +55,9 @@ def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, Any]]:
     first = np.concatenate([np.log(cost.Rates()), np.zeros(2 * len(tiles))])
     count = len(cost.Rates._fields)
 
-    def residuals(x: Any) -> Any:
+    def residuals(x: np.ndarray) -> np.ndarray:
         rates, corrections = cost.Rates(*np.exp(x[:count])), np.exp(x[count:]).reshape(-1, 2)
-        error = np.log(cost.microseconds(work, rates, corrections[tile_of].T)) - measured
+        error = np.log(cost.model_us(work, rates, corrections[tile_of].T)) - measured
         # The clock differs from shape to shape, and only the order within one counts.
         common = np.bincount(shape_of, weight**2 * error) / np.bincount(shape_of, weight**2)
         pull = (x - first) * np.where(np.arange(len(x)) < count, 0.02, 0.6)
@@ -69,11 +68,13 @@ def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, Any]]:
     return rates, dict(zip(tiles.tolist(), x[count:].reshape(-1, 2).round(3).tolist(), strict=True))
 
 
-def losses(shapes: list[list[Timing]], rates: cost.Rates, corrections: dict[str, Any]) -> Any:
+def losses(
+    shapes: list[list[Timing]], rates: cost.Rates, corrections: dict[str, list[float]]
+) -> np.ndarray:
     """For each shape, the time of the model's choice over the best time."""
 
-    def estimate(row: Timing) -> Any:
-        return cost.price(row.config, row.work, rates, corrections)
+    def estimate(row: Timing) -> float:
+        return cost.corrected_us(row.config, row.work, rates, corrections)
 
     chosen = [min(shape, key=estimate).microseconds for shape in shapes]
     return np.divide(chosen, [min(row.microseconds for row in shape) for shape in shapes])

@@ -4,11 +4,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -22,29 +21,34 @@ FORMATS = ["bf16", "fp8_block", "bf16:nvfp4"]
 SHAPE = 16, 512, 512  # so small that the GPU keeps up with the host
 
 
+def wall_times(
+    calls: Sequence[Callable[[], object]], rounds: int = 31, count: int = 500
+) -> list[list[float]]:
+    """Each call's microseconds in every round, with no CUDA graph. The calls take turns."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, own in zip(calls, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            torch.cuda.synchronize()
+            own.append((time.perf_counter() - start) / count * 1e6)
+    return [own[1:] for own in times]  # the first round warms up
+
+
 def warm_calls() -> str:
     x, weight = example("bf16", *SHAPE, "cuda")
-    a: Any
-    b: Any
     a, b = example("fp8_block", *SHAPE, "cuda")
     data_a, data_b, scale_a, scale_b = a.data, b.data, a.scale, b.scale
-    calls: dict[str, Callable[[], Any]] = {
+    calls: dict[str, Callable[[], object]] = {
         "torch.mm": lambda: torch.mm(x, weight),
         "mm, BF16": lambda: cutegemm.mm(x, weight),
         "mm, FP8 with raw block scales": lambda: cutegemm.mm(data_a, data_b, scale_a, scale_b),
         "mm, two Quantized": lambda: cutegemm.mm(a, b),
     }
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(31):
-        for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(500):
-                call()
-            times[name].append((time.perf_counter() - start) / 500 * 1e6)
-    return markdown_table(
-        ["warm call", "µs"], [(name, median(each)) for name, each in times.items()]
-    )
+    times = map(median, wall_times(list(calls.values())))
+    return markdown_table(["warm call", "µs"], list(zip(calls, times, strict=True)))
 
 
 def first_call(formats: str) -> float:

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
 import cutegemm
 from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, model_suite
+from cutegemm.formats.quantized import Matrix
 from cutegemm.tools import compare as peers
 from cutegemm.tools.cases import example, parse_formats
 from cutegemm.tools.compare import Comparison, compare
@@ -29,12 +30,12 @@ class Result(NamedTuple):
     roofline: float | None  # the share of the GPU's peak compute or bandwidth, whichever binds
 
 
-def deep_gemm_peer(formats: str, a: Any, b: Any) -> peers.Peer | None:
+def deep_gemm_peer(formats: str, a: Matrix, b: Matrix) -> peers.Peer | None:
     if formats != "fp8_block" or not find_spec("deep_gemm"):
         return None
     import deep_gemm
 
-    def multiply(a: Any, b: Any) -> None:
+    def multiply(a: Matrix, b: Matrix) -> None:
         out = torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16, device=a.device)
         deep_gemm.fp8_gemm_nt((a.data, a.scale), (b.T.data, b.T.scale), out)
 
@@ -43,7 +44,7 @@ def deep_gemm_peer(formats: str, a: Any, b: Any) -> peers.Peer | None:
     return peers.attempt("DeepGEMM", multiply, cutegemm.Quantized(a.data, scale, a.format), b)
 
 
-def run(formats: str, shapes: list[Shape], all_peers: bool, **options: Any) -> Iterator[Result]:
+def run(formats: str, shapes: list[Shape], all_peers: bool, **options: object) -> Iterator[Result]:
     for m, n, k in tqdm(shapes, formats, disable=None):
         a, b = example(formats, m, n, k, "cuda")
         others = [peers.baseline(formats, a, b)]

@@ -31,7 +31,7 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
     contenders = []
     for plan in plans:
         launch = binding.bind(plan, forced=True)
-        contenders.append([partial(launch, out, *checked.inputs) for checked in sets])
+        contenders.append([partial(launch, checked.args(out)) for checked in sets])
         out.fill_(torch.nan)
         contenders[-1][0]()
         checked_error(out, expected)

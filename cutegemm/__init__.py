@@ -5,18 +5,16 @@ from cutegemm.core.build import KernelUnavailableError
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.checkpoints.files import load
 from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.lora import patch_peft
-from cutegemm.nn.models import quantize_model
+from cutegemm.nn.models import patch_peft, quantize_model
 from cutegemm.ops.attention import attention
-from cutegemm.ops.conv1d import causal_conv1d
 from cutegemm.ops.decode import append_kv, decode_attention
 from cutegemm.ops.explain import explain
-from cutegemm.ops.gated_delta import gated_delta_chunk_output
 from cutegemm.ops.grouped import grouped_mm
 from cutegemm.ops.linear import linear
 from cutegemm.ops.lora import LoRA, lora_linear, multi_lora_linear
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize
+from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 
 __all__ = [
     "KernelUnavailableError",

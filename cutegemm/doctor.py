@@ -13,6 +13,7 @@ from cutegemm.core import settings
 from cutegemm.core.build import KernelUnavailableError
 from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import binding, self_check
+from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.self_check import Trial, Verdict
 from cutegemm.jit import cache
 from cutegemm.tools import precompile
@@ -50,11 +51,14 @@ def clear_cache() -> str:
     return f"Removed {size}, and all self-check verdicts, from {settings.cache_dir()}."
 
 
-def trials(formats: str, gpu: Gpu) -> list[Trial]:
-    """The best config of each CuTe family that these formats can get, or else the fallback."""
-    options = [binding.trial_of(plan) for plan in precompile.plans(formats, gpu)]
-    families = {trial.family: trial for trial in reversed(options) if trial.family}
-    return [families[name] for name in sorted(families)] or options[:1]
+def trials(plans: list[Plan]) -> list[Trial]:
+    """For each op, the best config of each family of CuTe kernels, or else of the fallback."""
+    found: list[Trial] = []
+    for op in dict.fromkeys(plan.problem.op for plan in plans):
+        options = [binding.trial_of(plan) for plan in plans if plan.problem.op == op]
+        families = {trial.family: trial for trial in reversed(options) if trial.family}
+        found += [families[name] for name in sorted(families)] or options[:1]
+    return found
 
 
 def examine(trial: Trial, device: torch.device) -> Verdict:
@@ -68,6 +72,7 @@ def examine(trial: Trial, device: torch.device) -> Verdict:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m cutegemm.doctor", description=__doc__)
     parser.add_argument("--formats", default=FORMATS, help="default: %(default)s")
+    parser.add_argument("--ops", help=f"also check all, or any of {','.join(precompile.OPS)}")
     parser.add_argument("--jobs", type=int, default=4, help="checks to run at once")
     parser.add_argument("--clear-cache", action="store_true", help="empty the cache, and stop")
     options = parser.parse_args(arguments)
@@ -75,7 +80,7 @@ def main(arguments: list[str] | None = None) -> None:
         if options.clear_cache:
             print(clear_cache())
             return
-        names = parse_formats(options.formats)
+        names, ops = parse_formats(options.formats), precompile.parse_ops(options.ops)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     if options.jobs < 1:
@@ -84,7 +89,8 @@ def main(arguments: list[str] | None = None) -> None:
     gpu = gpu_of(device)
     print("\n".join(f"{name}: {text}" for name, text in surroundings(gpu).items()), end="\n\n")
 
-    cases = [(name, trial) for name in names for trial in trials(name, gpu)]
+    cases = [(name, trial) for name in names for trial in trials(precompile.gemm_plans(name, gpu))]
+    cases += [(op, trial) for op in ops for trial in trials(precompile.op_plans(op, names, gpu))]
     with ThreadPoolExecutor(options.jobs) as pool:
         running = pool.map(lambda case: examine(case[1], device), cases)
         verdicts = list(tqdm(running, "checking", len(cases), disable=None, leave=False))
@@ -92,7 +98,7 @@ def main(arguments: list[str] | None = None) -> None:
         (name, trial.kernel.name, str(trial.config or "-"), str(verdict))
         for (name, trial), verdict in zip(cases, verdicts, strict=True)
     ]
-    print(markdown_table(["formats", "kernel", "config", "self-check"], rows))
+    print(markdown_table(["formats or op", "kernel", "config", "self-check"], rows))
     if bad := sum(verdict.outcome != "passed" for verdict in verdicts):
         parser.exit(1, f"\n{bad} of {len(rows)} checks did not pass. Please report this output.\n")
 

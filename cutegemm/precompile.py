@@ -9,36 +9,23 @@ from cutegemm.core.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.core.gpu import NAMED, Gpu, find_gpu
 from cutegemm.dispatch import choice, record, tuned
 from cutegemm.jit.pool import build_all, usual_jobs
-from cutegemm.sm90 import attention, decode
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import parse_formats, problem_of
 from cutegemm.tools.shapes import gather
 from cutegemm.tools.tune.candidates import job_for
 
 
-def builds_for_format(formats: str, gpu: Gpu) -> list[Build]:
-    return [build for plan in precompile.plans(formats, gpu) for build in plan.builds()]
-
-
-def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
-    """What a recorded call would ask for on this GPU."""
-    if entry.kernel and entry.config:
-        plan = choice.named(entry.problem, gpu, entry.kernel, entry.config)
-        return plan.builds() if plan else []
-    can_serve = choice.plans(entry.problem, gpu, entry.kernel)
-    return choice.choose(entry.problem, gpu, entry.kernel).builds() if can_serve else []
-
-
 def wanted(options: argparse.Namespace, gpu: Gpu) -> Iterator[Build]:
-    shapes = gather.from_file(options.shapes, options.formats) if options.shapes else []
-    if options.attention and gpu.arch == "sm90":
-        yield from attention.builds(gpu) + decode.builds(gpu)
-    if not options.shapes and (options.formats or not (options.record or options.attention)):
-        for name in parse_formats(options.formats or "bf16"):
-            yield from builds_for_format(name, gpu)
+    ops = precompile.parse_ops(options.ops) + ["attention", "decode"] * options.attention
+    formats = parse_formats(options.formats or "bf16")
+    for op in ops:
+        yield from precompile.builds_of(precompile.op_plans(op, formats, gpu))
+    if not options.shapes and (options.formats or not (options.record or ops)):
+        for name in formats:
+            yield from precompile.builds_of(precompile.gemm_plans(name, gpu))
     for entry in record.read(options.record) if options.record else []:
-        yield from builds_for_entry(entry, gpu)
-    for shape in shapes:
+        yield from precompile.builds_for_entry(entry, gpu)
+    for shape in gather.from_file(options.shapes, options.formats) if options.shapes else []:
         if options.tuning:
             yield from job_for(shape, gpu, tuned.tables(gpu)).builds()
         else:
@@ -53,9 +40,8 @@ def main(arguments: list[str] | None = None) -> None:
     add("--shapes", type=Path, metavar="FILE", help="only what these shapes will run")
     add("--tuning", action="store_true", help="with --shapes: all that `tune` will try for them")
     add("--from", dest="record", type=Path, help="a file that CUTEGEMM_RECORD wrote")
-    add(
-        "--attention", action="store_true", help="the kernels of `attention` and `decode_attention`"
-    )
+    add("--ops", help=f"the kernels of other ops: all, or any of {','.join(precompile.OPS)}")
+    add("--attention", action="store_true", help="the same as --ops attention,decode")
     add("--cuda", type=int, choices=(12, 13), default=torch_cuda(), help="torch's version there")
     add("--jobs", type=int, default=usual_jobs(), help="parallel builds")
     options = parser.parse_args(arguments)

@@ -9,16 +9,12 @@ from pathlib import Path
 import torch
 
 from cutegemm.core import settings
-from cutegemm.core.gpu import gpu_of
-from cutegemm.dispatch import table, tuned
+from cutegemm.dispatch import table
 from cutegemm.dispatch.shape import Shape
-from cutegemm.dispatch.table import Key
 from cutegemm.jit.pool import usual_jobs
-from cutegemm.tools.shapes import files, gather, models
-from cutegemm.tools.shapes import files as cells
+from cutegemm.tools.shapes import cells, files, gather, models
 from cutegemm.tools.tune import candidates, check
-from cutegemm.tools.tune.run import Failures, report, tune_all
-from cutegemm.tools.tune.worker import Worker
+from cutegemm.tools.tune.run import tune
 
 
 def count(text: str) -> int:
@@ -76,29 +72,6 @@ def shapes_of(options: Namespace) -> list[Shape]:
         model = models.Model(options.model, options.tp)
         shapes += gather.from_model(model, options.m, not options.unfused, options.formats)
     return list(dict.fromkeys(shapes))[options.shard]
-
-
-def tune(shapes: list[Shape], out: Path, options: Namespace, device: str) -> list[str]:
-    """Returns what went wrong with each shape that got no row."""
-    gpu, failures = gpu_of(torch.device(device)), Failures(out)
-    keys = {Key(gpu.arch, gpu.sms, shape) for shape in shapes}
-    table.update(out, [])  # fail now, not after the first shape
-    done = set() if options.retune else keys & {row.key for row in table.read(out)}
-    if done:
-        print(f"{len(done)} shapes already have rows. --retune tunes them again.", file=sys.stderr)
-    # The default is what dispatch would choose with no table of the user's, and without `out`.
-    shipped = [path for path in tuned.tables(gpu) if path.parent == table.SHIPPED]
-    shipped = [path for path in shipped if path.resolve() != out.resolve()]
-    by_layer = sorted((key.shape for key in keys - done), key=lambda shape: (shape[1:], shape.m))
-    jobs = [candidates.job_for(shape, gpu, shipped, options.candidates) for shape in by_layer]
-    jobs = jobs if options.retune else failures.without_known(jobs)
-    candidates.compile_all(jobs, options.jobs)
-    errors = tune_all(jobs, Worker(device, options.min_improvement, options.timeout), out, failures)
-    if rows := [row for row in table.read(out) if row.key in keys]:
-        print(report(rows, gpu), f"To use the table, set CUTEGEMM_TUNED={out.resolve()}", sep="\n")
-    if failures.new:
-        print(f"{failures.new} candidates were passed over. {failures.path} says why.")
-    return errors
 
 
 def act(options: Namespace, out: Path) -> list[str]:

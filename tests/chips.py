@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from emulator import link
 
-from cutegemm import precompile
 from cutegemm.core import gpu, settings
 from cutegemm.core.build import torch_cuda
 from cutegemm.core.gpu import NAMED, Gpu
-from cutegemm.dispatch import choice, record
+from cutegemm.dispatch import choice, launch, record
+from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.jit import cache, compiler
-from cutegemm.ops import devices, linear_op
-from cutegemm.sm90 import attention, decode
+from cutegemm.ops import linear
+from cutegemm.tools import precompile
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -44,9 +44,9 @@ def stand_in(name):
     vars(CHIP).update(vars(STAND_INS[name]), stands_in=True)
     os.environ["CUTEGEMM_SELF_CHECK"] = "0"  # its process would see the real GPU
     gpu._probe = lambda index: CHIP.gpu
-    if name == "sm120":  # a guest on an H100, where it must have no rival
-        for other in choice.matching("sm90") + choice.matching("sm80"):
-            del choice.KERNELS[other]
+    if name == "sm120":  # an H100 would prefer its own kernels
+        for other in matching("sm90") + matching("sm80"):
+            del KERNELS[other]
     if CHIP.emulated:  # these builds must never be taken for the real ones
         if not settings.cache_dir().name.startswith("emulated-"):  # as it is in xdist's workers
             folder = settings.cache_dir() / f"emulated-{link.version()}"
@@ -56,7 +56,8 @@ def stand_in(name):
 
 def build_each_call():
     """With no GPU: build what each call on the CPU would load on the chip."""
-    CHIP.builds, linear_op.CPU, append = True, CHIP.gpu, record._append
+    CHIP.builds, append = True, record._append
+    linear.gpu_for = lambda device: CHIP.gpu
     os.environ.setdefault("CUTEGEMM_RECORD", os.devnull)
 
     def build_too(path, entry):
@@ -69,19 +70,17 @@ def build_each_call():
         return str(path) == os.devnull
 
     record._append = build_too
-    if CHIP.folder == "sm90":
-        for build in attention.builds(CHIP.gpu) + decode.builds(CHIP.gpu):
+    for op in ("attention", "decode"):
+        for build in precompile.builds_of(precompile.op_plans(op, [], CHIP.gpu)):
             cache.ensure(build, torch_cuda(), settings.cache_dir())
 
 
 def interpret():
-    """Give CPU tensors the Triton kernels that are built on `mm`'s, as an A10 gets them."""
+    """Give CPU tensors the Triton kernels of LoRA, attention and grouped products."""
     triton_only = replace(NAMED["A10"], arch="sm75", sms=2)
-    devices.has_kernels = lambda x: True
-    devices.gpu_of = lambda device: triton_only
-    choose = choice.choose
 
-    def choose_triton(problem, gpu, *rest):
-        return choose(problem, triton_only if problem.low_rank or problem.experts else gpu, *rest)
+    def choose(problem, gpu, *rest):
+        is_plain = problem.op == "quantize" or (problem.op == "gemm" and not problem.extension)
+        return choice.choose(problem, gpu if is_plain else triton_only, *rest)
 
-    choice.choose = choose_triton
+    launch.choose = choose

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import chips
 import pytest
@@ -6,7 +7,7 @@ import pytest
 # A missing kernel must fail a test, not hand it to Triton.
 os.environ["CUTEGEMM_STRICT"] = "1"
 
-EXACT_SUITE = ("configs", "execution", "formats", "scales", "shapes")
+EXACT_SUITE = Path(__file__).parent / "ops/mm"
 
 
 def pytest_addoption(parser):
@@ -28,5 +29,5 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    is_other = collection_path.stem.removeprefix("test_") not in EXACT_SUITE
+    is_other = collection_path.parent != EXACT_SUITE
     return True if config.getoption("chip") and collection_path.is_file() and is_other else None

@@ -1,7 +1,7 @@
 """Operands whose product is exact, and a check of `mm` against it.
 
 Data are small integers and scales are powers of two that differ from block to block.
-Every buffer lies in the middle of NaN. Nothing here decodes with the library's code.
+Every buffer is surrounded by NaN. Nothing here decodes with the library's code.
 """
 
 from math import prod
@@ -114,7 +114,7 @@ def skip_unless_tested_here(plan):
         pytest.skip("this chip borrows an sm80 kernel here")
     if CHIP.emulated and CHIP.folder == "sm120" and plan.builds():
         spec = plan.builds()[-1].spec
-        if not (spec.unit_scales or spec.mma_scales):
+        if not (spec.unit_scales or spec.block_scaled_mma):
             pytest.skip("`--chip sm120` runs this kernel with no emulator")
 
 

@@ -3,13 +3,13 @@
 import os
 import time
 
-from cutegemm.core.gpu import CPU
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.kernel import Kernel
-from cutegemm.reference.gemm import Reference
+from cutegemm.reference.gemm import gemm
 
 
 class Unreliable(Kernel):
-    name = "fake.gemm"
+    name, problem_type = "fake.gemm", GemmProblem
 
     def __init__(self, *configs):
         self.configs = configs
@@ -20,19 +20,19 @@ class Unreliable(Kernel):
     def candidates(self, problem, gpu):
         return self.configs
 
-    def estimate(self, problem, config, gpu):
+    def estimate_us(self, problem, config, gpu):
         return self.configs.index(config)
 
     def bind(self, problem, config, gpu):
-        def launch(out, *inputs):
+        def launch(args):
             if config == "crashes":
                 os._exit(9)
             if config == "raises":
                 raise RuntimeError("out of registers")
             time.sleep({"hangs": 600, "slow": 0.2}.get(config, 0))
             if config != "writes nothing":
-                Reference().bind(problem, None, CPU)(out, *inputs)
+                gemm(problem, args)
             if config == "one wrong value":
-                out[-1, -1] += 3
+                args.out[-1, -1] += 3
 
         return launch

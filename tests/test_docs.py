@@ -1,10 +1,15 @@
-"""Runs the Python in the manual, and follows its links."""
+"""Runs the Python in the manual and in docstrings, and follows the manual's links."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
 from exact import DEVICE
+
+import cutegemm
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +27,25 @@ def test_the_code_runs_and_gives_numbers(code, tmp_path, monkeypatch):
     exec(code.replace('"cuda"', repr(DEVICE)), names)
     results = [names[name] for name in ("y", "out") if name in names]
     assert all(x.isfinite().all() and x.any() for x in results or names["again"].parameters())
+
+
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (cutegemm, cutegemm.nn)
+    for name in module.__all__
+    if name not in ("nn", "KernelUnavailableError")
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_gives_each_argument_and_an_example_that_holds(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = PUBLIC[name].__doc__
+    assert all(f"{x}: " in text for x in inspect.signature(PUBLIC[name]).parameters)
+    assert ">>> " in text
+    names, runner = {"torch": torch, "cutegemm": cutegemm, **PUBLIC}, doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
+        assert not runner.run(test).failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,33 +1,180 @@
-"""One half of a KV cache, with what its FP8 values mean."""
+"""The problems and arguments of the attention ops, and the host rules that their kernels share.
 
-from typing import Any, NamedTuple
+Tensors are `[B, S, H, D]` and contiguous along D. No problem holds a sequence length, so a growing
+cache keeps its kernel.
+"""
 
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
 from torch import Tensor
+
+from cutegemm.core.kernel import Problem
+from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
+
+L2_BYTES = 24 * 2**20  # the part of L2 that keys and values may take
+MAX_SPLITS = 128
+
+Factor: TypeAlias = Tensor | float | None  # a scale or a shift, which broadcasts over D
+
+
+@dataclass(frozen=True)
+class AttentionProblem(Problem):
+    op = "attention"
+
+    dtype: str
+    head_dim: int
+    qk: str | None = None
+    packed: bool = False
+    positive_scale: bool = True
+    aligned: bool = True  # TMA can read q, k and v
+
+
+class AttentionArgs(NamedTuple):
+    """Packed sequences have B = 1."""
+
+    out: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    causal: bool = False
+    qk: str | None = None
+    fp16_acc: bool = False  # P @ V may accumulate in FP16
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+
+    def problem(self) -> AttentionProblem:
+        return AttentionProblem(
+            dtype_name(self.q.dtype), self.q.shape[3], self.qk, self.cu_seqlens_q is not None,
+            self.scale > 0, all(map(tma_strides, (self.q, self.k, self.v))),
+        )  # fmt: skip
 
 
 class KvCache(NamedTuple):
-    """The value `data * scale + shift`. Each factor is None, a number, or broadcasts over D."""
+    """The keys or the values of a cache, which stand for `data * scale + shift`."""
 
     data: Tensor  # [B, S, H, D], or [pages, page size, H, D]
-    scale: Any = None
-    shift: Any = None
+    scale: Factor = None
+    shift: Factor = None
 
-    def capacity(self, table: Tensor | None) -> int:
-        """Of one sequence."""
-        return self.data.shape[1] * (1 if table is None else table.shape[1])
+    def capacity(self, block_table: Tensor | None) -> int:
+        """The most positions that one sequence can have."""
+        return self.data.shape[1] * (1 if block_table is None else block_table.shape[1])
 
-    def is_per_token(self, factor: Any) -> bool:
+    def is_per_token(self, factor: Factor) -> bool:
         return isinstance(factor, Tensor) and factor.shape == (*self.data.shape[:3], 1)
 
-    def spread(self, factor: Any) -> Any:
+    def expand(self, factor: Factor) -> Factor:
         return factor.expand(*self.data.shape[:3], 1) if isinstance(factor, Tensor) else factor
+
+    def expanded(self) -> tuple[Tensor, Factor, Factor]:
+        """The three fields, with an entry for every token and head in each tensor."""
+        return self.data, self.expand(self.scale), self.expand(self.shift)
 
     @property
     def repeats_heads(self) -> bool:
         """Whether it was expanded from one head."""
-        parts = self.data, self.spread(self.scale), self.spread(self.shift)
-        return all(x.stride(2) == 0 for x in parts if isinstance(x, Tensor))
+        return all(x.stride(2) == 0 for x in self.expanded() if isinstance(x, Tensor))
 
     def first_head(self) -> "KvCache":
-        parts = self.data, self.spread(self.scale), self.spread(self.shift)
-        return KvCache(*(x[:, :, :1] if isinstance(x, Tensor) else x for x in parts))
+        return KvCache._make(x[:, :, :1] if isinstance(x, Tensor) else x for x in self.expanded())
+
+
+@dataclass(frozen=True)
+class DecodeProblem(Problem):
+    op = "decode_attention"
+
+    dtype: str
+    cache_dtype: str
+    head_dim: int
+    batch: int
+    kv_heads: int
+    queries: int  # for each KV head, over all positions
+    page_size: int = 0  # 0 for a contiguous cache
+    fp32_scales_only: bool = True  # the cache has no shift, and no scale of another dtype
+    aligned: bool = True  # every row of q and of the cache starts on 16 bytes
+
+
+class DecodeArgs(NamedTuple):
+    out: Tensor
+    q: Tensor
+    k: KvCache
+    v: KvCache
+    lengths: Tensor
+    block_table: Tensor | None
+    scale: float
+
+    def problem(self) -> DecodeProblem:
+        q, k, v = self.q, self.k, self.v
+        (batch, positions, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.data.shape
+        fp32_scales_only = k.shift is v.shift is None and all(
+            x.dtype == torch.float32 for x in (k.scale, v.scale) if isinstance(x, Tensor)
+        )
+        return DecodeProblem(
+            dtype_name(q.dtype), dtype_name(k.data.dtype), head_dim, batch, kv_heads,
+            positions * heads // kv_heads, 0 if self.block_table is None else page_size,
+            fp32_scales_only, all(map(tma_strides, (q, k.data, v.data))),
+        )  # fmt: skip
+
+    def split_workspace(self, splits: int) -> Tensor | None:
+        """Room for each split's output and log-sum-exp, if the keys are split.
+
+        The lengths are on the device, so the number of splits cannot depend on them.
+        """
+        q = self.q
+        shape = q.shape[:3].numel(), min(splits, MAX_SPLITS), padded_head_dim(q.shape[3]) + 4
+        return q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
+
+
+@dataclass(frozen=True)
+class AppendKvProblem(Problem):
+    op = "append_kv"
+
+    dtype: str
+    cache_dtype: str
+
+
+class AppendKvArgs(NamedTuple):
+    new_k: Tensor
+    new_v: Tensor
+    k: KvCache
+    v: KvCache
+    lengths: Tensor
+    block_table: Tensor | None
+
+    @property
+    def out(self) -> Tensor:
+        return self.k.data
+
+    def problem(self) -> AppendKvProblem:
+        return AppendKvProblem(dtype_name(self.new_k.dtype), dtype_name(self.k.data.dtype))
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return max(next_power_of_two(head_dim), 32)
+
+
+def heads_in_l2(q: Tensor, k: Tensor, sequences: int = 1) -> int:
+    """How many query heads, counted over the batch, have their keys and values in L2 at once."""
+    (batch, _, heads, head_dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    fit = max(L2_BYTES * sequences // (4 * keys * head_dim), 1)
+    return min(fit * (heads // kv_heads), batch * heads)
+
+
+def fills_gpu(ctas: int, capacity: int) -> bool:
+    """Whether these CTAs, each split the same number of ways, leave under a tenth of it idle."""
+    return ctas > capacity or capacity % ctas < 0.1 * capacity
+
+
+def tma_strides(x: Tensor) -> list[int]:
+    """The first three strides, or an empty list if TMA cannot read the tensor."""
+    strides = [
+        stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride(), strict=False)
+    ]
+    return (
+        strides
+        if is_aligned(x, 16) and all(n and n * x.itemsize % 16 == 0 for n in strides)
+        else []
+    )

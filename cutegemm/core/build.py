@@ -31,7 +31,7 @@ class Build:
     target: str
 
     def path(self, cuda: int) -> Path:
-        """Where the entry lies in a cache."""
+        """Where the entry is in a cache."""
         key = f"{SOURCE_HASH} {self.module} {self.spec!r}"
         digest = sha256(key.encode()).hexdigest()[:24]
         return Path(self.name, f"{self.target}-cuda{cuda}-{digest}.so")

@@ -72,10 +72,13 @@ class OperandType(NamedTuple):
 
 
 def _operand_types() -> Iterator[OperandType]:
+    data_dtypes = {x for format in FORMATS.values() for x in format.dtypes}
+    scale_dtypes = {x for format in FORMATS.values() for x in format.scale_dtypes}
+    # Raw tensors are checked inside the op, so they may be in any pair of these dtypes.
+    yield from (OperandType(*dtypes) for dtypes in product(data_dtypes, {*scale_dtypes, None}))
     for usual in FORMATS.values():
         formats = [find_format(usual.name, size) for size in usual.group_sizes] or [usual]
         for dtypes in product(usual.dtypes, usual.scale_dtypes or [None]):
-            yield OperandType(*dtypes)
             for format, swizzled in product(formats, (False, usual.microscaled)):
                 yield OperandType(*dtypes, format, swizzled, transposed=False)
                 yield OperandType(*dtypes, format, swizzled, transposed=True)

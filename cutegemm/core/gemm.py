@@ -1,67 +1,94 @@
-"""A checked matrix product, described without its tensors.
+"""The problem and the arguments of a matrix product.
 
-Both operands are seen as `[rows, K]`: `a` has M rows and `b` has N. Dtypes go by
-their torch names, so a problem can be hashed, printed and saved as JSON.
+Both operands are seen as `[rows, K]`: `a` has M rows and `b` has N. Records of calls store these
+dataclasses, so their fields keep their names.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
+
+from torch import Tensor
+
+from cutegemm.core.kernel import Problem
+from cutegemm.formats.descriptors import FORMATS, Format, find_format
+from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize
+from cutegemm.formats.scaled import Scaled
 
 PYTHON_FLOAT = "python"  # the dtype of a scale that is passed by value
-
-BITS = {
-    "float32": 32,
-    "int32": 32,
-    "bfloat16": 16,
-    "float16": 16,
-    "float8_e4m3fn": 8,
-    "float8_e5m2": 8,
-    "float8_e4m3fnuz": 8,
-    "float8_e5m2fnuz": 8,
-    "float8_e8m0fnu": 8,
-    "int8": 8,
-    "float4_e2m1fn_x2": 4,
-}
+FP8_PROMOTION = 128  # the values of K that Ada's and Hopper's FP8 accumulators are trusted with
 
 
 @dataclass(frozen=True)
 class Scale:
-    """One scale covers `rows` rows by `group` values of K. 0 means all of them."""
+    """One scale covers `rows` rows by `group` values of K, where 0 means all of them."""
 
     dtype: str
     rows: int
     group: int
-    strides: tuple[int, int] = (0, 0)  # of a swizzled scale: (0, its one stride)
+    strides: tuple[int, int] = (0, 0)  # a swizzled scale is 1-D, and has only the second
     swizzled: bool = False
-    aligned: bool = True  # starts on a 4-byte boundary
+    aligned: bool = True  # it starts on a 4-byte boundary
 
 
 @dataclass(frozen=True)
 class Operand:
     format: str
     dtype: str
-    strides: tuple[int, int]  # in torch's elements, which for FP4 are bytes
-    aligned: bool = True  # starts on a 16-byte boundary
+    strides: tuple[int, int]  # in torch's elements, each of which may hold several values
+    aligned: bool = True  # it starts on a 16-byte boundary
     scale: Scale | None = None
     global_scale: bool = False
 
+    @staticmethod
+    def of(x: Scaled) -> "Operand":
+        """Describes a 2-D operand."""
+        format, scale = x.format, None
+        if isinstance(x.scale, Tensor):
+            *_, down, across = 0, 0, *x.scale.stride()
+            dtype, aligned = dtype_name(x.scale.dtype), is_aligned(x.scale, 4)
+            scale = Scale(dtype, format.rows, format.group, (down, across), x.swizzled, aligned)
+        elif x.scale is not None:
+            scale = Scale(PYTHON_FLOAT, 0, 0)
+        return Operand(
+            format.name, dtype_name(x.data.dtype), matrix_strides(x.data.shape, x.data.stride()),
+            is_aligned(x.data, 16), scale, x.global_scale is not None,
+        )  # fmt: skip
+
+    @property
+    def descriptor(self) -> Format:
+        return find_format(self.format, self.group or None)
+
     @property
     def bits(self) -> int:
-        return BITS[self.dtype]
+        """The bits in one value."""
+        return 8 * itemsize(self.dtype) // FORMATS[self.format].packing
 
     @property
     def group(self) -> int:
-        """How many values of K share a scale; 0 if no scale changes along K."""
+        """How many values of K share a scale, or 0 if no scale changes along K."""
         return self.scale.group if self.scale else 0
+
+    @property
+    def is_k_major(self) -> bool:
+        return self.strides[1] == 1
+
+    @property
+    def pitch(self) -> int:
+        return self.strides[0 if self.is_k_major else 1]
+
+    @property
+    def has_aligned_scale_words(self) -> bool:
+        """Whether its block scales can be copied 32 bits at a time, as they are in memory."""
+        scale = cast(Scale, self.scale)
+        if self.descriptor.microscaled:
+            return scale.aligned and scale.strides[1] == 1 and scale.strides[0] % 4 == 0
+        return itemsize(scale.dtype) == 4
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """`s @ up` is added to the product, where a mask's bits are set if there is one.
-
-    `s` is `[M, rank]` and contiguous. `up` is `[N, rank]`, and dense in the order of `b`.
-    The mask is `[M, ceil(N / 32)]` words. A launch takes the three after its other tensors.
-    """
+    """LoRA's term `s @ up.T` is added to the product. If it is masked, only where a bit is set."""
 
     rank: int  # a multiple of 8
     masked: bool = False
@@ -69,17 +96,16 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Experts:
-    """Each group of rows has its own `b`, scale and bias, these strides apart.
-
-    A launch takes the row that each group ends before, after its other tensors.
-    """
+    """Each group of rows has its own `b`, scale and bias, which are these strides apart."""
 
     count: int
     strides: tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class GemmProblem:
+class GemmProblem(Problem):
+    op = "gemm"
+
     m: int
     n: int
     k: int
@@ -101,22 +127,87 @@ class GemmProblem:
         """What it has beyond a plain product."""
         return "low_rank" if self.low_rank else "grouped" if self.experts else None
 
+    @property
+    def has_fp16_acc(self) -> bool:
+        return self.accumulate == "fp16" and self.a.dtype == self.b.dtype == "float16"
+
+    @property
+    def has_block_scaled_mma(self) -> bool:
+        """Whether one kind of block-scaled MMA takes both operands, on a GPU that has it."""
+        kind = self.a.descriptor.mma_kind
+        return kind is not None and kind == self.b.descriptor.mma_kind
+
+    @property
+    def moved_bits(self) -> int:
+        """Both operands read once, and the output written once."""
+        inputs = self.k * (self.m * self.a.bits + self.n * self.b.bits)
+        return inputs + 8 * self.m * self.n * itemsize(self.out_dtype)
+
+    def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
+        """The values of K between additions into FP32 registers, or 0 if there are none."""
+        a, b = self.a, self.b
+        if a.descriptor.microscaled or a.dtype in b.descriptor.scales_exactly_in:
+            return 0  # the MMA applies the scale, or it is multiplied into the weight exactly
+        if groups := [operand.group for operand in (a, b) if operand.group]:
+            return min(groups)
+        is_lossy = fp8_acc_is_lossy and "float8" in a.dtype and self.accumulate != "fast"
+        return FP8_PROMOTION if is_lossy else 0
+
     def __str__(self) -> str:
         formats = f"{self.a.format} x {self.b.format} -> {self.out_dtype}"
         return f"M={self.m} N={self.n} K={self.k}, {formats}"
 
-    @staticmethod
-    def from_dict(fields: dict[str, Any]) -> "GemmProblem":
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
 
-        def tuples(part: dict[str, Any]) -> Any:
-            return {k: tuple(v) if isinstance(v, list) else v for k, v in part.items()}
+class EpilogueInputs(NamedTuple):
+    bias: Tensor | None = None
 
-        def operand(part: dict[str, Any]) -> Operand:
-            scale = part["scale"] and Scale(**tuples(part["scale"]))
-            return Operand(**tuples(part) | {"scale": scale})
 
-        parts: dict[str, Any] = {"a": operand(fields["a"]), "b": operand(fields["b"])}
-        for name, kind in (("low_rank", LowRank), ("experts", Experts)):
-            parts[name] = fields.get(name) and kind(**tuples(fields[name]))
-        return GemmProblem(**tuples(fields) | parts)
+class LowRankInputs(NamedTuple):
+    s: Tensor  # [M, rank], contiguous
+    up: Tensor  # [N, rank], dense in the orientation of `b`
+    mask: Tensor | None  # [M, ceil(N / 32)] words
+
+
+class GemmArgs(NamedTuple):
+    """A kernel uses only the dtype and the address of each input. The problem has its layout."""
+
+    out: Tensor  # [M, N]
+    a: Scaled
+    b: Scaled
+    epilogue: EpilogueInputs = EpilogueInputs()
+    low_rank: LowRankInputs | None = None
+    offsets: Tensor | None = None  # the row that each group ends before
+
+
+@dataclass(frozen=True)
+class GroupedOuterProblem(Problem):
+    op = "grouped_outer"
+
+    dtype: str
+
+
+class GroupedOuterArgs(NamedTuple):
+    """`out[e]` is `a.T @ b` over the rows of group `e`, which is the gradient of its weight."""
+
+    out: Tensor  # [E, P, Q], contiguous
+    a: Tensor  # [T, P]
+    b: Tensor  # [T, Q]
+    offsets: Tensor
+
+    def problem(self) -> GroupedOuterProblem:
+        return GroupedOuterProblem(dtype_name(self.a.dtype))
+
+
+def is_weight_only(a: Operand, b: Operand) -> bool:
+    """Whether `a` is a plain float, so that `b` must be dequantised for the MMA."""
+    return not a.descriptor.scale_dtypes and bool(b.descriptor.scale_dtypes)
+
+
+def matrix_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """A dimension of size 1 may have any stride, so it is given the one that suits the kernels."""
+    (rows, columns), (down, across) = shape, strides
+    if columns == 1:
+        across = 16 * ceil_div(rows, 16) if down == 1 and rows > 1 else 1
+    if rows == 1:
+        down = 16 * ceil_div(columns, 16) if across == 1 else 1
+    return down, across

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -21,10 +20,28 @@ class Gpu:
     compiled_for: str | None = None  # another GPU's target, to run this one's kernels there
 
     @property
+    def capability(self) -> int:
+        """The compute capability, such as 89, or 0 for a GPU that is not NVIDIA's."""
+        return int(self.arch.removeprefix("sm")) if self.vendor == "nvidia" else 0
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it multiplies and converts E4M3 and E5M2. gfx942 has only their fnuz kinds."""
+        return self.capability >= 89 or self.arch == "gfx950"
+
+    @property
+    def has_scaled_mma(self) -> bool:
+        return self.capability // 10 in (10, 11, 12) or self.arch == "gfx950"
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether it has programmatic dependent launch, which overlaps consecutive kernels."""
+        return self.capability >= 90
+
+    @property
     def target(self) -> str:
         """What CuTe kernels are compiled for. An `a` target loads on that capability alone."""
-        number = int(self.arch.removeprefix("sm"))
-        return self.compiled_for or f"sm_{number}" + "a" * (number >= 90)
+        return self.compiled_for or f"sm_{self.capability}" + "a" * (self.capability >= 90)
 
     @property
     def is_tested(self) -> bool:
@@ -32,7 +49,7 @@ class Gpu:
         return "H100" in self.name
 
     def peak(self, dtype: str) -> float | None:
-        """Dense tensor-core TFLOPS for operands of this dtype, with FP32 or INT32 sums."""
+        """Dense tensor-core TFLOPS for operands of this dtype, with 32-bit accumulators."""
         kinds = ("float16", "float8", "int8", "float4")
         return next((n for kind, n in zip(kinds, self.tflops, strict=True) if kind in dtype), None)
 
@@ -77,13 +94,13 @@ def gpu_of(device: torch.device) -> Gpu:
 
 @cache
 def _probe(index: int) -> Gpu:
-    device: Any = torch.cuda.get_device_properties(index)
+    device = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         vendor, arch = "amd", device.gcnArchName.split(":")[0]
         shared = device.shared_memory_per_block
     else:
         vendor, arch = "nvidia", f"sm{device.major}{device.minor}"
-        shared = device.shared_memory_per_block_optin
+        shared = device.shared_memory_per_block_optin  # type: ignore[attr-defined]
     gpu = Gpu(device.name, vendor, arch, device.multi_processor_count, shared // 1024)
     # PCIe and NVL boards share a name with the listed ones, but not their clocks.
     label = re.sub(r"[\s_-]", "", device.name).upper()

@@ -1,50 +1,104 @@
-"""What a back end offers to dispatch."""
+"""What every op gives to dispatch, and what every back end offers to it.
 
-from collections.abc import Callable, Hashable, Sequence
+An op describes a call twice. Its `Problem` holds all that can decide the kernel, and no tensors.
+Its `Args` hold the tensors, with the output already allocated.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import inf
-from typing import Any, Protocol
+from typing import ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast, get_args, get_type_hints
+
+from torch import Tensor
 
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 
-# Called as (out, a, b, scale_a, scale_b, global_a, global_b, bias). `out` is [M, N]. Of the
-# other tensors only the dtype and first address count: the problem holds their strides.
-# An extension of the problem adds tensors of its own.
-Launch = Callable[..., None]
+Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 
 
-class Kernel(Protocol):
-    """Plain Python: nothing here imports a compiler before `bind` needs one."""
+class Problem:
+    """The base class of each op's frozen dataclass. Dtypes are names, so it converts to JSON."""
 
-    name: str  # starts with the back end's folder
+    op: ClassVar[str]
 
-    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Json]) -> "Problem":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        return _from_dict(cls, fields)
+
+    def __str__(self) -> str:
+        return f"{self.op}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+class Args(Protocol):
+    @property
+    def out(self) -> Tensor:
+        """The first tensor that the kernel writes. The kernel runs on its device."""
+
+
+class SelfDescribingArgs(Args, Protocol):
+    """The arguments of any op but the GEMM, whose problem takes too long to derive on each call."""
+
+    def problem(self) -> Problem: ...
+
+
+T = TypeVar("T")
+ProblemT = TypeVar("ProblemT", bound=Problem)
+ConfigT = TypeVar("ConfigT", bound=Hashable)
+ArgsT = TypeVar("ArgsT", bound=Args)
+Launch: TypeAlias = Callable[[ArgsT], None]
+
+
+class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
+    """A kernel's host side. It is plain Python, and imports no compiler before `bind` needs one."""
+
+    name: str  # "<back end>.<kernel>"
+    problem_type: type[ProblemT]
+    is_fallback: ClassVar[bool] = False  # it serves only where no CuTe kernel can
+
+    @property
+    def back_end(self) -> str:
+        return self.name.split(".")[0]
+
+    def refusal(self, problem: ProblemT, gpu: Gpu) -> str | None:
         """Why this kernel cannot serve the problem, or None if it can."""
+        raise NotImplementedError
 
-    def bind(self, problem: GemmProblem, config: Any, gpu: Gpu) -> Launch:
-        """Load or build the code, and fix everything but the tensors' addresses."""
+    def bind(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Launch[ArgsT]:
+        """Loads or builds the code, and fixes all that the problem decides."""
+        raise NotImplementedError
 
-    def candidates(self, problem: GemmProblem, gpu: Gpu) -> Sequence[Hashable]:
-        """The configs that can serve a problem that was not refused."""
-        return [None]
+    def candidates(self, problem: ProblemT, gpu: Gpu) -> Sequence[ConfigT]:
+        """The configs that can serve a problem that was not refused. Earlier ones win ties."""
+        return [cast(ConfigT, None)]
 
-    def estimate(self, problem: GemmProblem, config: Any, gpu: Gpu) -> float:
-        """Microseconds. A kernel with no estimate serves only when no other can."""
+    def estimate_us(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> float:
+        """Kernels with no estimate are tried last, in the order of the registry."""
         return inf
 
-    def builds(self, problem: GemmProblem, config: Any, gpu: Gpu) -> Sequence[Build]:
+    def builds(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[Build]:
         """What `bind` will ask the kernel cache for."""
         return []
 
-    def copies(self, problem: GemmProblem, config: Any, gpu: Gpu) -> Sequence[str]:
+    def copies(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[str]:
         """Any copy or repacking that each call makes, in words."""
         return []
 
-    def is_guest(self, gpu: Gpu) -> bool:
-        """Whether it was written for another GPU. It then yields to this one's own kernels."""
-        return False
+    def is_native(self, gpu: Gpu) -> bool:
+        """Whether it was written for this GPU. If not, the GPU's own kernels are preferred."""
+        return True
 
-    def family(self, problem: GemmProblem, config: Any) -> str | None:
-        """What one self-check vouches for, or None if it needs none."""
+    def family(self, problem: ProblemT, config: ConfigT) -> str | None:
+        """The name of the builds that one self-check covers, or None if they need no check."""
         return None
+
+
+def _from_dict(kind: type[T], fields: Mapping[str, Json]) -> T:
+    hints = get_type_hints(kind)
+
+    def convert(name: str, value: Json) -> object:
+        if isinstance(value, dict):  # the field's type is a dataclass, or one or None
+            return _from_dict((get_args(hints[name]) or [hints[name]])[0], value)
+        return tuple(value) if isinstance(value, list) else value
+
+    return kind(**{name: convert(name, value) for name, value in fields.items()})

@@ -1,30 +1,27 @@
-"""The file that `CUTEGEMM_RECORD` names: one line of JSON for each distinct call."""
+"""The file that `CUTEGEMM_RECORD` names, which has one line of JSON for each distinct problem."""
 
 import json
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from cutegemm.core import settings
-from cutegemm.core.gemm import GemmProblem
-from cutegemm.dispatch.choice import Plan
+from cutegemm.core.kernel import Problem
+from cutegemm.dispatch.choice import KernelOption, as_forced
+from cutegemm.dispatch.registry import PROBLEM_TYPES
 
-VERSION = 1
+VERSION = 2  # version 1 had no "op", because it held only GEMMs
 
 
 class Entry(NamedTuple):
-    problem: GemmProblem
+    problem: Problem
     kernel: str | None  # what `kernel=` forced
     config: str | None  # the text of a forced config
 
 
-def note(problem: GemmProblem, forced: str | Plan | None) -> None:
+def note(problem: Problem, kernel: KernelOption) -> None:
     if path := settings.record_file():
-        if isinstance(forced, Plan):
-            _append(path, Entry(problem, forced.kernel, str(forced.config)))
-        else:
-            _append(path, Entry(problem, forced, None))
+        _append(path, Entry(problem, *as_forced(kernel)))
 
 
 def read(path: Path) -> list[Entry]:
@@ -36,9 +33,9 @@ def read(path: Path) -> list[Entry]:
             fields = json.loads(line)
             if fields["version"] > VERSION:
                 raise ValueError("it comes from a newer cutegemm")
-            problem = GemmProblem.from_dict(fields["problem"])
+            problem = PROBLEM_TYPES[fields.get("op", "gemm")].from_dict(fields["problem"])
             entries.append(Entry(problem, fields["kernel"], fields["config"]))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"{path}, line {number}, is not a recorded call ({error}). "
                 "Name a file that a run with CUTEGEMM_RECORD=FILE wrote."
@@ -48,7 +45,7 @@ def read(path: Path) -> list[Entry]:
 
 @cache
 def _append(path: Path, entry: Entry) -> None:
-    fields = {"version": VERSION, **entry._asdict(), "problem": asdict(entry.problem)}
+    fields = {"version": VERSION, "op": entry.problem.op, **entry._asdict()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:  # one short write, so processes can share the file
-        file.write(json.dumps(fields) + "\n")
+    with path.open("a") as file:  # this is one short write, so processes can share the file
+        file.write(json.dumps(fields, default=vars) + "\n")

@@ -1,4 +1,4 @@
-"""Before a kernel family first runs on an untried GPU model, another process tries it out.
+"""Before a kernel family first runs on an untested GPU model, another process checks it.
 
 A kernel that hangs or faults takes its process's CUDA context with it, hence the other
 process. `cutegemm.dispatch.trial` is what runs there.
@@ -22,9 +22,8 @@ from filelock import FileLock
 
 from cutegemm.core import settings
 from cutegemm.core.build import PACKAGE, SOURCE_HASH, torch_cuda
-from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel
+from cutegemm.core.kernel import Kernel, Problem
 from cutegemm.jit.cache import check_private, dsl_version_of, make_folder, write_atomically
 
 COMMAND = [sys.executable, "-m", "cutegemm.dispatch.trial"]
@@ -40,19 +39,19 @@ class Verdict(NamedTuple):
 
     @staticmethod
     def of_error(text: str) -> "Verdict":
-        """For an error in a launch."""
-        short = any(x in text.lower() for x in ("out of memory", "memoryallocation"))
-        return Verdict("not run" if short else "failed", text)
+        """The verdict for an error in a launch. A lack of memory is not the kernel's fault."""
+        is_out_of_memory = any(x in text.lower() for x in ("out of memory", "memoryallocation"))
+        return Verdict("not run" if is_out_of_memory else "failed", text)
 
     def __str__(self) -> str:
         return f"{self.outcome} ({self.detail})" if self.detail else self.outcome
 
 
 class Trial(NamedTuple):
-    """The very build that a call is about to use, which so needs no compiler."""
+    """The same build that a call is about to use, so the other process needs no compiler."""
 
     kernel: Kernel
-    problem: GemmProblem
+    problem: Problem
     config: Hashable
     gpu: Gpu
 
@@ -70,7 +69,7 @@ class Trial(NamedTuple):
         return settings.cache_dir() / "checks" / f"{name}.json"
 
 
-_verdicts: dict[Path, tuple[Verdict, float]] = {}  # and until when each holds
+_verdicts: dict[Path, tuple[Verdict, float]] = {}  # with the time at which each one expires
 
 
 def is_needed(trial: Trial) -> bool:
@@ -105,7 +104,7 @@ def consult(trial: Trial, device: torch.device) -> Verdict:
 
 
 def run(trial: Trial, device: torch.device) -> Verdict:
-    """Check anew, and keep the verdict."""
+    """Runs the check again, and keeps the verdict."""
     verdict = _ask(trial, device)
     settings.log(f"self-check of {trial.family}: {verdict}")
     lasts = RETRY_SECONDS if verdict.outcome == "not run" else float("inf")

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from cutegemm.core.gemm import GemmProblem
-from cutegemm.native.sides import has_half_sums, is_k_major
 
 OPTIONS = ("a_column_major", "b_row_major", "group64", "fast_sums", "fp16_sums")
 
@@ -23,8 +22,8 @@ class Shape(NamedTuple):
         """The tuner and dispatch both name a call by this, so their keys always match."""
         a, b = problem.a, problem.b
         fast = problem.accumulate == "fast" and "float8" in a.dtype and not (a.group or b.group)
-        holds = not is_k_major(a), not is_k_major(b), 64 in (a.group, b.group), fast
-        words = zip(OPTIONS, (*holds, has_half_sums(problem)), strict=True)
+        holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
+        words = zip(OPTIONS, (*holds, problem.has_fp16_acc), strict=True)
         return Shape(
             problem.m, problem.n, problem.k, a.format, b.format, problem.out_dtype,
             problem.bias_dtype is not None, " ".join(word for word, held in words if held),
@@ -38,7 +37,7 @@ class Shape(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """All but the sizes, with the usual left out."""
+        """Everything but the sizes, with the defaults left out."""
         output = f"to {self.out_dtype}" * (self.out_dtype != "bfloat16")
         return " ".join(filter(None, (self.formats, output, "bias" * self.bias, self.options)))
 

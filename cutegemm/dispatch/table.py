@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     line: int = 0
 
     @staticmethod
-    def make(key: Key, kernel: str, config: str, **figures: Any) -> "Row":
+    def make(key: Key, kernel: str, config: str, **figures: float | str | None) -> "Row":
         values = VERSION, key.arch, key.sms, *key.shape, kernel, config
         cells = dict(zip(NEEDED, values, strict=True)) | figures
         return Row(key, {name: _text(value) for name, value in cells.items()})
@@ -62,12 +62,12 @@ def read(path: Path) -> list[Row]:
     except (ValueError, csv.Error) as error:
         raise ValueError(
             f"{path}, line {reader.line_num}, is not part of a tuned table: {error}. "
-            "Mend it, or name a file that `python -m cutegemm.tune` wrote."
+            "Correct it, or name a file that `python -m cutegemm.tune` wrote."
         ) from None
 
 
 def update(path: Path, rows: Iterable[Row]) -> None:
-    """Add rows, in place of those with the same keys. A reader sees all of them or none."""
+    """Adds rows, in place of those with the same keys. A reader sees all of them or none."""
     new, path = {row.key: row for row in rows}, path.resolve()
     with FileLock(f"{path}.lock"):  # shards on one machine may share a table
         kept = [row for row in read(path) if row.key not in new] if path.exists() else []
@@ -80,11 +80,11 @@ def update(path: Path, rows: Iterable[Row]) -> None:
         write_atomically(path, text.getvalue().encode())
 
 
-def order(key: Key) -> tuple[Any, ...]:
+def order(key: Key) -> tuple[int, int, int, Key]:
     return key.shape.n, key.shape.k, key.shape.m, key
 
 
-def _row(cells: dict[Any, str], line: int) -> Row:
+def _row(cells: dict[str, str], line: int) -> Row:
     if None in cells:
         raise ValueError("it has more cells than the header")
     if int(cells["version"]) > VERSION:
@@ -96,7 +96,7 @@ def _row(cells: dict[Any, str], line: int) -> Row:
     return Row(Key(cells["arch"], int(cells["sms"]), shape), cells, line)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
     return "" if value is None else str(value)

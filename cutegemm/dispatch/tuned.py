@@ -1,4 +1,4 @@
-"""Finds the tuned rows that may answer for a problem."""
+"""Finds the tuned rows that apply to a problem."""
 
 import warnings
 from bisect import bisect_left
@@ -17,7 +17,7 @@ from cutegemm.formats.numeric import ceil_div
 
 
 def tables(gpu: Gpu) -> list[Path]:
-    """The user's, then the shipped one. The CPU has neither."""
+    """The user's table, then the shipped one. The CPU has neither."""
     user, shipped = settings.tuned_table(), table.SHIPPED / f"{gpu.arch}.csv"
     found = [user] if user and gpu.vendor != "cpu" else []
     return [*found, shipped] if shipped.exists() else found
@@ -37,7 +37,7 @@ def bucket(m: int) -> int:
 
 
 def rows_for(problem: GemmProblem, gpu: Gpu, path: Path) -> Iterator[Row]:
-    """The row for this very M, then those above it in its bucket."""
+    """The row for this M, then those for a larger M in the same bucket."""
     if not is_tunable(problem):
         return
     rows = rows_by_layer(path, gpu).get(Shape.of(problem)._replace(m=0), [])

@@ -32,6 +32,10 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
+def is_aligned(x: Tensor, size: int) -> bool:
+    return (x.storage_offset() * x.itemsize if x.is_meta else x.data_ptr()) % size == 0
+
+
 def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts stored elements to `dtype`. FP4 is unpacked along the last dimension."""
     if data.dtype != FP4:

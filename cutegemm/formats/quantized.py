@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from math import prod
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -194,6 +194,9 @@ class Quantized:
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"
+
+
+Matrix: TypeAlias = Tensor | Quantized
 
 
 def _with_dtype(x: object, name: str, dtypes: tuple[torch.dtype, ...], format: Format) -> Tensor:

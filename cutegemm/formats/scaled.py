@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats.descriptors import Format
-from cutegemm.formats.layouts import swizzle, unswizzle
+from cutegemm.formats.layouts import swizzle, swizzled_size, unswizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div
 
 Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
@@ -27,6 +27,20 @@ class Scaled(NamedTuple):
     scale: Tensor | float | None = None
     global_scale: Tensor | None = None
     swizzled: bool = False
+
+    @staticmethod
+    def empty_like(x: Tensor, format: Format, swizzled: bool = False) -> "Scaled":
+        """Allocates what a quantiser fills for `x`."""
+        data = x.new_empty((*x.shape[:-1], x.shape[-1] // format.packing), dtype=format.dtypes[0])
+        shape, scale = format.scale_shape(x.shape), None
+        if swizzled:
+            size = swizzled_size(prod(shape[:-1]), shape[-1])
+            make = x.new_zeros if size > prod(shape) else x.new_empty  # the padding is zero
+            scale = make(size, dtype=torch.uint8).view(format.scale_dtypes[0])
+        elif format.scale_dtypes:
+            scale = x.new_empty(shape, dtype=format.scale_dtypes[0])
+        global_scale = x.new_empty((), dtype=torch.float32) if format.has_global_scale else None
+        return Scaled(format, data, scale, global_scale, swizzled)
 
     @property
     def shape(self) -> tuple[int, ...]:

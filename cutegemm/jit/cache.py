@@ -14,7 +14,6 @@ import warnings
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import tvm_ffi
 from filelock import FileLock
@@ -25,7 +24,7 @@ from cutegemm.jit import compiler
 
 
 @cache
-def load(build: Build) -> Any:
+def load(build: Build) -> tvm_ffi.Function:
     """The kernel as a TVM-FFI function, built first if the cache lacks it."""
     try:
         return _open(ensure(build, torch_cuda(), settings.cache_dir()))
@@ -131,7 +130,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> tvm_ffi.Function:
     return tvm_ffi.load_module(str(path))[compiler.SYMBOL]
 
 

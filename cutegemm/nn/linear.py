@@ -1,6 +1,7 @@
-"""`cutegemm.nn.Linear`."""
+"""`cutegemm.nn.Linear`, and how to recognise the linear layers of a model."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,23 +10,39 @@ from torch.compiler import is_compiling
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.linear import activation_format, linear
 from cutegemm.ops.quantize import quantize
 
 
 class Linear(torch.nn.Linear):
-    """A linear layer whose weight is frozen in `format`; or with no format, a usual parameter."""
+    """A `torch.nn.Linear` that runs `cutegemm.linear`, and maps `[..., K]` to `[..., N]`.
+
+    Args:
+        in_features: K.
+        out_features: N.
+        bias: whether it has a bias.
+        device: the device of its tensors.
+        dtype: the dtype of the bias, and of a weight that is not quantised.
+        format: the format to freeze the weight in. With None, the weight is a usual parameter.
+        activations: the format to quantise each input to, as in `cutegemm.linear`.
+        fp8_training: whether an unquantised weight trains in block-scaled FP8.
+
+    Example:
+        >>> layer = cutegemm.nn.Linear(512, 256, dtype=torch.bfloat16, format="nvfp4")
+        >>> layer(torch.randn(16, 512, dtype=torch.bfloat16)).shape
+        torch.Size([16, 256])
+    """
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: Any = None,
-        dtype: Any = None, *, format: str | None = None, activations: str | None = "auto",
-        fp8_training: bool = False,
+        self, in_features: int, out_features: int, bias: bool = True,
+        device: torch.device | str | None = None, dtype: torch.dtype | None = None, *,
+        format: str | None = None, activations: str | None = "auto", fp8_training: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activations, self.fp8_training = activations, fp8_training
-        self._notes: dict[str, Any] | None = None
-        self._view: tuple[list[Any], Quantized] | None = None
+        self._notes: state_dict.Notes | None = None
+        self._view: tuple[list[Tensor | None], Quantized] | None = None
         self._hold(self.weight if format is None else convert(self.weight, format))
 
     @classmethod
@@ -33,7 +50,18 @@ class Linear(torch.nn.Linear):
         cls, weight: Tensor | Quantized, bias: Tensor | None = None, *,
         activations: str | None = "auto", fp8_training: bool = False,
     ) -> "Linear":  # fmt: skip
-        """Around a weight of `[N, K]`. It is copied only if it is not contiguous."""
+        """Makes a layer around an existing weight, which is copied only if it is not contiguous.
+
+        Args:
+            weight: `[N, K]`, a tensor or a `Quantized`.
+            bias: `[N]`.
+            activations: as in the constructor.
+            fp8_training: as in the constructor.
+
+        Example:
+            >>> Linear.from_weight(cutegemm.quantize(torch.randn(256, 512), "fp8_block"))
+            Linear(in_features=512, out_features=256, bias=False, format=fp8_block)
+        """
         if len(weight.shape) != 2 or (isinstance(weight, Quantized) and weight.transposed):
             raise ValueError(f"weight has shape {list(weight.shape)}. Pass [N, K], with no .T.")
         self = cls(weight.shape[1], weight.shape[0], False, "meta", fp8_training=fp8_training)
@@ -82,19 +110,23 @@ class Linear(torch.nn.Linear):
         for name in state_dict.PARTS:
             self.register_buffer(name, tensors.get(name))
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         self._view = None  # it would keep the weight alive on its last device
         return super()._apply(fn, recurse)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_view": None}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._notes:
             destination[prefix + state_dict.NOTES] = state_dict.as_tensor(self._notes)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(
+        self, state: dict[str, Tensor], prefix: str, metadata: object, *rest: object
+    ) -> None:  # type: ignore[override]
         """A stored weight brings its own format. Its bytes are never read as another's."""
         if prefix + state_dict.NOTES in state:
             weight, _ = state_dict.decode(state, prefix)
@@ -136,3 +168,22 @@ def compute_dtype(x: Tensor, weight: Tensor | Quantized) -> torch.dtype:
 def _as_parameter(x: Tensor) -> torch.nn.Parameter:
     is_one = isinstance(x, torch.nn.Parameter) and x.is_contiguous()
     return x if is_one else torch.nn.Parameter(x.detach().contiguous(), x.requires_grad)  # type: ignore[return-value]
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    """A subclass may do more than multiply, or have its weight read by its parent."""
+    return type(module) in (torch.nn.Linear, Linear) or is_transposed(module)
+
+
+def is_transposed(module: torch.nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer with a weight of `[K, N]`."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def weight_of(layer: torch.nn.Module) -> Matrix:
+    """The weight of a linear layer, as `[N, K]`."""
+    if isinstance(layer, Linear):
+        return layer.operand
+    weight = cast(Tensor, layer.weight)
+    return weight.T if is_transposed(layer) else weight

@@ -1,17 +1,30 @@
-"""`cutegemm.nn.LoRALinear` and `patch_peft`."""
+"""`cutegemm.nn.LoRALinear`."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.nn.layers import Model, is_linear, weight_of
-from cutegemm.nn.linear import compute_dtype
+from cutegemm.nn.linear import compute_dtype, is_linear, weight_of
 from cutegemm.ops.lora import LoRA, multi_lora_linear
 
 
 class LoRALinear(torch.nn.Module):
-    """A frozen linear layer with an adapter. Its members and its state dict's keys are PEFT's."""
+    """A frozen linear layer with an FP32 adapter, which maps `[..., K]` to `[..., N]`.
+
+    Its attributes and the keys of its state dict are those of PEFT.
+
+    Args:
+        base_layer: a `torch.nn.Linear` or a `cutegemm.nn.Linear`, which is frozen in place.
+        rank: the adapter's rank.
+        alpha: the adapter's term is scaled by `alpha / rank`. The default scaling is 1.
+        dropout: the probability of dropping each input of the adapter, in training mode.
+
+    Example:
+        >>> layer = cutegemm.nn.LoRALinear(torch.nn.Linear(512, 256), rank=8)
+        >>> layer(torch.randn(16, 512)).shape
+        torch.Size([16, 256])
+    """
 
     def __init__(
         self, base_layer: torch.nn.Module, rank: int, alpha: float | None = None,
@@ -23,40 +36,28 @@ class LoRALinear(torch.nn.Module):
         if rank < 1:
             raise ValueError(f"rank must be 1 or more, not {rank}.")
         weight = weight_of(base_layer)
-        (n, k), where = weight.shape, {"bias": False, "device": weight.device}
-        self.base_layer: Any = base_layer.requires_grad_(False)
+        (n, k), device = weight.shape, weight.device
+        self.base_layer = base_layer.requires_grad_(False)
         self.lora_dropout = torch.nn.ModuleDict({"default": torch.nn.Dropout(dropout)})
-        self.lora_A: Any = torch.nn.ModuleDict({"default": torch.nn.Linear(k, rank, **where)})
-        up = torch.nn.Linear(rank, n, **where)
+        self.lora_A = torch.nn.ModuleDict({"default": torch.nn.Linear(k, rank, False, device)})
+        up = torch.nn.Linear(rank, n, False, device)
         torch.nn.init.zeros_(up.weight)
-        self.lora_B: Any = torch.nn.ModuleDict({"default": up})
+        self.lora_B = torch.nn.ModuleDict({"default": up})
         self.scaling = {"default": 1.0 if alpha is None else alpha / rank}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fused(x, ["default"], [(0, x.numel() // x.shape[-1])])
 
-    def fused(self, x: Tensor, names: list[str], segments: list[tuple[Any, int]]) -> Tensor:
-        """`segments` refers to the adapters by their places among `names`."""
+    def fused(self, x: Tensor, names: list[str], segments: list[tuple[int | None, int]]) -> Tensor:
+        """Runs the named adapters. `segments` refers to them by their indices in `names`."""
         adapters = []
         for name in names:
-            dropout: Any = self.lora_dropout[name]
+            dropout = self.lora_dropout[name]
             p = dropout.p if isinstance(dropout, torch.nn.Dropout) and dropout.training else 0.0
-            halves = self.lora_A[name].weight, self.lora_B[name].weight
-            adapters.append(LoRA(*halves, self.scaling[name], p))
-        weight, bias = weight_of(self.base_layer), self.base_layer.bias
+            a, b = cast(Tensor, self.lora_A[name].weight), cast(Tensor, self.lora_B[name].weight)
+            adapters.append(LoRA(a, b, self.scaling[name], p))
+        weight, bias = weight_of(self.base_layer), cast(Tensor | None, self.base_layer.bias)
         if torch.is_autocast_enabled(x.device.type):
             return multi_lora_linear(x, weight, adapters, segments, bias=bias)
         inner = x.to(compute_dtype(x, weight))
         return multi_lora_linear(inner, weight, adapters, segments, bias=bias).to(x.dtype)
-
-
-def patch_peft(model: Model) -> Model:
-    """Make each LoRA linear layer of a PEFT model a `LoRALinear`, in place."""
-    from cutegemm.nn.peft_layer import PeftLinear, PeftLoRALinear
-
-    layers = [x for x in model.modules() if type(x) in (PeftLinear, PeftLoRALinear)]
-    if not (layers := [layer for layer in layers if is_linear(layer.get_submodule("base_layer"))]):
-        raise ValueError("The model has no LoRA linear layer. Call peft.get_peft_model first.")
-    for layer in layers:
-        layer.__class__ = PeftLoRALinear
-    return model

@@ -1,15 +1,16 @@
-"""`quantize_model`."""
+"""`quantize_model` and `patch_peft`, which swap the layers of a model."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.layers import Model, is_linear, weight_of
-from cutegemm.nn.linear import Linear, convert
+from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.nn.linear import Linear, convert, is_linear, weight_of
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 ALWAYS_SKIPPED = "lm_head", "lora_A", "lora_B"
 
@@ -19,23 +20,41 @@ def quantize_model(
     skip: str | Iterable[str] = (), weights: Mapping[str, Tensor | Quantized] | None = None,
     fp8_training: bool = False,
 ) -> Model:  # fmt: skip
-    """Swap the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md."""
+    """Swaps the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md.
+
+    Args:
+        model: any module. Its output head, and layers tied to an embedding, are left as they are.
+        format: the format to quantise each `[N, K]` weight to.
+        activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
+        skip: glob patterns for the names of layers to leave as they are.
+        weights: a checkpoint from `cutegemm.load`, to fill the model from.
+        fp8_training: whether unquantised layers train in block-scaled FP8.
+
+    Returns:
+        The same model, or its replacement if it is itself one linear layer.
+
+    Example:
+        >>> cutegemm.quantize_model(torch.nn.Sequential(torch.nn.Linear(512, 256)), "fp8_block")[0]
+        Linear(in_features=512, out_features=256, bias=True, format=fp8_block)
+    """
     if format is None and weights is None and not fp8_training:
         raise ValueError("Name a format, or pass weights=load(path), or fp8_training=True.")
-    options: dict[str, Any] = {"activations": activations, "fp8_training": fp8_training}
     layers = {k: v for k, v in model.named_modules(remove_duplicate=False) if is_linear(v)}
     chosen = _chosen(model, layers, [skip] if isinstance(skip, str) else list(skip))
     stored = {k: v for k, v in (weights or {}).items() if isinstance(v, Quantized)}
     given = {name: stored[_key(name)] for name in layers if _key(name) in stored}
     names = [*given, *(x for x in chosen if x not in given and (format or fp8_training))]
 
-    def swapped(name: str, device: Any = None) -> Linear:
-        layer = layers[name]
+    def swapped(name: str, device: str | None = None) -> Linear:
+        layer = cast(torch.nn.Linear, layers[name])
         weight = given.get(name) or weight_of(layer)
         weight = weight.to(device or (weight if layer.weight.is_meta else layer.weight).device)
         if format and isinstance(weight, Tensor):
             weight = convert(weight, format)
-        return Linear.from_weight(weight, layer.bias, **options).train(layer.training)
+        new = Linear.from_weight(
+            weight, layer.bias, activations=activations, fp8_training=fp8_training
+        )
+        return new.train(layer.training)
 
     for name in names:  # on meta tensors first, so that an error leaves the model as it was
         try:
@@ -59,16 +78,18 @@ def _key(name: str) -> str:
     return f"{name}.weight".lstrip(".")
 
 
-def _chosen(model: torch.nn.Module, layers: dict[str, Any], skip: list[str]) -> list[str]:
-    """Not those that are skipped, quantised already, or tied to an embedding."""
+def _chosen(
+    model: torch.nn.Module, layers: dict[str, torch.nn.Module], skip: list[str]
+) -> list[str]:
+    """The layers that are not skipped, quantised already, or tied to an embedding."""
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
-    if idle := [x for x in skip if not any(matches(name, x) for name in layers)]:
+    if unused := [x for x in skip if not any(matches(name, x) for name in layers)]:
         example = next(iter(layers), "")
         raise ValueError(
-            f"skip={idle[0]!r} matches no linear layer. They are named like {example!r}."
+            f"skip={unused[0]!r} matches no linear layer. They are named like {example!r}."
         )
     tied = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
     return [
@@ -80,8 +101,10 @@ def _chosen(model: torch.nn.Module, layers: dict[str, Any], skip: list[str]) -> 
     ]
 
 
-def _fill(model: torch.nn.Module, weights: Mapping[str, Any], quantised: dict[str, Any]) -> None:
-    """Load all but the quantised layers' weights, once every name and shape is seen to fit."""
+def _fill(
+    model: torch.nn.Module, weights: Mapping[str, Matrix], quantised: dict[str, torch.nn.Module]
+) -> None:
+    """Loads all but the quantised layers' weights, after checking every name and shape."""
     state = model.state_dict(keep_vars=True)
     shapes = {key: tuple(x.shape) for key, x in state.items()}
     shapes |= {_key(name): tuple(weight_of(layer).shape) for name, layer in quantised.items()}
@@ -104,3 +127,30 @@ def _fill(model: torch.nn.Module, weights: Mapping[str, Any], quantised: dict[st
             torch.utils.swap_tensors(target, new)
         else:
             target.detach().copy_(value)
+
+
+def patch_peft(model: Model) -> Model:
+    """Makes each LoRA linear layer of a PEFT model a `LoRALinear`, in place.
+
+    Args:
+        model: a model that `peft.get_peft_model` returned. Its state dict keeps its keys.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import peft
+        >>> model = torch.nn.Sequential(torch.nn.Linear(512, 256))
+        >>> model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
+        >>> model = cutegemm.patch_peft(model)
+        >>> model(torch.randn(16, 512)).shape
+        torch.Size([16, 256])
+    """
+    from cutegemm.nn.peft_layer import PeftLinear, PeftLoRALinear
+
+    layers = [x for x in model.modules() if type(x) in (PeftLinear, PeftLoRALinear)]
+    if not (layers := [layer for layer in layers if is_linear(layer.get_submodule("base_layer"))]):
+        raise ValueError("The model has no LoRA linear layer. Call peft.get_peft_model first.")
+    for layer in layers:
+        layer.__class__ = PeftLoRALinear
+    return model

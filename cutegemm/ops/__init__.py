@@ -1,1 +1,1 @@
-"""The public calls."""
+"""The public calls: their argument checks, their `torch.library` ops and their gradients."""

@@ -1,35 +1,61 @@
 """`attention`."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from cutegemm.core.gpu import Gpu
-from cutegemm.dispatch.binding import load_or_fall_back
-from cutegemm.formats.numeric import HALVES, dtype_name
-from cutegemm.ops import heads
-from cutegemm.ops.devices import run_on
-from cutegemm.ops.library import autocast, traced_as
-from cutegemm.ops.tensors import check_option, check_tensor, one_device
-from cutegemm.reference import attention as reference
-from cutegemm.sm90 import attention as sm90
-from cutegemm.triton_fallback import attention as kernels
+from cutegemm.core.attention import AttentionArgs
+from cutegemm.dispatch.choice import Forced, Plan, as_forced
+from cutegemm.dispatch.launch import run
+from cutegemm.formats.numeric import HALVES
+from cutegemm.ops.checks import (
+    check_heads,
+    check_option,
+    check_tensor,
+    one_device,
+    refuse_gradients,
+    softmax_scale,
+)
+from cutegemm.ops.library import autocast, define_op
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None,
     qk: str | None = None, accumulate: str = "fp32", cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None, kernel: str | Plan | None = None,
 ) -> Tensor:  # fmt: skip
-    """For `[B, S, H, D]`, or `[T, H, D]` with `cu_seqlens`. See docs/attention.md."""
-    q, k, v = autocast(q, k, v)
+    """Computes `softmax(scale * q @ k.T) @ v` over whole sequences. It has no backward.
+
+    Args:
+        q: `[B, Sq, H, D]` in BF16 or FP16, or `[T, H, D]` with `cu_seqlens`. D is at most 256.
+        k: `[B, Sk, Hkv, D]`, or `[T, Hkv, D]`. Hkv must divide H.
+        v: the same shape as `k`.
+        causal: whether to apply a causal mask, which is aligned to the bottom right.
+        scale: the factor of the scores. The default is `D ** -0.5`.
+        qk: "int8" or "fp8", to compute `q @ k.T` in 8 bits.
+        accumulate: "fp32", or "fp16" to allow FP16 accumulators for each block of `P @ V`.
+        cu_seqlens_q: `[B + 1]` in INT32: 0, then where each packed sequence of `q` ends.
+        cu_seqlens_k: the same for `k` and `v`.
+        kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+
+    Returns:
+        A tensor with the shape and dtype of `q`.
+
+    Example:
+        >>> q = torch.randn(2, 100, 8, 128, dtype=torch.bfloat16)
+        >>> k, v = torch.randn(2, 2, 100, 2, 128, dtype=torch.bfloat16)
+        >>> cutegemm.attention(q, k, v, causal=True).shape
+        torch.Size([2, 100, 8, 128])
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
     check_tensor("q", q, dims, HALVES)
     check_tensor("k", k, dims, (q.dtype,))
     check_tensor("v", v, dims, (q.dtype,))
-    heads.check_heads(q, k, v)
+    check_heads(q, k, v)
     if is_packed:
         _check_starts(cu_seqlens_q, cu_seqlens_k)
     elif q.shape[0] != k.shape[0]:
@@ -37,10 +63,11 @@ def attention(
     check_option("qk", qk, (None, "int8", "fp8"))
     check_option("accumulate", accumulate, ("fp32", "fp16"))
     one_device(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    heads.refuse_gradients("attention", q, k, v)
-    half_sums = accumulate == "fp16" and q.dtype == torch.float16
-    scale = heads.softmax_scale(scale, q.shape[-1])
-    return _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, bool(causal), scale, qk, half_sums)
+    refuse_gradients("attention", q, k, v)
+    fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
+    options = bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc, *as_forced(kernel)
+    call: Callable[..., Tensor] = _op if is_compiling() else _attention
+    return call(q, k, v, cu_seqlens_q, cu_seqlens_k, *options)
 
 
 def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
@@ -55,30 +82,28 @@ def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
         )
 
 
-@traced_as("attention", lambda q, *_: q.new_empty(q.shape))
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
-    causal: bool, scale: float, qk: str | None, half_sums: bool,
+    causal: bool, scale: float, qk: str | None, half_sums: bool, kernel: str | None = None,
+    config: str | None = None,
 ) -> Tensor:  # fmt: skip
     # Packed queries may end on padding that belongs to no sequence.
     out = q.new_empty(q.shape) if q_starts is None and k.numel() else q.new_zeros(q.shape)
-    if q.is_meta or not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
+    if not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
         return out
     if k.stride(-2) == v.stride(-2) == 0:
         k, v = k[..., :1, :], v[..., :1, :]
-    tensors = [heads.along_d(x if q_starts is None else x[None]) for x in (out, q, k, v)]
-    starts = tuple(x if x is None else x.contiguous() for x in (q_starts, k_starts))
-    arguments: Any = *tensors, starts, causal, scale, qk, half_sums
-    run_on(q, reference.attention, _on_gpu, *arguments)
+    target, q, k, v = (contiguous_rows(x if q_starts is None else x[None]) for x in (out, q, k, v))
+    q_starts, k_starts = (x if x is None else x.contiguous() for x in (q_starts, k_starts))
+    run(
+        AttentionArgs(target, q, k, v, scale, causal, qk, half_sums, q_starts, k_starts),
+        Forced(kernel, config),
+    )
     return out
 
 
-def _on_gpu(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, starts: Any, causal: bool, scale: float,
-    qk: str | None, half_sums: bool, gpu: Gpu,
-) -> None:  # fmt: skip
-    is_served = starts[0] is None and scale > 0 and sm90.serves(q, k, v, gpu)
-    if is_served and (run := load_or_fall_back(sm90.build(dtype_name(q.dtype), qk, gpu))):
-        k, k_scales = kernels.narrowed(k, None, qk, sm90.BLOCK, gpu) if qk else (k, None)
-        return sm90.launch(run, out, q, k, k_scales, v, causal, scale)
-    return kernels.attention(out, q, k, v, starts, causal, scale, qk, half_sums, gpu)
+def contiguous_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+_op = define_op("attention", _attention, lambda op: op.q.new_empty(op.q.shape))

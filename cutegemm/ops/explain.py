@@ -1,39 +1,107 @@
 """`explain`."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from cutegemm.core.gpu import Gpu, find_gpu, gpu_of
+from cutegemm.core.kernel import Problem
+from cutegemm.core.torch_private import pytree
 from cutegemm.dispatch import binding
-from cutegemm.dispatch.choice import Plan, choose
+from cutegemm.dispatch.choice import Forced, Plan, as_forced, choose
+from cutegemm.dispatch.launch import Explanation, explanation
 from cutegemm.formats.quantized import Quantized
-from cutegemm.ops.arguments import check
+from cutegemm.ops.arguments import Checked, check
+from cutegemm.ops.eager_mm import span
+from cutegemm.ops.mm import mm
 
 
 def explain(
-    a: Tensor | Quantized,
-    b: Tensor | Quantized,
-    scale_a: Tensor | float | None = None,
-    scale_b: Tensor | float | None = None,
-    *,
+    a: Tensor | Quantized | Callable[..., object],
+    b: object,
+    scale_a: object = None,
+    scale_b: object = None,
+    *arguments: object,
     gpu: str | Gpu | None = None,
     kernel: str | Plan | None = None,
-    **mm_options: Any,
+    **mm_options: object,
 ) -> Plan:
-    """What `mm` would run for these arguments, and why. Nothing is compiled or launched.
+    """Says which kernel a call would run, and why. Nothing is compiled, launched or recorded.
 
-    With a named `gpu`, such as "H100", the tensors can be on any device, meta included.
+    `explain(a, b, ...)` takes the arguments of `mm`. `explain(op, ...)` takes any other call of
+    this package, followed by that call's arguments.
+
+    Args:
+        a: `[..., M, K]` as in `mm`, or an op such as `cutegemm.attention`.
+        b: `[K, N]` as in `mm`, or the op's first argument.
+        scale_a: as in `mm`, or the op's second argument.
+        scale_b: as in `mm`, or the op's third argument.
+        *arguments: the op's further arguments. `grouped_mm`'s scales must be among these.
+        gpu: a GPU's name, such as "H100". The tensors can then be on any device, meta included.
+        kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+        **mm_options: the call's keyword arguments.
+
+    Returns:
+        The `Plan` of the call's last kernel. Its `preceded_by` has the plans of any others.
+
+    Example:
+        >>> x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+        >>> cutegemm.explain(x, x.T, gpu="A100").kernel
+        'sm80.multistage'
+        >>> q = torch.empty(1, 4096, 8, 128, dtype=torch.bfloat16, device="meta")
+        >>> cutegemm.explain(cutegemm.attention, q, q, q, causal=True, gpu="H100").kernel
+        'sm90.attention'
     """
-    checked = check(a, b, scale_a, scale_b, **mm_options)
-    device = checked.device
-    if device.type == "meta":
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    plan = choose(checked.problem, gpu_of(device) if gpu is None else find_gpu(gpu), kernel)
-    if gpu is None and kernel is None and (failure := binding.known_failure(plan)):
-        other = binding.fallback(plan)
-        plan = replace(other, rejected=other.rejected | {plan.kernel: failure})
-    staged = ("the result, into an out whose strides do not make one aligned matrix",)
-    return replace(plan, copies=checked.input_copies + plan.copies + staged * checked.stages_out)
+    op, inputs = (
+        (a, [b, scale_a, scale_b, *arguments])
+        if callable(a)
+        else (mm, [a, b, scale_a, scale_b, *arguments])
+    )
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
+    target = _gpu_of(tensors) if gpu is None else find_gpu(gpu)
+
+    def plan_for(problem: Problem, forced: Forced) -> Plan:
+        plan = choose(problem, target, forced)
+        if gpu is None and forced.kernel is None and (failure := binding.known_failure(plan)):
+            other = binding.fallback(plan)
+            return replace(other, rejected=other.rejected | {plan.kernel: failure})
+        return plan
+
+    if op is mm:  # only its own checks know which inputs it copies
+        checked = cast(Callable[..., Checked], check)(*inputs, **mm_options)
+        plan = plan_for(checked.problem, as_forced(kernel))
+        staged = ("the result, into an out whose strides do not make one aligned matrix",)
+        return replace(
+            plan, copies=checked.input_copies + plan.copies + staged * checked.stages_out
+        )
+
+    inputs, options = pytree.tree_map_only(Tensor, _on_meta, (inputs, mm_options))
+    token = explanation.set(found := Explanation(target, []))
+    try:
+        op(*inputs, **options, kernel=kernel)
+    finally:
+        explanation.reset(token)
+    if not found.calls:
+        raise ValueError(
+            "This call runs no kernel. Pass tensors that are not empty, in a format that needs one."
+        )
+    *earlier, last = (plan_for(*call) for call in found.calls)
+    return replace(last, preceded_by=tuple(earlier))
+
+
+def _gpu_of(tensors: list[Tensor]) -> Gpu:
+    if tensors and not tensors[0].is_meta:
+        return gpu_of(tensors[0].device)
+    return gpu_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    """A meta tensor with the same layout and alignment, which needs no gradient."""
+    offset = x.storage_offset() if x.is_meta else x.data_ptr() % 16 // x.itemsize
+    memory = torch.empty(offset + span(x) // x.itemsize, dtype=x.dtype, device="meta")
+    return memory.as_strided(x.shape, x.stride(), offset)

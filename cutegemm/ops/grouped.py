@@ -1,26 +1,67 @@
-"""`grouped_mm`."""
+"""`grouped_mm`, with its `torch.library` op and its gradients."""
 
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.formats.quantized import Quantized
-from cutegemm.ops import grouped_op
-from cutegemm.ops.gradients import needs_gradient
-from cutegemm.ops.library import autocast, tensors_of
-from cutegemm.ops.tensors import check_float, check_tensor, one_device
+from cutegemm.core.gemm import EpilogueInputs, Experts, GemmArgs, GemmProblem, GroupedOuterArgs
+from cutegemm.core.kernel import Launch
+from cutegemm.core.torch_private import untraced
+from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
+from cutegemm.dispatch.launch import LaunchCache, launch_for, run
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.formats.scaled import Scaled
+from cutegemm.ops import mm_op
+from cutegemm.ops.arguments import check, usual_dtype
+from cutegemm.ops.checks import check_float, check_tensor, needs_gradient, one_device
+from cutegemm.ops.eager_mm import key_of
+from cutegemm.ops.library import (
+    Arguments,
+    Context,
+    FlatOperand,
+    Gradients,
+    autocast,
+    data_of,
+    define_op,
+    flatten_operand,
+    tensors_of,
+)
+from cutegemm.ops.operands import RawScale, ScaleLayout
 
 
 def grouped_mm(
     a: Tensor | Quantized, b: Tensor | Quantized, offsets: Tensor,
     scale_a: Tensor | float | None = None, scale_b: Tensor | None = None, *,
-    scale_layout: Any = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None,
-    kernel: str | None = None,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None, kernel: str | Plan | None = None,
 ) -> Tensor:  # fmt: skip
-    """Rows `offsets[e - 1]` to `offsets[e]` of `[T, K]`, times `b[e]` of `[E, K, N]`."""
-    a, b = autocast(a, b)
+    """Multiplies each group of rows of `a` by its own expert of `b`, in one launch.
+
+    Args:
+        a: `[T, K]`, a tensor or a `Quantized`.
+        b: `[E, K, N]`. Quantised experts are `quantize(weights, format).mT`, from `[E, N, K]`.
+        offsets: `[E]` in INT32, on the device: the row that each group ends before.
+        scale_a: the scale of a raw `a`, as in `mm`.
+        scale_b: the scale of a raw `b`. It is 3-D: E, then its shape in `mm`.
+        scale_layout: as in `mm`.
+        bias: `[E, N]`.
+        out_dtype: as in `mm`.
+        kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+
+    Returns:
+        `[T, N]`. The rows past the last group are zero.
+
+    Example:
+        >>> x, experts = torch.randn(10, 64), torch.randn(3, 32, 64)
+        >>> offsets = torch.tensor([4, 4, 10], dtype=torch.int32)
+        >>> cutegemm.grouped_mm(x, experts.mT, offsets).shape
+        torch.Size([10, 32])
+    """
+    a, b = autocast(a), autocast(b)
     for name, x, dims in (("a", a, "T, K"), ("b", b, "E, K, N")):
         if not isinstance(x, Tensor | Quantized):
             raise TypeError(f"{name} must be a tensor or Quantized, not {type(x).__name__}.")
@@ -38,11 +79,135 @@ def grouped_mm(
         given = list(scale_b.shape) if isinstance(scale_b, Tensor) else type(scale_b).__name__
         raise ValueError(
             f"scale_b is {given}, but must be 3-D: E={experts}, then its shape in mm. That is "
-            "[E, 1, 1] for a scale an expert, and [E, 1, N] for a scale a channel."
+            "[E, 1, 1] for a scale for each expert, and [E, 1, N] for a scale for each channel."
         )
     if bias is not None:
         check_float("bias", bias, {"E": experts, "N": b.shape[2]})
     one_device(a=a, offsets=offsets)
-    parts = *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias
-    run = grouped_op.product if is_compiling() or needs_gradient(*parts) else grouped_op.multiply
-    return run(a, b, offsets, scale_a, scale_b, scale_layout, bias, out_dtype, kernel)
+    traced = is_compiling() or needs_gradient(
+        *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias
+    )
+    call = _through_op if traced else _multiply
+    return call(a, b, offsets, scale_a, scale_b, scale_layout, bias, out_dtype, kernel)
+
+
+_calls: LaunchCache[tuple[GemmProblem, Launch[GemmArgs]]] = LaunchCache()
+
+
+@untraced
+def _multiply(
+    a: Matrix, b: Matrix, offsets: Tensor, scale_a: RawScale = None, scale_b: Tensor | None = None,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None, kernel: KernelOption = None,
+) -> Tensor:  # fmt: skip
+    if isinstance(b, Quantized) and b.parts.swizzled and b.parts.shape[1] % 128:
+        # The experts' scales share swizzled blocks, so they have no common stride.
+        b = Quantized.wrap(
+            b.parts._replace(scale=b.parts.linear_scale(), swizzled=False), b.transposed
+        )
+    key = *map(key_of, (a, b, scale_a, scale_b, bias)), repr(scale_layout), out_dtype, kernel
+    if (call := _calls.get(key)) is None:
+        problem = _problem(a, b, scale_a, scale_b, scale_layout, bias, out_dtype)
+        call = _calls.add(key, (problem, launch_for(problem, offsets.device, kernel)))
+    problem, launch = call
+    out = offsets.new_empty((problem.m, problem.n), dtype=getattr(torch, problem.out_dtype))
+    parts_a = a.parts if isinstance(a, Quantized) else Scaled(FORMATS[problem.a.format], a, scale_a)
+    parts_b = (
+        _stacked(b) if isinstance(b, Quantized) else Scaled(FORMATS[problem.b.format], b, scale_b)
+    )
+    launch(GemmArgs(out, parts_a, parts_b, EpilogueInputs(bias), None, offsets.contiguous()))
+    return out
+
+
+def _problem(
+    a: Matrix, b: Matrix, scale_a: RawScale, scale_b: Tensor | None, scale_layout: ScaleLayout,
+    bias: Tensor | None, out_dtype: torch.dtype | None,
+) -> GemmProblem:  # fmt: skip
+    """The first expert is checked as `mm` checks it. Each other one is a stride further on."""
+
+    def first(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[0]
+
+    def stride(x: Tensor | None) -> int:
+        return 0 if x is None else x.stride(0)
+
+    data, scales = data_of(b), scale_b
+    expert: Matrix = data[0]
+    if isinstance(b, Quantized):
+        scales = cast(Tensor | None, _stacked(b).scale)
+        expert = Quantized.wrap(b.parts._replace(data=data[0], scale=first(scales)), b.transposed)
+    problem = check(
+        a,
+        expert,
+        scale_a,
+        first(scale_b),
+        scale_layout=scale_layout,
+        bias=first(bias),
+        out_dtype=out_dtype,
+    ).problem
+    weight = problem.b
+    if weight.scale and scales is not None and stride(scales) * scales.itemsize % 4:
+        weight = replace(weight, scale=replace(weight.scale, aligned=False))
+    return replace(
+        problem, b=weight, experts=Experts(len(data), (stride(data), stride(scales), stride(bias)))
+    )
+
+
+def _stacked(b: Quantized) -> Scaled:
+    """The parts of `b`, with the experts along the first dimension of its scale."""
+    parts, scale, count = b.parts, b.parts.scale, len(b.parts.data)
+    if not isinstance(scale, Tensor) or scale.dim() == 3:
+        return parts
+    return parts._replace(scale=scale.view(count, -1) if parts.swizzled else scale.expand(count))
+
+
+def _through_op(
+    a: Matrix, b: Matrix, offsets: Tensor, scale_a: RawScale = None, scale_b: Tensor | None = None,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None, kernel: KernelOption = None,
+) -> Tensor:  # fmt: skip
+    flat_a, flat_b = flatten_operand(a, scale_a), flatten_operand(b, scale_b)
+    dtype = out_dtype or usual_dtype(data_of(a), flat_a.scale)
+    layouts = mm_op.flatten_layout(scale_layout)
+    return _op(*flat_a, *flat_b, bias, *layouts, offsets, dtype, *as_forced(kernel))
+
+
+def _grouped_mm(
+    a: Tensor, scale_a: Tensor | None, global_a: Tensor | None, label_a: str,
+    b: Tensor, scale_b: Tensor | None, global_b: Tensor | None, label_b: str,
+    bias: Tensor | None, layout_a: str | None, layout_b: str | None, one_layout: bool,
+    offsets: Tensor, out_dtype: torch.dtype, kernel: str | None, config: str | None = None,
+) -> Tensor:  # fmt: skip
+    matrix_a, scale_a = FlatOperand(a, scale_a, global_a, label_a).restore()
+    matrix_b, scale_b = FlatOperand(b, scale_b, global_b, label_b).restore()
+    layout, forced = layout_a if one_layout else (layout_a, layout_b), Forced(kernel, config)
+    return _multiply(matrix_a, matrix_b, offsets, scale_a, scale_b, layout, bias, out_dtype, forced)
+
+
+def _backward(ctx: Context, gradient: Tensor, needed: set[str]) -> Gradients:
+    a, b, dy, offsets = mm_op.saved_operands(ctx, gradient, needed, "grouped_mm")
+    found: Gradients = {}
+    if b is not None:
+        found["a"] = _through_op(dy, b.mT, offsets)
+    if a is not None:
+        found["b"] = _outer_op(dy, a, offsets).mT if ctx.b_is_k_major else _outer_op(a, dy, offsets)
+    if "bias" in needed:
+        found["bias"] = _outer_op(dy.new_ones((dy.shape[0], 1)), dy, offsets)[:, 0]
+    return found
+
+
+def _outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """`left.T @ right` over each group's rows, which is zero for a group that has none."""
+    out = left.new_empty((len(offsets), left.shape[1], right.shape[1]))
+    if not (out.numel() and len(left)):
+        return out.zero_()
+    run(GroupedOuterArgs(out, left, right, offsets.contiguous()))
+    return out
+
+
+def _fake_outer(op: Arguments) -> Tensor:
+    return op.left.new_empty((op.offsets.shape[0], op.left.shape[1], op.right.shape[1]))
+
+
+_op = define_op("grouped_mm", _grouped_mm, mm_op.fake_product, mm_op.save_operands, _backward)
+_outer_op = define_op("grouped_outer", _outer, _fake_outer)

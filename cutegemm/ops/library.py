@@ -1,89 +1,134 @@
-"""What the calls share for `torch.library`, which they use when traced or differentiated."""
+"""What the calls share for `torch.library`, which they use when traced or differentiated.
 
-from collections.abc import Callable
-from typing import Any
+An op's schema is flat, and released schemas are fixed. This module turns operands into flat
+arguments and back, and lets fake and gradient functions see an op's arguments by name.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.library import CustomOpDef
 
-from cutegemm.core import compat  # noqa: F401
+from cutegemm.core.compat import OPERAND_TYPES, OperandType
+from cutegemm.core.kernel import T
 from cutegemm.core.torch_private import untraced
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.numeric import FLOATS
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import Scaled
+from cutegemm.ops.operands import RawScale
+
+Arguments: TypeAlias = SimpleNamespace  # an op's arguments, as attributes
+Context: TypeAlias = SimpleNamespace  # autograd's `ctx`, which also takes any attribute
+Gradients: TypeAlias = dict[str, Tensor | list[Tensor] | None]  # by the argument's name
 
 
-def traced_as(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
-    """Register a function as an op, but go through that only under tracing: it costs 60 µs."""
+def define_op(
+    name: str, function: Callable[..., object], fake: Callable[[Arguments], object],
+    save: Callable[[Context, Arguments, set[str]], None] | None = None,
+    backward: Callable[[Context, Tensor, set[str]], Gradients] | None = None,
+    mutates: tuple[str, ...] = (),
+) -> CustomOpDef:  # fmt: skip
+    """Registers `torch.ops.cutegemm.<name>`. It costs 60 µs, so eager calls use `function` itself.
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)
-        op.register_fake(fake)
-
-        def call(*arguments: Any) -> Any:
-            return op(*arguments) if is_compiling() else function(*arguments)
-
-        return call
-
-    return register
-
-
-def tensors_of(x: Any) -> tuple[Any, Any, Any]:
-    """An operand's data, scale and global scale."""
-    return x.parts[1:4] if isinstance(x, Quantized) else (x, None, None)
-
-
-def take_apart(x: Any, scale: Any = None) -> tuple[Any, Any, Any, str]:
-    """An operand as an op takes it: three tensors, and a label for the rest.
-
-    Narrow floats travel as bytes: torch's tracing and checking tools lack kernels for them.
+    `save` and `backward` are given the names of the arguments that need a gradient. `save` also
+    finds the op's result in `arguments.output`.
     """
-    data, global_scale, kind = x, None, "raw"
+    names = list(inspect.signature(function).parameters)
+    op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)
+    op.register_fake(lambda *values: fake(Arguments(**dict(zip(names, values, strict=False)))))
+    if backward is None:
+        return op
+
+    def needed(ctx: Context) -> set[str]:
+        return {name for name, needs in zip(names, ctx.needs_input_grad, strict=False) if needs}
+
+    def setup_context(ctx: Context, inputs: Sequence[object], output: object) -> None:
+        if save:
+            save(
+                ctx, Arguments(**dict(zip(names, inputs, strict=False)), output=output), needed(ctx)
+            )
+
+    def differentiate(ctx: Context, dy: Tensor, *_: Tensor) -> tuple[object, ...]:
+        found = backward(ctx, dy, needed(ctx))
+        return tuple(found.get(name) for name in names[: len(ctx.needs_input_grad)])
+
+    op.register_autograd(differentiate, setup_context=setup_context)
+    return op
+
+
+class FlatOperand(NamedTuple):
+    """An operand as an op takes it. `label` names its entry in `OPERAND_TYPES`.
+
+    Narrow floats are passed as bytes, because torch's tracing tools lack kernels for them.
+    """
+
+    data: Tensor
+    scale: Tensor | None
+    global_scale: Tensor | None
+    label: str
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a float tensor, which can have a gradient."""
+        return self.label in PLAIN_LABELS
+
+    def restore(self) -> tuple[Matrix, Tensor | None]:
+        """The operand as `mm` takes it, and its scale if that is a raw one."""
+        if (kind := OPERAND_TYPES.get(self.label)) is None:  # the op's checks will name the fault
+            return self.data, self.scale
+        data = _as_dtype(self.data, kind.dtype)
+        scale = None if self.scale is None else _as_dtype(self.scale, kind.scale_dtype)
+        if kind.format is None:
+            return data, scale
+        parts = Scaled(kind.format, data, scale, self.global_scale, kind.swizzled)
+        return Quantized.wrap(parts, kind.transposed), None
+
+
+PLAIN_LABELS = tuple(OperandType(dtype).label for dtype in FLOATS)
+
+
+def flatten_operand(x: Matrix, scale: RawScale = None) -> FlatOperand:
     if isinstance(x, Quantized):
         if scale is not None:
             raise ValueError("An operand is a Quantized, which has its scale. Leave out the other.")
-        format, data, scale, global_scale, _ = x.parts
-        groups, order = "64" if format.group == 64 else "usual", "T" if x.transposed else "plain"
-        kind = f"{format.name},{groups},{x.layout},{order}"
-    elif isinstance(scale, int | float):
-        scale = x.new_full((), scale, dtype=torch.float32)
-    dtypes = ["none" if part is None else dtype_name(part.dtype) for part in (data, scale)]
-    return traceable(data), traceable(scale), global_scale, " ".join([*dtypes, kind])
+        format, data, scale, global_scale, swizzled = x.parts
+        kind = OperandType(data.dtype, None, format, swizzled, x.transposed)
+    else:
+        data, global_scale, kind = x, None, OperandType(x.dtype)
+    if isinstance(scale, int | float):
+        scale = data.new_full((), scale, dtype=torch.float32)
+    if scale is None:
+        return FlatOperand(traceable(data), None, global_scale, kind.label)
+    label = OperandType(data.dtype, scale.dtype, kind.format, kind.swizzled, kind.transposed).label
+    return FlatOperand(traceable(data), traceable(scale), global_scale, label)
 
 
-def put_together(data: Tensor, scale: Any, global_scale: Any, label: str) -> tuple[Any, Any]:
-    """The operand, and its scale if that is a raw one."""
-    *dtypes, kind = label.split()
-    data, scale = (_as_dtype(*pair) for pair in zip((data, scale), dtypes, strict=True))
-    if kind == "raw":
-        return data, scale
-    name, groups, layout, order = kind.split(",")
-    format = find_format(name, 64 if groups == "64" else None)
-    parts = Scaled(format, data, scale, global_scale, layout == "swizzled")
-    return Quantized.wrap(parts, order == "T"), None
+def data_of(x: Matrix) -> Tensor:
+    return x.parts.data if isinstance(x, Quantized) else x
 
 
-def is_plain(label: str) -> bool:
-    """Whether an operand is a float tensor, which can have a gradient."""
-    return label.endswith(" none raw") and getattr(torch, label.split()[0]) in FLOATS
+def tensors_of(x: object) -> tuple[object, ...]:
+    """Whatever in an operand could need a gradient."""
+    return (x.parts.data, x.parts.scale, x.parts.global_scale) if isinstance(x, Quantized) else (x,)
 
 
-def traceable(x: Any) -> Any:
-    """A narrow float as bytes, unless that would drop a gradient in silence."""
-    is_narrow = x is not None and x.is_floating_point() and x.dtype.itemsize == 1
+def traceable(x: Tensor) -> Tensor:
+    """Views a narrow float as bytes, unless that would silently drop a gradient."""
+    is_narrow = x.is_floating_point() and x.dtype.itemsize == 1
     return x.view(torch.uint8) if is_narrow and not x.requires_grad else x
 
 
-def _as_dtype(x: Any, name: str) -> Any:
-    return x if x is None or x.dtype != torch.uint8 else x.view(getattr(torch, name))
+def _as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.view(dtype) if dtype and x.dtype == torch.uint8 else x
 
 
-def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """Under autocast, float tensors in its dtype, as torch's own products take them."""
-    kind = tensors[0].device.type if isinstance(tensors[0], Tensor | Quantized) else "meta"
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in tensors)
+def autocast(x: T) -> T:
+    """Under autocast, converts a float tensor to its dtype, as torch's own products do."""
+    if not isinstance(x, Tensor) or x.is_meta or x.dtype not in FLOATS:
+        return x
+    is_on = torch.is_autocast_enabled(x.device.type)
+    return cast(T, x.to(torch.get_autocast_dtype(x.device.type))) if is_on else x

@@ -1,22 +1,35 @@
 """`lora_linear` and `multi_lora_linear`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from cutegemm.dispatch.choice import Plan, as_forced
+from cutegemm.dispatch.launch import is_explaining
 from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import lora_op
-from cutegemm.ops.library import autocast, take_apart
+from cutegemm.ops.checks import check_float, one_device
+from cutegemm.ops.library import autocast, flatten_operand
 from cutegemm.ops.linear import activation_format, check_layer
-from cutegemm.ops.tensors import check_float, one_device
 
 
 class LoRA(NamedTuple):
-    """An adapter: `a` is `[r, K]` and `b` is `[N, r]`."""
+    """An adapter, which adds `scaling * dropout(x) @ a.T @ b.T`.
+
+    Args:
+        a: the A matrix, `[r, K]`.
+        b: the B matrix, `[N, r]`.
+        scaling: PEFT's `alpha / r`.
+        dropout: the probability of dropping each value of `x`.
+
+    Example:
+        >>> LoRA(torch.randn(8, 512), torch.zeros(256, 8), scaling=2.0).dropout
+        0.0
+    """
 
     a: Tensor
     b: Tensor
@@ -27,21 +40,63 @@ class LoRA(NamedTuple):
 def lora_linear(
     x: Tensor, weight: Tensor | Quantized, lora_a: Tensor, lora_b: Tensor, scaling: float, *,
     dropout: float = 0.0, bias: Tensor | None = None, activations: str | None = None,
+    kernel: str | Plan | None = None,
 ) -> Tensor:  # fmt: skip
-    """`x @ weight.T + scaling * dropout(x) @ lora_a.T @ lora_b.T + bias`. See docs/lora.md."""
+    """Computes `x @ weight.T + scaling * dropout(x) @ lora_a.T @ lora_b.T + bias`, with gradients.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[N, K]`, a tensor or a frozen `Quantized`.
+        lora_a: `[r, K]`. It may be FP32 beside a 16-bit `x`.
+        lora_b: `[N, r]`, likewise.
+        scaling: PEFT's `alpha / r`.
+        dropout: the probability of dropping each value of `x`. Pass 0 outside training.
+        bias: `[N]`.
+        activations: the format to quantise `x` to for the base product, as in `linear`.
+        kernel: forces the kernel of the forward pass's base product, as in `mm`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+
+    Example:
+        >>> x, weight = torch.randn(16, 512), torch.randn(256, 512)
+        >>> cutegemm.lora_linear(x, weight, torch.randn(8, 512), torch.zeros(256, 8), 2.0).shape
+        torch.Size([16, 256])
+    """
     check_layer(x, weight)
     adapter, segment = LoRA(lora_a, lora_b, scaling, dropout), (0, prod(x.shape[:-1]))
-    return multi_lora_linear(x, weight, [adapter], [segment], bias=bias, activations=activations)
+    return multi_lora_linear(
+        x, weight, [adapter], [segment], bias=bias, activations=activations, kernel=kernel
+    )
 
 
 def multi_lora_linear(
     x: Tensor, weight: Tensor | Quantized, adapters: Sequence[LoRA],
     segments: Sequence[tuple[int | None, int]], *, bias: Tensor | None = None,
-    activations: str | None = None,
+    activations: str | None = None, kernel: str | Plan | None = None,
 ) -> Tensor:  # fmt: skip
-    """`segments` lists `(adapter index or None, rows)` in the order of the rows of `x`."""
+    """`lora_linear` in which each segment of rows has its own adapter, or none.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[N, K]`, a tensor or a frozen `Quantized`.
+        adapters: the adapters, which may have different ranks.
+        segments: `(adapter index or None, rows)` for each segment, in the order of the rows of `x`.
+        bias: `[N]`.
+        activations: the format to quantise `x` to for the base product, as in `linear`.
+        kernel: forces the kernel of the forward pass's base product, as in `mm`.
+
+    Returns:
+        `[..., N]`, in the dtype of `x`.
+
+    Example:
+        >>> x, weight = torch.randn(16, 512), torch.randn(256, 512)
+        >>> adapter = LoRA(torch.randn(8, 512), torch.zeros(256, 8), 2.0)
+        >>> cutegemm.multi_lora_linear(x, weight, [adapter], [(0, 10), (None, 6)]).shape
+        torch.Size([16, 256])
+    """
     check_layer(x, weight)
-    x, weight, bias = autocast(x, weight, bias)
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     _check_base(x, weight, bias)
     activations = activation_format(weight, activations)
     (n, k), m = weight.shape, prod(x.shape[:-1])
@@ -50,17 +105,18 @@ def multi_lora_linear(
     owners, rows = _read_segments(segments, len(adapters), m)
     adapters = adapters or [LoRA(x.new_zeros(8, k), x.new_zeros(n, 8), 0.0)]
     dropouts = [float(adapter.dropout) for adapter in adapters]
-    # Drawn on the device, so that CUDA graphs and checkpointing treat it as any random op.
+    # It is drawn on the device, so that CUDA graphs and checkpointing treat it as any random op.
     seed = torch.randint(2**62, (), device=x.device) if any(p > 0 for p in dropouts) else None
-    y, _, _ = lora_op.forward(
-        x.reshape(m, k), *take_apart(weight), bias, [each.a for each in adapters],
+    call: Callable[..., tuple[Tensor, ...]] = lora_op.forward if is_explaining() else lora_op.op
+    y, _, _ = call(
+        x.reshape(m, k), *flatten_operand(weight), bias, [each.a for each in adapters],
         [each.b for each in adapters], [float(each.scaling) for each in adapters], dropouts,
-        owners, rows, seed, activations,
+        owners, rows, seed, activations, *as_forced(kernel),
     )  # fmt: skip
     return y.view(*x.shape[:-1], n)
 
 
-def _check_base(x: Any, weight: Tensor | Quantized, bias: Any) -> None:
+def _check_base(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> None:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         raise TypeError("x must be a float32, bfloat16 or float16 tensor. Do not quantise it.")
     if isinstance(weight, Quantized) and weight.scale is not None:
@@ -74,7 +130,7 @@ def _check_base(x: Any, weight: Tensor | Quantized, bias: Any) -> None:
     one_device(x=x, weight=weight, bias=bias)
 
 
-def _check_adapter(prefix: str, adapter: Any, x: Tensor, n: int) -> None:
+def _check_adapter(prefix: str, adapter: LoRA, x: Tensor, n: int) -> None:
     if not isinstance(adapter, LoRA):
         raise TypeError(f"An adapter is {type(adapter).__name__}. Use LoRA(a, b, scaling).")
     a, b, scaling, dropout = adapter
@@ -89,7 +145,9 @@ def _check_adapter(prefix: str, adapter: Any, x: Tensor, n: int) -> None:
         raise ValueError(f"dropout must be a number from 0 to 1, not {dropout!r}.")
 
 
-def _read_segments(segments: Any, adapters: int, m: int) -> tuple[list[int], list[Any]]:
+def _read_segments(
+    segments: Sequence[tuple[int | None, int]], adapters: int, m: int
+) -> tuple[list[int], list[int]]:
     owners, rows = [], []
     for segment in segments:
         is_pair = isinstance(segment, tuple | list) and len(segment) == 2

@@ -1,120 +1,153 @@
-"""LoRA's forward and backward as `torch.library` ops. Their arguments are already checked."""
+"""LoRA's forward and backward passes as `torch.library` ops, on arguments that are checked."""
 
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.core.lora import Batch
+from cutegemm.core.gemm import GemmArgs, LowRank, LowRankInputs
+from cutegemm.core.lora import Batch, LoraDownArgs, LoraDownBackwardArgs, LoraUpBackwardArgs
+from cutegemm.dispatch.choice import Forced, KernelOption
+from cutegemm.dispatch.launch import cached_launch, run
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.ops.dequantize import dequantize
-from cutegemm.ops.devices import run_on
+from cutegemm.formats.quantized import Quantized
+from cutegemm.ops import mm_op
+from cutegemm.ops.arguments import check
+from cutegemm.ops.checks import refuse_backward
 from cutegemm.ops.eager_mm import multiply
-from cutegemm.ops.gradients import refuse_backward
-from cutegemm.ops.library import is_plain, put_together
-from cutegemm.ops.linear_op import quantized_product
-from cutegemm.ops.low_rank import low_rank_mm
-from cutegemm.ops.mm_op import product
-from cutegemm.reference import lora as reference
-from cutegemm.triton_fallback import lora as kernels
+from cutegemm.ops.library import Arguments, Context, FlatOperand, Gradients, define_op
+from cutegemm.ops.linear import quantize_input
+from cutegemm.ops.quantize import dequantize
 
-MANY_ROWS = 512  # from here on, writing out a quantised weight costs less than a second pass
+# From this many rows on, dequantising the weight costs less than a second pass over the output.
+MANY_ROWS = 512
 
 
-@torch.library.custom_op("cutegemm::lora", mutates_args=())
 def forward(
     x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None, label: str,
     bias: Tensor | None, a: list[Tensor], b: list[Tensor], scalings: list[float],
     dropouts: list[float], owners: list[int], rows: list[int], seed: Tensor | None,
-    activations: str | None,
+    activations: str | None, kernel: str | None = None, config: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The result, and what backward keeps beside `x`: `s`, and the mask."""
-    weight, _ = put_together(data, scale, global_scale, label)
+    """Returns the result, and what the backward pass keeps beside `x`: `s` and the mask."""
+    weight, _ = FlatOperand(data, scale, global_scale, label).restore()
     batch = Batch.make([len(each) for each in a], scalings, dropouts, owners, rows)
-    s, mask = _kept(x, a, seed)
-    down = _joined(a, 0, batch, x)
-    run_on(x, reference.project_down, kernels.project_down, x, down, seed, batch, s, mask)
-    up = _joined(b, 1, batch, x)
-    if not is_plain(label) and (activations or len(x) < MANY_ROWS):
-        y = quantized_product(x, weight, activations, bias=bias, out_dtype=x.dtype)
-        return y.add_(multiply(s, up.T)), s, mask
-    return low_rank_mm(x, dequantize(weight, x.dtype).T, s, up, None, bias), s, mask
+    forced = Forced(kernel, config)
+    s, mask = _allocate_s_and_mask(x, a, seed)
+    if x.numel():
+        run(LoraDownArgs(s, mask, x, _concatenate(a, 0, batch, x), seed, batch))
+    else:
+        s.zero_()
+    up = _concatenate(b, 1, batch, x)
+    if isinstance(weight, Quantized) and (activations or len(x) < MANY_ROWS):
+        term, inputs = multiply(s, up.T), quantize_input(x, weight, activations)
+        y = multiply(inputs, weight.T, bias=bias, out_dtype=x.dtype, kernel=forced)
+        return cast(Tensor, y).add_(cast(Tensor, term)), s, mask
+    y = _low_rank_mm(x, dequantize(weight, x.dtype).T, LowRankInputs(s, up, None), bias, forced)
+    return y, s, mask
 
 
-@torch.library.custom_op("cutegemm::lora_backward", mutates_args=())
-def backward(
+def _fake_forward(op: Arguments) -> tuple[Tensor, ...]:
+    y = op.x.new_empty((op.x.shape[0], op.b[0].shape[0]))
+    return y, *_allocate_s_and_mask(op.x, op.a, op.seed)
+
+
+def _save(ctx: Context, op: Arguments, needed: set[str]) -> None:
+    _, s, mask = op.output
+    ctx.label, ctx.batch = op.label, (op.scalings, op.dropouts, op.owners, op.rows)
+    ctx.mark_non_differentiable(s, mask)
+    ctx.set_materialize_grads(False)
+    mask = None if op.seed is None else mask
+    ctx.save_for_backward(op.x, op.data, op.scale, op.global_scale, s, mask, *op.a, *op.b)
+
+
+def _backward(ctx: Context, dy: Tensor, needed: set[str]) -> Gradients:
+    x, data, scale, global_scale, s, mask, *adapters = ctx.saved_tensors
+    a, b = adapters[: len(adapters) // 2], adapters[len(adapters) // 2 :]
+    weight = FlatOperand(data, scale, global_scale, ctx.label)
+    if not weight.is_plain and needed & {"data", "scale", "global_scale"}:
+        refuse_backward("lora_linear", "quantised data or scales")
+    dx, da, db = _gradients_op(dy, x, *weight, a, b, s, mask, *ctx.batch, "x" in needed)
+    return {
+        "x": dx if "x" in needed else None,
+        "data": mm_op.product(dy.T, x) if "data" in needed else None,
+        "bias": dy.sum(0) if "bias" in needed else None,
+        "a": _split_like(da, a),
+        "b": _split_like(db, b),
+    }
+
+
+def _gradients(
     dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
     label: str, a: list[Tensor], b: list[Tensor], s: Tensor, mask: Tensor | None,
     scalings: list[float], dropouts: list[float], owners: list[int], rows: list[int],
     wants_dx: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of `x`, of all `a` and of all `b`, the last two flat."""
+    """The gradient of `x`, then those of the A matrices and of the B matrices, flattened."""
     batch = Batch.make([len(each) for each in a], scalings, dropouts, owners, rows)
-    dy, da, db = dy.contiguous(), _flat(a), _flat(b)
-    up = _joined(b, 1, batch, x)
-    ds = run_on(dy, reference.up_gradients, kernels.up_gradients, dy, s, up, batch, db)
-    run_on(x, reference.down_gradient, kernels.down_gradient, x, mask, ds, batch, da)
+    dy, ds, da, db = dy.contiguous(), torch.empty_like(s), _allocate_flat(a), _allocate_flat(b)
+    if dy.numel() and x.numel():
+        run(LoraUpBackwardArgs(ds, db, dy, s, _concatenate(b, 1, batch, x), batch))
+        run(LoraDownBackwardArgs(da, ds, x, mask, batch))
+    else:
+        ds, da, db = ds.zero_(), da.zero_(), db.zero_()
     if not wants_dx:
         return x.new_empty(0), da, db
-    weight = dequantize(put_together(data, scale, global_scale, label)[0], x.dtype)
-    return low_rank_mm(dy, weight, ds, _joined(a, 0, batch, x).T, mask, None), da, db
+    weight = dequantize(FlatOperand(data, scale, global_scale, label).restore()[0], x.dtype)
+    return _low_rank_mm(dy, weight, LowRankInputs(ds, _concatenate(a, 0, batch, x).T, mask)), da, db
 
 
-@forward.register_fake
-def _(x: Tensor, *arguments: Any) -> Any:
-    a, b, seed = arguments[5], arguments[6], arguments[-2]
-    return x.new_empty((x.shape[0], b[0].shape[0])), *_kept(x, a, seed)
+def _fake_gradients(op: Arguments) -> tuple[Tensor, ...]:
+    return (
+        op.x.new_empty(op.x.shape if op.wants_dx else 0),
+        _allocate_flat(op.a),
+        _allocate_flat(op.b),
+    )
 
 
-@backward.register_fake
-def _(dy: Tensor, x: Tensor, *arguments: Any) -> Any:
-    return x.new_empty(x.shape if arguments[-1] else 0), _flat(arguments[4]), _flat(arguments[5])
+def _low_rank_mm(
+    a: Tensor,
+    b: Tensor,
+    term: LowRankInputs,
+    bias: Tensor | None = None,
+    kernel: KernelOption = None,
+) -> Tensor:
+    """`a @ b + mask * (s @ up.T) + bias`, in one pass."""
+    checked, (s, up, mask) = check(a, b, bias=bias), term
+    problem = replace(checked.problem, low_rank=LowRank(s.shape[1], mask is not None))
+    term = LowRankInputs(s, up.contiguous() if problem.b.is_k_major else up.T.contiguous().T, mask)
+    out = a.new_empty(checked.shape)
+    cached_launch(problem, a.device, kernel)(
+        GemmArgs(out, checked.a, checked.b, checked.epilogue, term)
+    )
+    return out
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    x, data, scale, global_scale, ctx.label, _, a, b, *ctx.batch, seed, _ = inputs
-    mask = None if seed is None else output[2]
-    ctx.save_for_backward(x, data, scale, global_scale, output[1], mask, *a, *b)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dy: Tensor, *_: Any) -> Any:
-    x, data, scale, global_scale, s, mask, *adapters = ctx.saved_tensors
-    a, b = adapters[: len(adapters) // 2], adapters[len(adapters) // 2 :]
-    wants_dx, wants_dw, *_, wants_bias = ctx.needs_input_grad[:6]
-    if any(ctx.needs_input_grad[1:4]) and not is_plain(ctx.label):
-        refuse_backward("lora_linear", "quantised data or scales")
-    weight = data, scale, global_scale, ctx.label
-    dx, da, db = backward(dy, x, *weight, a, b, s, mask, *ctx.batch, wants_dx)
-    dw = product(dy.T, x) if wants_dw else None
-    first = dx if wants_dx else None, dw, None, None, None, dy.sum(0) if wants_bias else None
-    return *first, _cut(da, a), _cut(db, b), *[None] * 6
-
-
-forward.register_autograd(_differentiate, setup_context=_save)
-
-
-def _kept(x: Tensor, a: list[Tensor], seed: Tensor | None) -> tuple[Tensor, Tensor]:
+def _allocate_s_and_mask(x: Tensor, a: list[Tensor], seed: Tensor | None) -> tuple[Tensor, Tensor]:
     width = 8 * ceil_div(sum(each.shape[0] for each in a), 8)
     words = 0 if seed is None else ceil_div(x.shape[1], 32)
     return x.new_empty((x.shape[0], width)), x.new_empty((x.shape[0], words), dtype=torch.int32)
 
 
-def _joined(parts: list[Tensor], dim: int, batch: Batch, x: Tensor) -> Tensor:
-    """Side by side along the rank, contiguous and aligned, in the dtype of `x`."""
+def _concatenate(parts: list[Tensor], dim: int, batch: Batch, x: Tensor) -> Tensor:
+    """Joins matrices along the rank. The result is contiguous, aligned and in the dtype of `x`."""
     whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    spare = batch.width - whole.shape[dim]
-    if spare or whole.data_ptr() % 16:
-        whole = torch.nn.functional.pad(whole, (0, spare * dim, 0, spare * (1 - dim)))
+    padding = batch.width - whole.shape[dim]
+    if padding or whole.data_ptr() % 16:
+        whole = torch.nn.functional.pad(whole, (0, padding * dim, 0, padding * (1 - dim)))
     return whole.to(x.dtype).contiguous()
 
 
-def _flat(parts: list[Tensor]) -> Tensor:
+def _allocate_flat(parts: list[Tensor]) -> Tensor:
     dtype = parts[0].dtype if all(x.dtype == parts[0].dtype for x in parts) else torch.float32
     return parts[0].new_empty(sum(x.numel() for x in parts), dtype=dtype)
 
 
-def _cut(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+def _split_like(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     pieces = flat.split([x.numel() for x in like])
     return [piece.view(x.shape) for piece, x in zip(pieces, like, strict=True)]
+
+
+op = define_op("lora", forward, _fake_forward, _save, _backward)
+_gradients_op = define_op("lora_backward", _gradients, _fake_gradients)

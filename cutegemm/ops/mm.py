@@ -1,5 +1,7 @@
 """`mm`."""
 
+from typing import TypedDict
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -8,10 +10,22 @@ from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
+from cutegemm.ops.checks import copy_out, refuse_out
 from cutegemm.ops.eager_mm import multiply
-from cutegemm.ops.gradients import refuse_out
 from cutegemm.ops.library import autocast, tensors_of
-from cutegemm.ops.tensors import copy_out
+from cutegemm.ops.operands import ScaleLayout
+
+
+class MmOptions(TypedDict, total=False):
+    """The keyword arguments of `mm` that `linear` passes on."""
+
+    scale_layout: ScaleLayout
+    activation: str | None
+    out: Tensor | None
+    out_dtype: torch.dtype | None
+    accumulate: str
+    batch_invariant: bool
+    kernel: str | Plan | None
 
 
 def mm(
@@ -29,13 +43,39 @@ def mm(
     batch_invariant: bool = False,
     kernel: str | Plan | None = None,
 ) -> Tensor:
-    """`activation((a * scale_a) @ (b * scale_b) + bias)` for `[..., M, K]` and `[K, N]`.
+    """Computes `activation((a * scale_a) @ (b * scale_b) + bias)` with the fastest kernel.
 
-    `weight.T` is the fastest layout of `b`. docs/api.md describes each option, and
-    docs/formats.md the scales.
+    Any strides give the right result, and `weight.T` is the fastest layout of `b`.
+    docs/formats.md lists the legal pairs of formats and the shapes of their scales.
+
+    Args:
+        a: `[..., M, K]`, a tensor or a `Quantized`.
+        b: `[K, N]`, a tensor or the `.T` of a `Quantized` weight.
+        scale_a: the scale of a raw `a`: a float, one element, `[M, 1]` or `[M, K / group]`.
+        scale_b: the scale of a raw `b`: a float, one element, `[1, N]`, `[K / group, N]` or
+            `[K / 128, N / 128]`.
+        scale_layout: "linear", "swizzled" or a pair of them, for raw E8M0 and E4M3 scales.
+        bias: `[N]`, in FP32, BF16 or FP16.
+        activation: "relu", "gelu" or "silu".
+        out: `[..., M, N]`, to write the result into. It must not overlap an input.
+        out_dtype: the result's dtype. The default is that of a float `a`, INT32 for unscaled INT8,
+            and otherwise BF16.
+        accumulate: "fp32"; "fast", to keep FP8 products in the tensor cores' own accumulators; or
+            "fp16", to allow FP16 accumulators.
+        batch_invariant: whether a row's bits must not depend on M.
+        kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+
+    Returns:
+        `[..., M, N]`.
+
+    Example:
+        >>> x = torch.randn(16, 512, dtype=torch.bfloat16)
+        >>> weight = cutegemm.quantize(torch.randn(256, 512), "nvfp4")
+        >>> cutegemm.mm(x, weight.T).shape
+        torch.Size([16, 256])
     """
     if is_any_autocast_enabled() and out is None:
-        a, b = autocast(a, b)
+        a, b = autocast(a), autocast(b)
     if not is_compiling():
         result = multiply(
             a, b, scale_a, scale_b, scale_layout, bias, activation, out, out_dtype, accumulate,

@@ -1,111 +1,130 @@
 """`mm` as a `torch.library` op, with its gradients."""
 
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.dispatch import choice
-from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.choice import Forced, KernelOption, as_forced
 from cutegemm.formats.numeric import FLOATS
+from cutegemm.formats.quantized import Matrix
 from cutegemm.ops.arguments import usual_dtype
-from cutegemm.ops.dequantize import values_of
+from cutegemm.ops.checks import needs_gradient, refuse_backward
 from cutegemm.ops.eager_mm import multiply
-from cutegemm.ops.explain import explain
-from cutegemm.ops.gradients import needs_gradient, refuse_backward
-from cutegemm.ops.library import is_plain, put_together, take_apart, tensors_of
-from cutegemm.ops.operands import layout_pair
+from cutegemm.ops.library import (
+    Arguments,
+    Context,
+    FlatOperand,
+    Gradients,
+    data_of,
+    define_op,
+    flatten_operand,
+)
+from cutegemm.ops.operands import RawScale, ScaleLayout, layout_pair
+from cutegemm.ops.quantize import values_of
 from cutegemm.reference.gemm import ACTIVATIONS
+
+SCALE_ARGUMENTS = {"scale_a", "global_a", "scale_b", "global_b"}
 
 
 def product(
-    a: Any, b: Any, scale_a: Any = None, scale_b: Any = None, *, scale_layout: Any = None,
-    bias: Any = None, activation: Any = None, out_dtype: Any = None, accumulate: str = "fp32",
-    batch_invariant: bool = False, kernel: Any = None,
+    a: Matrix, b: Matrix, scale_a: RawScale = None, scale_b: RawScale = None, *,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None, activation: str | None = None,
+    out_dtype: torch.dtype | None = None, accumulate: str = "fp32", batch_invariant: bool = False,
+    kernel: KernelOption = None,
 ) -> Tensor:  # fmt: skip
-    left, right = take_apart(a, scale_a), take_apart(b, scale_b)
-    dtype = out_dtype or usual_dtype(tensors_of(a)[0], left[1])
-    forced = (kernel.kernel, str(kernel.config)) if isinstance(kernel, Plan) else (kernel, None)
-    front = (*left, *right, bias, *layouts(scale_layout))
-    back = (accumulate, batch_invariant, *forced)
-    if activation and needs_gradient(*front):  # its gradient needs the sums before it
-        return ACTIVATIONS[activation](op(*front, None, torch.float32, *back)).to(dtype)
-    return op(*front, activation, dtype, *back)
+    """`mm` through its op, so that it can be traced and differentiated."""
+    flat_a, flat_b = flatten_operand(a, scale_a), flatten_operand(b, scale_b)
+    dtype = out_dtype or usual_dtype(data_of(a), flat_a.scale)
+    inputs = *flat_a, *flat_b, bias, *flatten_layout(scale_layout)
+    options = accumulate, batch_invariant, *as_forced(kernel)
+    if activation and needs_gradient(*inputs):  # its gradient needs the product before it
+        return ACTIVATIONS[activation](op(*inputs, None, torch.float32, *options)).to(dtype)
+    return op(*inputs, activation, dtype, *options)
 
 
-def layouts(scale_layout: Any) -> tuple[str | None, str | None, bool]:
-    """Those of `a` and `b`, and whether they were given as one."""
+def flatten_layout(scale_layout: ScaleLayout) -> tuple[str | None, str | None, bool]:
+    """The layouts of `a` and of `b`, and whether they were given as one."""
     return *layout_pair(scale_layout), not isinstance(scale_layout, tuple | list)
 
 
-@torch.library.custom_op("cutegemm::mm", mutates_args=())
-def op(
+def _mm(
     a: Tensor, scale_a: Tensor | None, global_a: Tensor | None, label_a: str,
     b: Tensor, scale_b: Tensor | None, global_b: Tensor | None, label_b: str,
     bias: Tensor | None, layout_a: str | None, layout_b: str | None, one_layout: bool,
     activation: str | None, out_dtype: torch.dtype, accumulate: str, batch_invariant: bool,
     kernel: str | None, config: str | None,
 ) -> Tensor:  # fmt: skip
-    left = put_together(a, scale_a, global_a, label_a)
-    right = put_together(b, scale_b, global_b, label_b)
-    operands = left[0], right[0], left[1], right[1]
-    options: dict[str, Any] = {"bias": bias, "activation": activation, "out_dtype": out_dtype}
-    options |= {"accumulate": accumulate, "batch_invariant": batch_invariant, "kernel": kernel}
-    options["scale_layout"] = layout_a if one_layout else (layout_a, layout_b)
-    if kernel and config:
-        usual = explain(*operands, **options)
-        options["kernel"] = choice.named(usual.problem, usual.gpu, kernel, config)
-        if options["kernel"] is None:
-            raise ValueError(f"{config} cannot serve {usual.problem}. Call explain again.")
-    return multiply(*operands, **options).detach()  # a view could not be changed in place
-
-
-@op.register_fake
-def _(*arguments: Any) -> Tensor:
-    a, b = put_together(*arguments[:4])[0], put_together(*arguments[4:8])[0]
-    return arguments[0].new_empty((*a.shape[:-1], b.shape[-1]), dtype=arguments[13])
-
-
-def save_operands(ctx: Any, inputs: Any, output: Tensor, *more: Any) -> None:
-    """For ops that start with two operands' parts, a bias and two layouts."""
-    left, right, wants = inputs[:3], inputs[4:7], ctx.needs_input_grad
-    ctx.labels, ctx.layouts = (inputs[3], inputs[7]), inputs[9:11]
-    ctx.dtypes = inputs[0].dtype, inputs[4].dtype
-    ctx.bias_shape = None if inputs[8] is None else inputs[8].shape
-    ctx.b_is_k_major = inputs[4].stride(-1) != 1
-    # Each operand is kept only for the other's gradient.
-    nothing = None, None, None
-    ctx.save_for_backward(
-        *(left if wants[4] else nothing), *(right if wants[0] else nothing), *more
-    )
-
-
-def saved_operands(ctx: Any, name: str, dy: Tensor) -> tuple[Any, ...]:
-    """The values of `a` and `b` where they were kept, and `dy`, in one dtype; then the rest."""
-    wants = ctx.needs_input_grad
-    narrow = any(wants[4 * i] and not is_plain(ctx.labels[i]) for i in range(2))
-    if narrow or any(wants[i] for i in (1, 2, 5, 6)):
-        refuse_backward(name, "quantised data or scales")
-    dtype, saved = next((x for x in ctx.dtypes if x in FLOATS), dy.dtype), ctx.saved_tensors
-    a, b = (
-        None if saved[3 * i] is None
-        else values_of((*saved[3 * i : 3 * i + 3], ctx.labels[i]), ctx.layouts[i], "ab"[i], dtype)
-        for i in range(2)
+    matrix_a, scale_a = FlatOperand(a, scale_a, global_a, label_a).restore()
+    matrix_b, scale_b = FlatOperand(b, scale_b, global_b, label_b).restore()
+    result = multiply(
+        matrix_a, matrix_b, scale_a, scale_b, layout_a if one_layout else (layout_a, layout_b),
+        bias, activation, None, out_dtype, accumulate, batch_invariant, Forced(kernel, config),
     )  # fmt: skip
-    return a, b, dy.to(dtype).contiguous(), *saved[6:]
+    return cast(Tensor, result).detach()  # a view could not be changed in place
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> Any:
-    found: list[Any] = [None] * len(ctx.needs_input_grad)
-    a, b, dy = saved_operands(ctx, "mm", gradient)
+# `grouped_mm` has the same names for its operands, and shares the rest of this module.
+
+
+def operands_of(op: Arguments) -> tuple[FlatOperand, FlatOperand]:
+    a = FlatOperand(op.a, op.scale_a, op.global_a, op.label_a)
+    return a, FlatOperand(op.b, op.scale_b, op.global_b, op.label_b)
+
+
+def fake_product(op: Arguments) -> Tensor:
+    a, b = (operand.restore()[0] for operand in operands_of(op))
+    return op.a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=op.out_dtype)
+
+
+def save_operands(ctx: Context, op: Arguments, needed: set[str]) -> None:
+    """Each operand is kept only for the other's gradient."""
+    a, b = operands_of(op)
+    ctx.label_a = a.label
+    ctx.label_b = b.label
+    ctx.layout_a = op.layout_a
+    ctx.layout_b = op.layout_b
+    ctx.frozen = SCALE_ARGUMENTS | {name for name, x in (("a", a), ("b", b)) if not x.is_plain}
+    ctx.float_dtype = next((x.data.dtype for x in (a, b) if x.data.dtype in FLOATS), None)
+    ctx.bias_shape = None if op.bias is None else op.bias.shape
+    ctx.b_is_k_major = b.data.stride(-1) != 1
+    kept_a = (a.data, a.scale, a.global_scale) if "b" in needed else (None,) * 3
+    kept_b = (b.data, b.scale, b.global_scale) if "a" in needed else (None,) * 3
+    ctx.save_for_backward(*kept_a, *kept_b, getattr(op, "offsets", None))
+
+
+class Saved(NamedTuple):
+    """What the gradients are computed from, in one float dtype."""
+
+    a: Tensor | None  # None if `b` needs no gradient
+    b: Tensor | None  # None if `a` needs no gradient
+    dy: Tensor
+    offsets: Tensor
+
+
+def saved_operands(ctx: Context, dy: Tensor, needed: set[str], name: str) -> Saved:
+    if needed & ctx.frozen:
+        refuse_backward(name, "quantised data or scales")
+    a, scale_a, global_a, b, scale_b, global_b, offsets = ctx.saved_tensors
+    dtype = ctx.float_dtype or dy.dtype
+    if a is not None:
+        a = values_of(FlatOperand(a, scale_a, global_a, ctx.label_a), ctx.layout_a, "a", dtype)
     if b is not None:
-        found[0] = product(dy, b.T)
-    if a is not None:  # laid out as `b` is, so that a weight's gradient needs no copy
-        rows, dy = a.flatten(0, -2), dy.flatten(0, -2)
-        found[4] = product(dy.T, rows).T if ctx.b_is_k_major else product(rows.T, dy)
-    if ctx.needs_input_grad[8]:
-        found[8] = gradient.flatten(0, -2).sum(0, dtype=torch.float32).view(ctx.bias_shape)
-    return tuple(found)
+        b = values_of(FlatOperand(b, scale_b, global_b, ctx.label_b), ctx.layout_b, "b", dtype)
+    return Saved(a, b, dy.to(dtype).contiguous(), offsets)
 
 
-op.register_autograd(_differentiate, setup_context=save_operands)
+def _backward(ctx: Context, gradient: Tensor, needed: set[str]) -> Gradients:
+    a, b, dy, _ = saved_operands(ctx, gradient, needed, "mm")
+    found: Gradients = {}
+    if b is not None:
+        found["a"] = product(dy, b.T)
+    if a is not None:  # it gets the orientation of `b`, so that a weight's gradient needs no copy
+        a, dy = a.flatten(0, -2), dy.flatten(0, -2)
+        found["b"] = product(dy.T, a).T if ctx.b_is_k_major else product(a.T, dy)
+    if "bias" in needed:
+        found["bias"] = gradient.flatten(0, -2).sum(0, dtype=torch.float32).view(ctx.bias_shape)
+    return found
+
+
+op = define_op("mm", _mm, fake_product, save_operands, _backward)

@@ -1,7 +1,7 @@
 """Works out what an operand and its raw scale mean, or says why that is not clear."""
 
 from math import prod
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,11 +9,16 @@ from torch import Tensor
 from cutegemm.formats import layouts
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import E8M0, FLOATS, FP4, ceil_div, dtype_name
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import Scaled
 
+RawScale: TypeAlias = Tensor | float | None
+ScaleLayout: TypeAlias = str | tuple[str | None, str | None] | None
 
-def read_operands(a: Any, b: Any, scale_a: Any, scale_b: Any, layout: Any) -> tuple[Scaled, Scaled]:
+
+def read_operands(
+    a: Matrix, b: Matrix, scale_a: RawScale, scale_b: RawScale, layout: ScaleLayout
+) -> tuple[Scaled, Scaled]:
     """Both operands as `[..., rows, K]`, so `b` comes back transposed."""
     layout_a, layout_b = layout_pair(layout)
     shapes = _shape(a, "a"), _shape(b, "b")
@@ -23,13 +28,13 @@ def read_operands(a: Any, b: Any, scale_a: Any, scale_b: Any, layout: Any) -> tu
             f"a holds {list(shapes[0])} values and b holds {list(shapes[1])}, "
             f"but they must be [..., M, K] and [K, N].{fix}"
         )
-    left, right = read_operand(a, scale_a, layout_a, "a"), read_operand(b, scale_b, layout_b, "b")
-    _check_pair(left, right)
-    _check_layout_was_used(layout, left, right)
-    return left, right
+    parts = read_operand(a, scale_a, layout_a, "a"), read_operand(b, scale_b, layout_b, "b")
+    _check_pair(*parts)
+    _check_layout_was_used(layout, *parts)
+    return parts
 
 
-def _shape(x: Any, name: str) -> tuple[int, ...]:
+def _shape(x: Matrix, name: str) -> tuple[int, ...]:
     if not isinstance(x, Tensor | Quantized):
         raise TypeError(f"{name} must be a torch.Tensor or a Quantized, not {type(x).__name__}.")
     shape = list(x.shape)
@@ -55,15 +60,15 @@ def _check_data_dtype(dtype: torch.dtype, name: str) -> None:
         )
 
 
-def layout_pair(layout: Any) -> tuple[str | None, str | None]:
+def layout_pair(layout: ScaleLayout) -> tuple[str | None, str | None]:
     pair = tuple(layout) if isinstance(layout, tuple | list) else (layout, layout)
     if len(pair) != 2 or any(item not in (None, *layouts.LAYOUTS) for item in pair):
         raise ValueError(f'scale_layout must be "linear", "swizzled" or a pair, not {layout!r}.')
     return pair[0], pair[1]
 
 
-def _check_layout_was_used(layout: Any, a: Scaled, b: Scaled) -> None:
-    """A layout that was named must never be ignored in silence."""
+def _check_layout_was_used(layout: ScaleLayout, a: Scaled, b: Scaled) -> None:
+    """A layout that was named must never be silently ignored."""
     found = [x.scale is not None and layouts.LAYOUTS[x.swizzled] for x in (a, b)]
     if isinstance(layout, str):
         agrees = layout in found or (layout == "linear" and not any(found))
@@ -78,7 +83,7 @@ def _check_layout_was_used(layout: Any, a: Scaled, b: Scaled) -> None:
         )
 
 
-def read_operand(x: Tensor | Quantized, scale: Any, layout: str | None, name: str) -> Scaled:
+def read_operand(x: Tensor | Quantized, scale: RawScale, layout: str | None, name: str) -> Scaled:
     if isinstance(x, Quantized):
         if scale is not None:
             raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
@@ -111,7 +116,7 @@ def _along_k(x: Quantized, name: str) -> Scaled:
     raise ValueError(f"{name} is {x.format} with scales that do not run along K. {fix}.")
 
 
-def _formats(dtype: torch.dtype, scale: Any, name: str) -> list[Format]:
+def _formats(dtype: torch.dtype, scale: RawScale, name: str) -> list[Format]:
     """The formats that raw data and a raw scale of these dtypes can be, coarsest first."""
     formats = [format for format in FORMATS.values() if dtype in format.dtypes]
     if scale is None and dtype != FP4:
@@ -176,11 +181,11 @@ def _with_linear_scale(parts: Scaled, given: Tensor, formats: list[Format], name
 
 
 def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
-    """Refuse a raw `scale_b` whose shape fits, but likely by accident."""
+    """Refuses a raw `scale_b` whose shape fits, but probably by accident."""
     (n, k), format = b.shape, b.format.name
     if n > 1 and scale.shape == (n, 1) and n == ceil_div(k, 128):
         raise ValueError(
-            f"scale_b of shape [{n}, 1] could be one scale a channel, or one a 128x128 block. Pass "
+            f"scale_b of shape [{n}, 1] could be for channels, or for 128x128 blocks. Pass "
             'Quantized(b.T, scale_b, "fp8_row").T or Quantized(b.T, scale_b.T, "fp8_block").T as b.'
         )
     data_order = b.data.stride(1) - b.data.stride(0)
@@ -191,16 +196,18 @@ def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
             f"scale_b is square and its strides {scale.stride()} run the other way from b's, as "
             "when only the weight was transposed. If so, pass as b "
             f'Quantized(b.T, scale_b, "{format}").T. '
-            f'If it does lie as b does, pass Quantized(b.T, scale_b.T, "{format}").T.'
+            f'If it has the orientation of b, pass Quantized(b.T, scale_b.T, "{format}").T.'
         )
 
 
 def _check_pair(a: Scaled, b: Scaled) -> None:
-    left, right = a.format, b.format
-    if left.family == right.family or (left.name in ("bf16", "fp16") and right.scale_dtypes):
+    format_a, format_b = a.format, b.format
+    if format_a.family == format_b.family or (
+        format_a.name in ("bf16", "fp16") and format_b.scale_dtypes
+    ):
         return
     fix = "Quantise both alike, or keep a in bfloat16 or float16 with a quantised b"
-    for name, bare, other in (("a", left, right), ("b", right, left)):
+    for name, bare, other in (("a", format_a, format_b), ("b", format_b, format_a)):
         weight_only = (
             name == "b" and other.name in ("bf16", "fp16") and bare.name in ("fp8", "int8")
         )
@@ -208,4 +215,6 @@ def _check_pair(a: Scaled, b: Scaled) -> None:
             fix = f"scale_{name} is missing; pass scale_{name}=1.0 if {name} really has none"
     if a.data.dtype in FLOATS and b.data.dtype in FLOATS:
         fix = f"Convert one of them, as in b.to({a.data.dtype})"
-    raise TypeError(f"a is {left.name} and b is {right.name}, which is no legal pair. {fix}.")
+    raise TypeError(
+        f"a is {format_a.name} and b is {format_b.name}, which is no legal pair. {fix}."
+    )

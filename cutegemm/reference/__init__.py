@@ -1,1 +1,1 @@
-"""The meaning of each call, in plain PyTorch."""
+"""The meaning of each op in plain PyTorch, which CPU tensors run and self-checks compare with."""

@@ -1,21 +1,17 @@
-"""What `mm` computes, in float64. CPU tensors run this."""
+"""What `mm` computes, in float64."""
 
-from functools import partial
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import GemmProblem, Operand
-from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.formats.descriptors import find_format
+from cutegemm.core.gemm import GemmArgs, GemmProblem, GroupedOuterArgs, GroupedOuterProblem, Operand
 from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.scaled import Scaled
 from cutegemm.reference.lora import unpack_bits
 
-ACTIVATIONS: dict[str | None, Any] = {
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": torch.relu,
     "gelu": torch.nn.functional.gelu,
@@ -23,50 +19,39 @@ ACTIVATIONS: dict[str | None, Any] = {
 }
 
 
-class Reference(Kernel):
-    name = "reference.gemm"
+def gemm(problem: GemmProblem, args: GemmArgs) -> None:
+    a, bias = _values(problem.a, (problem.m, problem.k), args.a), args.epilogue.bias
 
-    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
-        return None if gpu.vendor == "cpu" else "it serves CPU tensors only"
-
-    def bind(self, problem: GemmProblem, config: Any, gpu: Gpu) -> Launch:
-        return partial(_multiply, problem)
-
-
-def _multiply(
-    problem: GemmProblem, out: Tensor, a: Tensor, b: Tensor, scale_a: Any, scale_b: Any,
-    global_a: Any, global_b: Any, bias: Any, *extension: Any,
-) -> None:  # fmt: skip
-    left = _values(problem.a, (problem.m, problem.k), a, scale_a, global_a)
-
-    def product(rows: Tensor, b: Tensor, scale_b: Any, bias: Any) -> Tensor:
-        right = _values(problem.b, (problem.n, problem.k), b, scale_b, global_b).T
+    def product(rows: Tensor, b: Scaled, bias: Tensor | None) -> Tensor:
+        weight = _values(problem.b, (problem.n, problem.k), b)
         if problem.batch_invariant:  # BLAS picks its order of summation by the shape
-            result = torch.stack([row.clone() @ right for row in rows])
+            result = torch.stack([row.clone() @ weight.T for row in rows])
         else:
-            result = rows @ right
+            result = rows @ weight.T
         return (
             result if bias is None else result + bias.as_strided([problem.n], [problem.bias_stride])
         )
 
-    if problem.experts:
-        result = left.new_zeros(problem.m, problem.n)
-        for expert, rows in enumerate(_groups(extension[0])):
-            own: Any = (x if x is None else x[expert] for x in (b, scale_b, bias))
-            result[rows] = product(left[rows], *own)
+    if args.offsets is None:
+        result = product(a, args.b, bias)
     else:
-        result = product(left, b, scale_b, bias)
-    if problem.low_rank:
-        s, up, mask = extension
+        result, scales = a.new_zeros(problem.m, problem.n), args.b.scale
+        for i, rows in enumerate(_groups(args.offsets)):
+            b = args.b._replace(
+                data=args.b.data[i], scale=scales[i] if isinstance(scales, Tensor) else scales
+            )
+            result[rows] = product(a[rows], b, None if bias is None else bias[i])
+    if args.low_rank:
+        s, up, mask = args.low_rank
         term = s.double() @ up.double().T
         result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
     result = ACTIVATIONS[problem.activation](result)
-    out.copy_(result.long() if out.dtype == torch.int32 else result.float())
+    args.out.copy_(result.long() if args.out.dtype == torch.int32 else result.float())
 
 
-def grouped_outer(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    products = [left[rows].double().T @ right[rows].double() for rows in _groups(offsets)]
-    return out.copy_(torch.stack(products))
+def grouped_outer(problem: GroupedOuterProblem, args: GroupedOuterArgs) -> None:
+    for expert, rows in enumerate(_groups(args.offsets)):
+        args.out[expert] = args.a[rows].double().T @ args.b[rows].double()
 
 
 def _groups(offsets: Tensor) -> list[slice]:
@@ -74,11 +59,10 @@ def _groups(offsets: Tensor) -> list[slice]:
     return [slice(*pair) for pair in pairwise([0, *offsets.clamp(min=0).cummax(0)[0].tolist()])]
 
 
-def _values(
-    operand: Operand, shape: tuple[int, int], data: Tensor, scale: Any, global_scale: Any
-) -> Tensor:
-    format = find_format(operand.format, operand.group or None)
-    data = data.as_strided((shape[0], shape[1] // format.packing), operand.strides)
+def _values(operand: Operand, shape: tuple[int, int], x: Scaled) -> Tensor:
+    """Like a kernel, this takes only the addresses from `x`, and the layout from the problem."""
+    format, scale = operand.descriptor, x.scale
+    data = x.data.as_strided((shape[0], shape[1] // format.packing), operand.strides)
     swizzled = operand.scale is not None and operand.scale.swizzled
     if operand.scale and isinstance(scale, Tensor):
         size, strides = format.scale_shape(shape), operand.scale.strides
@@ -86,4 +70,4 @@ def _values(
             scale = scale.as_strided([swizzled_size(*size)], strides[1:])
         else:
             scale = scale.as_strided(size, strides[: len(size)])
-    return Scaled(format, data, scale, global_scale, swizzled).values(torch.float64)
+    return Scaled(format, data, scale, x.global_scale, swizzled).values(torch.float64)

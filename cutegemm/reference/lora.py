@@ -1,36 +1,42 @@
-"""LoRA's thin products in float64. `triton_fallback/lora.py` has the same three functions."""
+"""LoRA's thin products in float64."""
 
 import torch
 from torch import Tensor
 
-from cutegemm.core.lora import KEEP_ALL, Batch
+from cutegemm.core.lora import (
+    KEEP_ALL,
+    Batch,
+    LoraDownArgs,
+    LoraDownBackwardArgs,
+    LoraDownBackwardProblem,
+    LoraDownProblem,
+    LoraUpBackwardArgs,
+    LoraUpBackwardProblem,
+)
 
 
-def project_down(
-    x: Tensor, a: Tensor, seed: Tensor | None, batch: Batch, s: Tensor, mask: Tensor
-) -> None:
-    """Fill `s` with `factor * dropout(x) @ a.T`, and with a seed, `mask` with what was kept."""
-    if seed is not None:
-        generator = torch.Generator().manual_seed(int(seed))
+def down(problem: LoraDownProblem, args: LoraDownArgs) -> None:
+    x, mask = args.x, args.mask
+    if args.seed is not None:
+        generator = torch.Generator().manual_seed(int(args.seed))
         draws = torch.randint(KEEP_ALL, (len(x), 32 * mask.shape[1]), generator=generator)
-        for start, end, _, _, keep, _ in batch.segments:
-            bits = (draws[start:end] < keep).unflatten(1, (-1, 32))
-            mask[start:end] = (bits << torch.arange(32)).sum(2).int()
+        for segment in args.batch.segments:
+            bits = (draws[segment.start : segment.end] < segment.keep).unflatten(1, (-1, 32))
+            mask[segment.start : segment.end] = (bits << torch.arange(32)).sum(2).int()
         x = x.where(unpack_bits(mask, x.shape[1]), 0)
-    s.copy_(_own_columns(x.double() @ a.double().T, batch))
+    args.out.copy_(_own_columns(x.double() @ args.a.double().T, args.batch))
 
 
-def up_gradients(dy: Tensor, s: Tensor, b: Tensor, batch: Batch, db: Tensor) -> Tensor:
-    """Fill `db` with each adapter's `[N, r]` in turn, and return `factor * dy @ b`."""
-    whole = (dy.double().T @ s.double())[:, : sum(batch.ranks)]
-    db.copy_(torch.cat([part.flatten() for part in whole.split(batch.ranks, 1)]))
-    return _own_columns(dy.double() @ b.double(), batch).to(s.dtype)
+def up_backward(problem: LoraUpBackwardProblem, args: LoraUpBackwardArgs) -> None:
+    dy, ranks = args.dy.double(), args.batch.ranks
+    db = (dy.T @ args.s.double())[:, : sum(ranks)]
+    args.db.copy_(torch.cat([each.flatten() for each in db.split(ranks, 1)]))
+    args.out.copy_(_own_columns(dy @ args.b.double(), args.batch))
 
 
-def down_gradient(x: Tensor, mask: Tensor | None, ds: Tensor, batch: Batch, da: Tensor) -> None:
-    """Fill `da` with each adapter's `[r, K]` in turn."""
-    kept = x if mask is None else x.where(unpack_bits(mask, x.shape[1]), 0)
-    da.copy_((ds.double().T @ kept.double())[: sum(batch.ranks)].flatten())
+def down_backward(problem: LoraDownBackwardProblem, args: LoraDownBackwardArgs) -> None:
+    x = args.x if args.mask is None else args.x.where(unpack_bits(args.mask, args.x.shape[1]), 0)
+    args.out.copy_((args.ds.double().T @ x.double())[: sum(args.batch.ranks)].flatten())
 
 
 def unpack_bits(mask: Tensor, columns: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Random operands in the formats that a command line names."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from cutegemm.core.gemm import GemmProblem
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.arguments import check
 from cutegemm.ops.quantize import quantize
-
-Matrix = Tensor | Quantized
 
 
 def format_pair(name: str) -> tuple[str, str]:
@@ -49,11 +47,21 @@ def operand_b(shape: Shape, device: str) -> Matrix:
     return _random(shape.format_b, shape.n, shape.k, device, shape.options, "b_row_major").T
 
 
-def mm_options(shape: Shape, device: str) -> dict[str, Any]:
+class ShapeOptions(TypedDict, total=False):
+    """The keyword arguments of `mm` that a `Shape` holds."""
+
+    out_dtype: torch.dtype
+    bias: Tensor | None
+    accumulate: str
+
+
+def mm_options(shape: Shape, device: str) -> ShapeOptions:
     dtype = getattr(torch, shape.out_dtype)
     bias = torch.randn(shape.n, device=device).to(dtype if dtype in FLOATS else torch.float32)
-    sums = next((kind for kind in ("fast", "fp16") if f"{kind}_sums" in shape.options), "fp32")
-    return {"out_dtype": dtype, "bias": bias if shape.bias else None, "accumulate": sums}
+    accumulate = next(
+        (kind for kind in ("fast", "fp16") if f"{kind}_sums" in shape.options), "fp32"
+    )
+    return {"out_dtype": dtype, "bias": bias if shape.bias else None, "accumulate": accumulate}
 
 
 def problem_of(shape: Shape) -> GemmProblem:

@@ -4,19 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.formats.quantized import Quantized
+from cutegemm.core.torch_private import int_mm, scaled_mm
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools import timing
-from cutegemm.tools.cases import Matrix, format_pair, values
+from cutegemm.tools.cases import ShapeOptions, format_pair, values
 from cutegemm.tools.timing import Calls, input_sets
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 SCALINGS = {"fp8_tensor": "per-tensor", "fp8_row": "per-row", "fp8_block": "block"}
+
+
+class CompareOptions(ShapeOptions, total=False):
+    batch_invariant: bool
+    kernel: str | None
 
 
 class Peer(NamedTuple):
@@ -35,31 +44,31 @@ def baseline(formats: str, a: Matrix, b: Matrix) -> Peer | None:
     return attempt(f"cuBLAS {name}", torch.mm, values(a).to(dtype), values(b).to(dtype))
 
 
-def same_format(formats: str, a: Any, b: Any) -> Peer | None:
+def same_format(formats: str, a: Matrix, b: Matrix) -> Peer | None:
     """torch's own kernel for these formats, where that is not the baseline."""
     if formats.startswith("int8"):
-        return attempt("torch._int_mm", torch._int_mm, a.data, b.data)
+        return attempt("torch._int_mm", int_mm, a.data, b.data)
     return same_work(formats, a, b) if formats in ("fp8_row", "fp8_block") else None
 
 
-def same_work(formats: str, a: Any, b: Any, **options: Any) -> Peer | None:
+def same_work(formats: str, a: Matrix, b: Matrix, **options: "Unpack[ShapeOptions]") -> Peer | None:
     """The one torch kernel that does all that `mm` does with these options, if there is one."""
     bias, dtype = options.get("bias"), options.get("out_dtype")
     if formats in ("bf16", "fp16", "fp32"):
         multiply = torch.mm if bias is None else partial(torch.addmm, bias)
-        widens = {} if dtype in (None, a.dtype) else {"out_dtype": dtype}
-        return attempt(f"cuBLAS {formats.upper()}", partial(multiply, **widens), a, b)
+        output = {} if dtype in (None, a.data.dtype) else {"out_dtype": dtype}
+        return attempt(f"cuBLAS {formats.upper()}", partial(multiply, **output), a, b)
     if formats == "int8" and dtype in (None, torch.int32):
-        return attempt("torch._int_mm", torch._int_mm, a, b)
+        return attempt("torch._int_mm", int_mm, a, b)
     if formats not in SCALINGS:
         return None
-    if formats == "fp8_block":
+    if formats == "fp8_block" and isinstance(a, Quantized) and a.scale is not None:
         a = Quantized(a.data, a.scale.T.contiguous().T, a.format)
     return attempt(f"torch._scaled_mm {SCALINGS[formats]}", partial(_scaled_mm, **options), a, b)
 
 
-def attempt(name: str, function: Callable[..., Any], a: Matrix, b: Matrix) -> Peer | None:
-    """None if the kernel refuses this shape or this GPU."""
+def attempt(name: str, function: Callable[..., object], a: Matrix, b: Matrix) -> Peer | None:
+    """Returns None if the kernel refuses this shape or this GPU."""
     try:
         function(a, b)
     except torch.OutOfMemoryError:
@@ -70,11 +79,21 @@ def attempt(name: str, function: Callable[..., Any], a: Matrix, b: Matrix) -> Pe
 
 
 def _scaled_mm(
-    a: Any, b: Any, bias: Any = None, out_dtype: Any = torch.bfloat16, accumulate: str = "fp32"
+    a: Quantized,
+    b: Quantized,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    accumulate: str = "fp32",
 ) -> Tensor:
     fast = accumulate == "fast"
-    return torch._scaled_mm(
-        a.data, b.data, a.scale, b.scale, bias, out_dtype=out_dtype, use_fast_accum=fast
+    return scaled_mm(
+        a.data,
+        b.data,
+        cast(Tensor, a.scale),
+        cast(Tensor, b.scale),
+        bias,
+        out_dtype=out_dtype,
+        use_fast_accum=fast,
     )
 
 
@@ -89,11 +108,13 @@ class Comparison:
     ratios: dict[str, float]  # the peer's time over ours
 
 
-def compare(a: Matrix, b: Matrix, peers: Sequence[Peer | None] = (), **options: Any) -> Comparison:
+def compare(
+    a: Matrix, b: Matrix, peers: Sequence[Peer | None] = (), **options: "Unpack[CompareOptions]"
+) -> Comparison:
     expected, bias = values(a) @ values(b), options.get("bias")
     error = checked_error(mm(a, b, **options), expected if bias is None else expected + bias)
     present = [peer for peer in peers if peer]
-    calls = [partial(mm, *operands, **options) for operands in timing.input_sets(a, b)]
+    calls = [partial(mm, x, y, **options) for x, y in timing.input_sets(a, b)]
     ours, *others = timing.race([calls, *(peer.calls for peer in present)])
     theirs = {peer.name: times for peer, times in zip(present, others, strict=True)}
     return Comparison(

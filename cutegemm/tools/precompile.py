@@ -1,25 +1,72 @@
-"""Every plan that dispatch can choose for a pair of formats, whatever the shape."""
+"""Every plan that dispatch can choose for a pair of formats or for an op, whatever the shape."""
 
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import product
+
+from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
+from cutegemm.core.build import Build
+from cutegemm.core.gemm import Experts, GemmProblem, GroupedOuterProblem, LowRank
 from cutegemm.core.gpu import Gpu
-from cutegemm.dispatch import choice, tuned
+from cutegemm.core.kernel import Problem
+from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
+from cutegemm.core.memory_bound import (
+    Conv1dBackwardProblem,
+    Conv1dProblem,
+    DequantizeProblem,
+    GatedDeltaProblem,
+    QuantizeProblem,
+)
+from cutegemm.dispatch import choice, record, tuned
 from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.ops.arguments import check
-from cutegemm.tools.cases import example
+from cutegemm.tools.cases import example, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
 SHAPES = [(m, n, k) for m, n in ((4096, 4096), (1, 128)) for k in (4096, 4096 + 32)]
+HALVES = "bfloat16", "float16"
 
 
-def plans(formats: str, gpu: Gpu) -> list[Plan]:
-    """For `mm(a, weight.T)`. The best for a large square comes first."""
+def gemm_plans(formats: str, gpu: Gpu) -> list[Plan]:
+    """The plans of `mm(a, weight.T)`. The best for a large square comes first."""
     found = []
-    for shape in SHAPES:
-        problem = check(*example(formats, *shape, "meta")).problem
+    for problem in _gemms(formats):
         found += choice.plans(problem, gpu)
         for name in _in_tables(Shape.of(problem).kind, gpu):
             found += choice.plans(problem, gpu, name)
     return found
+
+
+def op_plans(op: str, formats: list[str], gpu: Gpu) -> list[Plan]:
+    """The plans of one of `OPS`. Only the products depend on the formats."""
+    return [plan for problem in OPS[op](formats) for plan in choice.plans(problem, gpu)]
+
+
+def parse_ops(text: str | None) -> list[str]:
+    names = [] if text is None else [name.strip().lower() for name in text.split(",")]
+    if not set(names) <= {*OPS, "all"}:
+        raise ValueError(f"--ops takes all, or any of {','.join(OPS)}, not {text!r}.")
+    return [name for name in OPS if name in names or "all" in names]
+
+
+def builds_of(plans: Iterable[Plan]) -> list[Build]:
+    return [build for plan in plans for build in plan.builds()]
+
+
+def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
+    """What a recorded call would ask for on this GPU."""
+    if entry.kernel and entry.config:
+        plan = choice.named(entry.problem, gpu, entry.kernel, entry.config)
+        return plan.builds() if plan else []
+    can_serve = choice.plans(entry.problem, gpu, entry.kernel)
+    return choice.choose(entry.problem, gpu, entry.kernel).builds() if can_serve else []
+
+
+def _gemms(formats: str) -> list[GemmProblem]:
+    return [check(*example(formats, *shape, "meta")).problem for shape in SHAPES]
 
 
 def _in_tables(kind: str, gpu: Gpu) -> list[str]:
@@ -28,4 +75,55 @@ def _in_tables(kind: str, gpu: Gpu) -> list[str]:
     for path in tuned.tables(gpu):
         for layer, rows in tuned.rows_by_layer(path, gpu).items():
             named |= {row.kernel for row in rows if layer.kind == kind}
-    return [name for name in choice.KERNELS if name in named]
+    return [name for name in KERNELS if name in named]
+
+
+def _grouped(formats: list[str]) -> Iterator[Problem]:
+    for problem in (problem for name in formats for problem in _gemms(name)):
+        yield replace(problem, experts=Experts(8, (problem.n * problem.b.pitch, 0, 0)))
+    yield from map(GroupedOuterProblem, HALVES)
+
+
+def _lora(formats: list[str]) -> Iterator[Problem]:
+    """The forward pass reads the weight along K, and the backward pass reads it along N."""
+    for format, options in product(("bf16", "fp16"), ("", "b_row_major")):
+        problem = problem_of(
+            Shape(4096, 4096, 4096, format, format, HALVES[format == "fp16"], options=options)
+        )
+        yield from (
+            replace(problem, low_rank=LowRank(16, masked))
+            for masked in (False, True)[: 1 + bool(options)]
+        )
+    for kind in (LoraDownProblem, LoraUpBackwardProblem, LoraDownBackwardProblem):
+        yield kind("bfloat16")
+
+
+def _attention(formats: list[str]) -> Iterator[Problem]:
+    for dtype, qk in product(HALVES, (None, "int8", "fp8")):
+        yield AttentionProblem(dtype, 128, qk)
+
+
+def _decode(formats: list[str]) -> Iterator[Problem]:
+    for dtype in HALVES:
+        for cache in (dtype, "float8_e4m3fn", "float8_e5m2"):
+            yield from (DecodeProblem(dtype, cache, 128, 1, 1, 8), AppendKvProblem(dtype, cache))
+
+
+def _quantizers(formats: list[str]) -> Iterator[Problem]:
+    for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
+        yield from (kind("bfloat16", format.name) for kind in (QuantizeProblem, DequantizeProblem))
+
+
+def _sequence(formats: list[str]) -> Iterator[Problem]:
+    yield from (kind("float32", 4, "silu") for kind in (Conv1dProblem, Conv1dBackwardProblem))
+    yield GatedDeltaProblem("bfloat16")
+
+
+OPS: dict[str, Callable[[list[str]], Iterator[Problem]]] = {
+    "grouped": _grouped,
+    "lora": _lora,
+    "attention": _attention,
+    "decode": _decode,
+    "quantize": _quantizers,
+    "sequence": _sequence,
+}

@@ -2,12 +2,10 @@
 
 from math import prod
 
-from cutegemm.core.gemm import BITS
 from cutegemm.core.gpu import Gpu
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.numeric import dtype_name
-from cutegemm.triton_fallback import chips
+from cutegemm.formats.numeric import dtype_name, itemsize
 
 
 def operations(shape: Shape) -> int:
@@ -16,22 +14,20 @@ def operations(shape: Shape) -> int:
 
 def moved_bytes(shape: Shape) -> float:
     """Each operand and its scales read once, and the output written once."""
-    bits = shape.m * shape.n * BITS[shape.out_dtype]
+    size: float = shape.m * shape.n * itemsize(shape.out_dtype)
     for name, rows in ((shape.format_a, shape.m), (shape.format_b, shape.n)):
         format = FORMATS[name]
-        bits += rows * shape.k * BITS[dtype_name(format.dtypes[0])]
+        size += rows * shape.k * format.dtypes[0].itemsize / format.packing
         if format.scale_dtypes:
-            bits += (
-                prod(format.scale_shape((rows, shape.k))) * BITS[dtype_name(format.scale_dtypes[0])]
-            )
-    return bits / 8
+            size += prod(format.scale_shape((rows, shape.k))) * format.scale_dtypes[0].itemsize
+    return size
 
 
 def peak_tflops(shape: Shape, gpu: Gpu) -> float | None:
-    """Of the MMA that these formats get. A chip that has none for them widens them to BF16."""
+    """The peak of the MMA for these formats. A GPU that has none dequantises them to BF16."""
     format = FORMATS[shape.format_a]
-    widened = format.microscaled and not chips.has_scaled_mma(gpu)
-    return gpu.peak("bfloat16" if widened else dtype_name(format.dtypes[0]))
+    dequantized = format.microscaled and not gpu.has_scaled_mma
+    return gpu.peak("bfloat16" if dequantized else dtype_name(format.dtypes[0]))
 
 
 def least_microseconds(shape: Shape, gpu: Gpu) -> float | None:

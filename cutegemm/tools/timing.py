@@ -6,23 +6,21 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import cycle, islice
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.formats.quantized import Quantized
-from cutegemm.tools.cases import Matrix
+from cutegemm.formats.quantized import Matrix, Quantized
 
 ROUNDS = 20
 ROTATION_BYTES = 160 * 10**6  # over three times an H100's L2
 MAX_SETS = 256
 
-Calls = Sequence[Callable[[], Any]]  # the same work, once for each set of inputs
+Calls = Sequence[Callable[[], object]]  # the same work, once for each set of inputs
 
 
-def input_sets(*inputs: Matrix, written: int = 0) -> list[tuple[Any, ...]]:
+def input_sets(*inputs: Matrix, written: int = 0) -> list[tuple[Matrix, ...]]:
     """Enough copies of the inputs that none stays in L2, where each call writes so many bytes."""
     if inputs[0].device.type == "cpu":
         return [inputs]
@@ -38,7 +36,7 @@ def size_in_bytes(x: Matrix) -> int:
 def race(
     contenders: Sequence[Calls], rounds: int = ROUNDS, span: float = 1e3, most: int = MAX_SETS
 ) -> list[list[float]]:
-    """Each contender's microseconds a call, in every round, after one round to warm up.
+    """Each contender's microseconds for one call, in every round, after one round to warm up.
 
     A round lasts about `span` µs, or `most` calls if that is less. It never cuts short a
     pass through the input sets.
@@ -57,11 +55,11 @@ def race(
         return [[t / count for t in times[1:]] for times in alternate(replays, rounds + 1)]
 
 
-def alternate(runs: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
+def alternate(runs: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
     """Each run's microseconds in every round. The order flips, as a chip's clock drifts."""
     if not torch.cuda.is_available():
         return [[_time_on_host(run) for _ in range(rounds)] for run in runs]
-    marks: list[list[Any]] = [[] for _ in runs]
+    marks: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runs]
     for number in range(rounds):
         for run, pairs in list(zip(runs, marks, strict=True))[:: -1 if number % 2 else 1]:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -94,7 +92,7 @@ def _capture(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _time_on_host(call: Callable[[], Any]) -> float:
+def _time_on_host(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return 1e6 * (time.perf_counter() - start)
@@ -106,7 +104,7 @@ def _clone(x: Matrix) -> Matrix:
     return x.clone()
 
 
-Work = Callable[..., Any]
+Work = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ def contest(
     case: str,
     ours: Work,
     peers: dict[str, Work],
-    inputs: Sequence[Any],
+    inputs: Sequence[Matrix],
     rounds: int = ROUNDS,
 ) -> Timing:
     """Each contender is called with the same inputs, and copies of them."""

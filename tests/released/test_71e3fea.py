@@ -15,9 +15,10 @@ import torch
 from safetensors.torch import load_file
 
 import cutegemm
-from cutegemm import precompile, tune
+from cutegemm import tune
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import record
+from cutegemm.tools import precompile
 from cutegemm.tools.cases import example
 
 FOLDER = Path(__file__).with_name("71e3fea")

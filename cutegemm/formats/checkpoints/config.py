@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.quantized import Inputs, Quantized
@@ -16,7 +15,7 @@ class Config:
         try:
             whole = json.loads(self.path.read_bytes()) if self.path.exists() else {}
             whole = (whole.get("text_config") or {}) | whole
-            self.scheme: dict[str, Any] = dict(whole.get("quantization_config") or {})
+            self.scheme = dict(whole.get("quantization_config") or {})
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self.path} is not a model's config: {error}.") from None
         groups = (self.scheme.get("config_groups") or {}).values()
@@ -29,7 +28,7 @@ class Config:
             raise ValueError(f"{self.path} has a transform_config, whose rotations are not read.")
 
     def apply(self, name: str, weight: Quantized) -> None:
-        """Refuse groups that only look like ours, and note dynamic INT8 and MX activations."""
+        """Refuses groups that only look like ours, and notes dynamic INT8 and MX activations."""
         kind = "int" if weight.format.startswith("int") else "float"
         groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
         self._check_groups(name, weight, [group["weights"] for group in groups])
@@ -42,7 +41,7 @@ class Config:
         if weight.parts.format.family == "mx":
             weight.inputs = _mx_inputs(weight, groups)
 
-    def _check_groups(self, name: str, weight: Quantized, declared: list[dict[str, Any]]) -> None:
+    def _check_groups(self, name: str, weight: Quantized, declared: list[dict]) -> None:
         """Scales for another size can have the very shape that ours would."""
         ours = weight.group_size
         if weight.format == "fp8_block":
@@ -58,7 +57,7 @@ class Config:
                 raise ValueError(f"{name} has groups of {size}; only 128 and 64 are read.")
 
 
-def _mx_inputs(weight: Quantized, groups: list[dict[str, Any]]) -> Inputs | None:
+def _mx_inputs(weight: Quantized, groups: list[dict]) -> Inputs | None:
     """The MX activations that all groups of such weights declare, if they agree."""
     bits = 8 // weight.parts.format.packing
     wanted = [

@@ -15,7 +15,21 @@ from cutegemm.formats.quantized import Quantized
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
-    """A safetensors file or a model folder, with each weight and its scales as one `Quantized`."""
+    """Reads a checkpoint onto the CPU. docs/models.md lists the conventions that it knows.
+
+    Args:
+        path: a safetensors file, or a model folder.
+
+    Returns:
+        The tensors by name, with each `[N, K]` weight and its scales as one `Quantized`.
+
+    Example:
+        >>> from safetensors.torch import save_file
+        >>> layer = cutegemm.nn.Linear(512, 256, bias=False, format="nvfp4")
+        >>> save_file(layer.state_dict(), "layer.safetensors")
+        >>> cutegemm.load("layer.safetensors")
+        {'weight': Quantized(nvfp4, shape=[256, 512], device=cpu)}
+    """
     path = Path(path).expanduser()
     config = Config(path if path.is_dir() else path.parent)
     state = _read(path)

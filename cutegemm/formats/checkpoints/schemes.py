@@ -1,7 +1,5 @@
 """What the tensors beside a weight mean, in each convention. docs/models.md lists them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -132,7 +130,7 @@ class Layer:
         return ValueError(f"{self.prefix}{name} {problem}" + "." * (problem[-1] not in ".?"))
 
 
-def mxfp4_experts(name: str, blocks: Tensor, scales: Any) -> Quantized:
+def mxfp4_experts(name: str, blocks: Tensor, scales: Tensor | None) -> Quantized:
     """gpt-oss keeps each group of 32 values as 16 bytes of a dimension of its own."""
     if scales is None:
         raise ValueError(f"{name} has no scales beside it: {name[:-6]}scales is missing.")

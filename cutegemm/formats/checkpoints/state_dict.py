@@ -5,7 +5,7 @@ They are integers, so that safetensors takes them all and `module.half()` change
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -21,37 +21,57 @@ PARTS = "weight", "weight_scale", "weight_scale_2", "input_amax"
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def encode(weight: Quantized) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The notes and the tensors."""
-    parts = zip(PARTS, (*weight.parts[1:4], weight.input_amax), strict=True)
+class Notes(TypedDict):
+    version: int
+    format: str
+    group_size: int | None
+    layout: str
+    activations: str | None
+    dtypes: dict[str, str]  # of the tensors that it has, by their names in PARTS
+
+
+def encode(weight: Quantized) -> tuple[Notes, dict[str, Tensor]]:
+    """Returns the notes, and the tensors by name."""
+    parts = zip(
+        PARTS,
+        (weight.parts.data, weight.parts.scale, weight.global_scale, weight.input_amax),
+        strict=True,
+    )
     tensors = {name: part.detach() for name, part in parts if isinstance(part, Tensor)}
-    notes = {
+    notes: Notes = {
         "version": VERSION,
         "format": weight.format,
         "group_size": weight.group_size,
         "layout": weight.layout,
-        "activations": weight.inputs and weight.inputs.format,
+        "activations": weight.inputs.format if weight.inputs else None,
         "dtypes": {name: dtype_name(part.dtype) for name, part in tensors.items()},
     }
     return notes, {name: x.view(INTEGERS[x.itemsize]).contiguous() for name, x in tensors.items()}
 
 
-def assemble(notes: dict[str, Any], tensors: Mapping[str, Any]) -> Quantized:
-    """From what `encode` gave. It checks nothing, and can be traced."""
-    views = {name: tensors[name].view(getattr(torch, x)) for name, x in notes["dtypes"].items()}
+def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
+    """The inverse of `encode`. It checks nothing, and can be traced."""
+    views = {
+        name: cast(Tensor, tensors[name]).view(getattr(torch, x))
+        for name, x in notes["dtypes"].items()
+    }
     format = find_format(notes["format"], notes["group_size"])
     swizzled = notes["layout"] != "linear"
-    parts = Scaled(format, views[PARTS[0]], views[PARTS[1]], views.get(PARTS[2]), swizzled)
+    parts = Scaled(
+        format, views["weight"], views["weight_scale"], views.get("weight_scale_2"), swizzled
+    )
     declared = notes["activations"]
-    return Quantized.wrap(parts, False, Inputs(declared, views.get(PARTS[3])) if declared else None)
+    return Quantized.wrap(
+        parts, False, Inputs(declared, views.get("input_amax")) if declared else None
+    )
 
 
-def as_tensor(notes: dict[str, Any]) -> Tensor:
+def as_tensor(notes: Notes) -> Tensor:
     return torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8, device="cpu")
 
 
 def decode(state: Mapping[str, Tensor], prefix: str) -> tuple[Quantized, list[str]]:
-    """The weight whose keys start with `prefix`, checked; and those keys."""
+    """Checks and returns the weight whose keys start with `prefix`, together with those keys."""
     try:
         notes = json.loads(bytes(state[prefix + NOTES].tolist()))
         if notes["version"] > VERSION:

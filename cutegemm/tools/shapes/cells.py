@@ -2,9 +2,9 @@
 
 import re
 
+from cutegemm.common.host.limits import MAX_SIZE
 from cutegemm.dispatch.shape import OPTIONS
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.native.limits import MAX_SIZE
 
 DTYPES = {
     "bfloat16": ("bf16", "bfloat16"),

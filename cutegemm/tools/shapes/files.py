@@ -7,17 +7,20 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import SHAPE_COLUMNS
 from cutegemm.tools.cases import Request
 from cutegemm.tools.shapes import cells
 
+if TYPE_CHECKING:
+    from _csv import Reader
+
 MAX_ROWS, MAX_BYTES = 100_000, 64 * 2**20
 COMMENT = re.compile(r"#(?![A-Z]{3}|N/A|#+$)")  # and not a spreadsheet's #VALUE!
 # By name, in lower case and with letters only.
-COLUMNS: dict[str, Callable[[str], Any]] = {
+COLUMNS: dict[str, Callable[[str], int | str]] = {
     **dict.fromkeys(("m", "n", "k", "b"), cells.size),
     **dict.fromkeys(("formata", "formatb", "dtype", "qdtypew"), cells.format),
     **dict.fromkeys(("bias", "scaleab"), cells.truth),
@@ -27,7 +30,7 @@ COLUMNS: dict[str, Callable[[str], Any]] = {
 
 
 def read(path: Path) -> Iterator[tuple[str, Request]]:
-    """Each row, after where it stands."""
+    """Yields each row, together with its file and line."""
     lines = _lines(path)
     top, delimiter, header = _find_header(path, lines)
     names = [_name(cell) for cell in header]
@@ -75,7 +78,7 @@ def _request(place: str, header: list[str], row: list[str]) -> Request:
         raise ValueError(
             f"{place}: the cell {extra!r} has no column. Remove it, and any separators in numbers."
         )
-    found: dict[str, Any] = {}
+    found = {}
     for title, cell in zip(header, row + [""] * len(header), strict=False):
         name = _name(title)
         if name in COLUMNS and (cell or name in ("m", "n", "k")):
@@ -83,14 +86,16 @@ def _request(place: str, header: list[str], row: list[str]) -> Request:
                 found[name] = COLUMNS[name](cell)
             except ValueError as error:
                 raise ValueError(f"{place}: {title} is {cell!r}, but {error}.") from None
-    if found.get("b", 1) > 1:
+    if int(found.get("b", 1)) > 1:
         raise ValueError(f"{place}: B is '{found['b']}', but mm has no batches. Remove the row.")
-    both = found.get("dtype") or found.get("qdtypew")
+    words = {name: value for name, value in found.items() if isinstance(value, str)}
+    both = words.get("dtype") or words.get("qdtypew")
     if both in ("fp8", "int8") and found.get("scaleab", "qdtypew" in found):
         both += "_row"  # AITER scales each token and each channel
+    m, n, k = (int(found[name]) for name in "mnk")
     return Request(
-        found["m"], found["n"], found["k"], found.get("formata", both), found.get("formatb", both),
-        found.get("outdtype"), found.get("bias", False), found.get("options", ""),
+        m, n, k, words.get("formata", both), words.get("formatb", both), words.get("outdtype"),
+        bool(found.get("bias")), words.get("options", ""),
     )  # fmt: skip
 
 
@@ -109,7 +114,7 @@ def _rows(
         raise ValueError(f"{path}, line {first + 1}: {error}. Check its quotes.") from None
 
 
-def _reader(lines: list[str], delimiter: str) -> Any:
+def _reader(lines: list[str], delimiter: str) -> "Reader":
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 

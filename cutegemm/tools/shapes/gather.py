@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.dispatch import record, tuned
 from cutegemm.dispatch.shape import Shape
 from cutegemm.tools.cases import Request, parse_formats
@@ -21,7 +22,7 @@ def from_model(model: Model, rows: list[int], fused: bool, formats: str | None) 
 
 
 def from_record(path: Path) -> list[Shape]:
-    problems = [entry.problem for entry in record.read(path)]
+    problems = [x.problem for x in record.read(path) if isinstance(x.problem, GemmProblem)]
     return _distinct(list(map(Shape.of, filter(tuned.is_tunable, problems))), path)
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutegemm.tools.cases import Request
 
@@ -24,7 +24,7 @@ class Model:
         self.path, self.ranks = path / "config.json" if path.is_dir() else path, ranks
         try:
             outer = json.loads(self.path.read_bytes())
-            self.config: dict[str, Any] = outer | (outer.get("text_config") or {})
+            self.config = outer | (outer.get("text_config") or {})
         except (ValueError, AttributeError, TypeError) as error:
             raise ValueError(f"{self.path} is not a model's config.json: {error}.") from None
         self.kind = self.config.get("model_type")

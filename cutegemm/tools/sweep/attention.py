@@ -1,10 +1,9 @@
 """Causal prefill and decode, against cuDNN's BF16."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from cutegemm.formats.numeric import E4M3, ceil_div
 from cutegemm.ops.attention import attention
 from cutegemm.ops.decode import append_kv, decode_attention
 from cutegemm.tools import timing
-from cutegemm.tools.timing import Timing, contest, random, require_close
+from cutegemm.tools.timing import Timing, Work, contest, random, require_close
 
 CAPACITY, GROUP, PAGES = 32768, 5, (16, 64)
 
@@ -31,7 +30,10 @@ cudnn = partial(by_torch, SDPBackend.CUDNN_ATTENTION)
 
 
 def prefill() -> Iterator[Timing]:
-    peers: Any = {"cuDNN": cudnn, "FlashAttention-2": partial(by_torch, SDPBackend.FLASH_ATTENTION)}
+    peers: dict[str, Work] = {
+        "cuDNN": cudnn,
+        "FlashAttention-2": partial(by_torch, SDPBackend.FLASH_ATTENTION),
+    }
     for qk, length in product((None, "int8", "fp8"), (4096, 8192, 16384)):
         inputs = [random(2, length, heads, 128) for heads in (32, 8, 8)]
         ours = partial(attention, causal=True, qk=qk)
@@ -71,8 +73,8 @@ class _Caches:
         new = [x[:, :length] for x in self.bf16]
         append_kv(new[0], new[1], k, v, self.lengths, k_scale=k_scale, v_scale=v_scale)
 
-    def runs(self, fp8: bool) -> dict[str, Any]:
-        """Ours first."""
+    def runs(self, fp8: bool) -> dict[str, Callable[[], Tensor]]:
+        """Our own run comes first."""
         parts = self.fp8 if fp8 else self.bf16
         found = {"ours": self._ours(parts)}
         found["cuDNN"] = partial(cudnn, self.q, *(x[:, : self.length] for x in self.bf16))
@@ -81,7 +83,7 @@ class _Caches:
         found["stride 0"] = self._ours([x.expand(-1, -1, GROUP, -1) for x in parts])
         return found | {f"pages of {page}": self._paged(parts, page) for page in PAGES}
 
-    def _paged(self, parts: list[Tensor], page: int) -> Any:
+    def _paged(self, parts: list[Tensor], page: int) -> Callable[[], Tensor]:
         """The pages in use, in random order."""
         used = page * ceil_div(self.length, page)
         pools = [x[:, :used].reshape(-1, page, *x.shape[2:]) for x in parts]
@@ -92,6 +94,9 @@ class _Caches:
             [x.view(torch.uint8)[order].view(x.dtype) for x in pools], block_table=table
         )
 
-    def _ours(self, parts: list[Tensor], **options: Any) -> Any:
-        options |= dict(zip(("k_scale", "v_scale"), parts[2:], strict=False))
-        return partial(decode_attention, self.q, parts[0], parts[1], self.lengths, **options)
+    def _ours(self, parts: list[Tensor], block_table: Tensor | None = None) -> Callable[[], Tensor]:
+        k_scale, v_scale = parts[2:] or (None, None)
+        return partial(
+            decode_attention, self.q, parts[0], parts[1], self.lengths, k_scale=k_scale,
+            v_scale=v_scale, block_table=block_table,
+        )  # fmt: skip

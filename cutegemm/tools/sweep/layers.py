@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from cutegemm.core import torch_private
+from cutegemm.formats.quantized import Matrix
 from cutegemm.nn.models import quantize_model
 from cutegemm.ops.grouped import grouped_mm
 from cutegemm.ops.linear import linear
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools import compare, timing
 from cutegemm.tools.cases import example, values
-from cutegemm.tools.timing import Timing, contest, random, require_close
+from cutegemm.tools.timing import Timing, Work, contest, random, require_close
 
 SIZE = 7168
 # Just past a multiple of 64 rows, tiles fit worst.
@@ -42,11 +44,15 @@ def experts() -> Iterator[Timing]:
     for count, rows in ((8, 4096), (32, 64), (32, 4)):
         x, weights = random(count * rows, K), random(count, N, K)
         offsets = rows * torch.arange(1, count + 1, dtype=torch.int32, device="cuda")
-        by_row: Any = quantize(x, "fp8_row"), quantize(weights, "fp8_row")
-        scaled = [by_row[0].data, by_row[1].data.mT, *(each.scale[..., 0] for each in by_row)]
-        bf16 = {"torch's BF16": _fixed(torch._grouped_mm, x, weights.mT, offsets)}
-        fp8 = {"torch's FP8 row": _fixed(torch._scaled_grouped_mm, *scaled, offsets)}
-        cases: Any = (
+        by_row = quantize(x, "fp8_row"), quantize(weights, "fp8_row")
+        scaled = [
+            by_row[0].data,
+            by_row[1].data.mT,
+            *(cast(Tensor, each.scale)[..., 0] for each in by_row),
+        ]
+        bf16 = {"torch's BF16": _fixed(torch_private.grouped_mm, x, weights.mT, offsets)}
+        fp8 = {"torch's FP8 row": _fixed(torch_private.scaled_grouped_mm, *scaled, offsets)}
+        cases: tuple[tuple[str, Matrix, Matrix, dict[str, Work]], ...] = (
             ("bf16", x, weights, bf16),
             ("fp8_row", *by_row, fp8),
             ("fp8_block", quantize(x, "fp8_group"), quantize(weights, "fp8_block"), fp8),
@@ -58,12 +64,12 @@ def experts() -> Iterator[Timing]:
             yield contest(f"{name}, {count} x {rows} rows", ours, peers, [a, b.mT])
 
 
-def _fixed(function: Any, *arguments: Any) -> Any:
+def _fixed(function: Work, *arguments: Tensor) -> Work:
     """The weights alone are several times L2, so one set of inputs will do."""
     return lambda *_: function(*arguments, out_dtype=torch.bfloat16)
 
 
-HIDDEN, INNER, HEADS, KV_HEADS, SIZE, CONTEXT = 4096, 14336, 32, 8, 128, 2048
+HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM, CONTEXT = 4096, 14336, 32, 8, 128, 2048
 COPIES = 2  # of the weights, so that even 4-bit ones never stay in L2
 
 
@@ -73,7 +79,8 @@ class Block(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         linear = partial(torch.nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
-        self.qkv, self.out = linear(HIDDEN, (HEADS + 2 * KV_HEADS) * SIZE), linear(HIDDEN, HIDDEN)
+        self.qkv = linear(HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD_DIM)
+        self.out = linear(HIDDEN, HIDDEN)
         self.gate_up, self.down = linear(HIDDEN, 2 * INNER), linear(INNER, HIDDEN)
 
     def layers(self, x: Tensor, inner: Tensor, cache: Tensor) -> Tensor:
@@ -81,8 +88,8 @@ class Block(torch.nn.Module):
         return self.down(inner)
 
     def forward(self, x: Tensor, inner: Tensor, cache: Tensor) -> Tensor:
-        """One token attends to the cache, and more to each other."""
-        heads = self.qkv(rms_norm(x, [HIDDEN])).view(1, len(x), -1, SIZE).transpose(1, 2)
+        """One token attends to the cache, and several tokens attend to each other."""
+        heads = self.qkv(rms_norm(x, [HIDDEN])).view(1, len(x), -1, HEAD_DIM).transpose(1, 2)
         q, k, v = heads.split([HEADS, KV_HEADS, KV_HEADS], 1)
         k, v = (k, v) if len(x) > 1 else cache
         mixed = scaled_dot_product_attention(q, k, v, is_causal=len(x) > 1, enable_gqa=True)
@@ -93,7 +100,7 @@ class Block(torch.nn.Module):
 
 def block() -> Iterator[Timing]:
     plain = [Block().requires_grad_(False) for _ in range(COPIES)]
-    cache = random(2, 1, KV_HEADS, CONTEXT, SIZE)
+    cache = random(2, 1, KV_HEADS, CONTEXT, HEAD_DIM)
     for format in ("fp8_block", "nvfp4"):
         ours = [quantize_model(deepcopy(each), format) for each in plain]
         for rows in (1, 4096):
@@ -109,7 +116,7 @@ def block() -> Iterator[Timing]:
                 yield Timing(f"{format}, {part}, M={rows}", median(mine), ratios)
 
 
-def _peak(run: Any, model: Block) -> float:
+def _peak(run: Work, model: Block) -> float:
     """The weights' bytes, and the most that a call allocates."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -1,8 +1,7 @@
 """LoRA at 8192 x 4096 x 4096 and rank 16. The bare GEMM is the floor, and the rest are peers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,23 +25,29 @@ def fused(p: float, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return lora_linear(x, weight, a, b, SCALING, dropout=p)
 
 
-def fused_four(p: float, x: Tensor, weight: Tensor, *halves: Tensor) -> Tensor:
-    adapters = [LoRA(a, b, SCALING, p) for a, b in zip(halves[::2], halves[1::2], strict=True)]
+def fused_four(p: float, x: Tensor, weight: Tensor, *matrices: Tensor) -> Tensor:
+    adapters = [LoRA(a, b, SCALING, p) for a, b in zip(matrices[::2], matrices[1::2], strict=True)]
     return multi_lora_linear(x, weight, adapters, list(enumerate((1999, 2500, 1645, 2048))))
 
 
-def step(layer: Work, p: float, count: int, back: bool, dy: Tensor, *inputs: Tensor) -> Any:
+def step(
+    layer: Callable[..., Tensor], p: float, count: int, back: bool, dy: Tensor, *inputs: Tensor
+) -> Sequence[Tensor]:
     """With `count` adapters, and the gradients of all but the weight if `back`."""
-    x, *halves = (t.detach().requires_grad_(back) for t in (inputs[0], *inputs[2:][: 2 * count]))
-    y = layer(p, x, inputs[1], *halves)
-    return torch.autograd.grad(y, [x, *halves], dy, allow_unused=True) if back else [y]
+    x, *matrices = (t.detach().requires_grad_(back) for t in (inputs[0], *inputs[2:][: 2 * count]))
+    y = layer(p, x, inputs[1], *matrices)
+    return torch.autograd.grad(y, [x, *matrices], dy, allow_unused=True) if back else [y]
 
 
 def layers() -> Iterator[Timing]:
-    halves = [random(*shape) / 64 for shape in ((RANK, K), (N, RANK)) * 4]
-    inputs = [random(M, N), random(M, K), random(N, K) / 64, *halves]
+    matrices = [random(*shape) / 64 for shape in ((RANK, K), (N, RANK)) * 4]
+    inputs = [random(M, N), random(M, K), random(N, K) / 64, *matrices]
     compiled = torch.compile(eager, dynamic=False)
-    peers: dict[str, Work] = {"the bare GEMM": bare, "eager LoRA": eager, "torch.compile": compiled}
+    peers: dict[str, Callable[..., Tensor]] = {
+        "the bare GEMM": bare,
+        "eager LoRA": eager,
+        "torch.compile": compiled,
+    }
     for case, p, back in (
         ("forward", 0.0, False),
         ("forward, dropout 0.1", 0.1, False),

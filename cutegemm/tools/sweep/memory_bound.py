@@ -7,10 +7,8 @@ import torch
 
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import E4M3, dtype_name
-from cutegemm.ops.conv1d import causal_conv1d
-from cutegemm.ops.gated_delta import gated_delta_chunk_output
 from cutegemm.ops.quantize import quantize
-from cutegemm.reference import sequence as reference
+from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 from cutegemm.tools.timing import Timing, contest, random, require_close
 
 
@@ -30,10 +28,12 @@ def convolutions() -> Iterator[Timing]:
         shapes = (1, channels, length), (channels, 4), (channels,)
         x, weight, bias = (random(*shape, dtype=torch.float32) for shape in shapes)
         ours = partial(causal_conv1d, weight=weight, bias=bias)
-        for order, laid in (("first", x), ("last", x.mT.contiguous().mT)):
-            require_close(ours(laid), reference.causal_conv1d(x, weight, bias, None), 1e-5)
+        for order, laid_out in (("first", x), ("last", x.mT.contiguous().mT)):
+            require_close(
+                ours(laid_out), causal_conv1d(x.cpu(), weight.cpu(), bias.cpu()).cuda(), 1e-5
+            )
             case = f"{channels}x{length}, channel {order}"
-            yield contest(case, ours, {"clone": torch.clone}, [laid])
+            yield contest(case, ours, {"clone": torch.clone}, [laid_out])
 
 
 def gated_delta() -> Iterator[Timing]:
@@ -41,7 +41,7 @@ def gated_delta() -> Iterator[Timing]:
     h = random(4, 64, 16, 128, 128)
     g = -torch.rand(4, 64, 64, 16, device="cuda").cumsum(2).view(4, 4096, 16) / 10
     inputs = q, k, v, h, g
-    expected = reference.gated_delta_chunk_output(q[:1], k[:1], v[:1], h[:1], g[:1], 128**-0.5, 64)
+    expected = gated_delta_chunk_output(*(x[:1].cpu() for x in inputs)).cuda()  # the reference
     require_close(gated_delta_chunk_output(*inputs)[:1], expected, 0.01)
     time = contest("", gated_delta_chunk_output, {}, inputs).microseconds
     moved = sum(x.nbytes for x in (*inputs, v))

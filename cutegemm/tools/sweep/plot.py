@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cutegemm.tools.sweep.results import Row, Sweep
 
-LINES: dict[str, tuple[Callable[[Row], float | None], dict[str, Any]]] = {
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+LINES: dict[str, tuple[Callable[[Row], float | None], dict[str, str | float]]] = {
     "cutegemm": (lambda row: row.tflops, {"linestyle": "-", "marker": "o", "markersize": 4}),
     "PyTorch": (lambda row: row.peer_tflops, {"linestyle": "--", "marker": "x", "markersize": 5}),
     "roofline": (lambda row: row.roofline_tflops, {"linestyle": ":", "linewidth": 1.2}),
@@ -29,7 +32,7 @@ def save(sweeps: list[Sweep], path: Path) -> None:
     """A column for each device and format, and a row for the squares and for each (N, K)."""
     from matplotlib.figure import Figure
 
-    panels: dict[Any, list[Row]] = defaultdict(list)
+    panels: dict[tuple[tuple[int, ...], str], list[Row]] = defaultdict(list)
     for row in (row for sweep in sweeps for row in sweep.rows):
         device = f"\n{row.device}" * (len(sweeps) > 1)
         panels[() if row.size else (row.n, row.k), row.format + device].append(row)
@@ -52,7 +55,7 @@ def save(sweeps: list[Sweep], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw(axes: Any, rows: list[Row], by_m: bool) -> None:
+def _draw(axes: "Axes", rows: list[Row], by_m: bool) -> None:
     from matplotlib.ticker import NullLocator
 
     peer = next((row.peer for row in reversed(rows) if row.peer), None)
@@ -61,7 +64,7 @@ def _draw(axes: Any, rows: list[Row], by_m: bool) -> None:
         shown = [row for row in rows if name != "PyTorch" or row.peer == peer]
         if points := [(row.m, figure_of(row)) for row in shown if figure_of(row)]:
             label = peer if name == "PyTorch" else name
-            axes.plot(*zip(*points, strict=True), label=label, color=COLOURS[name], **style)
+            axes.plot(*zip(*points, strict=True), label=label, color=COLOURS[name])[0].set(**style)
     axes.set_xscale("log", base=2)
     if by_m:  # small M would vanish on a linear scale
         axes.set_yscale("log")

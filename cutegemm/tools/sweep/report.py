@@ -1,7 +1,6 @@
 """One or more sweeps as Markdown."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from cutegemm.tools.sweep.results import Row, Sweep
 from cutegemm.tools.tables import markdown_table
@@ -42,7 +41,7 @@ def _products(sweeps: list[Sweep]) -> Iterator[str]:
             yield _by_device(sweeps, ["format", *sizes, *FIGURES], list(map(_line, chosen)))
 
 
-def _line(r: Row) -> tuple[Any, ...]:
+def _line(r: Row) -> tuple[object, ...]:
     sizes = [r.size] if r.size else [r.m, r.n, r.k]
     figures = r.microseconds, r.tflops, r.peer, r.peer_tflops, r.ratio, r.roofline_tflops
     return r.device, r.format, *sizes, r.kernel, *figures
@@ -57,7 +56,7 @@ def _ops(sweeps: list[Sweep]) -> Iterator[str]:
         yield _by_device(sweeps, ["case", "µs", *(f"ratio to {peer}" for peer in peers)], lines)
 
 
-def _by_device(sweeps: list[Sweep], header: list[str], lines: list[tuple[Any, ...]]) -> str:
+def _by_device(sweeps: list[Sweep], header: list[str], lines: Sequence[tuple[object, ...]]) -> str:
     """Each line starts with its device, which is shown where there are several."""
     first = int(len(sweeps) == 1)
     return markdown_table(["device", *header][first:], [line[first:] for line in lines])

@@ -1,11 +1,11 @@
 """What the tuner tries for a shape, and the compiling of it all beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,11 +15,12 @@ from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.pool import build_all
 from cutegemm.ops.arguments import check
 from cutegemm.tools.cases import mm_options, operand_a, operand_b, problem_of
-from cutegemm.triton_fallback.gemm import TritonGemm
+from cutegemm.triton_fallback.gemm.config import TritonGemmConfig
 
 USUAL_COUNT = 24
 OUTSIDERS = 8  # a back end that dispatch would not choose gets this many times fewer
@@ -27,13 +28,13 @@ OUTSIDERS = 8  # a back end that dispatch would not choose gets this many times 
 
 @dataclass(frozen=True)
 class Candidate:
-    name: str  # which alone tells it from others, in any process
+    name: str  # only this identifies it, so that it can be compared across processes
     kernel: Kernel = field(compare=False)
-    config: Any = field(compare=False)
+    config: Hashable = field(compare=False)
 
     @staticmethod
     def of(plan: Plan) -> "Candidate":
-        return Candidate(f"{plan.kernel} {plan.config}", choice.KERNELS[plan.kernel], plan.config)
+        return Candidate(f"{plan.kernel} {plan.config}", KERNELS[plan.kernel], plan.config)
 
     def __str__(self) -> str:
         return self.name
@@ -56,8 +57,8 @@ def job_for(shape: Shape, gpu: Gpu, tables: Sequence[Path], count: int = USUAL_C
     problem = problem_of(shape)
     plans = [choice.choose(problem, gpu, tables=tables)]
     own = choice.plans(problem, gpu)
-    for folder in dict.fromkeys(name.split(".")[0] for name in choice.KERNELS):
-        if own[0].kernel in (names := choice.matching(folder)):
+    for folder in dict.fromkeys(name.split(".")[0] for name in KERNELS):
+        if own[0].kernel in (names := matching(folder)):
             plans += [plan for plan in own if plan.kernel in names][:count]
         else:
             plans += choice.plans(problem, gpu, folder)[: max(count // OUTSIDERS, 1)]
@@ -80,6 +81,6 @@ def _submit_to_triton(job: Job) -> None:
     checked = check(*operands, **mm_options(job.shape, "meta"))
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
     for each in job.candidates:
-        if isinstance(each.kernel, TritonGemm):
+        if isinstance(each.config, TritonGemmConfig):
             with suppress(Exception):
-                each.kernel.bind(job.problem, each.config, job.gpu)(out, *checked.inputs)
+                each.kernel.bind(job.problem, each.config, job.gpu)(checked.args(out))

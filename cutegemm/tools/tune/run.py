@@ -1,21 +1,25 @@
 """Tunes many shapes into a table. The table is also the record that a later run resumes from."""
 
 import csv
+import sys
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from time import monotonic
-from typing import Any
 
+import torch
 from tqdm import tqdm
 
-from cutegemm.core.gpu import Gpu
-from cutegemm.dispatch import table
-from cutegemm.dispatch.table import Row
+from cutegemm.core.gpu import Gpu, gpu_of
+from cutegemm.dispatch import table, tuned
+from cutegemm.dispatch.shape import Shape
+from cutegemm.dispatch.table import Key, Row
 from cutegemm.tools import roofline
 from cutegemm.tools.tables import markdown_table
+from cutegemm.tools.tune import candidates
 from cutegemm.tools.tune.candidates import Candidate, Job
 from cutegemm.tools.tune.worker import UntunableError, Worker
 
@@ -47,6 +51,29 @@ class Failures:
     @staticmethod
     def _key(job: Job, candidate: Candidate) -> tuple[str, ...]:
         return job.gpu.name, str(job.shape), str(candidate)
+
+
+def tune(shapes: list[Shape], out: Path, options: Namespace, device: str) -> list[str]:
+    """Tunes the shapes that `out` lacks, prints a report, and returns the errors."""
+    gpu, failures = gpu_of(torch.device(device)), Failures(out)
+    keys = {Key(gpu.arch, gpu.sms, shape) for shape in shapes}
+    table.update(out, [])  # fail now, not after the first shape
+    done = set() if options.retune else keys & {row.key for row in table.read(out)}
+    if done:
+        print(f"{len(done)} shapes already have rows. --retune tunes them again.", file=sys.stderr)
+    # The default is what dispatch would choose with no table of the user's, and without `out`.
+    shipped = [path for path in tuned.tables(gpu) if path.parent == table.SHIPPED]
+    shipped = [path for path in shipped if path.resolve() != out.resolve()]
+    by_layer = sorted((key.shape for key in keys - done), key=lambda shape: (shape[1:], shape.m))
+    jobs = [candidates.job_for(shape, gpu, shipped, options.candidates) for shape in by_layer]
+    jobs = jobs if options.retune else failures.without_known(jobs)
+    candidates.compile_all(jobs, options.jobs)
+    errors = tune_all(jobs, Worker(device, options.min_improvement, options.timeout), out, failures)
+    if rows := [row for row in table.read(out) if row.key in keys]:
+        print(report(rows, gpu), f"To use the table, set CUTEGEMM_TUNED={out.resolve()}", sep="\n")
+    if failures.new:
+        print(f"{failures.new} candidates were passed over. {failures.path} says why.")
+    return errors
 
 
 def tune_all(jobs: Sequence[Job], worker: Worker, out: Path, failures: Failures) -> list[str]:
@@ -83,7 +110,7 @@ def report(rows: Sequence[Row], gpu: Gpu) -> str:
     )
 
 
-def _line(row: Row, gpu: Gpu) -> tuple[Any, ...]:
+def _line(row: Row, gpu: Gpu) -> tuple[object, ...]:
     shape, time = row.key.shape, row.figure("us")
     least = roofline.least_microseconds(shape, gpu)
     return (

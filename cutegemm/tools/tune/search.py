@@ -3,23 +3,30 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from statistics import median
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
+from cutegemm.formats.quantized import Matrix
 from cutegemm.ops.arguments import check
 from cutegemm.tools import compare, roofline, timing
-from cutegemm.tools.cases import Matrix, mm_options, operand_a, operand_b, values
+from cutegemm.tools.cases import mm_options, operand_a, operand_b, values
 from cutegemm.tools.timing import Calls
 from cutegemm.tools.tune.candidates import Candidate, Job
 
 TOLERANCE = 1e-2  # on the worst error over the largest value; rounding to BF16 gives up to 4e-3
 FINALISTS, CLOSE = 5, 1.06  # how many get a closer look, and how near the best they must be
 
-Tell = Callable[..., None]
+
+class Reporter(Protocol):
+    """Sends progress to the process that supervises the search."""
+
+    def running(self, candidates: list[Candidate]) -> None: ...
+
+    def failed(self, candidate: Candidate, reason: str) -> None: ...
 
 
 class Bench:
@@ -31,15 +38,15 @@ class Bench:
         self.b, weights = _weights(shape._replace(m=0), device)
         self.out = torch.empty(shape[:2], dtype=self.options["out_dtype"], device=device)
         sets = timing.input_sets(self.a, self.b, written=self.out.nbytes)
-        self.inputs = [check(a, b, **self.options).inputs for a, b in sets]
+        self.args = [check(a, b, **self.options).args(self.out) for a, b in sets]
         self.expected = _product(values(self.a), weights, self.options["bias"])
         self.largest = _largest(self.expected)
 
     def calls(self, candidate: Candidate) -> timing.Calls:
         launch = candidate.kernel.bind(self.job.problem, candidate.config, self.job.gpu)
-        return [partial(launch, self.out, *inputs) for inputs in self.inputs]
+        return [partial(launch, args) for args in self.args]
 
-    def checked_error(self, call: Callable[[], Any]) -> float:
+    def checked_error(self, call: Callable[[], object]) -> float:
         self.out.fill_(torch.nan if self.out.is_floating_point() else -(2**31))
         call()
         error = _largest(self.out - self.expected) / self.largest
@@ -48,13 +55,13 @@ class Bench:
         return error
 
 
-def tune(job: Job, device: str, min_improvement: float, tell: Tell) -> Row:
-    """Before running any candidates it tells which, so that a crash or a hang has a culprit."""
+def tune(job: Job, device: str, min_improvement: float, reporter: Reporter) -> Row:
+    """It reports which candidates it is about to run, so that a crash or a hang can be traced."""
     bench, default = Bench(job, device), job.candidates[0]
     calls: dict[Candidate, timing.Calls] = {}
     errors: dict[Candidate, float] = {}
     for candidate in job.candidates:
-        tell("running", [candidate])
+        reporter.running([candidate])
         try:
             calls[candidate] = bench.calls(candidate)
             errors[candidate] = bench.checked_error(calls[candidate][0])
@@ -62,10 +69,12 @@ def tune(job: Job, device: str, min_improvement: float, tell: Tell) -> Row:
             if candidate == default:
                 raise
             bench.largest = _largest(bench.expected)  # raises too, if the GPU's context is lost
-            tell("failed", candidate, describe(error))
+            reporter.failed(candidate, describe(error))
 
-    def race(candidates: list[Candidate], method: Any) -> dict[Candidate, list[float]]:
-        tell("running", candidates)
+    def race(
+        candidates: list[Candidate], method: Callable[[list[Calls]], list[list[float]]]
+    ) -> dict[Candidate, list[float]]:
+        reporter.running(candidates)
         return dict(zip(candidates, method([calls[c] for c in candidates]), strict=True))
 
     ranking = list(errors)
@@ -78,7 +87,7 @@ def tune(job: Job, device: str, min_improvement: float, tell: Tell) -> Row:
             break
 
     winner, rivals = ranking[0], list(dict.fromkeys([default, ranking[0]]))
-    tell("running", rivals)
+    reporter.running(rivals)
     peer = compare.same_work(job.shape.formats, bench.a, bench.b, **bench.options)
     final = duel([*(calls[c] for c in rivals), *([peer.calls] if peer else [])])
     outcome = "default"
@@ -105,8 +114,8 @@ def _weights(layer: Shape, device: str) -> tuple[Matrix, Tensor]:
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """In TF32, which is far quicker, and still well inside the tolerance."""
-    matmul: Any = torch.backends.cuda.matmul
+    """This uses TF32, which is far quicker, and still well inside the tolerance."""
+    matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
         return a @ b if bias is None else torch.addmm(bias.float(), a, b)

@@ -5,7 +5,8 @@ import signal
 from collections.abc import Callable
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
 
 import torch
 
@@ -25,7 +26,7 @@ class UntunableError(RuntimeError):
 class Worker:
     def __init__(self, device: str, min_improvement: float, seconds: float) -> None:
         self.settings, self.seconds = (device, min_improvement), seconds
-        self.process: Any = None
+        self.process: BaseProcess | None = None
 
     def tune(self, job: Job, record: Callable[[Candidate, str], None]) -> Row:
         """Candidates that fail are recorded and passed over."""
@@ -53,7 +54,9 @@ class Worker:
             self.process.join()
             self.process = None
 
-    def _attempt(self, job: Job, pass_over: Any) -> tuple[Row | None, list[Candidate], str]:
+    def _attempt(
+        self, job: Job, pass_over: Callable[[Candidate, str], None]
+    ) -> tuple[Row | None, list[Candidate], str]:
         """The row; or else what was running when the process failed, and how it did."""
         if not self.process:
             self.pipe, far_end = get_context("spawn").Pipe()
@@ -81,11 +84,21 @@ class Worker:
         return None, running, "it hung"
 
 
+class PipeReporter(NamedTuple):
+    pipe: Connection
+
+    def running(self, candidates: list[Candidate]) -> None:
+        self.pipe.send(("running", candidates))
+
+    def failed(self, candidate: Candidate, reason: str) -> None:
+        self.pipe.send(("failed", candidate, reason))
+
+
 def serve(pipe: Connection, device: str, min_improvement: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the process that started this one stops it
     try:
         while True:
-            row = search.tune(pipe.recv(), device, min_improvement, lambda *news: pipe.send(news))
+            row = search.tune(pipe.recv(), device, min_improvement, PipeReporter(pipe))
             pipe.send(("done", row))
     except (EOFError, ConnectionError):
         pass

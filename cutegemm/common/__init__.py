@@ -1,0 +1,1 @@
+"""What the CuTe back ends share."""

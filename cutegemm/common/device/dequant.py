@@ -1,0 +1,157 @@
+"""The routines that dequantise a format to 16-bit floats, exactly, two values to a register.
+
+A format names its routine, and `ROUTINES` lists them. Every CuTe kernel dequantises through these.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+from cutlass import Int32, cute
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.layout import SmemTile, lane_coord, value_coord
+from cutegemm.common.device.scales import BlockScales, KTile, e8m0_to_bf16x2
+from cutegemm.common.host.spec import GemmSpec
+
+FP4_NAME = "float4_e2m1fn_x2"
+FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
+EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float8_e5m2": 5, "float8_e4m3fn": 4, FP4_NAME: 2}
+SIGNS = ~0x7FFF7FFF
+
+
+@dataclass(frozen=True)
+class Dequant:
+    """The routine of formats with float scales, which the kernel applies to its accumulators."""
+
+    source: str  # the dtype of the data
+    target: str  # BF16 or FP16
+    has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
+
+    acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
+
+    @staticmethod
+    def of(spec: GemmSpec) -> "Dequant":
+        routine = ROUTINES[cast(str, spec.mma_a.dequant)]
+        return routine(spec.mma_a.dtype, spec.mma_b.dtype, spec.has_fp8_cvt)
+
+    def values(self, code: Int32) -> Int32:
+        """Two unscaled values, from the low bits of `code`."""
+        return self._convert(code, self.source)
+
+    def scales(self, code: Int32) -> Int32:
+        """Two packed block scales, from the two low bytes of `code`."""
+        raise NotImplementedError
+
+    def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
+        """Two values times one byte of a word of packed block scales."""
+        scales = self.scales(scale_word >> 16 * (byte // 2))
+        return ptx.multiply_by_half(self.values(code), scales, byte % 2, self.target)
+
+    def _convert(self, code: Int32, dtype: str) -> Int32:
+        if dtype == FP4_NAME:
+            return self._times_power_of_two(self._place_fp4(code), self._rebias(dtype))
+        if dtype in FP8_PAIRS and not self.has_fp8_cvt:
+            return self._times_power_of_two(self._place_fp8(code, dtype), self._rebias(dtype))
+        halves = _int8_to_f16x2(code) if dtype == "int8" else _fp8_to_f16x2(code, dtype)
+        if self.target == "float16":
+            return halves
+        return ptx.compute(
+            "{ .reg .f16 l, h; .reg .f32 x, y; mov.b32 {l, h}, {$r0};"
+            " cvt.f32.f16 x, l; cvt.f32.f16 y, h; cvt.rn.bf16x2.f32 {$w0}, y, x; }",
+            Int32, halves,
+        )  # fmt: skip
+
+    def _rebias(self, dtype: str) -> int:
+        """The difference between the exponent biases of the target and of `dtype`."""
+        return ((1 << EXPONENT_BITS[self.target]) - (1 << EXPONENT_BITS[dtype])) // 2
+
+    def _place_fp4(self, byte: Int32) -> Int32:
+        """Moves the sign, exponent and mantissa to their places in the target, with no rebias.
+
+        One multiplication makes two copies of the byte, 12 bits apart, which brings its high
+        nibble into the upper half.
+        """
+        if self.target == "float16":
+            return (byte * (0x1001 << 9)) & 0x0E000E00 | (byte * (0x1001 << 12)) & Int32(SIGNS)
+        # The high nibble's sign lands on bit 25, and carries through the added ones to bit 31.
+        copies = byte * (0x1001 << 6) + 0x7E000000
+        code = "lop3.b32 {$w0}, {$r0}, {$r1}, 0x81C081C0, 0xA8;"  # (x | y) & mask
+        return ptx.compute(code, Int32, copies, byte << 12)
+
+    def _place_fp8(self, code: Int32, dtype: str) -> Int32:
+        """The same for FP8, whose NaN and infinity need every bit of the target's exponent set."""
+        both = ptx.prmt(code, Int32(0), 0x1404)  # a byte at the top of each half
+        shift = EXPONENT_BITS[self.target] - EXPONENT_BITS[dtype]
+        if shift == 0:
+            return both
+        magnitude = (both >> shift) & (0x7F007F00 >> shift)
+        # Only NaN and infinity carry out of the exponent when this is added.
+        increment = 0x01000100 if dtype == "float8_e4m3fn" else 0x04000400
+        carry = (magnitude + (increment >> shift)) & (0x80008000 >> shift)
+        return magnitude + carry * (2**shift - 1) | both & Int32(SIGNS)
+
+    def _times_power_of_two(self, pair: Int32, power: int) -> Int32:
+        bits = (power + 127) << 7 if self.target == "bfloat16" else (power + 15) << 10
+        return ptx.multiply_pairs(pair, Int32(bits * 0x10001), self.target) if power else pair
+
+
+class MxDequant(Dequant):
+    def scales(self, code: Int32) -> Int32:
+        assert self.target == "bfloat16", "FP16 cannot hold an E8M0 scale"
+        return e8m0_to_bf16x2(code)
+
+
+class Nvfp4Dequant(Dequant):
+    """The E4M3 scale takes on most of FP4's rebias, which saves a multiplication for each pair."""
+
+    DEFERRED_REBIAS = 8  # if the scale took any more, a scale of 448 would overflow
+    acc_scale = 2.0**DEFERRED_REBIAS
+
+    def scales(self, code: Int32) -> Int32:
+        return self._convert(code, "float8_e4m3fn")
+
+    def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
+        scales, values = self.scales(scale_word >> 16 * (byte // 2)), self._place_fp4(code)
+        scales = self._times_power_of_two(scales, self._rebias(FP4_NAME) - self.DEFERRED_REBIAS)
+        return ptx.multiply_by_half(values, scales, byte % 2, self.target)
+
+
+ROUTINES: dict[str, type[Dequant]] = {"float": Dequant, "mx": MxDequant, "nvfp4": Nvfp4Dequant}
+
+
+def dequant_fragment(
+    stages: Int32, scales: BlockScales, k_tile: KTile, k: int, row: Int32
+) -> list[Int32]:
+    """The MMA's A registers for 16 rows by 16 values of K, from a stage of the stored weight."""
+    spec, lane = scales.spec, lane_coord()
+    dequant, tile, bits = Dequant.of(spec), SmemTile.of(spec, 0), spec.mma_a.bits
+    first = (
+        stages + k_tile.stage.index * tile.bytes + tile.offset(row + lane[0], lane[1] * bits // 8)
+    )
+    registers = []
+    for down, across in map(value_coord, range(0, 8, 2)):
+        address = tile.shift(first, down, (k + across) * bits // 8)
+        code = Int32(ptx.smem_tensor(address, ptx.UINTS[2 * bits // 8])[0]) & (4**bits - 1)
+        if spec.packed_scales and not spec.promote_k:
+            scale = scales.packed_word(k_tile, k, 0, row + lane[0] + down)
+            registers.append(dequant.scaled_values(code, *scale))
+        else:
+            registers.append(dequant.values(code))
+    return registers
+
+
+def apply_acc_scale(spec: GemmSpec, acc: cute.Tensor) -> None:
+    """A kernel calls this once its main loop is done."""
+    if spec.dequantizes and (scale := Dequant.of(spec).acc_scale) != 1:
+        acc.store(acc.load() * scale)
+
+
+def _fp8_to_f16x2(code: Int32, dtype: str) -> Int32:
+    convert = f"cvt.rn.f16x2.{FP8_PAIRS[dtype]} {{$w0}}, t;"
+    return ptx.compute("{ .reg .b16 t; cvt.u16.u32 t, {$r0}; " + convert + " }", Int32, code)
+
+
+def _int8_to_f16x2(code: Int32) -> Int32:
+    # FP16 0x64xx is 1024 + xx, and the flipped sign bit adds 128 more, which makes 0x6480.
+    biased = ptx.prmt(code ^ 0x8080, Int32(0x64), 0x4140)
+    return ptx.compute("sub.rn.f16x2 {$w0}, {$r0}, {$r1};", Int32, biased, Int32(0x64806480))

@@ -1,0 +1,124 @@
+"""Where values are: in accumulator registers, and in swizzled shared memory.
+
+A warp holds its accumulators in fragments of 16 rows, laid out as every NVIDIA MMA leaves them.
+Value `i` of lane `l` is at row `l // 4 + 8 * (i // 2 % 2)` and column
+`8 * (i // 4) + 2 * (l % 4) + i % 2`.
+"""
+
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32, Numeric, cute
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.ptx import div_mod
+from cutegemm.common.host.spec import GemmSpec, OperandSpec
+from cutegemm.formats.numeric import itemsize
+
+FRAGMENT_ROWS = 16
+# The bits in which lane indices differ, among the lanes that hold one row, or one column.
+ROW_LANES, COLUMN_LANES = (1, 2), (4, 8, 16)
+
+
+def lane_coord() -> tuple[Int32, Int32]:
+    """The row and column of this lane's first value in a fragment."""
+    lane = cute.arch.lane_idx()
+    return lane >> 2, 2 * (lane & 3)
+
+
+def value_coord(i: int) -> tuple[int, int]:
+    """The row and column of a lane's value `i`, relative to its first."""
+    return 8 * (i // 2 % 2), 8 * (i // 4) + i % 2
+
+
+def acc_dtype(spec: GemmSpec) -> type[Numeric]:
+    return Int32 if spec.mma_b.dtype == "int8" else Float32
+
+
+def swizzle(offset: Int32, row_bytes: int) -> Int32:
+    """Where TMA's swizzle puts a byte of a tile whose rows are 32, 64 or 128 bytes."""
+    return offset ^ ((offset >> 3) & (row_bytes - 16))
+
+
+def swizzle_bytes(line_bytes: int) -> int:
+    """The widest swizzle that divides a tile's contiguous dimension."""
+    return next(n for n in (128, 64, 32) if line_bytes % n == 0)
+
+
+@dataclass(frozen=True)
+class SmemTile:
+    """One stage of an operand in shared memory.
+
+    A line is what is contiguous in global memory: a row if the operand is K-major, and otherwise
+    one value of K. The lines are cut into strips that are one swizzle wide.
+    """
+
+    operand: OperandSpec
+    rows: int
+    k_elements: int  # an element of a packed format holds several values
+
+    @staticmethod
+    def of(spec: GemmSpec, mode: int) -> "SmemTile":
+        operand = spec.operands[mode]
+        return SmemTile(operand, spec.tile[mode], spec.tile[2] // operand.packing)
+
+    @property
+    def itemsize(self) -> int:
+        return itemsize(self.operand.dtype)
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.operand.k_major else self.k_elements
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.k_elements * self.itemsize
+
+    @property
+    def line_bytes(self) -> int:
+        return self.bytes // self.lines
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return swizzle_bytes(self.line_bytes)
+
+    @property
+    def strip_bytes(self) -> int:
+        return self.lines * self.swizzle_bytes
+
+    def offset(self, line: Int32, byte: Int32) -> Int32:
+        strip, byte = div_mod(byte, self.swizzle_bytes)
+        within = swizzle(line * self.swizzle_bytes + byte, self.swizzle_bytes)
+        return strip * self.strip_bytes + within
+
+    def shift(self, offset: Int32, lines: int, bytes: int) -> Int32:
+        """Moves `offset` by a multiple of 8 lines and by some bytes, in few instructions.
+
+        `bytes` must share no bit with the byte that `offset` was made from.
+        """
+        strip, byte = divmod(bytes, self.swizzle_bytes)
+        ahead = strip * self.strip_bytes + lines * self.swizzle_bytes + (byte & 15)
+        return (offset ^ (byte & -16)) + ahead
+
+
+def swizzled_layout(
+    dtype: type[Numeric], tile: tuple[int, int], count: int, row_major: bool = True
+) -> cute.ComposedLayout:
+    """The CuTe layout of `count` swizzled tiles, as (row, column, tile)."""
+    size = dtype.width // 8
+    row_bytes = swizzle_bytes(tile[row_major] * size)
+    width = row_bytes // size
+    if row_major:
+        atom, order = cute.make_layout((8, width), stride=(width, 1)), (0, 1, 2)
+    else:
+        atom, order = cute.make_layout((width, 8), stride=(1, width)), (1, 0, 2)
+    inner = cute.make_swizzle(row_bytes.bit_length() - 5, 4, 3)
+    return cute.tile_to_shape(cute.make_composed_layout(inner, 0, atom), (*tile, count), order)
+
+
+def allocate_tiles(
+    smem: SmemAllocator, dtype: str, tile: tuple[int, int], count: int, row_major: bool = True
+) -> cute.Tensor:
+    element = ptx.DTYPES[dtype]
+    layout = swizzled_layout(element, tile, count, row_major)
+    return smem.allocate_tensor(element, layout.outer, byte_alignment=1024, swizzle=layout.inner)

@@ -1,0 +1,335 @@
+"""The producer warps of a TMA GEMM, and the shared memory that they fill.
+
+A TMA box that reaches past the last row takes twice as long, which is enough to stall a GEMM. So
+the last rows have a tensor map of their own, with a box of just their height. The rest of that
+tile keeps stale bytes, which reach only outputs that are never stored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import cutlass
+from cutlass import Int16, Int32, Int64, Numeric, const_expr, cute
+from cutlass.cute.arch import inline_ptx
+from cutlass.experimental.cuda import tensor_map
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.epilogue import PipelinedEpilogueParams, allocate_store_buffers
+from cutegemm.common.device.launch import GemmParams
+from cutegemm.common.device.layout import SmemTile, allocate_tiles
+from cutegemm.common.device.pipeline import Pipeline, PipelineState
+from cutegemm.common.device.ptx import Bool, Int, div_mod
+from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
+from cutegemm.common.device.split_k import SplitKReducer
+from cutegemm.common.host.spec import GemmSpec
+
+TensorMap: TypeAlias = cutlass.GridConstant[tensor_map.TensorMap]
+
+# L2 policies, as `createpolicy` encodes them.
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+
+
+@dataclass(frozen=True)
+class TmaBox:
+    """Each of the `multicast` CTAs that share a tile fetches one box of each of its strips."""
+
+    tile: SmemTile
+    multicast: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.tile.swizzle_bytes // self.tile.itemsize
+
+    @property
+    def height(self) -> int:
+        return self.tile.lines // self.multicast
+
+    def tensor_map(
+        self, address: Int64, sizes: Sequence[Int], strides: Sequence[Int64], height: Int
+    ) -> TensorMap:
+        """Runs on the host. The contiguous dimension comes first, and has no stride."""
+        size = self.tile.itemsize
+        return tensor_map.create_tensor_map_tiled(
+            address,
+            ptx.DTYPES["bfloat16" if size == 2 else "int8"],  # only its size matters
+            list(sizes),
+            [stride // (16 // size) for stride in strides],
+            [self.width, height, *[1] * (len(sizes) - 2)],
+            swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{self.tile.swizzle_bytes}b"),
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+        )
+
+    def operand_maps(self, spec: GemmSpec, params: GemmParams, mode: int) -> list[TensorMap]:
+        """Runs on the host. An operand's maps for whole boxes and for its last rows, in turn."""
+        operand, k_major = params.operands[mode], self.tile.operand.k_major
+        rows, pitch, is_b = operand.layout.rows, operand.layout.pitch, mode != spec.m_mode
+
+        def sizes(k: Int32) -> list[Int32]:
+            return [rows, k // self.tile.operand.packing][:: -1 if k_major else 1]
+
+        if spec.grouped:  # a group can start on any row, so every box is whole
+            stack = ([params.groups], [operand.layout.group_stride]) if is_b else ([], [])
+            shape, strides = sizes(params.k) + stack[0], [pitch, *stack[1]]
+            return [self.tensor_map(operand.data, shape, strides, self.height)]
+        heights = self.height, div_mod(rows - 1, self.height)[1] + 1 if k_major else self.height
+        maps = [self.tensor_map(operand.data, sizes(params.k), [pitch], h) for h in heights]
+        if spec.low_rank:  # its factor has the operand's orientation, so both fill a stage alike
+            factor = params.extras.low_rank_b if is_b else params.extras.low_rank_a
+            pitch = Int64(params.rank if k_major else rows)
+            maps += [self.tensor_map(factor, sizes(params.rank), [pitch], h) for h in heights]
+        return maps
+
+
+class TileLoad(NamedTuple):
+    """This CTA's part in loading one operand of one output tile."""
+
+    map: Int64
+    row: Int32
+    in_bounds: Bool  # false if all of this CTA's rows are past the edge
+    stage_bytes: Int32  # from all the CTAs that share the tile
+    outer: tuple[Int32, ...] = ()  # the coordinates in the map's further dimensions
+
+
+@dataclass(frozen=True)
+class TmaLoader:
+    """Issues the TMA loads of one operand. One thread calls it."""
+
+    box: TmaBox
+    base: Int32  # the shared address of the stages
+    policy: Int64
+    multicast_index: Int = 0  # of this CTA among those that share the tile
+    multicast_mask: Int16 | int = 0  # their ranks in the cluster
+    cta_pair: bool = False  # the barrier may be in the other CTA of a Blackwell pair
+
+    def plan(
+        self, maps: Sequence[Int64], first_row: Int32, rows: Int32, outer: tuple[Int32, ...] = ()
+    ) -> TileLoad:
+        """`maps` holds the map for whole boxes, and then the one for the last rows, if any."""
+        tile, height = self.box.tile, self.box.height
+        row = first_row + self.multicast_index * height if tile.operand.k_major else first_row
+        if len(maps) == 1 or not tile.operand.k_major:
+            return TileLoad(maps[0], row, True, Int32(tile.bytes), outer)
+        map = cutlass.select_(row + height <= rows, *maps)
+        size = cutlass.max(cutlass.min(rows - first_row, tile.rows), 0) * tile.line_bytes
+        return TileLoad(map, row, row < rows, size, outer)
+
+    def load(self, load: TileLoad, k_tile: Int32, stage: Int32, barrier: Int32) -> None:
+        tile, multicasts, dims = self.box.tile, self.box.multicast > 1, 2 + len(load.outer)
+        # On sm120, a copy that names the cluster's memory takes a slow path.
+        space = "shared::cluster" if multicasts or self.cta_pair else "shared::cta"
+        code = f"cp.async.bulk.tensor.{dims}d" + ".cta_group::2" * self.cta_pair
+        code += f".{space}.global.mbarrier::complete_tx::bytes"
+        code += ".multicast::cluster" * multicasts + ".L2::cache_hint "
+        code += f"[{{$r0}}], [{{$r1}}, {ptx.vector('r', 4, dims)}], [{{$r2}}], "
+        code += f"{{$r{4 + dims}}}, " * multicasts + "{$r3};"
+        box_bytes = self.box.height * tile.swizzle_bytes
+        first = self.base + stage * tile.bytes + self.multicast_index * box_bytes
+        for strip, coord in enumerate(self._box_coords(load, k_tile)):
+            target = first + strip * tile.strip_bytes
+            inputs = [target, load.map, barrier, self.policy, *coord, *load.outer]
+            _issue_if(load.in_bounds, code, [*inputs, self.multicast_mask])
+
+    def prefetch(self, load: TileLoad, k_tile: Int32) -> None:
+        """Brings a K tile into L2 only."""
+        code = "cp.async.bulk.prefetch.tensor.2d.L2.global [{$r0}, {{$r1}, {$r2}}];"
+        for coord in self._box_coords(load, k_tile):
+            _issue_if(load.in_bounds, code, [load.map, *coord])
+
+    def _box_coords(self, load: TileLoad, k_tile: Int32) -> list[tuple[Int32, Int32]]:
+        """Where each strip's box starts, with the contiguous dimension first."""
+        tile = self.box.tile
+        start, line = k_tile * tile.k_elements, load.row
+        if not tile.operand.k_major:
+            start, line = line, start + self.multicast_index * self.box.height
+        offsets = range(0, tile.line_bytes // tile.itemsize, self.box.width)
+        return [(start + offset, line) for offset in offsets]
+
+
+@dataclass(frozen=True)
+class SharedStorage:
+    """A CTA's shared memory, and the pipelines that guard it."""
+
+    spec: GemmSpec
+    stages: tuple[cute.Tensor, cute.Tensor]  # of `mma_a` and `mma_b`: (rows, tile_k, stage)
+    store_buffers: cute.Tensor | None
+    scales: BlockScales
+    epilogue_params: PipelinedEpilogueParams
+    pipeline: Pipeline  # of the operands' stages
+    reducer: SplitKReducer
+
+    @staticmethod
+    def allocate(
+        smem: SmemAllocator, spec: GemmSpec, boxes: Sequence[TmaBox],
+        scales_type: type[BlockScales] = BlockScales,
+    ) -> "SharedStorage":  # fmt: skip
+        a, b = (
+            allocate_tiles(
+                smem, x.operand.dtype, (x.rows, x.k_elements), spec.stages, x.operand.k_major
+            )
+            for x in (box.tile for box in boxes)
+        )
+        store_buffers = allocate_store_buffers(smem, spec)
+        scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
+        params_base = ptx.allocate_bytes(smem, spec.epilogue_param_bytes)
+        pipeline = Pipeline.allocate(smem, spec.stages)
+        scales = scales_type(spec, Pipeline.allocate(smem, spec.scale_stages), scale_base)
+        params = PipelinedEpilogueParams(
+            spec, params_base, Pipeline.allocate(smem, spec.epilogue_param_stages)
+        )
+        reducer = SplitKReducer.allocate(smem, spec, a.iterator.toint())
+        return SharedStorage(spec, (a, b), store_buffers, scales, params, pipeline, reducer)
+
+    def stage_base(self, mode: int) -> Int32:
+        return self.stages[mode].iterator.toint()
+
+    def init_barriers(self, producers: int, consumers: int, scale_consumers: int) -> None:
+        """One thread calls this, and then `mbarrier_init_fence`."""
+        self.pipeline.init(producers, consumers)
+        if self.spec.scale_bytes:
+            self.scales.pipeline.init(SCALE_THREADS, scale_consumers)
+        if self.spec.epilogue_param_bytes:
+            self.epilogue_params.pipeline.init(32, self.spec.acc_warps)
+        self.reducer.init_barriers()
+
+
+@dataclass(frozen=True)
+class Producer:
+    """The three producer roles. Each runs ahead of the consumers, through all the CTA's tiles.
+
+    A role reads global memory only after `griddepcontrol_wait`, because until then the previous
+    kernel may still be writing it. The stores of the output follow from those reads.
+    """
+
+    spec: GemmSpec
+    params: GemmParams
+    scheduler: TileScheduler
+    storage: SharedStorage
+    boxes: Sequence[TmaBox]
+    maps: Sequence[Sequence[Int64]]  # the addresses of each operand's tensor maps
+
+    def prefetch_tensor_maps(self) -> None:
+        for address in (*self.maps[0], *self.maps[1]):
+            inline_ptx("prefetch.tensormap [{$r0}];", read_only_args=[address])
+
+    @cute.jit
+    def load_tiles(self, prefetch_weights: bool = False) -> None:
+        """The role of one warp, in which one thread loads both operands' stages."""
+        scheduler, pipeline = self.scheduler, self.storage.pipeline
+        a, b = self.loader(0), self.loader(1)
+        with cute.arch.elect_one():
+            if const_expr(prefetch_weights):
+                # This CTA may start beside the previous kernel. L2 sees every write, so it is safe.
+                first = scheduler.work_tile(Int32(0))
+                weights = self._plan(a, 0, first)[0]
+                for k_tile in cutlass.range(cutlass.min(first.k_tiles, pipeline.stages), unroll=1):
+                    a.prefetch(weights, first.k_begin + k_tile)
+            cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
+
+            state = PipelineState.start()
+            for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
+                work = scheduler.work_tile(tile_iter)
+                loads_a, loads_b = self._plan(a, 0, work), self._plan(b, 1, work)
+                stage_bytes = loads_a[0].stage_bytes + loads_b[0].stage_bytes
+                for k_tile in cutlass.range(work.k_tiles, unroll=1):
+                    pipeline.producer_acquire(state)
+                    barrier = self.expect_tx(state, stage_bytes)
+                    a.load(*self._select(loads_a, work.k_begin + k_tile), state.index, barrier)
+                    b.load(*self._select(loads_b, work.k_begin + k_tile), state.index, barrier)
+                    state = pipeline.advance(state)
+            if const_expr(self.spec.cluster_size > 1):
+                pipeline.producer_tail(state)
+
+    @cute.jit
+    def load_epilogue_params(self) -> None:
+        """The role of one warp, which loads a tile's row scales and bias during its main loop."""
+        epilogue_params = self.storage.epilogue_params
+        pipeline = self.storage.epilogue_params.pipeline
+        if const_expr(self.spec.epilogue_param_bytes):
+            cute.arch.griddepcontrol_wait()
+            state = PipelineState.start()
+            for tile_iter in cutlass.range(self.scheduler.num_tiles, unroll=1):
+                work = self.scheduler.work_tile(tile_iter)
+                pipeline.producer_acquire(state)
+                epilogue_params.load(state, work, self.params)
+                pipeline.producer_commit(state)
+                state = pipeline.advance(state)
+
+    @cute.jit
+    def load_scales(self) -> None:
+        """The role of two warps, the first of them even, which load block scales in chunks."""
+        scales, pipeline = self.storage.scales, self.storage.scales.pipeline
+        if const_expr(self.spec.scale_bytes):
+            cute.arch.griddepcontrol_wait()
+            state = PipelineState.start()
+            for tile_iter in cutlass.range(self.scheduler.num_tiles, unroll=1):
+                work = self.scheduler.work_tile(tile_iter)
+                params = self.params.of_group(self.spec, work.group)
+                for k_tile in cutlass.range(0, work.k_tiles, self.spec.chunk_k_tiles, unroll=1):
+                    pipeline.producer_acquire(state)
+                    scales.load_chunk(state, params, work.origin, work.k_begin + k_tile)
+                    ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(state))
+                    pipeline.producer_commit(state)
+                    state = pipeline.advance(state)
+
+    # A Blackwell CTA pair overrides the next three.
+
+    def loader(self, mode: int) -> TmaLoader:
+        """The CTAs in a row of the cluster share `mma_a`, and those in a column share `mma_b`."""
+        (rows, columns), (row, column) = self.spec.config.cluster, self.scheduler.cta_coord
+        first = cute.arch.block_idx_in_cluster() & -self.spec.cluster_size
+        if mode == 0:
+            index, mask = column, (2 ** (rows * columns) - 1) // (2**rows - 1) << (first + row)
+        else:
+            index, mask = row, (2**rows - 1) << (first + column * rows)
+        base = self.storage.stage_base(mode)
+        return TmaLoader(self.boxes[mode], base, self.l2_policy(mode), index, Int16(mask))
+
+    def first_row(self, mode: int, work: WorkTile) -> Int32:
+        return work.origin[mode]
+
+    def expect_tx(self, state: PipelineState, size: Int32) -> Int32:
+        """Announces a stage's bytes, and returns the address of the barrier that counts them."""
+        barrier = self.storage.pipeline.full_barrier(state)
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+        return barrier.toint()
+
+    def l2_policy(self, mode: int) -> Int64:
+        """A weight that is read only once should not push anything else out of L2."""
+        m_mode = self.spec.m_mode
+        if mode == m_mode or self.spec.grouped:  # a group may turn out to need a second tile
+            return Int64(EVICT_NORMAL)
+        is_read_once = self.scheduler.clusters[m_mode] == 1
+        return cutlass.select_(is_read_once, Int64(EVICT_FIRST), Int64(EVICT_NORMAL))
+
+    def _plan(self, loader: TmaLoader, mode: int, work: WorkTile) -> list[TileLoad]:
+        """The load of the operand, then the load of its low-rank factor if there is one."""
+        maps, rows = self.maps[mode], self.params.operands[mode].layout.rows
+        outer = (work.group,) if self.spec.grouped and mode != self.spec.m_mode else ()
+        first_row = self.first_row(mode, work)
+        return [
+            loader.plan(maps[i : i + 2], first_row, rows, outer) for i in range(0, len(maps), 2)
+        ]
+
+    def _select(self, loads: list[TileLoad], k_tile: Int32) -> tuple[TileLoad, Int32]:
+        """The load that supplies a K tile, and that tile's index in it."""
+        if not self.spec.low_rank:
+            return loads[0], k_tile
+        skipped = low_rank_k_tiles(self.spec, self.params)
+        is_operand = k_tile >= skipped
+        load = loads[0]._replace(map=cutlass.select_(is_operand, loads[0].map, loads[1].map))
+        return load, cutlass.select_(is_operand, k_tile - skipped, k_tile)
+
+
+def map_addresses(maps: Sequence[TensorMap]) -> list[Int64]:
+    return [Int64(map.get_ptr().toint()) for map in maps]
+
+
+@cute.jit
+def _issue_if(condition: Bool, code: str, inputs: list[Numeric]) -> None:
+    if condition:
+        inline_ptx(code, read_only_args=inputs)

@@ -1,0 +1,199 @@
+"""Dtypes by name, and the instructions that the DSL has no convenient name for."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass.cute.arch import inline_ptx
+from cutlass.memory import SmemAllocator
+
+DTYPES = {
+    "float32": cutlass.Float32,
+    "int32": cutlass.Int32,
+    "bfloat16": cutlass.BFloat16,
+    "float16": cutlass.Float16,
+    "float8_e4m3fn": cutlass.Float8E4M3FN,
+    "float8_e5m2": cutlass.Float8E5M2,
+    "int8": cutlass.Int8,
+    # These two are moved as bytes, and converted with integer instructions.
+    "float8_e8m0fnu": cutlass.Uint8,
+    "float4_e2m1fn_x2": cutlass.Uint8,
+}
+UINTS = {1: cutlass.Uint8, 2: cutlass.Uint16}  # by size in bytes
+PAIRS = {"bfloat16": "bf16x2", "float16": "f16x2"}
+
+# These may be known at compile time or only at run time.
+Int: TypeAlias = Int32 | int
+Bool: TypeAlias = Boolean | bool
+
+
+def div_mod(x: Int, y: Int) -> tuple[Int32, Int32]:
+    """The quotient and remainder of non-negative numbers. Unsigned division is cheaper."""
+    quotient = Int32(Uint32(x) // Uint32(y))
+    return quotient, x - quotient * y
+
+
+def ceil_div(x: Int, y: Int) -> Int32:
+    return div_mod(x + (y - 1), y)[0]
+
+
+def compute(code: str, result: type[Numeric], *inputs: Numeric) -> Numeric:
+    """Runs PTX that has no side effects, and computes `{$w0}` from `{$r0}`, `{$r1}` and so on."""
+    return inline_ptx(
+        code, write_only_types=[result], read_only_args=list(inputs), has_side_effects=False
+    )
+
+
+def vector(role: str, first: int, count: int) -> str:
+    """A list of `count` PTX operands that are written ("w") or read ("r")."""
+    return "{" + ", ".join(f"{{${role}{first + i}}}" for i in range(count)) + "}"
+
+
+# Arithmetic.
+
+
+def pack(low: Float32, high: Float32, dtype: str) -> Int32:
+    """Rounds two floats into one register of 16-bit floats."""
+    return compute(f"cvt.rn.{PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};", Int32, low, high)
+
+
+def ordered_fma(x: Float32, y: Float32, acc: Float32) -> Float32:
+    """`x * y + acc`, which the compiler may not delay past a later wgmma."""
+    code = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
+    return inline_ptx(code, write_only_types=[Float32], read_only_args=[x, y, acc])
+
+
+def multiply_pairs(x: Int32, y: Int32, dtype: str) -> Int32:
+    return compute(f"{{ .reg .b32 z; {_product(dtype, '{$r1}')} }}", Int32, x, y)
+
+
+def multiply_by_half(x: Int32, y: Int32, half: int, dtype: str) -> Int32:
+    """Both halves of `x` times one half of `y`. Choosing the half costs no instruction."""
+    spread = f"mov.b32 {{h0, h1}}, {{$r1}}; mov.b32 y, {{h{half}, h{half}}};"
+    code = f"{{ .reg .b16 h0, h1; .reg .b32 y, z; {spread} {_product(dtype, 'y')} }}"
+    return compute(code, Int32, x, y)
+
+
+def _product(dtype: str, factor: str) -> str:
+    # Ampere has no BF16 `mul`, and adding -0 changes nothing.
+    return f"mov.b32 z, 0x80008000; fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {factor}, z;"
+
+
+def prmt(x: Int32, y: Int32, selector: int) -> Int32:
+    return compute(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", Int32, x, y)
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def fabs(x: Float32) -> Float32:
+    return compute("abs.f32 {$w0}, {$r0};", Float32, x)
+
+
+def all_reduce(
+    value: Float32, combine: Callable[[Float32, Float32], Float32], lane_masks: tuple[int, ...]
+) -> Float32:
+    """A butterfly reduction among the lanes whose indices differ only in these bits."""
+    for mask in lane_masks:
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, mask))
+    return value
+
+
+# Global memory.
+
+
+def gmem_tensor(address: Int64, dtype: type[Numeric], count: int) -> cute.Tensor:
+    """`count` values at a byte address that is aligned to their total size, or to 16."""
+    size = min(count * dtype.width // 8, 16)
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=size)
+    return cute.make_tensor(pointer, count)
+
+
+def load_global(address: Int64, dtype: type[Numeric], index: Int64 | int = 0) -> Numeric:
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem)
+    return cute.make_tensor(pointer + index, 1)[0]
+
+
+def load_v4(address: Int64, hint: str, predicate: Bool | None = None) -> Sequence[Int32]:
+    """Loads 16 bytes, or gives zeros where the predicate is false."""
+    code, inputs = f"ld.global{hint}.v4.b32 {vector('w', 0, 4)}, [{{$r0}}];", [address]
+    if predicate is not None:
+        zeros = " ".join(f"mov.b32 {{$w{i}}}, 0;" for i in range(4))
+        code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros} @p {code} }}"
+        inputs.append(Int32(predicate))
+    return inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=inputs)
+
+
+def store_global(address: Int64, words: Sequence[Numeric], predicate: Boolean) -> None:
+    """Stores one, two or four 32-bit values."""
+    kind = f"v{len(words)}.b32" if len(words) > 1 else "b32"
+    code = f"st.global.{kind} [{{$r0}}], {vector('r', 1, len(words))};"
+    inline_ptx(code, read_only_args=[address, *words], predicate=predicate)
+
+
+# Shared memory.
+
+
+def allocate_bytes(smem: SmemAllocator, size: int, alignment: int = 16) -> Int32:
+    """The shared address of a new buffer."""
+    return smem.allocate_array(cutlass.Uint8, max(size, 16), byte_alignment=alignment).toint()
+
+
+def smem_tensor(address: Int32, dtype: type[Numeric], count: int = 1) -> cute.Tensor:
+    """`count` values at a shared byte address that is aligned to their total size."""
+    size = count * dtype.width // 8
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=size)
+    return cute.make_tensor(pointer, count)
+
+
+def ldmatrix(address: Int32, transpose: bool) -> tuple[Int32, ...]:
+    """Loads four 8x8 matrices of 16-bit values. Each lane gives the address of a row."""
+    kind = "x4.trans" if transpose else "x4"
+    code = f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 {vector('w', 0, 4)}, [{{$r0}}];"
+    return tuple(inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address]))
+
+
+def stmatrix(address: Int32, registers: Sequence[Int32], transpose: bool) -> None:
+    """Stores four 8x8 matrices of 16-bit values. Each lane gives the address of a row."""
+    kind = "x4.trans" if transpose else "x4"
+    code = f"stmatrix.sync.aligned.m8n8.{kind}.shared.b16 [{{$r0}}], {vector('r', 1, 4)};"
+    inline_ptx(code, read_only_args=[address, *registers])
+
+
+def movmatrix(register: Int32) -> Int32:
+    """Transposes an 8x8 matrix of 16-bit values across the warp."""
+    code = "movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};"
+    return inline_ptx(code, write_only_types=[Int32], read_only_args=[register])
+
+
+def cp_async(
+    smem: Int32, gmem: Int64, size: int, valid_bytes: Int32 | None = None,
+    predicate: Boolean | None = None,
+) -> None:  # fmt: skip
+    """Starts a copy of 4 or 16 bytes. The bytes past `valid_bytes` become zero."""
+    cache = "cg" if size == 16 else "ca"  # only 16-byte copies can bypass L1
+    code, inputs = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}", [smem, gmem]
+    if valid_bytes is not None:
+        code, inputs = code + ", {$r2}", [*inputs, valid_bytes]
+    inline_ptx(code + ";", read_only_args=inputs, predicate=predicate)
+
+
+def cp_async_mbarrier_arrive(barrier: cute.Pointer) -> None:
+    """Keeps the barrier's phase open until this thread's `cp.async` copies have completed."""
+    inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[barrier.toint()])
+
+
+def mapa(address: Int32, rank: Int32) -> Int32:
+    """The cluster address of the same shared memory in another CTA."""
+    return compute("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", Int32, address, rank)
+
+
+def st_async(address: Int32, values: Sequence[Numeric], barrier: Int32) -> None:
+    """Sends four 32-bit values to a cluster address. Their bytes count on the barrier there."""
+    inline_ptx(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        f"[{{$r0}}], {vector('r', 2, 4)}, [{{$r1}}];",
+        read_only_args=[address, barrier, *values],
+    )

@@ -1,0 +1,227 @@
+"""Block scales, which change along K: their way into shared memory, and their use from there.
+
+TMA would need them transposed or padded. Two warps copy them instead, from any strides, a chunk of
+K at a time and well ahead of the MMAs. A word is one FP32 scale, or four MX or NVFP4 scales.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, cast
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, const_expr, cute
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.launch import GemmParams, GmemOperand, OperandLayout
+from cutegemm.common.device.layout import lane_coord, value_coord
+from cutegemm.common.device.pipeline import Pipeline, PipelineState
+from cutegemm.common.device.ptx import Int, ceil_div, div_mod
+from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec, GemmSpec
+from cutegemm.formats.numeric import itemsize
+
+SCALE_THREADS = 64
+ROWS_PER_PASS = SCALE_THREADS // CHUNK_WORDS
+
+
+class KTile(NamedTuple):
+    """Where the operands and the block scales of one K tile are."""
+
+    stage: PipelineState
+    chunk: PipelineState
+    index_in_chunk: Int32
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    spec: GemmSpec
+    pipeline: Pipeline  # sm80 has no mbarriers, and passes only a `CircularBuffer`
+    base: Int32  # the shared address of [stage][word][scales of mma_a, then those of mma_b]
+
+    def address(self, chunk: PipelineState, word: Int, mode: int, index: Int) -> Int32:
+        start, pitch = self.spec.scale_row
+        row = chunk.index * CHUNK_WORDS + word
+        return self.base + 4 * (row * pitch + mode * start + self.position(index))
+
+    def position(self, index: Int) -> Int:
+        """Where a scale is among its operand's words."""
+        return index
+
+    # The consumers' side.
+
+    def k_tile(self, stage: PipelineState, chunk: PipelineState, index: Int32) -> KTile:
+        """`index` counts K tiles from the start of the work tile."""
+        return KTile(stage, chunk, div_mod(index, self.spec.chunk_k_tiles)[1])
+
+    def ends_chunk(self, k_tile: KTile, is_last: Boolean) -> Boolean:
+        """A chunk also ends with the last K tile of a work tile."""
+        return is_last | (k_tile.index_in_chunk == self.spec.chunk_k_tiles - 1)
+
+    @cute.jit
+    def consumer_wait(self, k_tile: KTile) -> None:
+        if const_expr(self.spec.scale_bytes):
+            if k_tile.index_in_chunk == 0:
+                self.pipeline.consumer_wait(k_tile.chunk)
+
+    @cute.jit
+    def consumer_release(self, k_tile: KTile, is_last: Boolean) -> PipelineState:
+        """Releases the chunk if this K tile ends it, and returns the next K tile's chunk."""
+        chunk = k_tile.chunk
+        if const_expr(self.spec.scale_bytes):
+            if self.ends_chunk(k_tile, is_last):
+                self.pipeline.consumer_release(chunk)
+                chunk = self.pipeline.advance(chunk)
+        return chunk
+
+    def packed_word(self, k_tile: KTile, k: int, mode: int, row: Int32) -> tuple[Int32, int]:
+        """A word of a row's packed scales, and which of its bytes applies at `k` in the K tile."""
+        group = self.spec.scale_word_k // 4
+        per_k_tile = self.spec.tile[2] // group
+        first, skipped = div_mod(k_tile.index_in_chunk * per_k_tile, 4)
+        word, byte = divmod(k // group, 4)
+        packed = ptx.smem_tensor(self.address(k_tile.chunk, first + word, mode, row), Int32)[0]
+        return packed >> 8 * skipped if per_k_tile < 4 else packed, byte
+
+    def reader(
+        self, k_tile: KTile, k: int, row: Int32, column: Int = 0
+    ) -> Callable[[int], Float32]:
+        """For the fragment at this place: a function from a value's index to its FP32 scale."""
+        spec, lane = self.spec, lane_coord()
+        runs = [spec.operands[mode].rows_per_scale(spec.tile[mode]) for mode in range(2)]
+        firsts = (row + lane[0]) // runs[0], column + lane[1] if runs[1] == 1 else column // runs[1]
+
+        @cache
+        def read(mode: int, index: int) -> Float32:
+            scale = spec.operands[mode].block_scale
+            if scale is None:
+                return Float32(1.0)
+            if scale.packed:
+                assert scale.dtype == "float8_e8m0fnu", "other packed scales are never promoted"
+                packed, byte = self.packed_word(k_tile, k, mode, firsts[mode] + index)
+                return e8m0_to_float((packed >> 8 * byte) & 0xFF)
+            count = 2 if mode == 1 and runs[1] == 1 else 1  # a lane's columns come in pairs
+            return load(mode, index & -count, count)[index % count]
+
+        @cache
+        def load(mode: int, index: int, count: int) -> cute.TensorSSA:
+            word_k = spec.scale_word_k
+            word = k_tile.index_in_chunk * (spec.tile[2] // word_k) + k // word_k
+            address = self.address(k_tile.chunk, word, mode, firsts[mode])
+            return ptx.smem_tensor(address + 4 * index, Float32, count).load()
+
+        @cache
+        def both(index_a: int, index_b: int) -> Float32:
+            return read(0, index_a) * read(1, index_b)
+
+        return lambda i: both(value_coord(i)[0] // runs[0], value_coord(i)[1] // runs[1])
+
+    # The producers' side.
+
+    def load_chunk(
+        self, chunk: PipelineState, params: GemmParams, origin: tuple[Int32, Int32], k_tile: Int32
+    ) -> None:
+        """Starts the copies of the chunk that begins at a K tile."""
+        for mode, count in enumerate(self.spec.block_scales):
+            if count:
+                self.load_operand(chunk, params, mode, origin[mode], k_tile * self.spec.tile[2])
+
+    @cute.jit
+    def load_operand(
+        self, chunk: PipelineState, params: GemmParams, mode: int, first_row: Int32, first_k: Int32
+    ) -> None:
+        """Each thread copies one word of every eighth row."""
+        spec, gmem, operand = self.spec, params.operands[mode], self.spec.operands[mode]
+        scale, count = cast(BlockScaleSpec, operand.block_scale), spec.block_scales[mode]
+        run, rows = operand.rows_per_scale(spec.tile[mode]), gmem.layout.rows
+        first, word = div_mod(cute.arch.thread_idx()[0] & (SCALE_THREADS - 1), CHUNK_WORDS)
+        column = div_mod(first_k + word * spec.scale_word_k, scale.group)[0]
+        columns = ceil_div(params.k, scale.group)
+        is_interior = Boolean(False)
+        if const_expr(scale.aligned_words and run == 1):
+            last = column + 3 if const_expr(scale.packed) else column
+            is_interior = (first_row + count <= rows) & (last < columns)
+            targets = self._targets(self.address(chunk, word, mode, first), count)
+            if is_interior:
+                _copy_interior(scale, gmem, targets, first_row + first, column, columns)
+        if not is_interior:
+            copy = _copy_bytes if const_expr(scale.packed) else _copy_float
+            unroll = 2 if const_expr(scale.packed) else 4  # more loads in flight would spill
+            for index in cutlass.range(first, count, ROWS_PER_PASS, unroll=unroll):
+                # The data is zero past the edges, so the last row's scale will do there.
+                row, _ = div_mod(cutlass.min(first_row + index * run, rows - 1), scale.rows)
+                copy(scale, gmem, self.address(chunk, word, mode, index), row, column, columns)
+
+    def _targets(self, first: Int32, count: int) -> list[Int32]:
+        return [first + 4 * self.position(index) for index in range(0, count, ROWS_PER_PASS)]
+
+
+def scale_offset(
+    scale: BlockScaleSpec, layout: OperandLayout, row: Int32, column: Int32, columns: Int32
+) -> Int64:
+    """Where a scale is in global memory, in elements."""
+    if not scale.swizzled:
+        return Int64(row) * layout.scale_row_stride + Int64(column) * layout.scale_k_stride
+    block = (row >> 7) * ceil_div(columns, 4) + (column >> 2)
+    within = (row & 31) * 16 + ((row >> 5) & 3) * 4 + (column & 3)
+    return (Int64(block) * 512 + Int64(within)) * layout.scale_k_stride
+
+
+def e8m0_to_bf16x2(code: Int32) -> Int32:
+    """Converts the two low bytes."""
+    # Byte 0 is the subnormal 0x0040. Byte 255 starts as infinity, and x * 0 + x makes it NaN.
+    return ptx.compute(
+        "{ .reg .b32 x; max.bf16x2 x, {$r0}, {$r1}; fma.rn.bf16x2 {$w0}, x, {$r2}, x; }",
+        Int32, ptx.prmt(code, Int32(0), 0x4140) << 7, Int32(0x00400040), Int32(0),
+    )  # fmt: skip
+
+
+def e8m0_to_float(byte: Int32) -> Float32:
+    return (e8m0_to_bf16x2(byte) << 16).bitcast(Float32)
+
+
+def _copy_interior(
+    scale: BlockScaleSpec, gmem: GmemOperand, targets: list[Int32], row: Int32, column: Int32,
+    columns: Int32,
+) -> None:  # fmt: skip
+    """The usual case. It is kept short, because each instruction here delays a consumer warp."""
+    size, layout = itemsize(scale.dtype), gmem.layout
+    row_stride = 16 * layout.scale_k_stride if scale.swizzled else layout.scale_row_stride
+    for i, target in enumerate(targets):
+        index = i * ROWS_PER_PASS
+        if index == 0 or (scale.swizzled and index % 32 == 0):  # 32 swizzled rows have one stride
+            address = gmem.scale + size * scale_offset(scale, layout, row + index, column, columns)
+        ptx.cp_async(target, address, 4)
+        address += size * ROWS_PER_PASS * row_stride
+
+
+def _copy_float(
+    scale: BlockScaleSpec, gmem: GmemOperand, target: Int32, row: Int32, column: Int32,
+    columns: Int32,
+) -> None:  # fmt: skip
+    offset = scale_offset(scale, gmem.layout, row, cutlass.min(column, columns - 1), columns)
+    if scale.aligned_words:
+        ptx.cp_async(target, gmem.scale + 4 * offset, 4)
+        return
+    value = ptx.load_global(gmem.scale, ptx.DTYPES[scale.dtype], offset)
+    if scale.dtype == "float8_e8m0fnu":
+        value = e8m0_to_float(Int32(value) & 0xFF)
+    ptx.smem_tensor(target, Float32)[0] = Float32(value)
+
+
+def _copy_bytes(
+    scale: BlockScaleSpec, gmem: GmemOperand, target: Int32, row: Int32, column: Int32,
+    columns: Int32,
+) -> None:  # fmt: skip
+    def offset(at: Int32) -> Int64:
+        return scale_offset(scale, gmem.layout, row, at, columns)
+
+    # Scales past K become zero, because padding may hold NaN, which zero data would not cancel.
+    if scale.aligned_words:
+        valid = cutlass.max(cutlass.min(columns - column, 4), 0)
+        ptx.cp_async(target, gmem.scale + offset(cutlass.min(column, (columns - 1) & -4)), 4, valid)
+        return
+    word = Int32(0)
+    for i in range(4):
+        byte = ptx.load_global(gmem.scale, Uint8, offset(cutlass.min(column + i, columns - 1)))
+        word |= cutlass.select_(column + i < columns, Int32(byte) & 0xFF, Int32(0)) << 8 * i
+    ptx.smem_tensor(target, Int32)[0] = word

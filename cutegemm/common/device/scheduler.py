@@ -1,0 +1,182 @@
+"""The tile scheduler of every CuTe GEMM: which output tiles, and which part of K, each CTA takes.
+
+Every warp role loops over `num_tiles`, and learns all about a tile from its `WorkTile`. No role
+assumes that two tiles have the same K range or group, so a new schedule changes only this file.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.launch import GemmParams
+from cutegemm.common.device.ptx import ceil_div, div_mod
+from cutegemm.common.host.spec import GROUP_TABLE_BYTES, GemmSpec
+
+
+class WorkTile(NamedTuple):
+    origin: tuple[Int32, Int32]  # its first row of `mma_a`, and of `mma_b`
+    group: Int32  # which matrix of a stacked `b` it multiplies
+    m_end: Int32  # the row of `a` and of the output that its group ends before
+    k_begin: Int32  # its first K tile
+    k_tiles: Int32
+    split: Int32  # which of the CTAs that share this output tile has this part of K
+    splits: Int32
+
+
+@dataclass(frozen=True)
+class GroupTable:
+    """For each group, in shared memory: its first row, and its first row of clusters."""
+
+    base: Int32
+    groups: Int32
+
+    def entry(self, group: Int32) -> cute.Tensor:
+        return ptx.smem_tensor(self.base + 8 * group, Int32, 2)
+
+    @cute.jit
+    def fill(self, offsets: Int64, m: Int32, cluster_rows: int) -> None:
+        """Offsets that fall or pass M are clamped, so nothing is written outside the output."""
+        lane = cute.arch.lane_idx()
+        if cute.arch.warp_idx() == 0:
+            cute.arch.griddepcontrol_wait()
+            row, clusters = Int32(0), Int32(0)
+            self._write(Int32(0), row, clusters)
+            for first in cutlass.range(0, self.groups, 32, unroll=1):
+                group = cutlass.min(first + lane, self.groups - 1)
+                end = cutlass.min(ptx.load_global(offsets, Int32, group), m)
+                end = _inclusive_scan(cutlass.max(end, row), cutlass.max)
+                start = cutlass.select_(lane == 0, row, _shuffle_up(end, 1))
+                total = clusters + _inclusive_scan(
+                    ceil_div(end - start, cluster_rows), operator.add
+                )
+                if first + lane < self.groups:
+                    self._write(group + 1, end, total)
+                row, clusters = cute.arch.shuffle_sync(end, 31), cute.arch.shuffle_sync(total, 31)
+        cute.arch.sync_threads()
+
+    @cute.jit
+    def search(self, cluster_row: Int32) -> Int32:
+        """The last group that starts at or before a row of clusters, which is never empty."""
+        low, high = Int32(0), self.groups
+        while high - low > 1:
+            middle = (low + high) >> 1
+            starts_before = self.entry(middle)[1] <= cluster_row
+            low = cutlass.select_(starts_before, middle, low)
+            high = cutlass.select_(starts_before, high, middle)
+        return low
+
+    def _write(self, group: Int32, row: Int32, cluster_row: Int32) -> None:
+        entry = self.entry(group)
+        entry[0], entry[1] = row, cluster_row
+
+
+@dataclass(frozen=True)
+class TileScheduler:
+    """The grid's x dimension holds the clusters, and its y dimension holds the splits of K.
+
+    A cluster takes every `stride`-th block of tiles. The blocks are numbered in raster groups of a
+    few rows, back and forth, so that those in flight together share their inputs in L2. In a
+    grouped GEMM, each group's blocks are numbered in that way, after those of the previous group.
+    """
+
+    spec: GemmSpec
+    cta_coord: tuple[Int32, Int32]  # of this CTA in its cluster
+    clusters: tuple[Int32, Int32]  # how many clusters cover `mma_a`, and `mma_b`
+    raster_group: Int32
+    first: Int32
+    stride: Int32
+    num_tiles: Int32  # how many tiles this CTA computes
+    m: Int32
+    k_begin: Int32
+    k_tiles: Int32
+    table: GroupTable | None
+
+    @staticmethod
+    def make(spec: GemmSpec, params: GemmParams, smem: SmemAllocator) -> "TileScheduler":
+        """Every thread of the CTA calls this."""
+        cluster, m = spec.config.cluster, params.operands[spec.m_mode].layout.rows
+        first, rank = div_mod(cute.arch.block_idx()[0], spec.cluster_size)
+        stride = div_mod(cute.arch.grid_dim()[0], spec.cluster_size)[0]
+        column, row = div_mod(rank, cluster[0])
+        extents = [spec.tile[i] * cluster[i] for i in range(2)]
+        down, across = (ceil_div(params.operands[i].layout.rows, extents[i]) for i in range(2))
+        num_tiles, table = ceil_div(down * across - first, stride), None
+        if spec.grouped:
+            table = GroupTable(ptx.allocate_bytes(smem, GROUP_TABLE_BYTES), params.groups)
+            table.fill(params.extras.offsets, m, extents[spec.m_mode])
+            total = table.entry(params.groups)[1] * (across, down)[spec.m_mode]
+            # As in `plan_grid`: more CTAs would finish no sooner, and would only draw power.
+            stride = ceil_div(cutlass.max(total, 1), ceil_div(cutlass.max(total, 1), stride))
+            num_tiles = ceil_div(cutlass.max(total - first, 0), stride) * Int32(first < stride)
+        return TileScheduler(
+            spec, (row, column), (down, across), params.raster_group, first, stride, num_tiles, m,
+            *_k_range(spec, params), table,
+        )  # fmt: skip
+
+    def work_tile(self, tile_iter: Int32) -> WorkTile:
+        """This CTA's tile number `tile_iter`."""
+        index = self.first + tile_iter * self.stride
+        clusters = self.clusters
+        mode = self.spec.m_mode
+        group, m_begin, m_end = Int32(0), 0, self.m
+        if self.table is not None:
+            along_n = clusters[1 - mode]
+            group = self.table.search(div_mod(index, along_n)[0])
+            this, following = self.table.entry(group), self.table.entry(group + 1)
+            along_m, m_begin, m_end = following[1] - this[1], this[0], following[0]
+            clusters = (along_n, along_m) if mode else (along_m, along_n)
+            index -= this[1] * along_n
+        origin = self._rasterize(index, clusters)
+        origin[mode] += m_begin
+        split, splits = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+        return WorkTile(
+            (origin[0], origin[1]), group, m_end, self.k_begin, self.k_tiles, split, splits
+        )
+
+    def groups_end(self) -> Int32:
+        """The row that the last group of a grouped GEMM ends before."""
+        assert self.table is not None
+        return self.table.entry(self.table.groups)[0]
+
+    def _rasterize(self, index: Int32, clusters: tuple[Int32, Int32]) -> list[Int32]:
+        """The origin of this CTA's tile in block `index`, among so many rows and columns."""
+        raster, within = div_mod(index, self.raster_group * clusters[1])
+        first_row = raster * self.raster_group
+        column, row = div_mod(within, cutlass.min(self.raster_group, clusters[0] - first_row))
+        column = cutlass.select_((raster & 1) == 1, clusters[1] - 1 - column, column)
+        block, cluster, tile = (first_row + row, column), self.spec.config.cluster, self.spec.tile
+        return [(block[i] * cluster[i] + self.cta_coord[i]) * tile[i] for i in range(2)]
+
+
+def low_rank_k_tiles(spec: GemmSpec, params: GemmParams) -> Int32:
+    """A low-rank term takes the first K tiles of each output tile."""
+    return ceil_div(params.rank, spec.tile[2])
+
+
+def _k_range(spec: GemmSpec, params: GemmParams) -> tuple[Int32, Int32]:
+    """The first K tile of this CTA's split, and how many it has."""
+    split, splits, tile_k = cute.arch.block_idx()[1], cute.arch.grid_dim()[1], spec.tile[2]
+    k = params.k + low_rank_k_tiles(spec, params) * tile_k if spec.low_rank else params.k
+    each, extra = div_mod(ceil_div(k, spec.split_k_multiple), splits)
+    begin, count = split * each + cutlass.min(split, extra), each + Int32(split < extra)
+    if (tiles := spec.split_k_multiple // tile_k) > 1:
+        begin *= tiles
+        count = cutlass.min(count * tiles, ceil_div(k, tile_k) - begin)
+    return begin, count
+
+
+def _inclusive_scan(value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
+    for distance in (1, 2, 4, 8, 16):
+        both = combine(value, _shuffle_up(value, distance))
+        value = cutlass.select_(cute.arch.lane_idx() >= distance, both, value)
+    return value
+
+
+def _shuffle_up(value: Int32, distance: int) -> Int32:
+    return cute.arch.shuffle_sync(value, (cute.arch.lane_idx() - distance) & 31)

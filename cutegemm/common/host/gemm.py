@@ -1,0 +1,167 @@
+"""A CuTe GEMM as dispatch sees it. Each back end adds its configs, its spec and their cost."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, TypeVar
+
+from cutegemm.common.host import launch, limits
+from cutegemm.common.host.grid import Grid, plan_grid
+from cutegemm.common.host.spec import GemmConfig, GemmSpec, MmaSyncConfig, MmaSyncSpec, OperandSpec
+from cutegemm.core.build import Build
+from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.formats.numeric import ceil_div
+
+MAX_CLUSTER = 8
+MAX_SPLIT_WAVES = 7  # split K is for filling idle SMs, so more splits allow fewer waves
+MAX_MMA_SYNC_STAGES = 6
+
+ConfigT = TypeVar("ConfigT", bound=GemmConfig)
+
+
+@dataclass(frozen=True)
+class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
+    name: str
+    kind: Literal["wide", "skinny", "weight_only", "block_scaled"]
+
+    problem_type = GemmProblem
+    module: ClassVar[str]  # the module that holds the DSL code
+    native_on: ClassVar[tuple[str, ...]]  # the GPUs that it was written for
+    also_runs_on: ClassVar[tuple[str, ...]] = ()
+    extension: ClassVar[str | None] = None  # of the problems that it serves
+    persistent: ClassVar[bool] = True
+
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        """Why this back end cannot serve a problem that the shared rules allow."""
+        return None
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> Iterable[ConfigT]:
+        """Its configs for the problem, before any splitting of K."""
+        raise NotImplementedError
+
+    def spec(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> GemmSpec:
+        raise NotImplementedError
+
+    def launch_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
+        """The estimated time of one launch."""
+        raise NotImplementedError
+
+    def can_split(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> bool:
+        """Whether the config's splits of K fit in one cluster, and have idle SMs to fill."""
+        spec, splits = self.spec(problem, config, gpu), config.split_k
+        if spec.cluster_size * splits > MAX_CLUSTER or not spec.can_split(splits):
+            return False
+        return self.grid(problem, config, gpu).waves <= MAX_SPLIT_WAVES // splits + 1
+
+    def workspace_bytes(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> int:
+        """The global memory that one launch needs for partial accumulators."""
+        return 0
+
+    # The rest is the same in every back end.
+
+    def is_native(self, gpu: Gpu) -> bool:
+        return gpu.arch in self.native_on
+
+    def family(self, problem: GemmProblem, config: ConfigT) -> str | None:
+        formats = f"{problem.a.format} x {problem.b.format}"
+        return f"{self.name}, {formats}" + ", clustered" * (config.cluster != (1, 1))
+
+    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        a, b = problem.a, problem.b
+        if gpu.arch not in self.native_on + self.also_runs_on:
+            return f"it needs an {' or '.join(self.native_on)} GPU, not {gpu.arch}"
+        if problem.extension != self.extension:
+            return f"it serves {self.extension or 'plain'} products only".replace("_", "-")
+        if a.dtype == "float32" or "fnuz" in a.dtype + b.dtype:
+            return f"it has no MMA for {a.dtype} x {b.dtype}"
+        if self.kind == "block_scaled":
+            if not problem.has_block_scaled_mma:
+                return "it needs MX or NVFP4 operands of one width"
+        elif a.descriptor.microscaled or is_weight_only(a, b):
+            if self.kind != "weight_only":
+                return "it does not dequantise b"
+        elif self.kind == "weight_only":
+            return "it needs a quantised b to dequantise"
+        return self.mma_refusal(problem, gpu) or limits.refusal(problem)
+
+    def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
+        problem, found = self.launched(problem), []
+        for config in self.configs(problem, gpu):
+            # Splits change the order of summation, and how many of them pay depends on M.
+            multiple = self.spec(problem, config, gpu).split_k_multiple
+            most = 1 if problem.batch_invariant else ceil_div(problem.k, multiple)
+            splits = [replace(config, split_k=n) for n in range(2, min(most, MAX_CLUSTER) + 1)]
+            found += [config, *(split for split in splits if self.can_split(problem, split, gpu))]
+        return found
+
+    def estimate_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
+        batch = self.launched(problem)
+        return self.launch_us(batch, config, gpu) * problem.m / batch.m
+
+    def grid(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Grid:
+        return plan_grid(problem, config, gpu, self.persistent)
+
+    def builds(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> list[Build]:
+        spec = self.spec(self.launched(problem), config, gpu)
+        gemm = Build(self.name, self.module, spec, gpu.target)
+        if not self._dequantizes_a(problem):
+            return [gemm]
+        a = OperandSpec.of(replace(problem.a, global_scale=False), dequantized=True)
+        name, module = f"{self.back_end}.dequant", "cutegemm.common.device.dequant_kernel"
+        return [Build(name, module, (a, spec.has_fp8_cvt), gpu.target), gemm]
+
+    def copies(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> list[str]:
+        batch = self.launched(problem)
+        sizes = {
+            "a, dequantised to BF16": 2 * batch.m * batch.k * self._dequantizes_a(problem),
+            "partial sums,": self.workspace_bytes(batch, config, gpu),
+        }
+        return [
+            f"{x} in a workspace of {size / 2**20:.1f} MiB" for x, size in sizes.items() if size
+        ]
+
+    def bind(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Launch[GemmArgs]:
+        *dequant, gemm = self.builds(problem, config, gpu)
+
+        def bind_gemm(part: GemmProblem) -> Launch[GemmArgs]:
+            grid, workspace = self.grid(part, config, gpu), self.workspace_bytes(part, config, gpu)
+            return launch.bind_gemm(gemm, part, grid, config.split_k, workspace)
+
+        if dequant:
+            return launch.bind_dequant_then_gemm(dequant[0], problem, bind_gemm)
+        return bind_gemm(problem)
+
+    def launched(self, problem: GemmProblem) -> GemmProblem:
+        """What one launch of the GEMM computes."""
+        return launch.after_dequant(problem) if self._dequantizes_a(problem) else problem
+
+    def _dequantizes_a(self, problem: GemmProblem) -> bool:
+        return self.kind == "weight_only" and problem.a.descriptor.microscaled
+
+
+class MmaSyncGemm(CuteGemm[MmaSyncConfig]):
+    """What the back ends that multiply with `mma.sync` share."""
+
+    def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[MmaSyncConfig]:
+        """Here `tile_k` counts bytes, except in weight-only kernels, where it counts values."""
+        raise NotImplementedError
+
+    def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> MmaSyncSpec:
+        raise NotImplementedError
+
+    def smem_kib(self, gpu: Gpu) -> int:
+        return gpu.shared_kib
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> Iterator[MmaSyncConfig]:
+        """Each tile that fits, with as many stages as fit."""
+        for tile in self.tiles(problem, gpu):
+            if self.kind != "weight_only":
+                tile = replace(tile, tile_k=tile.tile_k * 8 // problem.a.bits)
+            # The driver keeps 1 KiB of an SM's shared memory for each CTA.
+            available = 1024 * (self.smem_kib(gpu) + 1) // tile.ctas_per_sm - 1024
+            for stages in range(MAX_MMA_SYNC_STAGES, 1, -1):
+                config = replace(tile, stages=stages)
+                if self.spec(problem, config, gpu).smem_bytes <= available:
+                    yield config
+                    break

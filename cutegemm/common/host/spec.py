@@ -1,0 +1,322 @@
+"""Configs, which dispatch chooses from, and specs, which hold all that a kernel is compiled for.
+
+The MMA's operands are `mma_a` and `mma_b`. They are the GEMM's `a` and `b`, or `b` and `a` under
+`swap_ab`. `tile_m` counts rows of `mma_a`, and `tile_n` counts rows of `mma_b`.
+"""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache, lru_cache
+from math import gcd
+from typing import TypeVar, cast
+
+from cutegemm.core.compat import ReleasedConfigNames
+from cutegemm.core.gemm import GemmProblem, Operand, is_weight_only
+from cutegemm.formats.numeric import ceil_div, itemsize
+
+CHUNK_WORDS = 8  # block scales are copied 8 words of a row at a time, which is one 32-byte sector
+BARRIER_BYTES = 384
+MAX_STAGES = 12
+MAX_GROUPS = 1024
+GROUP_TABLE_BYTES = 8 * (MAX_GROUPS + 2)  # the scheduler keeps two words for each group
+
+SpecT = TypeVar("SpecT", bound="GemmSpec")
+
+
+@dataclass(frozen=True)
+class GemmConfig(ReleasedConfigNames):
+    tile_m: int
+    tile_n: int
+    tile_k: int  # the values of K in one pipeline stage
+    _: KW_ONLY
+    swap_ab: bool = False
+    cluster: tuple[int, int] = (1, 1)  # the CTAs that share loads, along tile_m and tile_n
+    ctas_per_sm: int = 1
+    split_k: int = 1  # a run-time argument, so a change compiles nothing
+
+    def options(self) -> dict[str, bool]:
+        """The words that this kind of config adds to its text, and whether each one applies."""
+        return {}
+
+    def __str__(self) -> str:
+        """Tuned tables store this text, so it must not change."""
+        words = {"swapped": self.swap_ab, **self.options()}
+        words[f"split_k={self.split_k}"] = self.split_k > 1
+        tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+        return " ".join([tile, *(word for word, applies in words.items() if applies)])
+
+
+@dataclass(frozen=True)
+class BlockScaleSpec:
+    """A scale that changes along K, and so is applied inside the main loop."""
+
+    dtype: str
+    rows: int
+    group: int
+    packed: bool  # the scales are bytes, four to a word; otherwise a word is one FP32 scale
+    swizzled: bool
+    aligned_words: bool  # each word can be copied from global memory as it is
+    mma_kind: str | None
+
+
+@dataclass(frozen=True)
+class OperandSpec:
+    """One operand of the MMA, seen as `[rows, K]`."""
+
+    dtype: str
+    packing: int = 1  # values in one element
+    k_major: bool = True
+    dequant: str | None = None  # the format's routine, if the kernel dequantises this operand
+    block_scale: BlockScaleSpec | None = None
+    row_scale: str | None = None  # the dtype of a scale that the epilogue applies
+    uniform_scale: bool = False  # the epilogue's scale is the same for every row
+    global_scale: bool = False
+    bias: str | None = None  # the dtype of a bias that runs along these rows
+
+    @staticmethod
+    def of(operand: Operand, dequantized: bool = False) -> "OperandSpec":
+        format, scale = operand.descriptor, operand.scale
+        spec = OperandSpec(
+            operand.dtype, format.packing, operand.is_k_major,
+            format.routine if dequantized else None,
+            uniform_scale=True, global_scale=operand.global_scale,
+        )  # fmt: skip
+        if scale is None:
+            return spec
+        if not scale.group:
+            return replace(spec, row_scale=scale.dtype, uniform_scale=not scale.rows)
+        block_scale = BlockScaleSpec(
+            scale.dtype, scale.rows, scale.group, format.microscaled, scale.swizzled,
+            operand.has_aligned_scale_words, format.mma_kind,
+        )  # fmt: skip
+        return replace(spec, block_scale=block_scale)
+
+    @property
+    def bits(self) -> int:
+        """The bits in one value."""
+        return 8 * itemsize(self.dtype) // self.packing
+
+    @property
+    def has_epilogue_scale(self) -> bool:
+        return self.row_scale is not None or self.global_scale
+
+    def rows_per_scale(self, tile_rows: int) -> int:
+        """How many of a tile's rows share a block scale, wherever the tile starts."""
+        return gcd(tile_rows, self.block_scale.rows) if self.block_scale else tile_rows
+
+    def block_scales(self, tile_rows: int) -> int:
+        """How many block scales a tile needs for one group of K."""
+        return tile_rows // self.rows_per_scale(tile_rows) if self.block_scale else 0
+
+    def epilogue_params(self, tile_rows: int) -> int:
+        """How many scales and biases a tile's epilogue needs."""
+        return tile_rows * (self.has_epilogue_scale + (self.bias is not None))
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """One compiled GEMM. Each back end adds what follows from its own kind of config."""
+
+    config: GemmConfig
+    mma_a: OperandSpec
+    mma_b: OperandSpec
+    out_dtype: str
+    activation: str | None
+    promote_k: int  # the values of K between additions into FP32 registers, or 0 for none
+    grouped: bool
+    low_rank: bool
+    masked: bool  # a dropout mask applies to the low-rank term
+
+    @classmethod
+    def of(
+        cls: type[SpecT], problem: GemmProblem, config: GemmConfig, promote_k: int, **extra: bool
+    ) -> SpecT:
+        """`extra` holds the fields that a subclass adds."""
+        a, b = _operands(problem.a, problem.b, problem.bias_dtype, config.swap_ab)
+        spec = cls(
+            replace(config, split_k=1), a, b, problem.out_dtype, problem.activation, promote_k,
+            problem.experts is not None, problem.low_rank is not None,
+            problem.low_rank is not None and problem.low_rank.masked, **extra,
+        )  # fmt: skip
+        return cast(SpecT, _interned(spec))
+
+    @property
+    def operands(self) -> tuple[OperandSpec, OperandSpec]:
+        return self.mma_a, self.mma_b
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.config.tile_m, self.config.tile_n, self.config.tile_k
+
+    @property
+    def m_mode(self) -> int:
+        """The index of the GEMM's `a` in `operands`, which is also the index of M in `tile`."""
+        return int(self.config.swap_ab)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.config.cluster[0] * self.config.cluster[1]
+
+    @property
+    def acc_warps(self) -> int:
+        """The warps that hold one tile's accumulators."""
+        raise NotImplementedError
+
+    @property
+    def consumer_warps(self) -> int:
+        """The warps that run the epilogue, of any tile."""
+        return self.acc_warps
+
+    @property
+    def stages(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def dequantizes(self) -> bool:
+        """Whether `mma_a` is a quantised weight that is dequantised in registers."""
+        return self.mma_a.dequant is not None
+
+    @property
+    def has_fp8_cvt(self) -> bool:
+        """Whether the kernel may use the instructions that convert FP8."""
+        return True
+
+    @property
+    def packed_scales(self) -> bool:
+        return self.mma_a.block_scale is not None and self.mma_a.block_scale.packed
+
+    @property
+    def block_scaled_mma(self) -> str | None:
+        """The kind of block-scaled MMA, if the MMA itself applies the block scales."""
+        scale = self.mma_a.block_scale
+        return scale.mma_kind if scale and not self.dequantizes else None
+
+    @property
+    def scale_word_k(self) -> int:
+        """The values of K that one word of block scales covers."""
+        scale = self.mma_a.block_scale
+        return 4 * scale.group if scale and scale.packed else self.promote_k
+
+    @property
+    def chunk_k_tiles(self) -> int:
+        """The K tiles that one chunk of block scales covers."""
+        return CHUNK_WORDS * (self.scale_word_k or self.tile[2]) // self.tile[2]
+
+    @property
+    def split_k_multiple(self) -> int:
+        """K is split on multiples of this, so that each part has whole tiles and scale words."""
+        return max(self.tile[2], self.scale_word_k)
+
+    # Shared memory holds the operands' stages, the block scales and the epilogue's parameters.
+
+    @property
+    def stage_bytes(self) -> int:
+        tile_m, tile_n, tile_k = self.tile
+        return (tile_m * self.mma_a.bits + tile_n * self.mma_b.bits) * tile_k // 8
+
+    @property
+    def block_scales(self) -> tuple[int, int]:
+        return self.mma_a.block_scales(self.tile[0]), self.mma_b.block_scales(self.tile[1])
+
+    @property
+    def scale_row(self) -> tuple[int, int]:
+        """In the row of words for one group of K: where those of `mma_b` start, and its pitch.
+
+        The start is even, for reads in pairs. An odd multiple of 4 words avoids bank conflicts.
+        """
+        a, b = self.block_scales
+        start = a + a % 2
+        return start, (start + b + 3) // 8 * 8 + 4
+
+    @property
+    def scale_stages(self) -> int:
+        return 3 if self.dequantizes or self.packed_scales else 2
+
+    @property
+    def scale_bytes(self) -> int:
+        return 4 * self.scale_stages * CHUNK_WORDS * self.scale_row[1] * any(self.block_scales)
+
+    @property
+    def epilogue_param_stages(self) -> int:
+        return 1
+
+    @property
+    def epilogue_param_bytes(self) -> int:
+        count = self.mma_a.epilogue_params(self.tile[0]) + self.mma_b.epilogue_params(self.tile[1])
+        return 4 * self.epilogue_param_stages * count
+
+    @property
+    def other_smem_bytes(self) -> int:
+        """All shared memory but the operands' stages and the store buffers."""
+        table = GROUP_TABLE_BYTES * self.grouped
+        return BARRIER_BYTES + self.scale_bytes + self.epilogue_param_bytes + table
+
+    @property
+    def store_buffers(self) -> tuple[int, int]:
+        """How many store buffers each warp has, and how many accumulator columns each holds."""
+        return 0, 0
+
+    def can_split(self, splits: int) -> bool:
+        """A CTA that splits K has one tile, and receives partial accumulators in its stages."""
+        parts = ceil_div(self.acc_warps, splits) * (splits - 1)
+        received = parts * 4 * self.tile[0] * self.tile[1] // self.acc_warps
+        return received <= self.stages * self.stage_bytes
+
+
+@dataclass(frozen=True)
+class MmaSyncConfig(GemmConfig):
+    """The config of a kernel that multiplies with `mma.sync`."""
+
+    warps: tuple[int, int]  # the warps that multiply, along tile_m and tile_n
+    stages: int = 2
+
+    def options(self) -> dict[str, bool]:
+        return {
+            f"warps={self.warps[0]}x{self.warps[1]} stages={self.stages}": True,
+            f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
+        }
+
+
+@dataclass(frozen=True)
+class MmaSyncSpec(GemmSpec):
+    config: MmaSyncConfig
+    fp16_acc: bool
+    unit_scales: bool = False  # FP8 goes through sm120's block-scaled MMA, with scales of 1
+
+    @property
+    def acc_warps(self) -> int:
+        return self.config.warps[0] * self.config.warps[1]
+
+    @property
+    def warp_tile(self) -> tuple[int, int]:
+        return self.tile[0] // self.config.warps[0], self.tile[1] // self.config.warps[1]
+
+    @property
+    def stages(self) -> int:
+        return self.config.stages
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.other_smem_bytes
+
+    @property
+    def ldmatrix_bytes(self) -> float:
+        """What all warps read from shared memory for one K tile. A weight is read in pairs."""
+        warp_m, warp_n = self.warp_tile
+        a_bits = self.mma_b.bits if self.dequantizes else self.mma_a.bits
+        return self.acc_warps * (warp_m * a_bits + warp_n * self.mma_b.bits) * self.tile[2] / 8
+
+
+@lru_cache(64)  # dispatch asks again for each config
+def _operands(
+    a: Operand, b: Operand, bias: str | None, swap_ab: bool
+) -> tuple[OperandSpec, OperandSpec]:
+    # Only a wide `mma_b` gains from a uniform scale. Elsewhere one kernel serves both kinds.
+    activations = replace(OperandSpec.of(a), uniform_scale=False)
+    weight = replace(OperandSpec.of(b, dequantized=is_weight_only(a, b)), bias=bias)
+    return (replace(weight, uniform_scale=False), activations) if swap_ab else (activations, weight)
+
+
+@cache
+def _interned(spec: GemmSpec) -> GemmSpec:
+    """Equal specs become one object, so that their cached properties are computed once."""
+    return spec

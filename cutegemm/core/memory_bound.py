@@ -1,0 +1,118 @@
+"""The problems and arguments of the quantisers and the sequence ops. No tensor here is empty."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from cutegemm.core.kernel import Problem
+from cutegemm.formats.numeric import dtype_name
+from cutegemm.formats.scaled import Scaled
+
+GATED_DELTA_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class QuantizeProblem(Problem):
+    op = "quantize"
+
+    dtype: str
+    format: str
+    group: int = 0
+    swizzled: bool = False
+
+
+class QuantizeArgs(NamedTuple):
+    result: Scaled  # in a format of 8 bits or fewer
+    x: Tensor
+    amax: Tensor | None = None  # stands in for the largest magnitude of `x`
+
+    @property
+    def out(self) -> Tensor:
+        return self.result.data
+
+    def problem(self) -> QuantizeProblem:
+        format = self.result.format
+        return QuantizeProblem(
+            dtype_name(self.x.dtype), format.name, format.group, self.result.swizzled
+        )
+
+
+@dataclass(frozen=True)
+class DequantizeProblem(Problem):
+    op = "dequantize"
+
+    dtype: str  # of the result
+    format: str
+    group: int = 0
+    swizzled: bool = False
+
+
+class DequantizeArgs(NamedTuple):
+    out: Tensor  # [rows, K], contiguous
+    x: Scaled
+
+    def problem(self) -> DequantizeProblem:
+        format = self.x.format
+        return DequantizeProblem(
+            dtype_name(self.out.dtype), format.name, format.group, self.x.swizzled
+        )
+
+
+@dataclass(frozen=True)
+class Conv1dProblem(Problem):
+    op = "causal_conv1d"
+
+    dtype: str
+    width: int
+    activation: str | None = None
+
+
+class Conv1dArgs(NamedTuple):
+    out: Tensor
+    x: Tensor  # [B, D, S]
+    weight: Tensor  # [D, W], contiguous
+    bias: Tensor | None  # contiguous
+    activation: str | None
+
+    def problem(self) -> Conv1dProblem:
+        return Conv1dProblem(dtype_name(self.x.dtype), self.weight.shape[1], self.activation)
+
+
+class Conv1dBackwardProblem(Conv1dProblem):
+    op = "causal_conv1d_backward"
+
+
+class Conv1dBackwardArgs(NamedTuple):
+    out: Tensor  # the gradient of `x`
+    d_parameters: Tensor  # FP32 [D, W + 1]: the gradient of each channel's weights, then its bias
+    dy: Tensor
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    activation: str | None
+
+    def problem(self) -> Conv1dBackwardProblem:
+        return Conv1dBackwardProblem(
+            dtype_name(self.x.dtype), self.weight.shape[1], self.activation
+        )
+
+
+@dataclass(frozen=True)
+class GatedDeltaProblem(Problem):
+    op = "gated_delta_chunk_output"
+
+    dtype: str
+
+
+class GatedDeltaArgs(NamedTuple):
+    out: Tensor  # contiguous
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    h: Tensor
+    g: Tensor
+    scale: float
+
+    def problem(self) -> GatedDeltaProblem:
+        return GatedDeltaProblem(dtype_name(self.q.dtype))

@@ -1,0 +1,47 @@
+"""Every kernel of every op. Among kernels with no estimate, the earlier one is chosen."""
+
+from cutegemm.core.kernel import Kernel, Problem
+from cutegemm.reference import host as reference
+from cutegemm.sm80 import host as sm80
+from cutegemm.sm90.attention.host import Sm90Attention
+from cutegemm.sm90.decode.host import Sm90Decode
+from cutegemm.sm90.gemm import host as sm90
+from cutegemm.sm100 import host as sm100
+from cutegemm.sm120 import host as sm120
+from cutegemm.triton_fallback.attention import decode as triton_decode
+from cutegemm.triton_fallback.attention import host as triton_attention
+from cutegemm.triton_fallback.gemm import host as triton_gemm
+from cutegemm.triton_fallback.lora import host as triton_lora
+from cutegemm.triton_fallback.quantize import host as triton_quantize
+from cutegemm.triton_fallback.sequence import host as triton_sequence
+
+_ALL: list[Kernel] = [
+    *sm80.KERNELS,
+    *sm90.KERNELS,
+    # Back ends do not import each other, so these two are given their Triton helpers here.
+    Sm90Attention(triton_attention.quantize_keys),
+    Sm90Decode(triton_decode.combine_splits),
+    *sm100.KERNELS,
+    *sm120.KERNELS,
+    *triton_gemm.KERNELS,
+    *triton_quantize.KERNELS,
+    *triton_lora.KERNELS,
+    *triton_attention.KERNELS,
+    *triton_decode.KERNELS,
+    *triton_sequence.KERNELS,
+    *reference.KERNELS,
+]
+KERNELS = {kernel.name: kernel for kernel in _ALL}
+PROBLEM_TYPES: dict[str, type[Problem]] = {x.problem_type.op: x.problem_type for x in _ALL}
+
+
+def matching(forced: str | None, op: str | None = None) -> list[str]:
+    """The kernels that `kernel=` names: all, one back end's, or one. `op` keeps only that op's."""
+    forced = "triton_fallback" if forced == "triton" else forced
+    names = [name for name, kernel in KERNELS.items() if forced in (None, name, kernel.back_end)]
+    if not names:
+        known = ", ".join(matching(None, op))
+        raise ValueError(
+            f"Unknown kernel {forced!r}. Use one of {known}, or the part before a dot."
+        )
+    return [name for name in names if op in (None, KERNELS[name].problem_type.op)]

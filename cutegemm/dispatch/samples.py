@@ -1,0 +1,240 @@
+"""For each op's problem, a small call on the CPU that needs the same build. Self-checks run it.
+
+Inputs are small integers and scales are powers of two, so most results are exact.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import singledispatch
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegemm.core.attention import (
+    AppendKvArgs,
+    AppendKvProblem,
+    AttentionArgs,
+    AttentionProblem,
+    DecodeArgs,
+    DecodeProblem,
+    KvCache,
+)
+from cutegemm.core.gemm import (
+    PYTHON_FLOAT,
+    EpilogueInputs,
+    Experts,
+    GemmArgs,
+    GemmProblem,
+    GroupedOuterArgs,
+    GroupedOuterProblem,
+    LowRankInputs,
+    Operand,
+)
+from cutegemm.core.kernel import Args, Problem, SelfDescribingArgs
+from cutegemm.core.lora import (
+    Batch,
+    LoraDownArgs,
+    LoraDownBackwardArgs,
+    LoraDownBackwardProblem,
+    LoraDownProblem,
+    LoraUpBackwardArgs,
+    LoraUpBackwardProblem,
+)
+from cutegemm.core.memory_bound import (
+    Conv1dArgs,
+    Conv1dBackwardArgs,
+    Conv1dBackwardProblem,
+    Conv1dProblem,
+    DequantizeArgs,
+    DequantizeProblem,
+    GatedDeltaArgs,
+    GatedDeltaProblem,
+    QuantizeArgs,
+    QuantizeProblem,
+)
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.layouts import swizzle
+from cutegemm.formats.numeric import as_bytes, ceil_div, encode
+from cutegemm.formats.scaled import Scaled
+from cutegemm.reference.memory_bound import quantized
+
+# These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
+M, N, K, KEYS = 520, 776, 3424, 650
+GROUP_ENDS = 130, 130, 500  # one group is empty, and some rows are in none
+ROUNDED = 2e-2  # the tolerance for results that no two implementations round alike
+
+
+class Sample(NamedTuple):
+    problem: Problem
+    args: Args
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def sample(problem: Problem) -> Sample:
+    torch.manual_seed(0)
+    return _sample(problem)
+
+
+@singledispatch
+def _sample(problem: Problem) -> Sample:
+    raise NotImplementedError(f"{problem.op} has no sample.")
+
+
+@_sample.register
+def _gemm(like: GemmProblem) -> Sample:
+    stack = [len(GROUP_ENDS)] * bool(like.experts)
+    (a, parts_a), (b, parts_b) = _operand(like.a, [], M), _operand(like.b, stack, N)
+    bias = _integers(like.bias_dtype, *stack, N) if like.bias_dtype else None
+    problem = GemmProblem(
+        M, N, K, a, b, like.out_dtype, (N, 1), bias_dtype=like.bias_dtype,
+        activation=like.activation, accumulate=like.accumulate,
+    )  # fmt: skip
+    args = GemmArgs(_output(like.out_dtype, M, N), parts_a, parts_b, EpilogueInputs(bias))
+    if like.experts:
+        scale_stride = parts_b.scale.stride(0) if isinstance(parts_b.scale, Tensor) else 0
+        strides = parts_b.data.stride(0), scale_stride, N
+        problem = replace(problem, experts=Experts(len(GROUP_ENDS), strides))
+        args = args._replace(offsets=_indices(GROUP_ENDS))
+    if like.low_rank:
+        rank, masked = like.low_rank.rank, like.low_rank.masked
+        up = _integers(a.dtype, N, rank) if b.is_k_major else _integers(a.dtype, rank, N).T
+        mask = torch.randint(-(2**31), 2**31, (M, ceil_div(N, 32)), dtype=torch.int32)
+        problem = replace(problem, low_rank=like.low_rank)
+        args = args._replace(
+            low_rank=LowRankInputs(_integers(a.dtype, M, rank), up, mask if masked else None)
+        )
+    is_rounded = like.activation in ("gelu", "silu")
+    return Sample(problem, args, 1e-2 * is_rounded, 1e-3 * is_rounded)
+
+
+def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scaled]:
+    format, data = like.descriptor, _integers(like.dtype, *stack, rows, K)
+    if not like.is_k_major and format.packing == 1:
+        data = data.mT.contiguous().mT
+    operand = replace(like, strides=(data.stride(-2), data.stride(-1)))
+    parts = Scaled(format, data, None, torch.tensor(0.5) if like.global_scale else None)
+    if like.scale is None or like.scale.dtype == PYTHON_FLOAT:
+        return operand, parts._replace(scale=2.0 if like.scale else None)
+
+    scale_rows, columns = format.scale_shape((rows, K)) or (1, 1)
+    pitch = 4 * ceil_div(columns, 4)
+    scale = _powers_of_two(like.scale.dtype, prod(stack), scale_rows, pitch)
+    strides = (pitch, 1) if like.scale.rows else (0, 0)
+    if like.scale.swizzled:
+        swizzled = torch.stack([as_bytes(swizzle(each)) for each in scale])
+        scale, strides = swizzled.view(scale.dtype), (0, 1)
+    layout = replace(like.scale, strides=strides, aligned=like.has_aligned_scale_words)
+    return replace(operand, scale=layout), parts._replace(scale=scale if stack else scale[0])
+
+
+@_sample.register
+def _grouped_outer(like: GroupedOuterProblem) -> Sample:
+    a, b = _integers(like.dtype, M, 136), _integers(like.dtype, M, 72)
+    out = _output(like.dtype, len(GROUP_ENDS), 136, 72)
+    return _described(GroupedOuterArgs(out, a, b, _indices(GROUP_ENDS)))
+
+
+@_sample.register
+def _attention(like: AttentionProblem) -> Sample:
+    q, k, v = _attention_inputs(like.dtype, like.head_dim, (2, 200, 4), (2, KEYS, 2))
+    args = AttentionArgs(
+        _output(like.dtype, *q.shape), q, k, v, 4 * like.head_dim**-0.5, True, like.qk
+    )
+    return _described(args, 2 * ROUNDED if like.qk else ROUNDED)
+
+
+@_sample.register
+def _decode(like: DecodeProblem) -> Sample:
+    q, k, v = _attention_inputs(like.dtype, like.head_dim, (2, 1, 8), (2, KEYS, 2))
+    caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
+    lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape)
+    return _described(DecodeArgs(out, q, *caches, lengths, None, 4 * like.head_dim**-0.5), ROUNDED)
+
+
+@_sample.register
+def _append_kv(like: AppendKvProblem) -> Sample:
+    new, k, v = _attention_inputs(like.dtype, 128, (2, 5, 2), (2, 40, 2))
+    caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
+    return _described(AppendKvArgs(new, 2 * new, *caches, _indices((40, 7)), None))
+
+
+def _attention_inputs(
+    dtype: str, head_dim: int, queries: tuple[int, ...], keys: tuple[int, ...]
+) -> list[Tensor]:
+    return [_integers(dtype, *shape, head_dim) / 2 for shape in (queries, keys, keys)]
+
+
+def _cache(x: Tensor, dtype: str) -> KvCache:
+    scale = _powers_of_two("float32", *x.shape[:3], 1) if "float8" in dtype else None
+    return KvCache(x.to(getattr(torch, dtype)), scale)
+
+
+@_sample.register
+def _quantize(like: QuantizeProblem) -> Sample:
+    x = torch.randn(130, 352).to(getattr(torch, like.dtype))
+    result = Scaled.empty_like(x, find_format(like.format, like.group or None), like.swizzled)
+    return _described(QuantizeArgs(result, x))
+
+
+@_sample.register
+def _dequantize(like: DequantizeProblem) -> Sample:
+    x = quantized(
+        torch.randn(130, 352), find_format(like.format, like.group or None), like.swizzled
+    )
+    return _described(DequantizeArgs(_output(like.dtype, 130, 352), x), ROUNDED)
+
+
+@_sample.register
+def _conv1d(like: Conv1dProblem) -> Sample:
+    shape = 2, 35, 70
+    out, dy = _output(like.dtype, *shape), _integers(like.dtype, *shape)
+    x, weight, bias = (_integers(like.dtype, *each) for each in (shape, (35, like.width), (35,)))
+    if not isinstance(like, Conv1dBackwardProblem):
+        return _described(Conv1dArgs(out, x, weight, bias, like.activation), ROUNDED)
+    d_parameters = _output("float32", 35, like.width + 1)
+    return _described(
+        Conv1dBackwardArgs(out, d_parameters, dy, x, weight, bias, like.activation), ROUNDED
+    )
+
+
+@_sample.register
+def _gated_delta(like: GatedDeltaProblem) -> Sample:
+    q, k, v = (_integers(like.dtype, 2, 70, 3, 32) / 8 for _ in range(3))
+    h, g = _integers(like.dtype, 2, 2, 3, 32, 32) / 8, -torch.rand(2, 70, 3).cumsum(1) / 8
+    return _described(GatedDeltaArgs(_output(like.dtype, *v.shape), q, k, v, h, g, 0.25), ROUNDED)
+
+
+@_sample.register
+def _lora(like: LoraDownProblem) -> Sample:
+    """There is no dropout, because the reference draws other masks than the kernel does."""
+    dtype, batch = like.dtype, Batch.make([16], [2.0], [0.0], [0], [M])
+    x, s, b = _integers(dtype, M, N), _integers(dtype, M, 16), _integers(dtype, N, 16)
+    thin, flat = _output(dtype, M, 16), _output("float32", 16 * N)
+    if isinstance(like, LoraUpBackwardProblem):
+        return _described(LoraUpBackwardArgs(thin, flat, x, s, b, batch))
+    if isinstance(like, LoraDownBackwardProblem):
+        return _described(LoraDownBackwardArgs(flat, s, x, None, batch))
+    return _described(LoraDownArgs(thin, _output("int32", M, 0), x, b.T.contiguous(), None, batch))
+
+
+def _described(args: SelfDescribingArgs, tolerance: float = 0.0) -> Sample:
+    return Sample(args.problem(), args, tolerance, tolerance)
+
+
+def _integers(dtype: str, *shape: int) -> Tensor:
+    return encode(torch.randint(-2, 3, shape).float(), getattr(torch, dtype))
+
+
+def _powers_of_two(dtype: str, *shape: int) -> Tensor:
+    return (2.0 ** torch.randint(-1, 2, shape)).to(getattr(torch, dtype))
+
+
+def _output(dtype: str, *shape: int) -> Tensor:
+    return torch.full(shape, -1, dtype=getattr(torch, dtype))
+
+
+def _indices(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)

@@ -1,0 +1,51 @@
+"""The reference implementations as dispatch sees them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
+from cutegemm.core.gemm import GemmProblem, GroupedOuterProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import ArgsT, Kernel, Launch, ProblemT
+from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
+from cutegemm.core.memory_bound import (
+    Conv1dBackwardProblem,
+    Conv1dProblem,
+    DequantizeProblem,
+    GatedDeltaProblem,
+    QuantizeProblem,
+)
+from cutegemm.reference import attention, gemm, lora, memory_bound
+
+
+class ReferenceKernel(Kernel[ProblemT, None, ArgsT]):
+    is_fallback = True
+
+    def __init__(
+        self, problem_type: type[ProblemT], compute: Callable[[ProblemT, ArgsT], None]
+    ) -> None:
+        self.name = f"reference.{problem_type.op}"
+        self.problem_type, self.compute = problem_type, compute
+
+    def refusal(self, problem: ProblemT, gpu: Gpu) -> str | None:
+        return None if gpu.vendor == "cpu" else "it serves CPU tensors only"
+
+    def bind(self, problem: ProblemT, config: None, gpu: Gpu) -> Launch[ArgsT]:
+        return partial(self.compute, problem)
+
+
+KERNELS: list[Kernel] = [
+    ReferenceKernel(GemmProblem, gemm.gemm),
+    ReferenceKernel(GroupedOuterProblem, gemm.grouped_outer),
+    ReferenceKernel(QuantizeProblem, memory_bound.quantize),
+    ReferenceKernel(DequantizeProblem, memory_bound.dequantize),
+    ReferenceKernel(LoraDownProblem, lora.down),
+    ReferenceKernel(LoraUpBackwardProblem, lora.up_backward),
+    ReferenceKernel(LoraDownBackwardProblem, lora.down_backward),
+    ReferenceKernel(AttentionProblem, attention.attention),
+    ReferenceKernel(DecodeProblem, attention.decode_attention),
+    ReferenceKernel(AppendKvProblem, attention.append_kv),
+    ReferenceKernel(Conv1dProblem, memory_bound.conv1d),
+    ReferenceKernel(Conv1dBackwardProblem, memory_bound.conv1d_backward),
+    ReferenceKernel(GatedDeltaProblem, memory_bound.gated_delta_chunk_output),
+]

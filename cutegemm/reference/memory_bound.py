@@ -1,0 +1,107 @@
+"""The quantisers, bit for bit, and the sequence ops in float64."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cutegemm.core.memory_bound import (
+    GATED_DELTA_CHUNK,
+    Conv1dArgs,
+    Conv1dBackwardArgs,
+    Conv1dBackwardProblem,
+    Conv1dProblem,
+    DequantizeArgs,
+    DequantizeProblem,
+    GatedDeltaArgs,
+    GatedDeltaProblem,
+    QuantizeArgs,
+    QuantizeProblem,
+)
+from cutegemm.formats.descriptors import Format
+from cutegemm.formats.layouts import swizzle
+from cutegemm.formats.numeric import as_bytes, encode
+from cutegemm.formats.scaled import Scaled
+from cutegemm.reference.gemm import ACTIVATIONS
+
+
+def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
+    found = quantized(args.x, args.result.format, args.result.swizzled, args.amax).tensors()
+    for name, target in args.result.tensors().items():
+        as_bytes(target).copy_(as_bytes(found[name]))
+
+
+def quantized(
+    x: Tensor, format: Format, swizzled: bool = False, tensor_amax: Tensor | None = None
+) -> Scaled:
+    """`tensor_amax` stands in for the largest magnitude, where one scale covers the tensor."""
+    dtype, x = format.dtypes[0], x.contiguous().float()
+    if not format.scale_dtypes:
+        return Scaled(format, encode(x, dtype))
+    scale, divisor, global_scale = format.choose_scales(_amax(x, format), tensor_amax)
+    data = encode(x / format.broadcast(divisor, x.shape), dtype)
+    scale = swizzle(scale[None].flatten(0, -2)) if swizzled else scale
+    return Scaled(format, data, scale, global_scale, swizzled)
+
+
+def _amax(x: Tensor, format: Format) -> Tensor:
+    """The largest magnitude under each scale."""
+    if x.numel() == 0:
+        return x.new_zeros(format.scale_shape(x.shape))
+    if not format.rows:
+        return x.abs().max()
+    amax = _block_maxima(x.abs(), format.group or x.shape[-1])
+    return _block_maxima(amax.mT, format.rows).mT.contiguous() if format.rows > 1 else amax
+
+
+def _block_maxima(x: Tensor, block: int) -> Tensor:
+    padded = pad(x, (0, -x.shape[-1] % block))
+    return padded.unflatten(-1, (-1, block)).amax(-1)
+
+
+def dequantize(problem: DequantizeProblem, args: DequantizeArgs) -> None:
+    args.out.copy_(args.x.values(torch.promote_types(args.out.dtype, torch.float32)))
+
+
+def conv1d(problem: Conv1dProblem, args: Conv1dArgs) -> None:
+    args.out.copy_(ACTIVATIONS[args.activation](_convolve(args.x, args.weight, args.bias)))
+
+
+def conv1d_backward(problem: Conv1dBackwardProblem, args: Conv1dBackwardArgs) -> None:
+    dx, d_parameters = conv1d_gradients(args.dy, args.x, args.weight, args.bias, args.activation)
+    args.out.copy_(dx)
+    args.d_parameters.copy_(d_parameters)
+
+
+def conv1d_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> tuple[Tensor, Tensor]:
+    """The two outputs of `Conv1dBackwardArgs`, in operations that autograd can differentiate."""
+    dy, width, length = dy.double(), weight.shape[1], x.shape[2]
+    if activation == "silu":
+        total = _convolve(x, weight, bias)
+        dy = dy * total.sigmoid() * (1 + total * (1 - total.sigmoid()))
+    padded = pad(x.double(), (width - 1, 0))
+    products = [*(dy * padded[..., j : j + length] for j in range(width)), dy]
+    dx = _convolve(dy.flip(2), weight, None).flip(2)
+    return dx, torch.stack([each.sum((0, 2)) for each in products], 1)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    width, length = weight.shape[1], x.shape[2]
+    padded, total = pad(x.double(), (width - 1, 0)), torch.zeros_like(x, dtype=torch.float64)
+    for j in range(width):
+        total = total + weight[:, j, None].double() * padded[..., j : j + length]
+    return total if bias is None else total + bias[:, None]
+
+
+def gated_delta_chunk_output(problem: GatedDeltaProblem, args: GatedDeltaArgs) -> None:
+    for index, start in enumerate(range(0, args.q.shape[1], GATED_DELTA_CHUNK)):
+        times = slice(start, start + GATED_DELTA_CHUNK)
+        # These are [B, H, time, ...].
+        q, k, v, gate = (
+            x[:, times].double().transpose(1, 2) for x in (args.q, args.k, args.v, args.g)
+        )
+        causal = torch.ones(gate.shape[-1], gate.shape[-1], device=q.device).tril() > 0
+        decay = (gate[..., None] - gate[..., None, :]).where(causal, -torch.inf).exp()
+        from_state = gate.exp()[..., None] * (q @ args.h[:, index].double())
+        args.out[:, times] = args.scale * (from_state + (q @ k.mT * decay) @ v).transpose(1, 2)

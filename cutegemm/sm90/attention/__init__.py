@@ -1,0 +1,1 @@
+"""Hopper's attention over whole sequences. Start reading at `kernel.py`."""

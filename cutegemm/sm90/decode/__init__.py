@@ -1,0 +1,1 @@
+"""Hopper's attention over a KV cache. Start reading at `kernel.py`."""

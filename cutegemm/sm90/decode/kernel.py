@@ -1,0 +1,260 @@
+"""Attention of a few queries over a KV cache, which goes from global memory straight to registers.
+
+A CTA has one KV head of one sequence, and every `splits`-th block of its keys. Each warp takes one
+block at a time and keeps a softmax of its own, so the warps synchronise only at the end.
+
+Both products are transposed, which puts the 8 queries on the narrow side of `mma.sync`:
+
+    scores[key, query] = K @ Q.T        acc[channel, query] += V.T @ P
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from math import e, inf, log2
+from operator import add
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Numeric, cute
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.dequant import Dequant
+from cutegemm.common.device.launch import HeadTensor, current_stream, zeros
+from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
+from cutegemm.common.device.mma_sync import mma_16bit
+from cutegemm.common.device.ptx import Int
+from cutegemm.sm90.attention.softmax import LOWEST
+from cutegemm.sm90.decode.host import BLOCK_KEYS, HEAD_DIM, Sm90DecodeSpec
+from cutegemm.sm90.decode.loads import (
+    BlockTable,
+    DecodeShape,
+    DecodeTile,
+    GmemCache,
+    KvBlock,
+    channel_of,
+    load_query,
+)
+
+CHANNEL_PAIRS = HEAD_DIM // 16  # in a lane's accumulators
+WARP_RESULT_BYTES = (CHANNEL_PAIRS + 1) * 32 * 16  # of shared memory
+
+
+def entry(spec: Sm90DecodeSpec) -> tuple[object, ...]:
+    shape, strides = (cute.sym_int(), HEAD_DIM), (HEAD_DIM, 1)
+    out = cute.runtime.make_fake_tensor(ptx.DTYPES[spec.dtype], shape, strides)
+    inputs = *[zeros(HeadTensor)] * 5, Int64(0), zeros(BlockTable), Float32(0), Float32(0)
+    return Sm90DecodeKernel(spec), out, Int64(0), *inputs, zeros(DecodeShape), current_stream()
+
+
+class Sm90DecodeKernel:
+    def __init__(self, spec: Sm90DecodeSpec) -> None:
+        self.spec = spec
+
+    @cute.jit
+    def __call__(
+        self, out: cute.Tensor, workspace: Int64, q: HeadTensor, k: HeadTensor,
+        k_scales: HeadTensor, v: HeadTensor, v_scales: HeadTensor, lengths: Int64,
+        table: BlockTable, scale: Float32, out_scale: Float32, shape: DecodeShape, stream: CUstream,
+    ) -> None:  # fmt: skip
+        inputs = q, GmemCache(k, k_scales, v, v_scales), lengths, table, scale, out_scale, shape
+        self.kernel(out.iterator.toint(), workspace, *inputs).launch(
+            grid=(shape.batch * shape.kv_heads, shape.splits, 1),
+            block=(32 * self.spec.warps, 1, 1),
+            min_blocks_per_mp=self.spec.ctas_per_sm,
+            preferred_smem_carveout=40,  # loads in flight need room in L1
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(
+        self, out: Int64, workspace: Int64, q: HeadTensor, cache: GmemCache, lengths: Int64,
+        table: BlockTable, scale: Float32, out_scale: Float32, shape: DecodeShape,
+    ) -> None:  # fmt: skip
+        spec, warp, tile = self.spec, cute.arch.warp_idx(), DecodeTile.of_this_cta(shape)
+        results = ptx.allocate_bytes(SmemAllocator(), spec.warps * WARP_RESULT_BYTES)
+        # A warp's blocks do not depend on the length, so its first page need not wait for that.
+        first = (warp * shape.splits + tile.split) * BLOCK_KEYS
+        stride = spec.warps * shape.splits * BLOCK_KEYS
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        length = cutlass.min(ptx.load_global(lengths, Int32, tile.batch), shape.capacity)
+        coord = tile.block_coord(tile.page_of(table, first), first, length)
+        page = tile.page_of(table, first + stride)
+        query, block = load_query(spec, tile, q), KvBlock.allocate(spec)
+        if first < length:
+            block.load(cache, coord)
+        lane = LaneAttention.make(spec, tile, query, scale, length)
+        # Loading one iteration ahead keeps ptxas from delaying V's loads until K's have arrived.
+        for start in cutlass.range(first, length, stride, unroll=1):
+            lane.attend(block, start)
+            if start + stride < length:
+                block.load(cache, tile.block_coord(page, start + stride, length))
+                page = tile.page_of(table, start + 2 * stride)
+        lane.write_result(results, warp)
+        cute.arch.sync_threads()
+        for i in cutlass.range(warp, 2 * CHANNEL_PAIRS, spec.warps, unroll=1):
+            self.store(out, workspace, out_scale, results, tile, i >> 1, i & 1)
+
+    @cute.jit
+    def store(
+        self, out: Int64, workspace: Int64, scale: Float32, results: Int32, tile: DecodeTile,
+        pair: Int32, j: Int32,
+    ) -> None:  # fmt: skip
+        """Stores a pair of channels of the lane's query `j`. A split ends with its log-sum-exp."""
+        spec, shape, query = self.spec, tile.shape, lane_coord()[1] + j
+        even, odd, lse = combine_warps(results, spec.warps, pair, j)
+        (position, head), channel = tile.query_coord(query), channel_of(spec, pair)
+        token = Int64(tile.batch) * shape.positions + position
+        line = token * (shape.kv_heads * shape.group) + head
+        if query < shape.positions * shape.group:
+            if workspace == 0:
+                packed = ptx.pack(even * scale, odd * scale, spec.dtype)
+                ptx.gmem_tensor(out + 2 * (line * HEAD_DIM + channel), Int32, 1)[0] = packed
+            else:
+                split = workspace + 4 * (line * shape.splits + tile.split) * (HEAD_DIM + 4)
+                target = ptx.gmem_tensor(split + 4 * channel, Float32, 2)
+                target[0], target[1] = even * scale, odd * scale
+                if channel == 0:
+                    ptx.gmem_tensor(split + 4 * HEAD_DIM, Float32, 1)[0] = lse
+
+
+@dataclass(frozen=True)
+class LaneAttention:
+    """For each of two queries, a lane has the scores of two keys and the output of 16 channels."""
+
+    spec: Sm90DecodeSpec
+    query: list[Int32]  # the B operand of K @ Q.T
+    scales: list[Float32]  # these take its results to scores in base 2
+    last_keys: list[Int32]  # the last key that each query sees
+    acc: cute.Tensor  # (value, pair of channels)
+    softmax: cute.Tensor  # each query's row_max, then each one's row_sum over this lane's keys
+
+    @staticmethod
+    def make(
+        spec: Sm90DecodeSpec, tile: DecodeTile, query: list[Int32], scale: Float32, length: Int32
+    ) -> "LaneAttention":
+        queries, scale = [lane_coord()[1] + j for j in range(2)], scale * log2(e)
+        if spec.is_fp8:
+            query, divisor = _fit_fp16(query, spec.dtype)
+            scale *= divisor
+        scales = [cute.arch.shuffle_sync(scale, 4 * each) for each in queries]
+        last_keys = [length - tile.shape.positions + tile.query_coord(each)[0] for each in queries]
+        acc = cute.make_rmem_tensor((4, CHANNEL_PAIRS), Float32)
+        softmax = cute.make_rmem_tensor(4, Float32)
+        acc.fill(0.0)
+        for i, value in enumerate((LOWEST, LOWEST, 0.0, 0.0)):
+            softmax[i] = value
+        return LaneAttention(spec, query, scales, last_keys, acc, softmax)
+
+    def attend(self, block: KvBlock, start: Int32) -> None:
+        # FP8 converts to FP16 at a quarter of the cost of BF16.
+        dtype = "float16" if self.spec.is_fp8 else self.spec.dtype
+        keys, scores = [self.dequant(row) for row in _rows(block.k)], [Float32(0.0)] * 4
+        for i in range(0, len(self.query), 2):
+            a = [row[i + j] for j in range(2) for row in keys]
+            scores = mma_16bit(dtype, a, self.query[i : i + 2], scores)
+
+        p = [self.update_softmax(scores[j::2], j, block, start + lane_coord()[0]) for j in range(2)]
+        b = [ptx.movmatrix(ptx.pack(x, y, dtype)) for x, y in zip(*p, strict=True)]
+
+        values = _rows(block.v)
+        low, high = (self.dequant(self.interleave(*values[i : i + 2])) for i in (0, 2))
+        for pair in range(CHANNEL_PAIRS):
+            a = low[2 * pair : 2 * pair + 2] + high[2 * pair : 2 * pair + 2]
+            total = mma_16bit(dtype, a, b, [self.acc[i, pair] for i in range(4)])
+            for i in range(4):
+                self.acc[i, pair] = total[i]
+
+    def update_softmax(
+        self, products: list[Float32], j: int, block: KvBlock, key: Int32
+    ) -> list[Float32]:
+        """Rescales `acc`, and returns query `j`'s P for `key` and `key + 8`, times V's scales."""
+        is_fp8, softmax, scores = self.spec.is_fp8, self.softmax, []
+        k_scales, v_scales = _rows(block.scales) if is_fp8 else [[1.0, 1.0]] * 2
+        for i, x in enumerate(products):
+            is_seen = key + 8 * i <= self.last_keys[j]
+            scores.append(cutlass.select_(is_seen, x * self.scales[j] * k_scales[i], Float32(-inf)))
+        # With V's scale counted in the maximum, the scaled probabilities fit FP16's range.
+        bounds = [scores[i] + _exponent(v_scales[i]) for i in range(2)] if is_fp8 else scores
+        row_max = cute.arch.fmax(
+            softmax[j], ptx.all_reduce(cute.arch.fmax(*bounds), cute.arch.fmax, COLUMN_LANES)
+        )
+        rescale, p = ptx.exp2(softmax[j] - row_max), [ptx.exp2(x - row_max) for x in scores]
+        softmax[j], softmax[2 + j] = row_max, softmax[2 + j] * rescale + add(*p)
+        for i, pair in product((j, 2 + j), range(CHANNEL_PAIRS)):
+            self.acc[i, pair] *= rescale
+        return [p[i] * v_scales[i] for i in range(2)]
+
+    def interleave(self, first: list[Int32], second: list[Int32]) -> list[Int32]:
+        """Two rows of V, with their values of each channel side by side."""
+        orders = (0x5140, 0x7362) if self.spec.is_fp8 else (0x5410, 0x7632)
+        return [
+            ptx.prmt(x, y, order) for x, y in zip(first, second, strict=True) for order in orders
+        ]
+
+    def dequant(self, words: list[Int32]) -> list[Int32]:
+        if not self.spec.is_fp8:
+            return words
+        dequant = Dequant(self.spec.cache_dtype, "float16")
+        return [dequant.values(word >> shift) for word in words for shift in (0, 16)]
+
+    def write_result(self, results: Int32, warp: Int32) -> None:
+        for j in (2, 3):
+            self.softmax[j] = ptx.all_reduce(self.softmax[j], add, COLUMN_LANES)
+        for index, x in enumerate(
+            [*(self.acc[None, i] for i in range(CHANNEL_PAIRS)), self.softmax]
+        ):
+            for j in range(2):
+                target = _warp_result(results, warp, index, j)
+                target[0], target[1] = x[j], x[2 + j]
+
+
+def combine_warps(results: Int32, warps: int, pair: Int32, j: Int32) -> tuple[Float32, ...]:
+    """For the lane's query `j`: its output in a pair of channels, and its log-sum-exp."""
+    accs, softmaxes = (
+        [_warp_result(results, warp, index, j).load() for warp in range(warps)]
+        for index in (pair, CHANNEL_PAIRS)
+    )
+    row_max = reduce(cute.arch.fmax, (softmax[0] for softmax in softmaxes))
+    rescales = [ptx.exp2(softmax[0] - row_max) for softmax in softmaxes]
+    even, odd, row_sum = (
+        reduce(add, (x[i] * rescale for x, rescale in zip(each, rescales, strict=True)))
+        for each, i in ((accs, 0), (accs, 1), (softmaxes, 1))
+    )
+    inverse = cutlass.select_(row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(row_sum))
+    lse = row_max + cute.math.log2(row_sum, fastmath=True)
+    return even * inverse, odd * inverse, cutlass.select_(row_sum == 0.0, Float32(LOWEST), lse)
+
+
+def _warp_result(results: Int32, warp: Int, index: Int, j: Int) -> cute.Tensor:
+    """For one query: a warp's pair of channels, or after the last pair its row_max and row_sum."""
+    position = 32 * (2 * index + j) + cute.arch.lane_idx()
+    return ptx.smem_tensor(results + warp * WARP_RESULT_BYTES + 8 * position, Float32, 2)
+
+
+def _fit_fp16(words: list[Int32], dtype: str) -> tuple[list[Int32], Float32]:
+    """A query in FP16, and the power of two that it was divided by to fit."""
+    values = [_unpack(word, half, dtype) for word in words for half in range(2)]
+    amax = ptx.all_reduce(reduce(cute.arch.fmax, map(ptx.fabs, values)), cute.arch.fmax, ROW_LANES)
+    power = _exponent(amax) - 8.0
+    scaled = [x * ptx.exp2(-power) for x in values]
+    pairs = zip(scaled[::2], scaled[1::2], strict=True)
+    return [ptx.pack(low, high, "float16") for low, high in pairs], ptx.exp2(power)
+
+
+def _unpack(word: Int32, half: int, dtype: str) -> Float32:
+    convert = f"cvt.f32.{ptx.PAIRS[dtype].removesuffix('x2')} {{$w0}}, h{half};"
+    code = "{ .reg .b16 h0, h1; mov.b32 {h0, h1}, {$r0}; " + convert + " }"
+    return ptx.compute(code, Float32, word)
+
+
+def _rows(x: cute.Tensor) -> list[list[Numeric]]:
+    return [[x[i, row] for i in range(x.shape[0])] for row in range(x.shape[1])]
+
+
+def _exponent(x: Float32) -> Float32:
+    """The exponent of `x`, but no less than -60."""
+    return Float32(cutlass.max(((x.bitcast(Int32) >> 23) & 255) - 127, -60))

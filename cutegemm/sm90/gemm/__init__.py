@@ -1,0 +1,1 @@
+"""Hopper's GEMMs. Start reading at `kernel.py`."""

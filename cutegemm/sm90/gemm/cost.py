@@ -1,0 +1,195 @@
+"""Estimates a config's time from the work that it does. `bench.fit` fits the rates."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from cutegemm.common.host.grid import plan_grid
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import ceil_div, itemsize
+from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, mainloop_kind, spec_of
+
+FITTED = Path(__file__).with_name("cost.json")
+H100_BANDWIDTH = 3350
+
+
+class Work(NamedTuple):
+    # One K tile of one CTA.
+    mma_cycles: float
+    operand_cycles: float  # that wgmma spends reading shared memory
+    scalar_values: float  # promoted or dequantised, counted for one warpgroup's thread
+    stage_kb: float
+    l2_kb: float  # less what other CTAs of the cluster fetch for it
+    refills: float  # the share of a load's latency that the other stages do not cover
+    # One tile.
+    k_tiles: float
+    exposed_kb: float  # of its output, unless ping-pong hides that
+    stores: float  # by each warp, likewise
+    split_kb: float  # sent to the other splits
+    # The whole grid.
+    waves: float
+    relaunches: float  # waves that start with an empty pipeline
+    ctas_per_sm: float  # CTAs on the fullest SM
+    busy: float  # the mean load of an SM, over that of the fullest
+    used_rows: float  # the share of the tiles' rows that are multiplied
+    readers: float  # the share of the SMs that have a CTA
+    alone: float  # 1 if no other warpgroup covers a consumer's pauses
+    clustered: float
+    pdl: float  # 1 if it can start beside the kernel before it
+    drift: float  # from 0 to 1: how far CTAs can drift apart, and so miss in L2
+    memory_mb: float  # scaled to an H100's bandwidth
+    padding: float  # from 0 to 1: how far a tile overshoots a small M
+    rereads: float  # 1 if clusters race each other for the same weights
+
+
+class Rates(NamedTuple):
+    """Microseconds for a unit of work, unless noted. The defaults start the fit."""
+
+    mma: float = 6e-4
+    operand: float = 5e-4
+    scalar: float = 5e-4
+    lone_scalar: float = 5e-4
+    k_tile: float = 0.02
+    lone_k_tile: float = 0.02
+    stage: float = 0.01
+    l2: float = 0.012
+    drift: float = 0.004
+    latency: float = 1.0
+    exposed: float = 0.01
+    store: float = 0.05
+    split: float = 0.04
+    launch: float = 2.0
+    pdl_launch: float = 2.0
+    cluster: float = 0.3
+    relaunch: float = 1.0
+    memory: float = 0.31
+    few_readers: float = 0.02
+    uneven: float = 0.02
+    padding: float = 0.02
+    reread: float = 0.02
+    throttle: float = 0.2  # an exponent: fewer busy SMs run at a higher clock
+    skip: float = 0.2  # likewise, for warpgroups whose rows are past M
+    overlap: float = 8.0  # an exponent: how well an SM's units work side by side
+    memory_overlap: float = 5.0
+
+
+def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
+    """This uses only plain arithmetic, so that the fit can pass arrays.
+
+    `correction` is a tile shape's measured time over the model's: in one wave, and in many.
+    """
+
+    def soft_max(power: float, *times: float) -> float:
+        return sum(time**power for time in times) ** (1 / power)
+
+    tensor = work.ctas_per_sm * soft_max(
+        8, rate.mma * work.mma_cycles, rate.operand * work.operand_cycles
+    )
+    scalar = work.scalar_values * (work.ctas_per_sm * rate.scalar + work.alone * rate.lone_scalar)
+    clock = work.busy**rate.throttle * work.used_rows**rate.skip
+    compute = (tensor + scalar) * clock + rate.k_tile + work.alone * rate.lone_k_tile
+    k_tile = rate.drift * work.drift * work.l2_kb + soft_max(
+        rate.overlap,
+        compute,
+        rate.stage * work.stage_kb * work.ctas_per_sm,
+        rate.l2 * work.l2_kb * work.ctas_per_sm * work.busy,
+        rate.latency * work.refills,
+    )
+    tile = work.k_tiles * k_tile + rate.exposed * work.exposed_kb + rate.store * work.stores
+    per_mb = rate.memory + rate.few_readers / work.readers + rate.reread * work.rereads
+    per_mb += rate.uneven * (work.readers / work.busy - 1) / work.waves
+    memory = work.memory_mb * (per_mb + rate.padding * work.padding)
+    start = work.pdl * rate.pdl_launch + (1 - work.pdl) * rate.launch
+    start += work.clustered * rate.cluster + work.relaunches * rate.relaunch
+    reduce = rate.split * work.split_kb * work.waves
+    total = start + soft_max(rate.memory_overlap, work.waves * tile, memory) + reduce
+    return total * (correction[1] + (correction[0] - correction[1]) / work.waves)
+
+
+def work_of(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> Work:
+    # A grouped problem comes here as the one plain product that stands for it.
+    plain = replace(problem, experts=None) if problem.experts else problem
+    spec, grid = spec_of(problem, config), plan_grid(plain, config, gpu)
+    splits = config.split_k
+    accs = config.tile_m * config.tile_n
+    out_bits = 8 * itemsize(problem.out_dtype)
+    k_tiles = ceil_div(ceil_div(problem.k, config.tile_k), splits)
+    exposed = 1 / grid.waves if config.pingpong else 1
+    memory_mb = problem.moved_bits / 8e6
+    return Work(
+        *_one_k_tile(spec),
+        refills=max(1 - spec.stages / (k_tiles * grid.waves), 0.01) / (spec.stages - 1),
+        k_tiles=k_tiles,
+        exposed_kb=exposed * accs * out_bits / 8e3,
+        stores=exposed * spec.fragments * config.tile_n / spec.store_buffers[1],
+        split_kb=accs * 4e-3 * (splits - 1) / splits,
+        waves=grid.waves,
+        relaunches=(grid.waves - 1) * (splits > 1) / grid.ctas_per_sm**2,
+        ctas_per_sm=grid.ctas_per_sm,
+        busy=grid.fill * grid.active_ctas / (gpu.sms * grid.ctas_per_sm),
+        used_rows=_used_rows(problem.m, config) if config.skips_rows else 1,
+        readers=min(grid.active_ctas / gpu.sms, 1),
+        alone=config.consumers * grid.ctas_per_sm == 1,
+        clustered=spec.cluster_size * splits > 1,
+        pdl=config.ctas_per_sm > grid.ctas_per_sm,
+        drift=min((grid.waves - 1) * problem.k * problem.b.bits / 4e6, 1),
+        memory_mb=memory_mb * H100_BANDWIDTH / (gpu.bandwidth or H100_BANDWIDTH),
+        padding=min(max(spec.tile[config.swap_ab] - problem.m, 0) / 128, 1),
+        rereads=grid.weight_reads > 1,
+    )
+
+
+def _used_rows(m: int, config: Sm90GemmConfig) -> float:
+    each = config.tile_m // config.consumers
+    return ceil_div(m, each) * each / (ceil_div(m, config.tile_m) * config.tile_m)
+
+
+def estimate_us(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
+    return corrected_us(config, work_of(problem, config, gpu), *_fitted(mainloop_kind(problem)))
+
+
+def corrected_us(
+    config: Sm90GemmConfig, work: Work, rates: Rates, corrections: dict[str, list[float]]
+) -> float:
+    correction = corrections.get(tile_name(config), [1, 1])
+    return _thrashing(config, work.drift) * model_us(work, rates, correction)
+
+
+def _thrashing(config: Sm90GemmConfig, drift: float) -> float:
+    """In long runs, tiles with little reuse now and then thrash L2 and lose a third.
+
+    That is too seldom for the fit to learn, so their estimate is raised by hand.
+    """
+    loaded_rows = config.tile_m / config.cluster[1] + config.tile_n / config.cluster[0]
+    accs = config.tile_m * config.tile_n
+    little_reuse = accs < 100 * loaded_rows and accs < 128 * 256
+    return 1 + min(0.5 * drift, 0.06) if little_reuse else 1
+
+
+@cache
+def tile_name(config: Sm90GemmConfig) -> str:
+    return str(replace(config, split_k=1))
+
+
+@cache
+def _one_k_tile(spec: Sm90GemmSpec) -> tuple[float, float, float, float, float]:
+    tile_m, tile_n, tile_k = spec.tile
+    bytes_a, bytes_b = tile_m * tile_k * spec.mma_a.bits / 8, tile_n * tile_k * spec.mma_b.bits / 8
+    rereads = 0 if spec.dequantizes else tile_n // spec.mma_n
+    scalars = tile_m * tile_k / 128 if spec.dequantizes else 0
+    if spec.promote_k:
+        per_column = spec.block_scales[1] == tile_n
+        scalars += tile_m * tile_n / 128 * tile_k / spec.promote_k * (2 if per_column else 1)
+    shared_loads = bytes_a / spec.config.cluster[1] + bytes_b / spec.config.cluster[0]
+    operands = (bytes_a * rereads + bytes_b * tile_m / 64) / 128
+    return tile_m * bytes_b / 4096, operands, scalars, (bytes_a + bytes_b) / 1e3, shared_loads / 1e3
+
+
+@cache
+def _fitted(kind: str) -> tuple[Rates, dict[str, list[float]]]:
+    fit = json.loads(FITTED.read_text())[kind]
+    return Rates(**fit["rates"]), fit["corrections"]

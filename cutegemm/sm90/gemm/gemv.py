@@ -1,0 +1,58 @@
+"""The kernel for 4-bit weights and a few rows, as dispatch sees it."""
+
+from dataclasses import dataclass
+
+from cutegemm.common.host.gemm import CuteGemm
+from cutegemm.common.host.spec import GemmConfig, GemmSpec
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import ceil_div
+
+CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
+LANE_K = 32
+LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 2.7e6
+
+
+@dataclass(frozen=True)
+class Sm90GemvConfig(GemmConfig):
+    @staticmethod
+    def with_warps(warps: int) -> "Sm90GemvConfig":
+        # Many warps with one load each in flight are faster than fewer warps with more.
+        return Sm90GemvConfig(16, 8, warps * CHUNK, swap_ab=True, ctas_per_sm=32 // warps)
+
+    @property
+    def warps(self) -> int:
+        """They take chunks of K in turn."""
+        return self.tile_k // CHUNK
+
+
+class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
+    module, native_on, persistent = "cutegemm.sm90.gemm.gemv_kernel", ("sm90",), False
+
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
+        if format.packing != 2 or a.dtype not in format.scales_exactly_in:
+            return "it needs NVFP4 weights, or MXFP4 weights with BF16"
+        if problem.m > 8 or problem.batch_invariant:
+            return "it serves up to 8 rows, and so is not batch-invariant"
+        if not (a.is_k_major and scale and scale.aligned and scale.strides[1] == 1):
+            return "it needs a and the scales contiguous along K"
+        if problem.k % LANE_K or scale.strides[0] % (LANE_K // scale.group):
+            return f"it needs whole, aligned runs of scales for {LANE_K} values of K"
+        return None
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemvConfig]:
+        small, large = Sm90GemvConfig.with_warps(8), Sm90GemvConfig.with_warps(16)
+        return [small, large] if self.grid(problem, large, gpu).waves == 1 else [small]
+
+    def spec(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> GemmSpec:
+        return GemmSpec.of(problem, config, promote_k=0)
+
+    def can_split(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> bool:
+        return False
+
+    def launch_us(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> float:
+        waves = max(problem.n / (config.tile_m * gpu.sms * config.ctas_per_sm), 1)
+        waiting = K_TILE_US * waves * ceil_div(problem.k, config.tile_k)
+        reading = problem.n * problem.k * (0.5 + 1 / problem.b.group) / BYTES_PER_US
+        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25)

@@ -1,0 +1,92 @@
+"""The Hopper GEMMs as dispatch sees them. `kernel.py` serves all of them."""
+
+from dataclasses import replace
+from math import inf
+
+from cutegemm.common.host.gemm import CuteGemm
+from cutegemm.common.host.spec import MAX_GROUPS
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import ceil_div, itemsize
+from cutegemm.sm90.gemm import cost, tiles
+from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
+from cutegemm.sm90.gemm.gemv import Sm90Gemv
+
+FEW_ROWS = 256  # in a group
+
+
+class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
+    module, native_on = "cutegemm.sm90.gemm.kernel", ("sm90",)
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
+        return tiles.configs(problem, swap_ab=self.kind != "wide")
+
+    def spec(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> Sm90GemmSpec:
+        return spec_of(problem, config)
+
+    def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
+        worthwhile = tiles.is_worth_a_build(problem, config)
+        return cost.estimate_us(problem, config, gpu) if worthwhile else inf
+
+
+class Sm90LowRankGemm(Sm90Gemm):
+    extension = "low_rank"
+
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        return None if problem.a.is_k_major else "a must be contiguous along K, as s is"
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
+        configs = tiles.configs(problem, swap_ab=False) + tiles.configs(problem, swap_ab=True)
+        if problem.low_rank and problem.low_rank.masked:
+            # A tile must start on a whole word of the mask, and ping-pong is slow to apply it.
+            return [x for x in configs if not (x.swap_ab or x.pingpong or x.tile_n % 32)]
+        return configs
+
+
+class Sm90GroupedGemm(Sm90Gemm):
+    extension = "grouped"
+
+    def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        a, experts = problem.a, problem.experts
+        assert experts is not None
+        if experts.count > MAX_GROUPS:
+            return f"it takes at most {MAX_GROUPS} experts"
+        if a.descriptor.microscaled or (a.scale and a.scale.rows > 1):
+            return f"a group may start inside a block of {a.format}'s scales"
+        if not experts.strides[0] or experts.strides[0] * itemsize(problem.b.dtype) % 16:
+            return "the experts' weights must be a multiple of 16 bytes apart"
+        return None
+
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
+        """Larger clusters could not fill the GPU, and taller tiles fit ragged groups badly."""
+        configs = tiles.configs(problem, swap_ab=False) + tiles.configs(problem, swap_ab=True)
+        specs = [spec_of(problem, config) for config in configs if config.consumers <= 2]
+        return [spec.config for spec in specs if spec.fragments == 1 and spec.cluster_size <= 2]
+
+    def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
+        """It is estimated as one product: tall if the groups have many rows, and otherwise wide."""
+        assert problem.experts is not None
+        extents = config.tile_m * config.cluster[0], config.tile_n * config.cluster[1]
+        cluster_m, cluster_n = extents[:: -1 if config.swap_ab else 1]
+        groups = min(problem.experts.count, problem.m)
+        rows = ceil_div(problem.m, groups)
+        if rows <= FEW_ROWS:
+            wide = replace(problem, m=rows, n=groups * cluster_n * ceil_div(problem.n, cluster_n))
+            return super().launch_us(wide, config, gpu)
+        if config.swap_ab and self.kind != "weight_only":
+            return inf  # its stores are narrow, which costs more than a closer fit saves
+        # On average, a group's last tile is half empty.
+        return super().launch_us(
+            replace(problem, m=problem.m + groups * cluster_m // 2), config, gpu
+        )
+
+
+KERNELS = (
+    Sm90Gemm("sm90.persistent", "wide"),
+    Sm90Gemm("sm90.skinny", "skinny"),
+    Sm90Gemm("sm90.weight_only", "weight_only"),
+    Sm90Gemv("sm90.gemv", "weight_only"),
+    Sm90LowRankGemm("sm90.low_rank", "wide"),
+    Sm90GroupedGemm("sm90.grouped", "wide"),
+    Sm90GroupedGemm("sm90.grouped_weight_only", "weight_only"),
+)

@@ -1,0 +1,376 @@
+"""The Hopper GEMM: a persistent kernel in which each warp has one role.
+
+    warp 0       load_tiles             TMA loads of both operands into the pipeline's stages
+    warp 1       load_epilogue_params   row scales and bias
+    warps 2, 3   load_scales            block scales
+    the rest     consume_tiles          wgmma, then the epilogue
+
+With `swap_ab`, `b` is the MMA's A operand and the tile is stored transposed. M then runs along
+wgmma's narrow side, and a quantised weight can be dequantised in registers.
+
+The same code serves grouped GEMMs, whose tiles the scheduler finds, and LoRA, whose low-rank term
+the producer loads as the first K tiles.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.memory import SmemAllocator
+from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.dequant import apply_acc_scale, dequant_fragment
+from cutegemm.common.device.epilogue import SmemStore, TmaStore, epilogue, zero_rows
+from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
+from cutegemm.common.device.layout import (
+    FRAGMENT_ROWS,
+    SmemTile,
+    acc_dtype,
+    lane_coord,
+    value_coord,
+)
+from cutegemm.common.device.pipeline import PipelineState
+from cutegemm.common.device.producer import (
+    Producer,
+    SharedStorage,
+    TensorMap,
+    TmaBox,
+    map_addresses,
+)
+from cutegemm.common.device.ptx import Bool, ceil_div
+from cutegemm.common.device.scales import KTile
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
+from cutegemm.common.host.spec import OperandSpec
+from cutegemm.sm90.gemm.config import PRODUCER_REGISTERS, Sm90GemmSpec
+
+PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
+DEQUANT_K = 64  # weights are dequantised this many values of K at a time, into 16 registers
+
+
+def entry(spec: Sm90GemmSpec) -> tuple[object, ...]:
+    return Sm90GemmKernel(spec).compile_arguments()
+
+
+class Sm90GemmKernel(GemmKernel):
+    spec: Sm90GemmSpec
+
+    def __init__(self, spec: Sm90GemmSpec) -> None:
+        super().__init__(spec, warps=4 + spec.consumer_warps)
+        self.boxes = [TmaBox(SmemTile.of(spec, i), spec.config.cluster[1 - i]) for i in range(2)]
+
+    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
+        maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
+        tma_out = None if self.spec.grouped else TmaStore.describe(self.spec, params)
+        self.launch_clusters(self.kernel(maps_a, maps_b, tma_out, params), shape, stream)
+
+    @cute.kernel
+    def kernel(
+        self, maps_a: list[TensorMap], maps_b: list[TensorMap], tma_out: cpasync.TmaInfo,
+        params: GemmParams,
+    ) -> None:  # fmt: skip
+        spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        storage = SharedStorage.allocate(smem, spec, self.boxes)
+        scheduler = TileScheduler.make(spec, params, smem)
+        maps = map_addresses(maps_a), map_addresses(maps_b)
+        producer = Producer(spec, params, scheduler, storage, self.boxes, maps)
+        if const_expr(spec.grouped):  # the rows past the last group are zero
+            zero_rows(spec, params.out, scheduler.groups_end(), scheduler.m, 32 * self.warps)
+
+        if warp == 0:
+            producer.prefetch_tensor_maps()
+            if const_expr(tma_out is not None):
+                cpasync.prefetch_descriptor(tma_out.atom)
+        if warp == 1:
+            with cute.arch.elect_one():
+                storage.init_barriers(1, spec.acc_warps * spec.cluster_size, spec.acc_warps)
+                cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        if const_expr(spec.cluster_size > 1):  # the other CTAs arrive on these barriers too
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+
+        if warp < 4:
+            if const_expr(spec.config.consumers > 1):
+                cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            if warp == 0:
+                producer.load_tiles(spec.prefetches_weights)
+            elif warp == 1:
+                producer.load_epilogue_params()
+            else:
+                producer.load_scales()
+        else:
+            if const_expr(spec.config.consumers > 1):
+                cute.arch.setmaxregister_increase(spec.consumer_registers)
+            if const_expr(spec.grouped):
+                store = SmemStore(spec, params.out, storage.store_buffers, warp - 4)
+            else:
+                store = TmaStore(spec, params.out, storage.store_buffers, warp - 4, tma_out)
+            self.consume_tiles(params, scheduler, storage, store, warp)
+
+    @cute.jit
+    def consume_tiles(
+        self, params: GemmParams, scheduler: TileScheduler, storage: SharedStorage,
+        store: SmemStore, warp: Int32,
+    ) -> None:  # fmt: skip
+        spec, pingpong, warpgroup_index = self.spec, self.spec.config.pingpong, (warp >> 2) - 1
+        pipeline, epilogue_params = storage.pipeline, storage.epilogue_params
+        block = Int32(0) if const_expr(pingpong) else warpgroup_index * spec.fragments
+        row = 64 * block + FRAGMENT_ROWS * (warp & 3)
+        mainloop = Mainloop(spec, params, storage, block, row)
+
+        stage = chunk = epilogue_stage = PipelineState.start()
+        first, stride = (warpgroup_index, 2) if const_expr(pingpong) else (0, 1)
+        if const_expr(pingpong):  # the second warpgroup starts after the first one's tile
+            stage = pipeline.advance_by(stage, first * scheduler.work_tile(Int32(0)).k_tiles)
+            epilogue_stage = epilogue_params.pipeline.advance_by(epilogue_stage, first)
+
+        for tile_iter in cutlass.range(first, scheduler.num_tiles, stride, unroll=1):
+            work = scheduler.work_tile(tile_iter)
+            acc = cute.make_rmem_tensor((spec.tile[1] // 2, spec.fragments), acc_dtype(spec))
+            k_tiles = work.k_tiles
+            if const_expr(spec.config.skips_rows):
+                # Rows past M would only burn power, which is what limits the clock. They get no K
+                # tiles, because with a branch around the loop ptxas would wait for every wgmma.
+                has_rows = work.origin[0] + 64 * block < work.m_end
+                k_tiles = cutlass.select_(has_rows, k_tiles, Int32(0))
+
+            if const_expr(pingpong):
+                # The warpgroups take turns on the tensor cores, so each hides the other's epilogue.
+                if tile_iter > 0:
+                    cute.arch.barrier(barrier_id=PINGPONG_BARRIER + first, number_of_threads=256)
+            stage, chunk = mainloop.run(acc, work, k_tiles, stage, chunk)
+            if const_expr(pingpong):
+                if tile_iter + 1 < scheduler.num_tiles:
+                    other = PINGPONG_BARRIER + 1 - first
+                    cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
+            mainloop.finish(acc, k_tiles, stage)
+            if const_expr(spec.config.skips_rows):
+                stage, chunk = mainloop.skip(work.k_tiles - k_tiles, stage, chunk)
+
+            is_owner = storage.reducer.reduce(acc, work, warp - 4)
+            epilogue_params.consumer_wait(epilogue_stage)
+            if is_owner:
+                epilogue(acc, epilogue_params, epilogue_stage, store, work, (row, 0), 64)
+            epilogue_params.consumer_release(epilogue_stage)
+            epilogue_stage = epilogue_params.pipeline.advance_by(epilogue_stage, stride)
+            if const_expr(pingpong):  # the next tile is the other warpgroup's
+                stage = pipeline.advance_by(stage, scheduler.work_tile(tile_iter + 1).k_tiles)
+
+        store.tail()
+
+
+@dataclass(frozen=True)
+class Mainloop:
+    """How a consumer warpgroup multiplies one tile. `acc` has the shape (value, fragment)."""
+
+    spec: Sm90GemmSpec
+    params: GemmParams
+    storage: SharedStorage
+    block: Int32  # this warpgroup's first block of 64 rows in the tile
+    row: Int32  # this warp's first row in the tile
+
+    @cute.jit
+    def run(
+        self, acc: cute.Tensor, work: WorkTile, k_tiles: Int32, stage: PipelineState,
+        chunk: PipelineState,
+    ) -> tuple[PipelineState, PipelineState]:  # fmt: skip
+        """Issues a tile's wgmmas, and returns the next states. `acc` is ready after `finish`."""
+        spec = self.spec
+        pipeline = self.storage.pipeline
+        scale_pipeline = self.storage.scales.pipeline
+        # One set of registers serves every promotion. Given a set for each, ptxas spills.
+        partial_acc = cute.make_rmem_tensor(spec.mma_n // 2, Float32)
+        if const_expr(spec.promote_k):
+            acc.fill(0.0)
+            pipeline.consumer_wait(stage)  # each K tile then waits for the next one
+
+        if const_expr(spec.scale_bytes):
+            assert not spec.config.pingpong, "it would have to skip the other warpgroup's chunks"
+            for first in cutlass.range(0, k_tiles, spec.chunk_k_tiles, unroll=1):
+                count = cutlass.min(k_tiles - first, spec.chunk_k_tiles)
+                if const_expr(spec.packed_scales):
+                    scale_pipeline.consumer_wait(chunk)
+                stage = self.loop(acc, partial_acc, work, stage, chunk, first, count)
+                scale_pipeline.consumer_release(chunk)
+                chunk = scale_pipeline.advance(chunk)
+        elif const_expr(spec.masked):
+            # The low-rank term comes first, so the mask applies while `acc` holds nothing else.
+            count = cutlass.min(low_rank_k_tiles(spec, self.params), k_tiles)
+            mask = self.load_mask(work)
+            stage = self.loop(acc, partial_acc, work, stage, chunk, Int32(0), count)
+            self.finish(acc, count, stage)
+            self.apply_mask(acc, mask)
+            stage = self.loop(acc, partial_acc, work, stage, chunk, count, k_tiles - count)
+        else:
+            stage = self.loop(acc, partial_acc, work, stage, chunk, Int32(0), k_tiles)
+        return stage, chunk
+
+    @cute.jit
+    def loop(
+        self, acc: cute.Tensor, partial_acc: cute.Tensor, work: WorkTile, stage: PipelineState,
+        chunk: PipelineState, first: Int32, count: Int32,
+    ) -> PipelineState:  # fmt: skip
+        """The main loop, over `count` K tiles from `first` on, in its three forms."""
+        spec, pipeline, previous = self.spec, self.storage.pipeline, stage
+        for i in cutlass.range(count, unroll=spec.unroll):
+            k_tile = KTile(stage, chunk, i)
+            if const_expr(spec.promote_k):
+                self.mma_and_promote(acc, partial_acc, k_tile, first + i + 1 < work.k_tiles)
+            elif const_expr(spec.dequantizes):
+                pipeline.consumer_wait(stage)
+                self.mma(acc, k_tile, accumulate=first + i > 0)
+                warpgroup.wait_group(0)
+                pipeline.consumer_release(stage, spec.cluster_size)
+            else:
+                pipeline.consumer_wait(stage)
+                self.mma(acc, k_tile, accumulate=first + i > 0)
+                # This K tile stays in flight, so the tensor cores stay busy.
+                warpgroup.wait_group(1)
+                if i > 0:
+                    pipeline.consumer_release(previous, spec.cluster_size)
+            previous, stage = stage, pipeline.advance(stage)
+        return stage
+
+    @cute.jit
+    def finish(self, acc: cute.Tensor, k_tiles: Int32, stage: PipelineState) -> None:
+        """Waits for the K tile that `loop` left in flight, and releases its stage."""
+        spec, pipeline = self.spec, self.storage.pipeline
+        if const_expr(not (spec.promote_k or spec.dequantizes)):
+            warpgroup.wait_group(0)
+            if k_tiles > 0:
+                pipeline.consumer_release(pipeline.previous(stage), spec.cluster_size)
+        apply_acc_scale(spec, acc)
+
+    @cute.jit
+    def skip(
+        self, k_tiles: Int32, stage: PipelineState, chunk: PipelineState
+    ) -> tuple[PipelineState, PipelineState]:
+        """Releases the stages and the scales of these K tiles without reading them."""
+        pipeline, scales = self.storage.pipeline, self.storage.scales
+        for i in cutlass.range(k_tiles, unroll=1):
+            k_tile = scales.k_tile(stage, chunk, i)
+            scales.consumer_wait(k_tile)
+            chunk = scales.consumer_release(k_tile, i + 1 == k_tiles)
+            pipeline.consumer_wait(stage)
+            pipeline.consumer_release(stage, self.spec.cluster_size)
+            stage = pipeline.advance(stage)
+        return stage, chunk
+
+    def mma(self, acc: cute.Tensor, k_tile: KTile, accumulate: Boolean) -> None:
+        """Adds one K tile's products in the tensor cores' own accumulators."""
+        tile_k = self.spec.tile[2]
+        step = DEQUANT_K if self.spec.dequantizes else tile_k
+        targets = {fragment: acc[None, fragment] for fragment in range(self.spec.fragments)}
+        for k in range(0, tile_k, step):
+            self.wgmma(targets, 0, range(k, k + step), k_tile, accumulate if k == 0 else True)
+            if k + step < tile_k:
+                warpgroup.wait_group(1)  # frees the A registers of the previous step
+
+    def mma_and_promote(
+        self, acc: cute.Tensor, partial_acc: cute.Tensor, k_tile: KTile, has_next: Boolean
+    ) -> None:
+        """Adds one K tile's products to `acc` in FP32, times their block scales.
+
+        Hopper's FP8 accumulators keep only about 14 bits. While this warpgroup adds a partial
+        accumulator, the other one's wgmma runs. That leaves no time for anything else, so this
+        warpgroup reads its scales, and waits for its next stage, while its own wgmma runs.
+        """
+        spec, (_, tile_n, tile_k), scales = self.spec, self.spec.tile, self.storage.scales
+        count = spec.mma_n // 2
+        groups = product(range(0, tile_k, spec.promote_k), range(spec.fragments))
+        readers = {(k, f): scales.reader(k_tile, k, self.row + 64 * f) for k, f in groups}
+        rounds = list(product(readers, range(tile_n // spec.mma_n)))
+        for number, ((k, fragment), half) in enumerate(rounds, 1):
+            scale, is_last = readers[k, fragment], number == len(rounds)
+            self.wgmma({fragment: partial_acc}, half, range(k, k + spec.promote_k), k_tile, False)
+            if spec.scale_bytes and number == 1 and not spec.packed_scales:
+                # Waiting on every K tile keeps ptxas from moving the reads in among the wgmmas.
+                scales.pipeline.consumer_wait(k_tile.chunk)
+            if half == 0 and spec.preloads_scales:
+                for i in range(tile_n // 2):
+                    scale(i)
+            if is_last:
+                self.wait_for_next(k_tile.stage, has_next)
+            warpgroup.wait_group(0)
+            if is_last:
+                self.storage.pipeline.consumer_release(k_tile.stage, spec.cluster_size)
+            for i in range(half * count, (half + 1) * count):
+                acc[i, fragment] = ptx.ordered_fma(
+                    partial_acc[i % count], scale(i), acc[i, fragment]
+                )
+
+    @cute.jit
+    def wait_for_next(self, stage: PipelineState, has_next: Boolean) -> None:
+        if has_next:
+            self.storage.pipeline.consumer_wait(self.storage.pipeline.advance(stage))
+
+    def wgmma(
+        self, targets: dict[int, cute.Tensor], half: int, ks: range, k_tile: KTile, accumulate: Bool
+    ) -> None:
+        """Issues one group of wgmmas over a range of K, for each fragment into its target.
+
+        `half` says which `mma_n` columns of the tile they cover.
+        """
+        spec, mma, stage = self.spec, self.tiled_mma(), k_tile.stage.index
+        smem_a, smem_b = self.storage.stages
+        thread, mma_k = mma.get_slice(0), 256 // spec.mma_b.bits
+        b = mma.make_fragment_B(thread.partition_B(smem_b))  # (mma, half, k, stage)
+        steps = [(k, fragment) for k in ks[::mma_k] for fragment in targets]
+        if spec.dequantizes:
+            a = [self.dequant_a(mma, k_tile, k, fragment) for k, fragment in steps]
+        else:
+            blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
+            a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
+        layout = cute.make_layout(mma.partition_shape_C((64, spec.mma_n)))
+        warpgroup.fence()  # orders earlier register accesses before the wgmmas
+        for (k, fragment), operand_a in zip(steps, a, strict=True):
+            target = cute.make_tensor(targets[fragment].iterator, layout)
+            operands = operand_a, b[None, half, k // mma_k, stage]
+            mma.set(warpgroup.Field.ACCUMULATE, accumulate if k == ks.start else True)
+            cute.gemm(mma, target, *(cute.append_ones(x, up_to_rank=3) for x in operands), target)
+        warpgroup.commit_group()
+
+    def tiled_mma(self) -> cute.TiledMma:
+        spec, source = self.spec, warpgroup.OperandSource.SMEM
+        a, b = spec.operands
+        if spec.dequantizes:  # registers hold the dequantised weight, and are always K-major
+            a, source = OperandSpec(b.dtype), warpgroup.OperandSource.RMEM
+        dtypes = ptx.DTYPES[a.dtype], ptx.DTYPES[b.dtype]
+        majors = [OperandMajorMode.K if x.k_major else OperandMajorMode.MN for x in (a, b)]
+        return make_trivial_tiled_mma(
+            *dtypes, *majors, acc_dtype(spec), (1, 1, 1), (64, spec.mma_n), source
+        )
+
+    def dequant_a(self, mma: cute.TiledMma, k_tile: KTile, k: int, fragment: int) -> cute.Tensor:
+        a = cute.make_rmem_tensor(
+            mma.partition_shape_A((64, 16)), ptx.DTYPES[self.spec.mma_b.dtype]
+        )
+        registers, row = cute.recast_tensor(a, Int32), self.row + 64 * fragment
+        pairs = dequant_fragment(self.storage.stage_base(0), self.storage.scales, k_tile, k, row)
+        for i, pair in enumerate(pairs):
+            registers[i] = pair
+        return a[None, 0, 0]
+
+    def load_mask(self, work: WorkTile) -> cute.Tensor:
+        """This lane's words of LoRA's dropout mask, as (row, word). Past the edges any will do."""
+        spec, pitch = self.spec, ceil_div(self.params.out.columns, 32)
+        mask = cute.make_rmem_tensor((2 * spec.fragments, spec.tile[1] // 32), Int32)
+        for i in range(mask.shape[0]):
+            row = work.origin[0] + self.row + lane_coord()[0] + 64 * (i // 2) + 8 * (i % 2)
+            row = cutlass.min(row, work.m_end - 1)
+            line = self.params.extras.mask + 4 * Int64(row) * Int64(pitch)
+            for j in range(mask.shape[1]):
+                word = cutlass.min((work.origin[1] >> 5) + j, pitch - 1)
+                mask[i, j] = ptx.load_global(line, Int32, word)
+        return mask
+
+    def apply_mask(self, acc: cute.Tensor, mask: cute.Tensor) -> None:
+        for fragment, i in product(range(self.spec.fragments), range(acc.shape[0])):
+            down, across = value_coord(i)
+            word = mask[2 * fragment + down // 8, across // 32] >> lane_coord()[1]
+            is_kept = (word & (1 << across % 32)) != 0
+            acc[i, fragment] = cutlass.select_(is_kept, acc[i, fragment], Float32(0.0))

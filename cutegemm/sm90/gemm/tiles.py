@@ -1,0 +1,118 @@
+"""The tile shapes that dispatch chooses from, for each kind of main loop.
+
+Each one costs a compile, so these are the few that covered a survey of many shapes best.
+Odd widths fill the last wave, or fit a ragged M. `tile_k` is given for 8-bit operands.
+"""
+
+from dataclasses import replace
+from functools import cache, partial
+
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
+
+ALONG_M, ALONG_N = (2, 1), (1, 2)  # a cluster's CTAs share `mma_b`, or `mma_a`
+Config = Sm90GemmConfig
+swapped = partial(Config, swap_ab=True)
+
+SKINNY = [swapped(64, 16, 256, 1, ctas_per_sm=2), swapped(64, 32, 128, 1, ctas_per_sm=2)]
+TILES = {
+    "plain": [
+        *SKINNY,
+        *(swapped(64, n, 128, 1, cluster=ALONG_N) for n in (112, 144)),
+        *(swapped(128, n, 128, cluster=ALONG_N) for n in (80, 96, 144)),
+        *(swapped(128, n, 128, cluster=ALONG_M) for n in (176, 208)),
+        swapped(256, 160, 128, cluster=ALONG_M),
+        *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (96, 112)),
+        *(swapped(192, n, 128, 3) for n in (144, 160)),
+        *(Config(64, n, 256, 1) for n in (64, 128)),
+        *(Config(128, n, 128) for n in (80, 192, 224, 256)),
+        *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 256)),
+        *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 160)),
+        Config(128, 128, 128, cluster=(4, 1)),
+        *(Config(128, n, 128, cluster=ALONG_M, pingpong=True) for n in (160, 192)),
+        *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (128, 160, 192)),
+    ],
+    "promoted": [
+        *SKINNY,
+        *(swapped(128, n, 128) for n in (64, 160, 208)),
+        *(swapped(128, n, 128, cluster=ALONG_N) for n in (96, 112)),
+        *(swapped(128, n, 128, cluster=ALONG_M) for n in (144, 176)),
+        *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (80, 96)),
+        swapped(256, 96, 128),
+        Config(128, 64, 256),
+        *(Config(128, n, 128) for n in (80, 128, 224, 256)),
+        *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 160)),
+        Config(128, 128, 128, cluster=(4, 1)),
+        Config(192, 128, 128, 3, cluster=ALONG_N),
+    ],
+    "block_scaled": [
+        *SKINNY,
+        swapped(64, 48, 128, 1, ctas_per_sm=2),
+        swapped(128, 176, 128),
+        Config(64, 128, 256, 1),
+        Config(128, 64, 256),
+        *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
+        *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 128, 192, 256)),
+        *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (96, 128)),
+        Config(192, 112, 128, 3),
+        Config(192, 128, 128, 3, cluster=ALONG_M),
+    ],
+}
+# Past this M, calls are few and long, so a closer fit is worth some more builds.
+MANY_ROWS = 512
+MANY_ROW_TILES = {
+    "plain": [
+        *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 192, 224, 240)),
+        *(swapped(256, n, 128, cluster=ALONG_M) for n in (112, 128, 144, 176)),
+        *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (144, 176)),
+        Config(128, 224, 128, cluster=ALONG_M),
+        Config(128, 256, 128, cluster=ALONG_N),
+    ],
+    "promoted": [swapped(128, n, 128, cluster=ALONG_M) for n in (192, 224)],
+    "block_scaled": [
+        *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 144, 160, 192, 208, 256)),
+        Config(128, 224, 128, cluster=ALONG_M),
+    ],
+}
+# Here `tile_k` counts values.
+WEIGHT_ONLY = [
+    *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
+    swapped(128, 64, 128, ctas_per_sm=2),
+    *(swapped(128, n, 128) for n in (96, 128)),
+    *(swapped(128, n, 64) for n in (160, 192, 224, 256)),
+]
+# Partial accumulators take a second set of registers.
+PROMOTED_WEIGHT_ONLY = [
+    *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
+    *(swapped(128, n, 128) for n in (64, 96, 128, 160)),
+]
+
+
+def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
+    kind = mainloop_kind(problem)
+    if kind != "weight_only":
+        found = _for_bits(kind, problem.a.bits)
+    else:  # a stage holds at most one swizzle's width of the weight
+        found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
+        found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
+    mma_b = problem.a if swap_ab else problem.b
+    # An operand that is contiguous along its rows loads slowly in strips of under 128 bytes.
+    return [
+        config
+        for config in found
+        if config.swap_ab == swap_ab
+        and (mma_b.is_k_major or config.tile_n % 64 == 0 or config.tile_n <= 32)
+    ]
+
+
+def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:
+    if problem.m > MANY_ROWS:
+        return True
+    tile = replace(config, tile_k=config.tile_k * problem.a.bits // 8, split_k=1)
+    return tile not in MANY_ROW_TILES.get(mainloop_kind(problem), [])
+
+
+@cache
+def _for_bits(kind: str, bits: int) -> list[Sm90GemmConfig]:
+    found = TILES[kind] + MANY_ROW_TILES[kind]
+    return [replace(config, tile_k=config.tile_k * 8 // bits) for config in found]

@@ -1,0 +1,158 @@
+"""Launches attention over a KV cache, and the appending to that cache."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegemm.core.attention import (
+    AppendKvArgs,
+    AppendKvProblem,
+    DecodeArgs,
+    DecodeProblem,
+    KvCache,
+    fills_gpu,
+    padded_head_dim,
+    tma_strides,
+)
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel
+from cutegemm.formats.numeric import FP8, as_bytes, ceil_div, dtype_name, largest, next_power_of_two
+from cutegemm.triton_fallback.attention.host import tensor_maps
+from cutegemm.triton_fallback.host import TritonKernel, pdl_option
+
+SPLITS_PER_WARP = 16  # in the kernel that combines them
+
+
+class DecodeTile(NamedTuple):
+    tile_kv: int
+    warps: int
+    stages: int
+    ctas_per_sm: int
+
+
+# Each pair has the usual tile, then one for when that would load the SMs unevenly.
+FP8_TILES = DecodeTile(128, 4, 3, 2), DecodeTile(64, 2, 3, 4)
+HALF_TILES = DecodeTile(128, 4, 3, 1), DecodeTile(128, 4, 3, 2)
+
+
+@dataclass(frozen=True)
+class TritonDecodeSpec:
+    head_dim: int
+    padded_dim: int
+    kv_heads: int
+    page_size: int
+    fp8: str | None  # the cache's dtype, if it is FP8
+    largest: float  # of that dtype
+    pdl: bool
+    tile_q: int
+    tile_kv: int = 0
+    stages: int = 0
+    queries: int = 0  # the positions of each sequence
+    paired: bool = False  # V is loaded as pairs of FP8 values
+    group: int = 0  # the query heads for each KV head
+
+
+def decode_attention(args: DecodeArgs, gpu: Gpu) -> None:
+    from cutegemm.triton_fallback.attention import decode_kernel
+
+    out, q, k, v, lengths, table, scale = args
+    batch, queries, heads, head_dim = q.shape
+    kv_heads = k.data.shape[2]
+    capacity = k.capacity(table)
+    group = heads // kv_heads
+    spec = _spec(k, table, min(next_power_of_two(max(queries * group, 16)), 64), gpu)
+    pairs, blocks = batch * kv_heads, ceil_div(queries * group, spec.tile_q)
+    tile = _tile(spec, pairs * blocks, gpu)
+    workspace = args.split_workspace(
+        min(gpu.sms * tile.ctas_per_sm // (pairs * blocks), capacity // tile.tile_kv)
+    )
+    splits = 1 if workspace is None else workspace.shape[1]
+
+    has_cvt = gpu.arch == "gfx942" if "fnuz" in str(k.data.dtype) else gpu.has_fp8
+    paired = bool(spec.fp8 and has_cvt and gpu.vendor == "nvidia" and tma_strides(v.data))
+    paired &= head_dim % 16 == 0
+    spec = replace(
+        spec, tile_kv=tile.tile_kv, stages=tile.stages, queries=queries, group=group, paired=paired
+    )
+    if not has_cvt:
+        k, v = _with_bytes(k), _with_bytes(v)
+    if paired:
+        v = v._replace(data=v.data.view(torch.int16))
+    has_tma = table is None and gpu.capability >= 90 and spec.padded_dim > 32
+    maps = tensor_maps((k.data, v.data), tile.tile_kv) if has_tma else (None, None)
+    decode_kernel.attend_to_cache[pairs * splits, blocks](
+        out, workspace, q, tuple(k), tuple(v), lengths, table, *maps, scale, capacity, splits,
+        q.stride()[:3], _strides(k, spec), _strides(v, spec),
+        0 if table is None else table.stride(0), spec, num_warps=tile.warps, **pdl_option(gpu),
+    )  # fmt: skip
+    if workspace is not None:
+        combine_splits(out, workspace, gpu)
+
+
+def combine_splits(out: Tensor, workspace: Tensor, gpu: Gpu) -> None:
+    from cutegemm.triton_fallback.attention import decode_kernel
+
+    (rows, splits, _), head_dim = workspace.shape, out.shape[3]
+    padded_splits = next_power_of_two(splits)
+    with torch.cuda.device_of(out):
+        decode_kernel.combine_splits[(rows,)](
+            out, workspace, splits, padded_splits, head_dim, padded_head_dim(head_dim), gpu.has_pdl,
+            num_warps=ceil_div(padded_splits, SPLITS_PER_WARP), **pdl_option(gpu),
+        )  # fmt: skip
+
+
+def append_kv(args: AppendKvArgs, gpu: Gpu) -> None:
+    from cutegemm.triton_fallback.attention import decode_kernel
+
+    (new_k, new_v, k, v, lengths, table), (batch, count, heads, _) = args, args.new_k.shape
+    spec = _spec(k, table, 1 if count == 1 else 8, gpu)
+    written = [cache.is_per_token(x) for cache in (k, v) for x in (cache.scale, cache.shift)]
+    decode_kernel.append[batch * ceil_div(count, spec.tile_q), heads](
+        new_k, new_v, tuple(_with_bytes(k)), tuple(_with_bytes(v)), lengths, table,
+        k.capacity(table), count, new_k.stride()[:3], new_v.stride()[:3],
+        _strides(k, spec), _strides(v, spec), 0 if table is None else table.stride(0), spec,
+        sum(is_written << i for i, is_written in enumerate(written)),
+        num_warps=1 if count == 1 else 4,
+    )  # fmt: skip
+
+
+def _spec(k: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -> TritonDecodeSpec:
+    (_, page_size, heads, head_dim), dtype = k.data.shape, k.data.dtype
+    return TritonDecodeSpec(
+        head_dim, padded_head_dim(head_dim), heads, 0 if table is None else page_size,
+        dtype_name(dtype) if dtype in FP8 else None, largest(dtype), gpu.has_pdl, tile_q,
+    )  # fmt: skip
+
+
+def _tile(spec: TritonDecodeSpec, programs: int, gpu: Gpu) -> DecodeTile:
+    if gpu.shared_kib < 227:
+        return DecodeTile(64 if gpu.shared_kib > 160 else 32, 4, 2, 2)
+    usual, small = FP8_TILES if spec.fp8 else HALF_TILES
+    tile = usual if fills_gpu(programs, gpu.sms * usual.ctas_per_sm) else small
+    return tile._replace(
+        tile_kv=tile.tile_kv // ceil_div(spec.padded_dim, 128),
+        warps=max(tile.warps, spec.tile_q // 16),
+    )
+
+
+def _with_bytes(cache: KvCache) -> KvCache:
+    return cache._replace(data=as_bytes(cache.data))
+
+
+def _strides(cache: KvCache, spec: TritonDecodeSpec) -> tuple[tuple[int, ...] | None, ...]:
+    """The strides that do not change while a cache grows are compile-time constants."""
+    from triton.language import constexpr
+
+    def of(x: Tensor) -> tuple[int, ...]:
+        first, second, third, _ = x.stride()
+        return constexpr(first) if spec.page_size else first, constexpr(second), third
+
+    return tuple(of(x) if isinstance(x, Tensor) else None for x in cache.expanded())
+
+
+KERNELS: list[Kernel] = [
+    TritonKernel(DecodeProblem, decode_attention),
+    TritonKernel(AppendKvProblem, append_kv),
+]

@@ -1,0 +1,1 @@
+"""The Triton GEMM, which takes every valid product on any GPU."""

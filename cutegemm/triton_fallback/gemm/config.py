@@ -1,0 +1,143 @@
+"""How the Triton GEMM reads each operand on a GPU, and a rule of thumb that picks its tile.
+
+Nothing is tuned at run time, so no call waits for that.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cutegemm.core.compat import ReleasedConfigNames
+from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import ceil_div, itemsize
+
+MAX_SPLITS = 8
+
+# These are tile_m, tile_n, warps and stages, from the largest down. AMD's warps have 64 lanes, and
+# its compiler does best with two stages.
+NVIDIA = [(128, 256, 8, 4), (128, 128, 8, 4), (64, 128, 4, 4), (64, 64, 4, 4), (16, 64, 4, 4)]
+AMD = [(256, 128, 8, 2), (128, 128, 4, 2), (64, 128, 4, 2), (64, 64, 4, 2), (16, 64, 4, 2)]
+
+OCP_FP8 = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+FNUZ_FP8 = {"float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16", "float8_e4m3fn": "fp8e4b8"}
+SCALED = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1"}
+DOT_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+
+# How the values reach the dot. "halved" reads an E4M3 byte as fnuz, and the epilogue doubles it.
+Values = Literal["stored", "cast", "halved", "dequantized"]
+ScalesIn = Literal["none", "epilogue", "acc", "values", "dot"]  # where the scales are applied
+
+
+@dataclass(frozen=True)
+class TritonOperandSpec:
+    values: Values
+    element: str | None  # Triton's name for what the dot takes
+    scales_in: ScalesIn
+    dtype: str
+    packing: int
+    scale: str | None  # its dtype
+    scale_rows: int  # the rows that share a scale
+    group: int
+    swizzled: bool
+
+    @staticmethod
+    def of(operand: Operand, values: Values, element: str | None) -> "TritonOperandSpec":
+        scale, format = operand.scale, operand.descriptor
+        scales_in: ScalesIn = "none" if scale is None else "acc" if scale.group else "epilogue"
+        if format.microscaled and values == "stored":
+            scales_in = "dot"
+        elif format.microscaled and (
+            element == "fp32" or DOT_DTYPES[str(element)] in format.scales_exactly_in
+        ):
+            scales_in = "values"
+        return TritonOperandSpec(
+            values, element, scales_in, operand.dtype, format.packing,
+            scale.dtype if scale else None,
+            max(scale.rows, 1) if scale else 1, operand.group, bool(scale and scale.swizzled),
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TritonGemmConfig(ReleasedConfigNames):
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int = 4
+    stages: int = 2
+    split_k: int = 1
+
+    def __str__(self) -> str:
+        """Tuned tables store this text, so it must not change."""
+        text = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps={self.warps} stages={self.stages}"
+        return text + f" split_k={self.split_k}" * (self.split_k > 1)
+
+
+def operand_specs(problem: GemmProblem, gpu: Gpu) -> tuple[TritonOperandSpec, TritonOperandSpec]:
+    a, b = (TritonOperandSpec.of(x, *_values(x, problem, gpu)) for x in (problem.a, problem.b))
+    return a, b
+
+
+def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec) -> bool:
+    """Whether an FP8 MMA's accumulators are added into FP32 registers during the main loop."""
+    return a.values == "cast" and problem.accumulate != "fast"
+
+
+def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
+    a, both = problem.a, {problem.a.dtype, problem.b.dtype}
+    if itemsize(operand.dtype) > 1 or both == {"int8"}:
+        return "stored", None
+    if a.descriptor.family == "mx" and gpu.has_scaled_mma and both <= set(SCALED):
+        return "stored", SCALED[operand.dtype]
+    if not a.descriptor.microscaled:
+        if gpu.has_fp8 and both <= set(OCP_FP8):
+            return "cast", OCP_FP8[operand.dtype]
+        if gpu.arch == "gfx942" and both <= set(FNUZ_FP8):
+            return "halved" if operand.dtype in OCP_FP8 else "cast", FNUZ_FP8[operand.dtype]
+    return "dequantized", "fp16" if a.dtype == "float16" else "bf16"
+
+
+def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
+    """Each group of rows may end on a partial tile."""
+    ragged = min(problem.experts.count, problem.m) if problem.experts else 0
+    return (ceil_div(problem.m, config.tile_m) + ragged) * ceil_div(problem.n, config.tile_n)
+
+
+def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
+    """The configs that suit the formats, with the likely best first."""
+    found = _that_fit(problem, gpu)
+    if problem.batch_invariant:  # another tile may use another MMA, which rounds differently
+        return [next(config for config in found if config.tile_m == 64)]
+
+    rows = ceil_div(problem.m, problem.experts.count if problem.experts else 1)
+
+    def suits(config: TritonGemmConfig) -> bool:
+        return config.tile_m < 2 * rows and tile_count(problem, config) > 0.7 * gpu.sms
+
+    best = next(filter(suits, found), found[-1 if rows <= 32 else -2])
+    k_tiles = ceil_div(problem.k, best.tile_k)
+    splits = min(2 * gpu.sms // max(tile_count(problem, best), 1), k_tiles // 8, MAX_SPLITS)
+    if splits > 1 and not (suits(best) or problem.experts):
+        return [replace(best, split_k=splits), *found]
+    return [best, *(config for config in found if config != best)]
+
+
+def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
+    a, b = operand_specs(problem, gpu)
+    bits = 16 if "dequantized" in (a.values, b.values) else max(problem.a.bits, problem.b.bits)
+    # A K tile whose accumulators are scaled must stay inside one group.
+    tile_k = min([1024 // bits, *(x.group for x in (a, b) if x.scales_in == "acc")])
+    promotes = promotes_fp8(problem, a)
+    is_plain = not (promotes or problem.a.group or problem.b.group or b.values == "dequantized")
+    found = []
+    for tile_m, tile_n, warps, stages in AMD if gpu.vendor == "amd" else NVIDIA:
+        fit = 1024 * gpu.shared_kib // ((tile_m + tile_n) * tile_k * bits // 8)
+        # The largest tile leaves no registers for partial accumulators, or for dequantising.
+        if fit >= 2 and (tile_m * tile_n <= 128 * 128 or (is_plain and bits < 32 and fit >= 3)):
+            if promotes and not b.group and not a.group and gpu.arch == "sm90" and tile_m == 128:
+                # Two programs fit on an SM, and one promotes while the other multiplies.
+                warps, stages = 4, 3
+            spare = b.values == "dequantized" or a.scales_in == "dot"
+            found.append(
+                TritonGemmConfig(tile_m, tile_n, tile_k, warps, min(stages, max(fit - spare, 2)))
+            )
+    return found

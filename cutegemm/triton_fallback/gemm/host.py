@@ -1,0 +1,178 @@
+"""The Triton GEMM, and the gradient of grouped weights, as dispatch sees them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cutegemm.common.host import limits
+from cutegemm.common.host.launch import ensure_context
+from cutegemm.core.gemm import (
+    FP8_PROMOTION,
+    GemmArgs,
+    GemmProblem,
+    GroupedOuterArgs,
+    GroupedOuterProblem,
+    Operand,
+)
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.formats.numeric import ceil_div, next_power_of_two
+from cutegemm.formats.scaled import Scaled
+from cutegemm.triton_fallback.gemm.config import (
+    TritonGemmConfig,
+    configs,
+    operand_specs,
+    promotes_fp8,
+    tile_count,
+)
+from cutegemm.triton_fallback.host import TritonKernel, as_argument, fp32_precision, strides_of
+
+XCDS = {"gfx942": 8, "gfx950": 8}  # the dies of an AMD GPU
+OUTER_TILE = 128
+
+
+@dataclass(frozen=True)
+class TritonGemmSpec:
+    """What the kernel is compiled for, beside its operands."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    tma: bool
+    ragged: bool  # the last K tile reaches past K
+    acc_dtype: str
+    promote_k: int | None  # the values of K between additions of FP8 accumulators into FP32
+    xcds: int
+    activation: str | None
+    extension: str | None
+    groups: int  # a power of two above the number of experts
+
+
+class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
+    name, problem_type, is_fallback = "triton_fallback.gemm", GemmProblem, True
+
+    def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        if gpu.vendor == "cpu":
+            return "it needs a GPU"
+        if "fnuz" in problem.a.dtype + problem.b.dtype and gpu.arch != "gfx942":
+            return "only gfx942 has fnuz FP8; convert to float8_e4m3fn or float8_e5m2"
+        return None
+
+    def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
+        return configs(problem, gpu)
+
+    def copies(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> list[str]:
+        size = 4 * config.split_k * problem.m * problem.n / 2**20
+        return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
+
+    def bind(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch[GemmArgs]:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        from cutegemm.triton_fallback.gemm.kernel import gemm, reduce_splits
+
+        tiles = tile_count(problem, config)
+        splits = config.split_k
+        spec = _spec(problem, config, gpu)
+        spec_a, spec_b = operand_specs(problem, gpu)
+        fixed = {
+            "m": problem.m, "n": problem.n, "a_strides": strides_of(problem.a),
+            "b_strides": strides_of(problem.b), "out_strides": problem.out_strides,
+            "bias_stride": problem.bias_stride, "A": spec_a, "B": spec_b, "SPEC": spec,
+        }  # fmt: skip
+        options = compiler_options(config, gpu) | {
+            "k": problem.k,
+            "k_tiles": _k_tiles(problem, config),
+        }
+        dtype = torch.int32 if problem.a.dtype == "int8" else torch.float32
+
+        def describe(x: Scaled, operand: Operand, rows: int, tile_rows: int) -> TensorDescriptor:
+            return TensorDescriptor(
+                x.data, [rows, problem.k], list(operand.strides), [tile_rows, config.tile_k]
+            )
+
+        def launch(args: GemmArgs) -> None:
+            out, a, b = args.out, args.a, args.b
+            data = as_argument(a.data), as_argument(b.data)
+            if spec.tma:
+                ensure_context()
+                data = (
+                    describe(a, problem.a, problem.m, config.tile_m),
+                    describe(b, problem.b, problem.n, config.tile_n),
+                )
+            epilogue = [
+                as_argument(x)
+                for x in (a.scale, b.scale, a.global_scale, b.global_scale, *args.epilogue)
+            ]
+            workspace = out.new_empty((splits, *out.shape), dtype=dtype) if splits > 1 else None
+            low_rank = experts = None
+            if problem.low_rank and args.low_rank:
+                rank = problem.low_rank.rank
+                low_rank = (
+                    *args.low_rank,
+                    rank,
+                    (rank, 1) if problem.b.is_k_major else (1, problem.n),
+                )
+            if problem.experts:
+                experts = args.offsets, problem.experts.count, problem.experts.strides
+            precision = fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee"
+            shared = fixed | {"warmup": out.is_meta}  # on meta tensors, it only compiles
+            with torch.cuda.device_of(out):
+                gemm.run(
+                    out, *data, *epilogue, workspace, low_rank, experts, grid=(tiles, splits),
+                    PRECISION=precision, **shared, **options,
+                )  # fmt: skip
+                if splits > 1:
+                    reduce_splits.run(out, *epilogue, workspace, splits, grid=(tiles,), **shared)
+
+        return launch
+
+
+def compiler_options(config: TritonGemmConfig, gpu: Gpu) -> dict[str, int]:
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    # MFMAs of 16 x 16 draw less power than those of 32 x 32, and so run faster.
+    return options | {"matrix_instr_nonkdim": 16} if gpu.arch in XCDS else options
+
+
+def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGemmSpec:
+    promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0])
+    float_acc = "fp16" if problem.has_fp16_acc else "fp32"
+    return TritonGemmSpec(
+        config.tile_m, config.tile_n, config.tile_k,
+        tma=_uses_tma(problem, config, gpu),
+        ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
+        acc_dtype="int32" if problem.a.dtype == "int8" else float_acc,
+        promote_k=min(FP8_PROMOTION, config.tile_k) if promotes else None,
+        xcds=XCDS.get(gpu.arch, 1),
+        activation=problem.activation,
+        extension=problem.extension,
+        groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
+    )  # fmt: skip
+
+
+def _uses_tma(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> bool:
+    """TMA loads large tiles of operands that reach the dot just as they are stored."""
+    if gpu.capability < 90 or config.tile_m < 64 or problem.a.dtype == "float32" or problem.experts:
+        return False
+    direct = all(
+        x.values != "dequantized" and x.scales_in != "dot" for x in operand_specs(problem, gpu)
+    )
+    return direct and problem.a.is_k_major and problem.b.is_k_major and not limits.refusal(problem)
+
+
+def _k_tiles(problem: GemmProblem, config: TritonGemmConfig) -> int:
+    """The K tiles in each split."""
+    return max(ceil_div(problem.k, config.tile_k * config.split_k), 1)
+
+
+def grouped_outer(args: GroupedOuterArgs, gpu: Gpu) -> None:
+    from cutegemm.triton_fallback.gemm import kernel
+
+    (out, a, b, offsets), (experts, height, width) = args, args.out.shape
+    kernel.grouped_outer[(experts * ceil_div(height, OUTER_TILE) * ceil_div(width, OUTER_TILE),)](
+        out, a, b, offsets, len(a), height, width, a.stride(), b.stride(),
+        next_power_of_two(experts), OUTER_TILE, 128 // a.itemsize, fp32_precision(gpu),
+        num_warps=8, num_stages=3 if gpu.shared_kib > 96 else 2,
+    )  # fmt: skip
+
+
+KERNELS: list[Kernel] = [TritonGemm(), TritonKernel(GroupedOuterProblem, grouped_outer)]

@@ -1,0 +1,213 @@
+"""The Triton GEMM. A program has one output tile, and one part of K if that is split."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from cutegemm.triton_fallback.device import activate, load_block
+from cutegemm.triton_fallback.gemm.loads import (
+    epilogue_scales,
+    k_tile_scales,
+    load_scales,
+    load_tile,
+    tile_pointers,
+)
+
+RASTER_GROUP = constexpr(8)  # the rows of tiles that run together, to share `b` in L2
+
+
+@triton.jit(do_not_specialize=["m", "k_tiles"])
+def gemm(
+    out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
+    global_a: tensor, global_b: tensor, bias: tensor, workspace: tensor,
+    low_rank: tl.tuple, experts: tl.tuple, m: int, n: int, k: int, k_tiles: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
+) -> None:  # fmt: skip
+    if SPEC.extension != "grouped":
+        first_m, first_n, rows, columns = tile_coord(tl.program_id(0), 0, m, n, SPEC)
+    else:
+        offsets, count, strides = experts
+        expert, tile, first_row, m = find_group(offsets, count, m, n, SPEC)
+        first_m, first_n, rows, columns = tile_coord(tile, first_row, m, n, SPEC)
+        if expert >= count:  # rows past the last group are zero, and a spare program has an M of 0
+            target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
+            tl.store(target, 0, (rows < m)[:, None] & (columns < n)[None, :])
+            return
+        b += expert * strides[0]
+        if B.scales_in != "none":
+            scale_b += expert * strides[1]
+        if bias is not None:
+            bias += expert * strides[2]
+    first = tl.program_id(1) * k_tiles * SPEC.tile_k
+    if not SPEC.tma:
+        a = tile_pointers(a, rows, first, a_strides, A, SPEC.tile_k)
+        b = tile_pointers(b, columns, first, b_strides, B, SPEC.tile_k)
+
+    acc = tl.zeros((rows.shape[0], columns.shape[0]), tl.dtype(SPEC.acc_dtype))
+    if SPEC.extension == "low_rank":
+        acc = low_rank_product(low_rank, rows, columns, m, n, PRECISION)
+    tl.assume(k_tiles > 0)  # if the loop can be skipped, ptxas waits for every wgmma
+    for k_tile in range(k_tiles):
+        start = first + k_tile * SPEC.tile_k
+        if SPEC.tma:
+            x, y = a.load([first_m, start]), b.load([first_n, start]).T
+        else:
+            x = load_tile(a, scale_a, rows, m, start, k, a_strides, A, SPEC)
+            y = load_tile(b, scale_b, columns, n, start, k, b_strides, B, SPEC).T
+            a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
+            b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
+        if A.scales_in == "dot":
+            scales_a = load_scales(scale_a, rows, m, start, k, a_strides, A, SPEC.tile_k // A.group)
+            scales_b = load_scales(
+                scale_b, columns, n, start, k, b_strides, B, SPEC.tile_k // B.group
+            )
+            acc = tl.dot_scaled(
+                x, scales_a, constexpr(A.element), y, scales_b, constexpr(B.element), acc
+            )
+        elif A.scales_in == "acc" or B.scales_in == "acc":
+            scales_a = k_tile_scales(scale_a, rows, m, start, k, a_strides, A)
+            scales_b = k_tile_scales(scale_b, columns, n, start, k, b_strides, B)
+            acc += tl.dot(x, y) * (scales_a * scales_b.T)
+        else:
+            acc = tl.dot(
+                x, y, acc, PRECISION, max_num_imprecise_acc=SPEC.promote_k, out_dtype=acc.dtype
+            )
+
+    if workspace is None:
+        epilogue(
+            out, acc, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+            a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
+        )  # fmt: skip
+    else:
+        part = workspace + (tl.program_id(1) * m + rows)[:, None] * n + columns[None, :]
+        tl.store(part, acc, (rows < m)[:, None] & (columns < n)[None, :])
+
+
+@triton.jit(do_not_specialize=["m", "splits"])
+def reduce_splits(
+    out: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor, global_b: tensor,
+    bias: tensor, workspace: tensor, splits: int, m: int, n: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, SPEC: constexpr,
+) -> None:  # fmt: skip
+    """Adds the splits in a fixed order, so that the total has the same bits on every run."""
+    _, _, rows, columns = tile_coord(tl.program_id(0), 0, m, n, SPEC)
+    in_bounds = (rows < m)[:, None] & (columns < n)[None, :]
+    acc = tl.zeros((rows.shape[0], columns.shape[0]), workspace.dtype.element_ty)
+    for split in range(splits):
+        acc += tl.load(workspace + (split * m + rows)[:, None] * n + columns[None, :], in_bounds, 0)
+    epilogue(
+        out, acc, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+        a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
+    )  # fmt: skip
+
+
+@triton.jit
+def low_rank_product(
+    low_rank: tl.tuple, rows: tensor, columns: tensor, m: int, n: int, PRECISION: constexpr
+) -> tensor:
+    """LoRA's `s @ up`, under its mask. The first split of K starts its accumulators with it."""
+    s, up, mask, rank, up_strides = low_rank
+    acc = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in tl.range(0, tl.where(tl.program_id(1) == 0, rank, 0), 16, num_stages=1):
+        ranks = start + tl.arange(0, 16)[None, :]
+        x = tl.load(s + rows[:, None] * rank + ranks, (rows < m)[:, None] & (ranks < rank), 0)
+        source = up + columns[:, None] * up_strides[0] + ranks.to(tl.int64) * up_strides[1]
+        y = tl.load(source, (columns < n)[:, None] & (ranks < rank), 0)
+        acc = tl.dot(x, y.T, acc, PRECISION)
+    if mask is not None:
+        in_bounds = (rows < m)[:, None] & (columns < n)[None, :]
+        words = tl.load(
+            mask + rows[:, None] * tl.cdiv(n, 32) + columns[None, :] // 32, in_bounds, 0
+        )
+        acc = tl.where((words >> (columns % 32).to(tl.int32)[None, :]) & 1 != 0, acc, 0.0)
+    return acc
+
+
+@triton.jit
+def epilogue(
+    out: tensor, acc: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor,
+    global_b: tensor, bias: tensor, rows: tensor, columns: tensor, m: int, n: int,
+    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
+    A: constexpr, B: constexpr, SPEC: constexpr,
+) -> None:  # fmt: skip
+    if out.dtype.element_ty != tl.int32:
+        scales_a = epilogue_scales(scale_a, global_a, rows, m, a_strides, A)
+        scales_b = epilogue_scales(scale_b, global_b, columns, n, b_strides, B)
+        acc = acc.to(tl.float32) * (scales_a[:, None] * scales_b[None, :])
+        if bias is not None:
+            acc += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]
+        acc = activate(acc, constexpr(SPEC.activation))
+    target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
+    tl.store(target, acc, (rows < m)[:, None] & (columns < n)[None, :])
+
+
+@triton.jit
+def tile_coord(tile: tensor, start: int, end: int, n: int, SPEC: constexpr) -> tl.tuple:
+    """A tile's first row and column, then all of them, among the rows from `start` to `end`."""
+    tiles_m, tiles_n = tl.maximum(tl.cdiv(end - start, SPEC.tile_m), 1), tl.cdiv(n, SPEC.tile_n)
+    if SPEC.xcds > 1:
+        # AMD assigns programs to its XCDs in turn. Each XCD has its own L2, so it is given
+        # neighbouring tiles.
+        xcd = tile % SPEC.xcds
+        each = tiles_m * tiles_n // SPEC.xcds
+        extra = tiles_m * tiles_n % SPEC.xcds
+        tile = xcd * each + tl.minimum(xcd, extra) + tile // SPEC.xcds
+    row, column = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, RASTER_GROUP)
+    rows = start + row.to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
+    columns = column.to(tl.int64) * SPEC.tile_n + tl.arange(0, SPEC.tile_n)
+    return start + row * SPEC.tile_m, column * SPEC.tile_n, rows, columns
+
+
+@triton.jit
+def find_group(offsets: tensor, count: int, m: int, n: int, SPEC: constexpr) -> tl.tuple:
+    """This program's group, its tile there, and the group's rows. One more group has the rest.
+
+    Offsets that fall, or that pass M, are clamped, so nothing is written outside the output.
+    """
+    group = tl.arange(0, SPEC.groups)
+    ends = running_end(tl.load(offsets + group, group < count, m), m)
+    before = tl.load(offsets + group - 1, (group > 0) & (group <= count), m)
+    starts = running_end(tl.where(group > 0, before, 0), m)
+    tiles = tl.cdiv(ends - starts, SPEC.tile_m) * tl.cdiv(n, SPEC.tile_n)
+    is_done = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(is_done.to(tl.int32))
+    tile = tl.where(expert > count, 0, tl.program_id(0) - tl.sum(tl.where(is_done, tiles, 0)))
+    start = tl.sum(tl.where(group == expert, starts, 0))
+    end = tl.sum(tl.where(group == expert, ends, 0))
+    return expert.to(tl.int64), tile, start, end
+
+
+@triton.jit
+def running_end(offsets: tensor, m: int) -> tensor:
+    return tl.associative_scan(tl.minimum(tl.maximum(offsets, 0), m), 0, maximum)
+
+
+@triton.jit
+def maximum(x: tensor, y: tensor) -> tensor:
+    return tl.maximum(x, y)
+
+
+@triton.jit(do_not_specialize=["m"])
+def grouped_outer(
+    out: tensor, a: tensor, b: tensor, offsets: tensor, m: int, height: int, width: int,
+    a_strides: tl.tuple, b_strides: tl.tuple,
+    GROUPS: constexpr, TILE: constexpr, TILE_K: constexpr, PRECISION: constexpr,
+) -> None:  # fmt: skip
+    """The gradient of grouped weights, which is a product whose K is each group's own rows."""
+    tiles_m, tiles_n = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
+    expert, tile = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
+    row, column = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 8)
+    rows, columns = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
+    group = tl.arange(0, GROUPS)
+    first = tl.maximum(tl.max(tl.load(offsets + group, group < expert, 0)), 0)
+    end = tl.minimum(tl.load(offsets + expert), m)
+    acc = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(first, end, TILE_K):
+        lines = start + tl.arange(0, TILE_K)
+        x = load_block(a, a_strides, lines, end, rows, height)
+        y = load_block(b, b_strides, lines, end, columns, width)
+        acc = tl.dot(x.T, y, acc, PRECISION)
+    target = out + (expert.to(tl.int64) * height + rows)[:, None] * width + columns[None, :]
+    tl.store(target, acc, (rows < height)[:, None] & (columns < width)[None, :])

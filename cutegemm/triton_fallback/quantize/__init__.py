@@ -1,0 +1,1 @@
+"""The quantisers and the dequantiser."""

@@ -1,0 +1,173 @@
+"""The quantisers, and the dequantiser.
+
+A quantiser reads its input once, or twice where one scale needs all of it. Magnitudes are compared
+as integers, which puts NaN above everything else.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from cutegemm.triton_fallback.device import dequant, encode, pdl_wait, swizzled_offset
+from cutegemm.triton_fallback.gemm.loads import (
+    epilogue_scales,
+    k_tile_scales,
+    load_tile,
+    tile_pointers,
+)
+
+
+@triton.jit(do_not_specialize=["height"])
+def quantize_groups(
+    x: tensor, data: tensor, scale: tensor, tensor_amax: tensor, global_scale: tensor,
+    height: int, k: int, row_stride: int,
+    ROUTINE: constexpr, DTYPE: constexpr, GROUP: constexpr, GROUPS: constexpr, SWIZZLED: constexpr,
+    HAS_FP8_CVT: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """A program takes the next `GROUPS` groups, whichever rows they are in."""
+    pdl_wait(PDL)
+    across = tl.cdiv(k, GROUP)
+    first = tl.program_id(0).to(tl.int64) * GROUPS
+    index = (first % across).to(tl.int32) + tl.arange(0, GROUPS)
+    row, group = first // across + index // across, index % across
+    columns = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    in_bounds = (row < height)[:, None] & (columns < k)
+    values = tl.load(x + row[:, None] * row_stride + columns, in_bounds, 0).to(tl.float32)
+
+    if ROUTINE == "tensor":
+        divisor = float_scale(tl.load(tensor_amax), DTYPE)
+        tl.store(scale, divisor, first == 0)
+        values = divide(values, divisor)
+    elif ROUTINE != "plain":
+        amax = tl.max(magnitudes(values), 1)
+        if ROUTINE == "float":
+            stored = float_scale(amax, DTYPE)
+            values = divide(values, stored[:, None])
+        elif ROUTINE == "mx":
+            stored = mx_scale(amax, DTYPE)
+            inverse = tl.where(stored == 255, 255, 254 - stored)  # exact, as a power of two
+            values *= dequant(inverse, "float8_e8m0fnu")[:, None]
+        else:
+            tensor_scale = tl.div_rn(clamped_amax(tl.load(tensor_amax)), 448.0 * 6)
+            tl.store(global_scale, tensor_scale, first == 0)
+            ratio = tl.div_rn(tl.div_rn(amax.to(tl.float32, bitcast=True), 6.0), tensor_scale)
+            stored = encode(ratio, "float8_e4m3fn", HAS_FP8_CVT)
+            divisors = dequant(stored, "float8_e4m3fn") * tensor_scale
+            divisors = tl.where(divisors == 0, float("inf"), divisors)  # an underflow gives zeros
+            values = divide(values, divisors[:, None])
+        offset = swizzled_offset(row, group, across) if SWIZZLED else row * across + group
+        tl.store(scale + offset, stored, row < height)
+
+    codes = encode(values, DTYPE, HAS_FP8_CVT)
+    if DTYPE == "float4_e2m1fn_x2":
+        even, odd = codes.reshape(GROUPS, GROUP // 2, 2).split()
+        start = (first + tl.arange(0, GROUPS))[:, None] * (GROUP // 2)  # FP4's groups are whole
+        target = data + start + tl.arange(0, GROUP // 2)[None, :]
+        tl.store(target, even | (odd << 4), (row < height)[:, None])
+    else:
+        tl.store(data + row[:, None] * k + columns, codes, in_bounds)
+
+
+@triton.jit(do_not_specialize=["height"])
+def quantize_blocks(
+    x: tensor, data: tensor, scale: tensor, height: int, k: int, row_stride: int,
+    BLOCK: constexpr, HAS_FP8_CVT: constexpr,
+) -> None:  # fmt: skip
+    """A program takes one square block. Each matrix of a batch has `height` rows."""
+    block, across, down = tl.program_id(0), tl.cdiv(k, BLOCK), tl.cdiv(height, BLOCK)
+    within = block // across % down * BLOCK + tl.arange(0, BLOCK)[:, None]
+    rows = (block // across // down).to(tl.int64) * height + within
+    columns = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
+    in_bounds = (within < height) & (columns < k)
+    values = tl.load(x + rows * row_stride + columns, in_bounds, 0).to(tl.float32)
+    divisor = float_scale(tl.max(magnitudes(values)), "float8_e4m3fn")
+    tl.store(scale + block, divisor)
+    codes = encode(divide(values, divisor), "float8_e4m3fn", HAS_FP8_CVT)
+    tl.store(data + rows * k + columns, codes, in_bounds)
+
+
+@triton.jit
+def quantize_rows(
+    x: tensor, data: tensor, scale: tensor, k: int, row_stride: int,
+    DTYPE: constexpr, BLOCK_K: constexpr, HAS_FP8_CVT: constexpr,
+) -> None:  # fmt: skip
+    """A program takes one row. Only the values past its first `BLOCK_K` are read twice."""
+    row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
+    source, target = x + row * row_stride + offsets, data + row * k + offsets
+    values = tl.load(source, offsets < k, 0)
+    amax = tl.max(magnitudes(values))
+    for start in range(BLOCK_K, k, BLOCK_K):
+        amax = tl.maximum(amax, tl.max(magnitudes(tl.load(source + start, start + offsets < k, 0))))
+    divisor = float_scale(amax, DTYPE)
+    tl.store(scale + row, divisor)
+    for start in range(0, k, BLOCK_K):
+        codes = encode(divide(values.to(tl.float32), divisor), DTYPE, HAS_FP8_CVT)
+        tl.store(target + start, codes, start + offsets < k)
+        values = tl.load(source + start + BLOCK_K, start + BLOCK_K + offsets < k, 0)
+
+
+@triton.jit(do_not_specialize=["height"])
+def find_amax(
+    x: tensor, tensor_amax: tensor, height: int, k: int, row_stride: int,
+    ROWS: constexpr, BLOCK_K: constexpr,
+) -> None:  # fmt: skip
+    across = tl.cdiv(k, BLOCK_K)
+    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    values = tl.load(x + rows * row_stride + columns, (rows < height) & (columns < k), 0)
+    tl.atomic_max(tensor_amax, tl.max(magnitudes(values)), sem="relaxed")
+
+
+@triton.jit
+def divide(values: tensor, divisor: tensor) -> tensor:
+    """Divides as IEEE does, at half the cost where many values share a divisor.
+
+    Each round corrects the quotient by its exact remainder. The signs keep -0, and a divisor
+    of infinity gives zeros.
+    """
+    inverse, finite = tl.div_rn(1.0, divisor), tl.where(divisor == float("inf"), 0.0, divisor)
+    quotient = values * inverse
+    for _ in tl.static_range(2):
+        quotient = tl.fma(tl.fma(quotient, finite, values * -1.0), inverse * -1.0, quotient)
+    return quotient
+
+
+@triton.jit
+def magnitudes(values: tensor) -> tensor:
+    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def clamped_amax(amax: tensor) -> tensor:
+    """`amax` as a float that is no less than 1e-10, which keeps the scale of zeros above zero."""
+    value = amax.to(tl.float32, bitcast=True)
+    return tl.where(value < 1e-10, 1e-10, value)
+
+
+@triton.jit
+def float_scale(amax: tensor, DTYPE: constexpr) -> tensor:
+    return tl.div_rn(clamped_amax(amax), 127.0 if DTYPE == "int8" else 448.0)
+
+
+@triton.jit
+def mx_scale(amax: tensor, DTYPE: constexpr) -> tensor:
+    exponent = amax >> 23
+    biased = tl.maximum(exponent - (2 if DTYPE == "float4_e2m1fn_x2" else 8), 0)
+    return tl.where(exponent == 255, 255, biased)
+
+
+@triton.jit
+def dequantize(
+    out: tensor, data: tensor, scale: tensor, global_scale: tensor, height: int, k: int,
+    strides: tl.tuple, X: constexpr, SPEC: constexpr,
+) -> None:  # fmt: skip
+    """Writes out a quantised matrix, which it reads just as the GEMM does."""
+    across = tl.cdiv(k, SPEC.tile_k)
+    rows = (tl.program_id(0) // across).to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
+    start = tl.program_id(0) % across * SPEC.tile_k
+    pointers = tile_pointers(data, rows, start, strides, X, SPEC.tile_k)
+    values = load_tile(pointers, scale, rows, height, start, k, strides, X, SPEC)
+    values *= k_tile_scales(scale, rows, height, start, k, strides, X)
+    values *= epilogue_scales(scale, global_scale, rows, height, strides, X)[:, None]
+    columns = start + tl.arange(0, SPEC.tile_k)[None, :]
+    tl.store(out + rows[:, None] * k + columns, values, (rows < height)[:, None] & (columns < k))

@@ -1,0 +1,101 @@
+"""The machine code of the kernels for GPUs other than Hopper. This needs no GPU."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from machine_code import compiled, needs_dsl
+
+import cutegemm
+from cutegemm.core.gpu import NAMED
+from cutegemm.dispatch import choice
+from cutegemm.tools.cases import example
+
+# The MMA for each format: on sm80 and its kin, on sm100, and on sm120.
+DEQUANTIZED = r"HMMA\.16816\.F32"
+OTHER_MMAS = {
+    "bf16": (r"HMMA\.16816\.F32\.BF16", "UTCHMMA", r"HMMA\.16816\.F32\.BF16"),
+    "fp16": (r"HMMA\.16816\.F16", "UTCHMMA", r"HMMA\.16816\.F16"),  # with accumulate="fp16"
+    "int8_row": (r"IMMA\.16832\.S8", "UTCIMMA", r"IMMA\.16832\.S8"),
+    "fp8_row": (r"QMMA\.16832\.F32\.E4M3", "UTCQMMA", r"QMMA\.SF"),
+    "fp8_block": (r"QMMA\.16832\.F32\.E4M3", "UTCQMMA", r"QMMA\.SF"),
+    "mxfp8": (DEQUANTIZED, r"(?s)UTCCP.*UTCQMMA", r"QMMA\.SF"),
+    "mxfp4": (DEQUANTIZED, r"(?s)UTCCP.*UTCOMMA(\.2CTA)? ", r"OMMA\.SF\S*\.E8"),
+    "nvfp4": (DEQUANTIZED, r"(?s)UTCCP.*UTCOMMA\S*\.(4X|BLOCK16)", r"OMMA\.SF\S*\.UE4M3\.4X"),
+    "bf16:nvfp4": (DEQUANTIZED, None, DEQUANTIZED),
+    "bf16:fp8_block": (DEQUANTIZED, None, DEQUANTIZED),
+    "fp16:mxfp4": (DEQUANTIZED, None, DEQUANTIZED),
+}
+DATA_PATHS = {
+    "sm80": ("LDGSTS", "LDSM"),
+    "sm100": ("UTMALDG", "LDTM", "UTMASTG"),
+    "sm120": ("UTMALDG", "LDSM"),
+}
+GPUS = NAMED | {"Thor": replace(NAMED["B200"], name="Thor", arch="sm110", sms=20)}
+# For each GPU: formats in every config, then formats in the best one. `-m slow` has the rest.
+COMPILED = {
+    "A100": ("bf16 bf16:nvfp4", "fp16 int8_row nvfp4 bf16:fp8_block fp16:mxfp4"),
+    "A10": ("", "bf16 bf16:nvfp4"),
+    "RTX4090": ("fp8_block", "fp8_row"),
+    "B200": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4"),
+    "B300": ("", "bf16 nvfp4 int8_row bf16:nvfp4"),
+    "Thor": ("", "int8_row mxfp4"),
+    "RTX5090": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4 bf16:nvfp4 fp16:mxfp4"),
+    "GB10": ("", "bf16 nvfp4"),
+}
+
+
+def other_plans():
+    bias = torch.empty(4096, dtype=torch.bfloat16, device="meta")
+    for gpu, (every, best) in COMPILED.items():
+        for formats in (every + " " + best).split():
+            operands = example(formats, 4096, 4096, 4096, "meta")
+            accumulate = "fp16" if formats == "fp16" else "fp32"
+            first = cutegemm.explain(*operands, bias=bias, accumulate=accumulate, gpu=GPUS[gpu])
+            for plan in choice.plans(first.problem, first.gpu, first.kernel.split(".")[0]):
+                marks = [] if plan == first or formats in every.split() else [pytest.mark.slow]
+                if plan.config.split_k == 1:
+                    name = f"{gpu} {formats} {plan.config}"
+                    yield pytest.param(formats, plan, id=name, marks=marks)
+
+
+@pytest.fixture
+def shared_bytes(monkeypatch):
+    """Gives the most shared memory that any kernel compiled in this test has asked for."""
+    from cutlass import cute
+    from cutlass.memory import SmemAllocator
+
+    totals = {}
+
+    def watch(name, count):
+        allocate = getattr(SmemAllocator, name)
+
+        def watched(self, dtype, size, **options):
+            start = totals.get(self, 0)
+            start += -start % options.get("byte_alignment", dtype.width // 8)
+            totals[self] = start + count(size) * dtype.width // 8
+            return allocate(self, dtype, size, **options)
+
+        monkeypatch.setattr(SmemAllocator, name, watched)
+
+    watch("allocate_array", int)
+    watch("allocate_tensor", cute.cosize)
+    return lambda: max(totals.values())
+
+
+@needs_dsl
+@pytest.mark.parametrize(("formats", "plan"), list(other_plans()))
+def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
+    *dequant, build = plan.builds()
+    folder = plan.kernel.split(".")[0]
+    _, sass = compiled(build, tmp_path)
+    assert re.search(OTHER_MMAS[formats][list(DATA_PATHS).index(folder)], sass)
+    assert all(name in sass for name in DATA_PATHS[folder])
+    assert ("2CTA" in sass) == ("pair" in str(plan.config))
+    # The driver keeps 1 KiB of an SM's shared memory for each CTA.
+    least, most = build.spec.stages * build.spec.stage_bytes, 1024 * (plan.gpu.shared_kib + 1)
+    assert least < shared_bytes() <= most // plan.config.ctas_per_sm - 1024
+    for other in dequant:
+        (tmp_path / "dequant").mkdir()
+        compiled(other, tmp_path / "dequant")

@@ -1,0 +1,260 @@
+"""The check before a kernel's first use on an untried GPU, and `doctor`.
+
+Faults are planted in a kernel that goes by an sm90 kernel's name. With no GPU, the reference
+stands in both for it and for Triton.
+"""
+
+import json
+import os
+import time
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+from chips import CHIP
+from exact import DEVICE, explain, guarded, integers, needs_gpu, operands, prepare
+
+import cutegemm
+from cutegemm import KernelUnavailableError, doctor
+from cutegemm.core import settings
+from cutegemm.core.gpu import CPU, NAMED
+from cutegemm.dispatch import binding, samples, self_check
+from cutegemm.dispatch import launch as launch_module
+from cutegemm.dispatch.registry import KERNELS
+from cutegemm.dispatch.self_check import Verdict
+from cutegemm.ops import explain as explain_module
+from cutegemm.sm90.gemm.host import Sm90Gemm
+from cutegemm.tools import precompile
+from cutegemm.triton_fallback.gemm.host import TritonGemm
+
+pytestmark = pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper, or no GPU")
+REFERENCE = KERNELS["reference.gemm"]
+UNTRIED = replace(NAMED["H100"], name="NVIDIA Untried")
+
+
+@dataclass(frozen=True)
+class Planted(Sm90Gemm):
+    """Notes each launch's process in a file, then does what another file says."""
+
+    folder_name: str = ""
+
+    def bind(self, problem, config, gpu):
+        real = super() if DEVICE == "cuda" else REFERENCE
+        run, folder = real.bind(problem, config, gpu), Path(self.folder_name)
+
+        def launch(args):
+            out, fault = args.out, (folder / "fault").read_text()
+            with (folder / "launches").open("a") as file:
+                file.write(f"{os.getpid()}\n")
+            if fault == "no memory":
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            if fault == "hang":
+                torch.cuda._sleep(2**62) if DEVICE == "cuda" else time.sleep(1000)
+            if fault == "crash":
+                out.view(-1)[torch.tensor([2**30], device=DEVICE)] = 0
+            if fault == "abort":
+                os.abort()
+            run(args)
+            out[-1, -1] += 64 * (fault == "wrong")
+
+        return launch
+
+
+class Scene:
+    def __init__(self, folder):
+        self.folder, self.fallbacks = folder, 0
+        self.a, self.b, self.expected = operands("bf16", 8, 512, 512)
+
+    def plant(self, fault):
+        (self.folder / "fault").write_text(fault)
+
+    def multiply(self, **options):
+        assert torch.equal(cutegemm.mm(self.a, self.b, **options), self.expected.bfloat16())
+
+    def launches(self):
+        """Of the planted kernel: in this process, and in others."""
+        pids = (self.folder / "launches").read_text().split()
+        return pids.count(str(os.getpid())), len(pids) - pids.count(str(os.getpid()))
+
+    def restart(self):
+        """Forget all that a new process would not know."""
+        launch_module.clear_caches()
+        self_check._verdicts.clear()
+        binding._warn_once.cache_clear()
+
+
+@pytest.fixture
+def scene(tmp_path, monkeypatch):
+    scene = Scene(tmp_path)
+    (tmp_path / "launches").touch()
+    prepare(explain(scene.a, scene.b))
+    (tmp_path / "cache").mkdir()
+    if DEVICE == "cuda":  # kernels come from the usual cache, and verdicts stay here
+        (settings.cache_dir() / "sm90.skinny").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "cache/sm90.skinny").symlink_to(settings.cache_dir().resolve() / "sm90.skinny")
+    monkeypatch.setenv("CUTEGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CUTEGEMM_SELF_CHECK", raising=False)
+    for module in (launch_module, explain_module):
+        monkeypatch.setattr(module, "gpu_of", lambda device: UNTRIED)
+    monkeypatch.setitem(KERNELS, "sm90.skinny", Planted("sm90.skinny", "skinny", str(tmp_path)))
+    triton = TritonGemm().bind if DEVICE == "cuda" else REFERENCE.bind
+
+    def bind(problem, config, gpu):
+        run = triton(problem, config, gpu)
+
+        def launch(*tensors):
+            scene.fallbacks += 1
+            run(*tensors)
+
+        return launch
+
+    monkeypatch.setattr(KERNELS["triton_fallback.gemm"], "bind", bind)
+    scene.restart()
+    yield scene
+    scene.restart()
+
+
+def test_a_sound_kernel_is_checked_once_in_another_process(scene):
+    scene.plant("none")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(2):
+            scene.multiply()
+            scene.multiply()
+            scene.restart()
+    assert (scene.launches(), scene.fallbacks) == ((4, 1), 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [("wrong", "1 of 403520 values"), ("hang", "it hung"), ("crash", ""), ("abort", "")],
+)
+def test_a_faulty_kernel_ends_in_a_right_answer_from_triton(scene, monkeypatch, fault, detail):
+    scene.plant(fault)
+    monkeypatch.setattr(self_check, "KERNEL_SECONDS", 2 if fault == "hang" else 20)
+    for _ in range(2):  # the second time, the verdict comes from the disk
+        with pytest.warns(UserWarning, match=rf"Triton.*sm90\.skinny.*failed \({detail}") as warned:
+            scene.multiply(), scene.multiply()
+        assert len(warned) == 1
+        scene.restart()
+    assert (scene.launches(), scene.fallbacks) == ((0, 1), 4)
+    plan = cutegemm.explain(scene.a, scene.b)
+    assert plan.kernel == "triton_fallback.gemm"
+    assert "self-check" in plan.rejected["sm90.skinny"]
+    with pytest.raises(KernelUnavailableError, match=r"cutegemm\.doctor"):
+        scene.multiply(kernel="sm90")
+
+
+def test_a_check_that_could_not_run_is_tried_again_later(scene, monkeypatch):
+    scene.plant("no memory")
+    with pytest.warns(UserWarning, match="not run.*out of memory.*tried again"):
+        scene.multiply()
+    scene.plant("none")
+    scene.multiply()
+    assert (scene.launches(), scene.fallbacks) == ((0, 1), 2)
+    assert not list(scene.folder.glob("cache/checks/*.json"))
+    later = time.monotonic() + self_check.RETRY_SECONDS
+    monkeypatch.setattr(self_check, "monotonic", lambda: later)
+    scene.multiply()
+    assert (scene.launches(), scene.fallbacks) == ((1, 2), 2)
+
+
+@needs_gpu
+def test_no_check_runs_during_graph_capture(scene):
+    scene.plant("none")
+    graph = torch.cuda.CUDAGraph()
+    with pytest.warns(UserWarning, match="graph is being captured"), torch.cuda.graph(graph):
+        captured = cutegemm.mm(scene.a, scene.b)
+    graph.replay()
+    assert torch.equal(captured, scene.expected.bfloat16())
+    assert (scene.launches(), scene.fallbacks) == ((0, 0), 1)
+    scene.multiply()
+    assert scene.launches() == (1, 1)
+
+
+def test_no_check_runs_on_a_tested_model_or_when_turned_off(scene, monkeypatch):
+    scene.plant("none")
+    monkeypatch.setenv("CUTEGEMM_SELF_CHECK", "0")
+    scene.multiply()
+    scene.restart()
+    monkeypatch.delenv("CUTEGEMM_SELF_CHECK")
+    monkeypatch.setattr(launch_module, "gpu_of", lambda device: NAMED["H100"])
+    scene.multiply()
+    assert scene.launches() == (2, 0)
+
+
+@pytest.mark.parametrize("damage", ["", "[1]", json.dumps({"outcome": "maybe", "detail": ""})])
+def test_a_damaged_verdict_is_replaced(scene, monkeypatch, damage):
+    monkeypatch.setattr(self_check, "_ask", lambda trial, device: Verdict("passed"))
+    path = binding.trial_of(cutegemm.explain(scene.a, scene.b)).path
+    path.parent.mkdir()
+    path.write_text(damage)
+    scene.plant("none")
+    scene.multiply()
+    assert json.loads(path.read_text())["outcome"] == "passed"
+
+
+@pytest.mark.parametrize("gpu", ["RTX4090", "H100", "B200", "RTX5090"])
+@pytest.mark.parametrize(
+    ("formats", "options"),
+    [
+        ("int8", {}),
+        ("fp8_tensor", {}),
+        ("fp8_row:fp8_block", {"scale_dtype": torch.bfloat16}),
+        ("fp8_block", {"group": 64}),
+        ("nvfp4", {"layout": "swizzled"}),
+        ("mxfp4", {}),
+        ("fp16:mxfp8", {}),
+    ],
+)
+def test_a_trial_needs_only_the_build_that_the_call_does(gpu, formats, options):
+    a, b, _ = operands(formats, 40, 256, 416, **options)
+    bias = None if formats == "int8" else guarded(integers(256).half())
+    plans = [cutegemm.explain(a, b, bias=bias, gpu=gpu)]
+    if formats == "fp8_tensor":
+        plans.append(cutegemm.explain(a.data, b.data, 1.0, 2.0, activation="silu", gpu=gpu))
+    for plan in plans:
+        small, args, *_ = samples.sample(plan.problem)
+        assert replace(plan, problem=small).builds() == plan.builds()
+        out = torch.empty(samples.M, samples.N, dtype=torch.float64)
+        REFERENCE.bind(small, None, CPU)(args._replace(out=out))
+        assert out.isfinite().all()
+        assert len(out.unique()) > 100
+
+
+@pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090", "MI300X"])
+def test_doctor_tries_each_family(gpu):
+    names = [
+        found.kernel.name for found in doctor.trials(precompile.gemm_plans("bf16", NAMED[gpu]))
+    ]
+    assert (
+        names
+        == {
+            "A100": ["sm80.multistage", "sm80.skinny"],
+            "B200": ["sm100.persistent", "sm100.persistent", "sm100.skinny"],  # one CTA, and a pair
+            "RTX5090": ["sm120.persistent", "sm120.skinny"],
+            "MI300X": ["triton_fallback.gemm"],
+        }[gpu]
+    )
+
+
+def test_doctor_prints_a_report(capsys):
+    for found in doctor.trials(precompile.gemm_plans("bf16", CHIP.gpu)):
+        prepare(cutegemm.Plan(found.problem, found.gpu, found.kernel.name, found.config))
+    doctor.main(["--formats", "bf16"])
+    report = capsys.readouterr().out
+    for part in ("GPU: ", f"torch: {torch.__version__}", "cache: ", "| bf16 ", "| passed"):
+        assert part in report
+    assert ("sm90.skinny" if DEVICE == "cuda" else "reference.gemm") in report
+
+
+def test_doctor_fails_with_a_check_or_a_bad_format(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "examine", lambda trial, device: Verdict("failed", "it hung"))
+    with pytest.raises(SystemExit, match="1"):
+        doctor.main(["--formats", "bf16"])
+    assert "failed (it hung)" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main(["--formats", "fp7"])
+    assert "Unknown format 'fp7'" in capsys.readouterr().err

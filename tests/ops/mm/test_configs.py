@@ -1,0 +1,100 @@
+"""Every config that dispatch can choose gives the exact result."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from chips import CHIP
+from exact import (
+    DEVICE,
+    check,
+    explain,
+    forced,
+    guarded,
+    integers,
+    operands,
+    prepare,
+    skip_unless_tested_here,
+)
+
+from cutegemm.dispatch import choice
+from cutegemm.dispatch.launch import clear_caches
+
+FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
+FORMATS += ["bf16:fp8_block", "fp16:mxfp4"]
+SCALED_MMA = ["mxfp8", "mxfp4", "nvfp4"] if CHIP.gpu.arch.startswith("sm1") else []
+SHAPES = {
+    "more tiles than SMs": (1093, 9224, 1184),
+    "split K": (77, 328, 4384),
+    "one step": (300, 520, 32),
+}
+
+
+@pytest.fixture
+def shape(request, monkeypatch, formats):
+    size = SHAPES[request.param]
+    if request.param == "more tiles than SMs" and CHIP.emulated:
+        # Fewer SMs make the same point sooner. K spans more steps than any kernel has stages.
+        monkeypatch.setattr(CHIP, "gpu", replace(CHIP.gpu, sms=4))
+        size = 300, 520, 3104 if "fp4" in formats else 800 if "16" in formats else 1568
+    yield size
+    clear_caches()  # they were planned for that number of SMs
+
+
+every_shape = pytest.mark.parametrize("shape", SHAPES, indirect=True)
+
+
+def check_every_config(expected, a, b, **options):
+    default = explain(a, b, out_dtype=torch.bfloat16, **options)
+    skip_unless_tested_here(default)
+    plans = choice.plans(default.problem, default.gpu, CHIP.folder)
+    assert len(plans) > 2
+    for plan in plans if DEVICE == "cuda" else plans[:1]:  # the CPU would repeat the same sum
+        check(expected, a, b, out_dtype=torch.bfloat16, kernel=plan, **options)
+    for plan in plans:
+        prepare(plan, plan)
+
+
+@every_shape
+@pytest.mark.parametrize("formats", FORMATS + SCALED_MMA)
+def test_every_config(formats, shape):
+    a, b, expected = operands(formats, *shape)
+    check_every_config(expected, a, b)
+
+
+@every_shape
+@pytest.mark.parametrize("formats", SCALED_MMA)
+def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
+    a, b, product = operands(formats, *shape, layout="swizzled")
+    bias = integers(shape[1], top=50).float()
+    check_every_config(product + bias, a, b, bias=bias)
+
+
+@pytest.mark.parametrize("layout", ["linear", "swizzled"])
+def test_every_split_of_k_starts_on_a_whole_word_of_scales(layout):
+    """Steps of 64 hold half a word of MX scales, and 14 of them do not split evenly."""
+    a, b, expected = operands("bf16:mxfp4", 77, 328, 896, layout=layout)
+    check_every_config(expected, a, b)
+
+
+def test_every_config_with_operands_that_are_contiguous_along_their_rows():
+    a, b, expected = operands("bf16", 300, 520, 200)
+    check_every_config(expected, guarded(a.T, pitch=304).T, guarded(b))
+
+
+@pytest.mark.parametrize("formats", ["fp8_row", "bf16:nvfp4"])
+def test_bias_is_added_once_when_k_is_split(formats):
+    a, b, product = operands(formats, 9, 328, 8192)
+    bias = integers(328, top=50).float()
+    options = {"bias": bias, "out_dtype": torch.float32}
+    skip_unless_tested_here(explain(a, b, **options))
+    assert explain(a, b, **options).config.split_k > 1
+    check(product + bias, a, b, **options)
+
+
+@pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper's dispatch")
+@pytest.mark.parametrize("guest", ["sm80", "sm120"])
+@pytest.mark.parametrize("formats", ["fp16", "fp8_block", "bf16:nvfp4"])
+def test_another_back_end_can_be_forced_on_hopper(formats, guest):
+    a, b, expected = operands(formats, 141, 328, 416)
+    check(expected, a, b, **forced(guest))

@@ -1,0 +1,156 @@
+"""`attention` against torch's own, in float64."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from chips import CHIP, INTERPRETED
+from exact import DEVICE, guarded, needs_gpu, relative_error
+from torch.nn.functional import scaled_dot_product_attention
+
+import cutegemm
+
+interpreted = pytest.mark.interpreted
+ERRORS = {torch.float16: 6e-4, torch.bfloat16: 4e-3, "int8": 0.02, "fp8": 0.06}
+
+
+def attention(q, k, v, **options):
+    """`cutegemm.attention`, asserting which kernel the chip runs."""
+    out = cutegemm.attention(q, k, v, **options)
+    if q.numel() and k.numel():
+        is_cute = CHIP.folder == "sm90" and q.shape[-1] == 128
+        kernel = cutegemm.explain(cutegemm.attention, q, k, v, gpu=CHIP.gpu, **options).kernel
+        assert kernel == ("sm90.attention" if is_cute else "triton_fallback.attention")
+    return out
+
+
+def random(dtype, *shapes):
+    torch.manual_seed(0)
+    return [guarded(torch.randn(shape).to(DEVICE, dtype)) for shape in shapes]
+
+
+def inputs(queries, keys, size=64, dtype=torch.float16, batch=2, heads=(4, 2)):
+    shapes = (batch, queries, heads[0], size), *[(batch, keys, heads[1], size)] * 2
+    return random(dtype, *shapes)
+
+
+def by_torch(q, k, v, causal=False, scale=None):
+    """`[..., S, H, D]`, with the mask at the bottom right and zeros for a row with no keys."""
+    queries, keys = q.shape[-3], k.shape[-3]
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=DEVICE)
+    seen = seen.tril(keys - queries) if causal else seen
+    if not seen.any():
+        return torch.zeros_like(q, dtype=torch.float64)
+    q, k, v = (x.double().transpose(-2, -3) for x in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return out.transpose(-2, -3).where(seen.any(1)[:, None, None], 0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+def test_head_sizes(size, causal):
+    q, k, v = inputs(700, 700, size, torch.bfloat16)
+    out = attention(q, k, v, causal=causal)
+    assert relative_error(out, by_torch(q, k, v, causal)) < ERRORS[torch.bfloat16]
+
+
+@interpreted
+@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (70, 333), (300, 70)])
+@pytest.mark.parametrize("size", [64, 128][: 1 if INTERPRETED else 2])
+def test_the_causal_mask_is_aligned_to_the_bottom_right(size, queries, keys):
+    q, k, v = inputs(queries, keys, size, batch=1)
+    out = attention(q, k, v, causal=True, scale=0.2)
+    assert relative_error(out, by_torch(q, k, v, True, 0.2)) < ERRORS[torch.float16]
+    assert not out[:, : max(queries - keys, 0)].any()
+
+
+@interpreted
+@pytest.mark.parametrize(("causal", "qk"), [(False, None), (True, None), (True, "int8")])
+def test_packed_sequences_never_see_each_other(causal, qk):
+    queries, keys = [130, 0, 5, 64, 9, 3], [260, 7, 0, 64, 131, 4]
+    q, k, v = (x[0] for x in inputs(sum(queries) + 2, sum(keys), batch=1, heads=(2, 1)))
+    k[260:267], v[260:267] = torch.nan, torch.nan  # no query belongs with these
+    starts = (torch.tensor([0, *accumulate(x)], device=DEVICE).int() for x in (queries, keys))
+    options = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True))
+    *parts, padding = attention(q, k, v, causal=causal, qk=qk, **options).split([*queries, 2])
+    for part, *own in zip(parts, q[:-2].split(queries), k.split(keys), v.split(keys), strict=True):
+        assert relative_error(part, by_torch(*own, causal)) < ERRORS[qk or torch.float16]
+    assert not padding.any()
+
+
+@pytest.mark.parametrize("size", [96, 128])
+@pytest.mark.parametrize("qk", ["int8", "fp8"])
+def test_8_bit_scores_are_not_hurt_by_an_offset_in_k(qk, size):
+    q, k, v = inputs(700, 700, size, torch.bfloat16)
+    k[..., :4] += 30
+    error = relative_error(attention(q, k, v, causal=True, qk=qk), by_torch(q, k, v, True))
+    assert ERRORS[torch.bfloat16] < error < ERRORS[qk]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("qk", [None, "int8", "fp8"])
+def test_views_of_a_fused_projection_with_more_blocks_than_stages(qk, dtype):
+    (fused,) = random(dtype, (2, 5, 1100, 128))
+    q, k, v = fused.transpose(1, 2).split([3, 1, 1], 2)
+    for causal in (False, True):
+        out = attention(q[:, 300:], k, v, causal=causal, qk=qk)
+        assert relative_error(out, by_torch(q[:, 300:], k, v, causal)) < ERRORS[qk or dtype]
+
+
+def test_8_bit_scores_pass_on_a_nan():
+    q, k, v = inputs(700, 700, 128, torch.bfloat16)
+    q[0, 5, 1, 3] = torch.nan
+    is_nan = attention(q, k, v, causal=True, qk="int8").isnan()
+    assert is_nan[0, 5, 1].all()
+    assert is_nan.sum() == 128
+
+
+def test_fp16_sums_do_not_overflow():
+    q, k, v = inputs(300, 700)
+    q, v = q / 8, 20000 + 5000 * v
+    assert relative_error(attention(q, k, v, accumulate="fp16"), by_torch(q, k, v)) < 2e-3
+
+
+@interpreted
+def test_any_strides_and_scale():
+    (fused,) = random(torch.float16, (1, 3, 2, 150, 41))
+    q, k, v = (fused[:, i, :, :, 1:].transpose(1, 2) for i in range(3))
+    k, v = (x[:, :, :1].expand(q.shape) for x in (k, v))
+    for scale in (-0.1, 0.0)[: 1 if INTERPRETED else 2]:
+        out = attention(q, k, v, causal=True, scale=scale)
+        assert relative_error(out, by_torch(scale * q.double(), k, v, True, 1)) < 6e-4
+
+
+def test_no_keys_and_no_queries():
+    q, k, v = inputs(5, 5)
+    assert torch.equal(attention(q, k[:, :0], v[:, :0]), torch.zeros_like(q))
+    assert attention(q[:, :0], k, v).shape == (2, 0, 4, 64)
+
+
+@needs_gpu
+def test_extra_memory_is_linear_in_the_length():
+    q, k, v = inputs(16384, 16384, 128, torch.bfloat16, batch=1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attention(q, k, v, causal=True, qk="int8")
+    assert torch.cuda.max_memory_allocated() - before < q.nbytes + k.nbytes
+
+
+def test_refused():
+    q, k, v = inputs(5, 7)
+    starts = torch.tensor([0, 5], device=DEVICE)
+    for message, call in {
+        "bfloat16 or float16, not float32": lambda: attention(q.float(), k, v),
+        r"must be \[B, S, H, D\]": lambda: attention(q[0], k[0], v[0]),
+        "transpose": lambda: attention(*(x.transpose(1, 2) for x in (q, k, v))),
+        "k and v must match": lambda: attention(q, k, v[:, 1:]),
+        "a batch of 1": lambda: attention(q[:1], k, v),
+        "'int8', 'fp8'": lambda: attention(q, k, v, qk="int4"),
+        "Pass both": lambda: attention(q[0], k[0], v[0], cu_seqlens_q=starts.int()),
+        "int32, not int64": lambda: attention(
+            q[0], k[0], v[0], cu_seqlens_q=starts, cu_seqlens_k=starts
+        ),
+        "no backward": lambda: attention(q.clone().requires_grad_(), k, v),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()

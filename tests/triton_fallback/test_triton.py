@@ -1,0 +1,129 @@
+"""The Triton kernels as other GPUs get them, run here: on a GPU, or else in the interpreter.
+
+The interpreter gets BF16 and FP8 arithmetic wrong, so it shows only indexing and masks.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from chips import INTERPRETED
+from exact import DEVICE, E4M3, integers, operands
+from ops.test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
+
+from cutegemm.core.gpu import NAMED
+from cutegemm.core.memory_bound import Conv1dArgs, Conv1dBackwardArgs, GatedDeltaArgs, QuantizeArgs
+from cutegemm.formats.descriptors import FORMATS, find_format
+from cutegemm.formats.layouts import swizzle
+from cutegemm.formats.numeric import as_bytes
+from cutegemm.formats.scaled import Scaled
+from cutegemm.ops.arguments import check
+from cutegemm.reference import memory_bound as reference
+from cutegemm.triton_fallback import device
+from cutegemm.triton_fallback.gemm import host as gemm
+from cutegemm.triton_fallback.quantize import host as quantize
+from cutegemm.triton_fallback.sequence import host as sequence
+
+pytestmark = pytest.mark.interpreted
+runs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="needs a GPU")
+
+
+GEMMS = [("MI300X", name) for name in ("fp16", "int8_row", "fp16:nvfp4", "fp16:mxfp4")]
+GEMMS += [("MI355X", "fp32"), ("A10", "fp16:fp8_block")]
+if DEVICE == "cuda":  # Hopper runs `tl.dot_scaled` in software
+    GEMMS += [("A100", "fp8_block"), ("MI355X", "fp8_row"), ("MI355X", "mxfp8:mxfp4")]
+    GEMMS += [("RTX5090", "mxfp4"), ("H100", "bf16"), ("H100", "fp8_row")]
+
+
+@runs_triton
+@pytest.mark.parametrize(("gpu", "formats"), GEMMS)
+def test_every_config_of_another_gpu(gpu, formats, monkeypatch):
+    gpu, kernel = NAMED[gpu], gemm.TritonGemm()
+    options = gemm.compiler_options
+    monkeypatch.setattr(gemm, "compiler_options", lambda config, _: options(config, NAMED["H100"]))
+    a, b, expected = operands(
+        formats, 261, 328, 416, layout="swizzled" if "nv" in formats else "linear"
+    )
+    bias = integers(328, top=50).float()
+    checked = check(a, b, bias=bias, out_dtype=torch.float32)
+    configs = kernel.candidates(checked.problem, gpu)
+    for config in [*configs[: 2 if INTERPRETED else None], replace(configs[1], split_k=3)]:
+        out = torch.full_like(expected, torch.nan, dtype=torch.float32)
+        kernel.bind(checked.problem, config, gpu)(checked.args(out))
+        assert torch.equal(out.double(), expected + bias), config
+
+
+@triton.jit
+def halve(out, x):
+    every = tl.arange(0, 256)
+    tl.store(out + every, device.halve_as_fnuz(tl.load(x + every)))
+
+
+@runs_triton
+def test_every_e4m3_byte_keeps_its_value_on_fnuz_hardware():
+    """No gfx942 is at hand, so torch's fnuz type stands in for its MFMA."""
+    stored = torch.arange(256, device=DEVICE).to(torch.uint8)
+    read = torch.empty_like(stored)
+    halve[(1,)](read, stored)
+    values = 2 * read.cpu().view(torch.float8_e4m3fnuz).float()
+    torch.testing.assert_close(
+        values, stored.cpu().view(E4M3).float(), rtol=0, atol=0, equal_nan=True
+    )
+    assert values[0x80] == 0
+
+
+def hard_values(dtype, k):
+    """Rows of all sizes, ties, zeros, and the largest and least values."""
+    torch.manual_seed(0)
+    x = torch.randn(2, 131, k + 16)
+    x *= 2.0 ** torch.randint(-12, 4, (2, 131, 1)) * 2.0 ** torch.randint(-9, 1, x.shape)
+    x[0, 0], x[0, 1] = 0, torch.arange(k + 16) % 29 * 0.25 - 3
+    x[0, 2], x[1, 3, 5] = torch.finfo(dtype).smallest_normal / 4, -(torch.finfo(dtype).max ** 0.5)
+    x[1, 4, :9] = -0.0
+    return x.to(dtype).to(DEVICE)[..., :k]
+
+
+NARROW = [(name, None) for name, format in FORMATS.items() if format.dtypes[0].itemsize == 1]
+
+
+@runs_triton
+@pytest.mark.parametrize(("name", "group"), [*NARROW, ("fp8_group", 64), ("fp8_block", 64)])
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [("A100", torch.float32), ("H100", torch.bfloat16), ("H100", torch.float16)][
+        : 1 if INTERPRETED else None
+    ],
+)
+def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype, monkeypatch):
+    format = find_format(name, group)
+    monkeypatch.setattr(quantize, "MAX_BLOCK_K", 128)
+    x = hard_values(dtype, 352 if format.microscaled else 331)
+    expected = reference.quantized(x.cpu().contiguous(), format)
+    for swizzled in (False, True)[: 1 + format.microscaled]:
+        parts = Scaled.empty_like(x, format, swizzled)
+        quantize.quantize(QuantizeArgs(parts, x), NAMED[gpu])
+        scale = swizzle(expected.scale.flatten(0, 1)) if swizzled else expected.scale
+        wanted = expected.data, scale, expected.global_scale
+        for got, right in zip(parts[1:4], wanted, strict=True):
+            assert (got is None and right is None) or torch.equal(
+                as_bytes(got).cpu(), as_bytes(right)
+            )
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="test_sequence.py runs these on a GPU")
+@pytest.mark.parametrize("last", [False, True])
+def test_the_indexing_of_the_sequence_kernels(last):
+    inputs = convolution_inputs(5, torch.float32, last, (2, 35, 70))
+    outer = integers(2, 35, 70, seed=3).float()
+    gpu, d_parameters = NAMED["MI300X" if last else "H100"], torch.empty(35, 6)
+    y, dx = torch.empty_like(inputs[0]), torch.empty_like(inputs[0])
+    sequence.conv1d(Conv1dArgs(y, *inputs, None), gpu)
+    sequence.conv1d_backward(Conv1dBackwardArgs(dx, d_parameters, outer, *inputs, None), gpu)
+    ours = y, dx, d_parameters[:, :5], d_parameters[:, 5]
+    assert all(map(torch.equal, ours, with_gradients(by_torch, inputs, outer)))
+    inputs = delta_inputs(torch.float32, 70, 40, 72)
+    result = torch.empty(inputs[2].shape)
+    sequence.gated_delta_chunk_output(GatedDeltaArgs(result, *inputs, 0.5), gpu)
+    torch.testing.assert_close(result.double(), by_formula(*inputs, 0.5), rtol=1e-4, atol=1e-4)

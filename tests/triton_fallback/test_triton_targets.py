@@ -1,0 +1,114 @@
+"""Compiles the Triton kernels for GPUs that are not here, and reads what comes out."""
+
+import re
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache
+from cutegemm.core.gpu import NAMED
+from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
+from cutegemm.core.memory_bound import Conv1dBackwardArgs, GatedDeltaArgs, QuantizeArgs
+from cutegemm.dispatch.registry import KERNELS
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.scaled import Scaled
+from cutegemm.ops.arguments import check
+from cutegemm.tools.cases import example
+from cutegemm.triton_fallback.gemm.host import TritonGemm
+
+
+@pytest.fixture
+def compiled(gpu, monkeypatch):
+    """A launch only compiles its kernel for `gpu`, and adds its assembly to this list."""
+    amd, found = gpu.vendor == "amd", []
+    target = GPUTarget("hip", gpu.arch, 64) if amd else GPUTarget("cuda", gpu.capability, 32)
+    backend = make_backend(target)
+
+    def run(self, *arguments, grid, warmup, **named):
+        bind = create_function_from_signature(self.signature, self.params, backend)
+        options, *source = self._pack_args(backend, named, *bind(*arguments, **named))
+        kernel = triton.compile(ASTSource(self, *source), target, options.__dict__)
+        assert kernel.metadata.shared <= 1024 * gpu.shared_kib
+        found.append(kernel.asm["amdgcn" if amd else "ptx"])
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    return found
+
+
+@pytest.fixture
+def gpu(request):
+    return NAMED[request.param]
+
+
+def launch(args, gpu):
+    problem = args.problem()
+    KERNELS[f"triton_fallback.{problem.op}"].bind(problem, None, gpu)(args)
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+MMAS = {
+    "MI300X": {
+        "bf16": "v_mfma_f32_16x16x16_bf16",
+        "int8_row": "v_mfma_i32_16x16x32_i8",
+        "fp8_block": "v_mfma_f32_16x16x32_fp8_fp8",
+        "nvfp4": "v_mfma_f32_16x16x16_bf16",
+        "fp16:mxfp8": "v_mfma_f32_16x16x16_f16",
+    },
+    "MI355X": {
+        "bf16": "v_mfma_f32_16x16x32_bf16",
+        "fp8_row": r"v_mfma\w*_f32_16x16x128_f8f6f4",
+        "mxfp4": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "bf16:int8_row": "v_mfma_f32_16x16x32_bf16",
+    },
+    "A10": {"int8": r"mma\.sync.*s8", "fp8_block": r"mma\.sync.*bf16", "fp32": "fma"},
+    "H100": {"fp8_row": r"wgmma.*e4m3", "nvfp4": r"wgmma.*bf16"},
+    "B200": {"mxfp8:mxfp4": r"tcgen05\.mma.*block_scale"},
+    "RTX5090": {"mxfp8": r"mma\.sync.*block_scale"},
+}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "formats"), [(gpu, name) for gpu in MMAS for name in MMAS[gpu]], indirect=["gpu"]
+)
+def test_the_gemm(gpu, formats, compiled):
+    """The tile for many rows, then that for few, which splits K."""
+    kernel = TritonGemm()
+    for m in (4096, 8):
+        checked = check(*example(formats, m, 4096, 4128, "meta"))
+        config = kernel.candidates(checked.problem, gpu)[0]
+        out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
+        kernel.bind(checked.problem, config, gpu)(checked.args(out))
+    assert len(compiled) == 3
+    assert re.search(MMAS[gpu.name][formats], compiled[0])
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)
+def test_the_other_kernels(gpu, compiled):
+    for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4"):
+        x = empty(256, 512)
+        launch(QuantizeArgs(Scaled.empty_like(x, find_format(name)), x), gpu)
+    x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
+    launch(Conv1dBackwardArgs(x, empty(64, 5).float(), x, x, empty(64, 4), empty(64), "silu"), gpu)
+    launch(GatedDeltaArgs(q, q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0), gpu)
+    assert len(compiled) == 9
+    assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10"], indirect=True)
+def test_lora_and_attention(gpu, compiled):
+    x, s, up, flat = empty(512, 4096), empty(512, 16), empty(4096, 16), empty(4096 * 16)
+    mask, batch = empty(512, 128).int(), Batch.make([16], [2.0], [0.1], [0], [512])
+    launch(LoraDownArgs(s, mask, x, empty(16, 4096), empty().long(), batch), gpu)
+    launch(LoraUpBackwardArgs(s, flat, x, s, up, batch), gpu)
+    q, lengths = empty(2, 512, 8, 128), empty(2).int()
+    launch(AttentionArgs(q, q, q, q, 0.1, True, "int8"), gpu)
+    cache = KvCache(q.to(torch.float8_e4m3fn), empty(2, 512, 8, 1).float())
+    launch(DecodeArgs(q[:, :1], q[:, :1], cache, cache, lengths, None, 0.1), gpu)
+    assert sum(("v_mfma" if gpu.vendor == "amd" else "mma.sync") in x for x in compiled) == 4
