@@ -49,10 +49,12 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def can_split(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> bool:
         """Whether the config's splits of K fit in one cluster, and have idle SMs to fill."""
-        spec, splits = self.spec(problem, config, gpu), config.split_k
-        if spec.cluster_size * splits > MAX_CLUSTER or not spec.can_split(splits):
-            return False
-        return self.grid(problem, config, gpu).waves <= MAX_SPLIT_WAVES // splits + 1
+        splits = config.split_k
+        return (
+            config.cluster[0] * config.cluster[1] * splits <= MAX_CLUSTER
+            and self.grid(problem, config, gpu).waves <= MAX_SPLIT_WAVES // splits + 1
+            and self.spec(problem, config, gpu).can_split(splits)
+        )
 
     def workspace_bytes(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> int:
         """The global memory that one launch needs for partial accumulators."""

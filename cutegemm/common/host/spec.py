@@ -33,6 +33,10 @@ class GemmConfig(ReleasedConfigNames):
     ctas_per_sm: int = 1
     split_k: int = 1  # a run-time argument, so a change compiles nothing
 
+    @property
+    def unsplit(self) -> "GemmConfig":
+        return self if self.split_k == 1 else replace(self, split_k=1)
+
     def options(self) -> dict[str, bool]:
         """The words that this kind of config adds to its text, and whether each one applies."""
         return {}
@@ -133,7 +137,7 @@ class GemmSpec:
         """`extra` holds the fields that a subclass adds."""
         a, b = _operands(problem.a, problem.b, problem.bias_dtype, config.swap_ab)
         spec = cls(
-            replace(config, split_k=1), a, b, problem.out_dtype, problem.activation, promote_k,
+            config.unsplit, a, b, problem.out_dtype, problem.activation, promote_k,
             problem.experts is not None, problem.low_rank is not None,
             problem.low_rank is not None and problem.low_rank.masked, **extra,
         )  # fmt: skip

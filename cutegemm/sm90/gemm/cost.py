@@ -172,7 +172,7 @@ def _thrashing(config: Sm90GemmConfig, drift: float) -> float:
 
 @cache
 def tile_name(config: Sm90GemmConfig) -> str:
-    return str(replace(config, split_k=1))
+    return str(config.unsplit)
 
 
 @cache
