@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from chips import CHIP
-from exact import DEVICE, explain, needs_gpu, operands, run
+from exact import DEVICE, explain, needs_gpu, operands, run, skip_unless_tested_here
 
 import cutegemm
 from cutegemm.tools.cases import example
@@ -75,6 +75,8 @@ def test_a_side_stream_and_a_graph_replayed_after_a_larger_call(formats):
         assert run(larger, b).shape == (900, 328)
         assert torch.equal(run(a, b), expected.bfloat16())
         return
+    # A skip's traceback would keep the graph alive, to be freed during another test's capture.
+    skip_unless_tested_here(explain(a, b))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # the first call of its shape
         captured = run(a, b)
