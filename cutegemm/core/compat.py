@@ -21,7 +21,6 @@ from torch import Tensor
 
 from cutegemm.core.torch_private import pytree
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
-from cutegemm.formats.layouts import LAYOUTS
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.scaled import Scaled
@@ -67,7 +66,8 @@ class OperandType(NamedTuple):
         group = (
             "usual" if self.format.group == FORMATS[self.format.name].group else self.format.group
         )
-        layout, order = LAYOUTS[self.swizzled], "T" if self.transposed else "plain"
+        layout = "swizzled" if self.swizzled else "linear"
+        order = "T" if self.transposed else "plain"
         return f"{dtype_name(self.dtype)} {scale} {self.format.name},{group},{layout},{order}"
 
 

@@ -132,6 +132,8 @@ def _ask(trial: Trial, device: torch.device) -> Verdict:
     with suppress(ValueError, TypeError, IndexError):
         return Verdict(*json.loads(child.stdout.splitlines()[-1]))
     lines = child.stderr.decode(errors="replace").strip().splitlines()
+    # torch follows a CUDA error with lines of general advice.
+    lines = [line for line in lines if "Error: " in line] or lines
     text = lines[-1] if lines else f"its process ended with {child.returncode}"
     # A kernel's host code aborts on a CUDA error. These signals come from outside.
     stopped = -child.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)

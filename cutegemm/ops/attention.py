@@ -84,7 +84,7 @@ def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
-    causal: bool, scale: float, qk: str | None, half_sums: bool, kernel: str | None = None,
+    causal: bool, scale: float, qk: str | None, half_sums: bool, kernel_name: str | None = None,
     config: str | None = None,
 ) -> Tensor:  # fmt: skip
     # Packed queries may end on padding that belongs to no sequence.
@@ -97,7 +97,7 @@ def _attention(
     q_starts, k_starts = (x if x is None else x.contiguous() for x in (q_starts, k_starts))
     run(
         AttentionArgs(target, q, k, v, scale, causal, qk, half_sums, q_starts, k_starts),
-        Forced(kernel, config),
+        Forced(kernel_name, config),
     )
     return out
 

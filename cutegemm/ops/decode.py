@@ -160,7 +160,7 @@ def _factor(name: str, value: Factor, cache: Tensor) -> Factor:
 def _decode(
     q: Tensor, scale: float, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None,
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
-    kernel: str | None = None, config: str | None = None,
+    kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
     out = q.new_empty(q.shape)
     keys = KvCache(k, k_scale, k_shift)
@@ -170,19 +170,19 @@ def _decode(
     if k.stride(2) == 0 and keys.repeats_heads and values.repeats_heads:
         keys, values = keys.first_head(), values.first_head()
     args = DecodeArgs(out, contiguous_rows(q), keys, values, *_indices(lengths, table), scale)
-    run(args, Forced(kernel, config))
+    run(args, Forced(kernel_name, config))
     return out
 
 
 def _append(
     new_k: Tensor, new_v: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None,
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
-    kernel: str | None = None, config: str | None = None,
+    kernel_name: str | None = None, config: str | None = None,
 ) -> None:  # fmt: skip
     if new_k.numel() and k.numel():
         new = contiguous_rows(new_k), contiguous_rows(new_v)
         caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
-        run(AppendKvArgs(*new, *caches, *_indices(lengths, table)), Forced(kernel, config))
+        run(AppendKvArgs(*new, *caches, *_indices(lengths, table)), Forced(kernel_name, config))
 
 
 def _indices(lengths: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:

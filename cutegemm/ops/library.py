@@ -35,7 +35,8 @@ def define_op(
     """Registers `torch.ops.cutegemm.<name>`. It costs 60 µs, so eager calls use `function` itself.
 
     `save` and `backward` are given the names of the arguments that need a gradient. `save` also
-    finds the op's result in `arguments.output`.
+    finds the op's result in `arguments.output`. Inductor passes an argument that has a default by
+    keyword, so none of those may be called `kernel`, as one of its own parameters is.
     """
     names = list(inspect.signature(function).parameters)
     op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)

@@ -28,12 +28,12 @@ def forward(
     x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None, label: str,
     bias: Tensor | None, a: list[Tensor], b: list[Tensor], scalings: list[float],
     dropouts: list[float], owners: list[int], rows: list[int], seed: Tensor | None,
-    activations: str | None, kernel: str | None = None, config: str | None = None,
+    activations: str | None, kernel_name: str | None = None, config: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns the result, and what the backward pass keeps beside `x`: `s` and the mask."""
     weight, _ = FlatOperand(data, scale, global_scale, label).restore()
     batch = Batch.make([len(each) for each in a], scalings, dropouts, owners, rows)
-    forced = Forced(kernel, config)
+    forced = Forced(kernel_name, config)
     s, mask = _allocate_s_and_mask(x, a, seed)
     if x.numel():
         run(LoraDownArgs(s, mask, x, _concatenate(a, 0, batch, x), seed, batch))

@@ -87,12 +87,12 @@ def _quantize(
     name: str,
     group: int,
     swizzled: bool,
-    kernel: str | None = None,
+    kernel_name: str | None = None,
     config: str | None = None,
 ) -> list[Tensor]:
     """The data, then the scale and the global scale if the format has them."""
     format = find_format(name, group or None)
-    data, *scales = _flat(quantized_parts(x, format, swizzled, kernel=Forced(kernel, config)))
+    data, *scales = _flat(quantized_parts(x, format, swizzled, kernel=Forced(kernel_name, config)))
     return [data.clone() if data.dtype == x.dtype else data, *scales]
 
 

@@ -66,11 +66,11 @@ def causal_conv1d(
 
 def _conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
-    kernel: str | None = None, config: str | None = None,
+    kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
     out = torch.empty_like(x)
     if x.numel():
-        run(Conv1dArgs(out, x, weight, bias, activation), Forced(kernel, config))
+        run(Conv1dArgs(out, x, weight, bias, activation), Forced(kernel_name, config))
     return out
 
 
@@ -161,12 +161,12 @@ def gated_delta_chunk_output(
 
 def _gated_delta(
     q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float,
-    kernel: str | None = None, config: str | None = None,
+    kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
     out = v.new_empty(v.shape)
     if not (q.numel() and v.numel()):
         return out.zero_()
-    run(GatedDeltaArgs(out, q, k, v, h, g, scale), Forced(kernel, config))
+    run(GatedDeltaArgs(out, q, k, v, h, g, scale), Forced(kernel_name, config))
     return out
 
 

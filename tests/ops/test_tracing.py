@@ -2,7 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from inspect import isfunction
+from inspect import isfunction, signature
 
 import pytest
 import torch
@@ -208,6 +208,18 @@ def test_first_calls_from_several_threads(make):
     assert all(torch.equal(result, call(x)) for result, x in zip(results, inputs, strict=True))
 
 
+def test_inductor_can_call_every_op():
+    """It passes arguments that have defaults by keyword, to a function of its own."""
+    from torch._inductor.ir import FallbackKernel
+
+    taken = set(signature(FallbackKernel.create).parameters)
+    names = [x for x in torch._C._dispatch_get_all_op_names() if x.startswith("cutegemm::")]
+    assert names
+    for name in names:
+        schema = getattr(torch.ops.cutegemm, name.split("::")[1]).default._schema
+        assert not taken & {x.name for x in schema.arguments if x.has_default_value()}, name
+
+
 def test_a_quantized_can_cross_a_graphs_edge():
     x, weight = values(24, K), quantize(values(N, K), "fp8_block")
     made = torch.compile(lambda x: quantize(x, "fp8_group"), fullgraph=True, backend=BACKEND)(x)
@@ -252,9 +264,7 @@ def test_kernels_stay_out_of_graphs_when_dynamo_gives_up_on_a_call(make, monkeyp
     torch.compiler.reset()
     with torch.no_grad():
         assert torch.equal(torch.compile(call, backend=backend)(x), call(x))
-    inner = (
-        r"cutegemm/(triton_fallback|native|reference/(?!.*causal_conv1d))"  # plain torch, on a CPU
-    )
+    inner = r"cutegemm/(triton_fallback|common|sm\d+|reference)/"
     assert not [trace for trace in captured if re.search(inner, trace)]
 
 
