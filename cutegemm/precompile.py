@@ -22,10 +22,14 @@ def wanted(options: argparse.Namespace, gpu: Gpu) -> Iterator[Build]:
         yield from precompile.builds_of(precompile.op_plans(op, formats, gpu))
     if not options.shapes and (options.formats or not (options.record or ops)):
         for name in formats:
-            yield from precompile.builds_of(precompile.gemm_plans(name, gpu))
-    for entry in record.read(options.record) if options.record else []:
-        yield from precompile.builds_for_entry(entry, gpu)
-    for shape in gather.from_file(options.shapes, options.formats) if options.shapes else []:
+            plans = precompile.gemm_plans(name, gpu) + precompile.quantizer_plans(name, gpu)
+            yield from precompile.builds_of(plans)
+    if options.record:
+        yield from precompile.builds_for_record(record.read(options.record), gpu)
+    shapes = gather.from_file(options.shapes, options.formats) if options.shapes else []
+    for name in dict.fromkeys(shape.formats for shape in shapes):
+        yield from precompile.builds_of(precompile.quantizer_plans(name, gpu))
+    for shape in shapes:
         if options.tuning:
             yield from job_for(shape, gpu, tuned.tables(gpu)).builds()
         else:

@@ -12,7 +12,7 @@ from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.dispatch import choice, launch, record
 from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.jit import cache, compiler
-from cutegemm.ops import linear
+from cutegemm.ops import eager_linear
 from cutegemm.tools import precompile
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
@@ -57,7 +57,7 @@ def stand_in(name):
 def build_each_call():
     """With no GPU: build what each call on the CPU would load on the chip."""
     CHIP.builds, append = True, record._append
-    linear.gpu_for = lambda device: CHIP.gpu
+    eager_linear.gpu_for = lambda device: CHIP.gpu
     os.environ.setdefault("CUTEGEMM_RECORD", os.devnull)
 
     def build_too(path, entry):

@@ -46,6 +46,17 @@ def integers(*shape, top=2, seed=0):
     return torch.randint(-top, top + 1, shape, generator=generator, device=DEVICE).double()
 
 
+def hard_values(dtype, k):
+    """Rows of all sizes, ties, zeros, and the largest and least values."""
+    torch.manual_seed(0)
+    x = torch.randn(2, 131, k + 16)
+    x *= 2.0 ** torch.randint(-12, 4, (2, 131, 1)) * 2.0 ** torch.randint(-9, 1, x.shape)
+    x[0, 0], x[0, 1] = 0, torch.arange(k + 16) % 29 * 0.25 - 3
+    x[0, 2], x[1, 3, 5] = torch.finfo(dtype).smallest_normal / 4, -(torch.finfo(dtype).max ** 0.5)
+    x[1, 4, :9] = -0.0
+    return x.to(dtype).to(DEVICE)[..., :k]
+
+
 def swizzled(scale):
     """The layout's formula as documented, with NaN in the padding."""
     rows, columns = scale.shape

@@ -4,6 +4,7 @@ Tensors are `[B, S, H, D]` and contiguous along D. No problem holds a sequence l
 cache keeps its kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
+from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
 
 L2_BYTES = 24 * 2**20  # the part of L2 that keys and values may take
@@ -52,6 +54,10 @@ class AttentionArgs(NamedTuple):
         )  # fmt: skip
 
 
+# It returns the keys in 8 bits, contiguous, and their scales.
+KeyQuantizer: TypeAlias = Callable[[AttentionArgs], tuple[Tensor, Tensor]]
+
+
 class KvCache(NamedTuple):
     """The keys or the values of a cache, which stand for `data * scale + shift`."""
 
@@ -67,7 +73,9 @@ class KvCache(NamedTuple):
         return isinstance(factor, Tensor) and factor.shape == (*self.data.shape[:3], 1)
 
     def expand(self, factor: Factor) -> Factor:
-        return factor.expand(*self.data.shape[:3], 1) if isinstance(factor, Tensor) else factor
+        if not isinstance(factor, Tensor):
+            return factor
+        return (factor if factor.dim() == 4 else factor.view(())).expand(*self.data.shape[:3], 1)
 
     def expanded(self) -> tuple[Tensor, Factor, Factor]:
         """The three fields, with an entry for every token and head in each tensor."""
@@ -109,23 +117,22 @@ class DecodeArgs(NamedTuple):
     def problem(self) -> DecodeProblem:
         q, k, v = self.q, self.k, self.v
         (batch, positions, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.data.shape
-        fp32_scales_only = k.shift is v.shift is None and all(
-            x.dtype == torch.float32 for x in (k.scale, v.scale) if isinstance(x, Tensor)
-        )
         return DecodeProblem(
             dtype_name(q.dtype), dtype_name(k.data.dtype), head_dim, batch, kv_heads,
             positions * heads // kv_heads, 0 if self.block_table is None else page_size,
-            fp32_scales_only, all(map(tma_strides, (q, k.data, v.data))),
+            _has_fp32_scales_only(k, v), all(map(tma_strides, (q, k.data, v.data))),
         )  # fmt: skip
 
-    def split_workspace(self, splits: int) -> Tensor | None:
-        """Room for each split's output and log-sum-exp, if the keys are split.
+    def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:
+        """How many ways to split the keys, and what allocates each split's output and log-sum-exp.
 
         The lengths are on the device, so the number of splits cannot depend on them.
         """
-        q = self.q
-        shape = q.shape[:3].numel(), min(splits, MAX_SPLITS), padded_head_dim(q.shape[3]) + 4
-        return q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
+        if most <= 1:
+            return 1, lambda: None
+        q, splits = self.q, min(most, MAX_SPLITS)
+        shape = q.shape[:3].numel(), splits, padded_head_dim(q.shape[3]) + 4
+        return splits, allocator(shape, torch.float32, q.device)
 
 
 @dataclass(frozen=True)
@@ -134,6 +141,8 @@ class AppendKvProblem(Problem):
 
     dtype: str
     cache_dtype: str
+    fp32_scales_only: bool = True
+    aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 8 values
 
 
 class AppendKvArgs(NamedTuple):
@@ -149,7 +158,21 @@ class AppendKvArgs(NamedTuple):
         return self.k.data
 
     def problem(self) -> AppendKvProblem:
-        return AppendKvProblem(dtype_name(self.new_k.dtype), dtype_name(self.k.data.dtype))
+        new_k, new_v, k, v, _, _ = self
+        aligned = new_k.shape[3] % 8 == 0 and all(map(tma_strides, (new_k, new_v, k.data, v.data)))
+        return AppendKvProblem(
+            dtype_name(new_k.dtype), dtype_name(k.data.dtype), _has_fp32_scales_only(k, v), aligned
+        )
+
+
+def _has_fp32_scales_only(k: KvCache, v: KvCache) -> bool:
+    scales = [x for x in (k.scale, v.scale) if isinstance(x, Tensor)]
+    return k.shift is v.shift is None and all(x.dtype == torch.float32 for x in scales)
+
+
+def quantized_keys_like(k: Tensor) -> Tensor:
+    """A meta tensor with the layout of the keys that a `KeyQuantizer` returns."""
+    return torch.empty(k.shape, dtype=torch.int8, device="meta")
 
 
 def padded_head_dim(head_dim: int) -> int:

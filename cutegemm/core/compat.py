@@ -52,7 +52,7 @@ class ReleasedConfigNames:
 class OperandType(NamedTuple):
     """All of an operand but its tensors. An op's `label` argument is the name of one of these."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype | None = None  # None if the tensors have their true dtypes
     scale_dtype: torch.dtype | None = None
     format: Format | None = None  # None for raw tensors, whose shapes decide their format
     swizzled: bool = False
@@ -60,6 +60,7 @@ class OperandType(NamedTuple):
 
     @property
     def label(self) -> str:
+        assert self.dtype is not None
         scale = "none" if self.scale_dtype is None else dtype_name(self.scale_dtype)
         if self.format is None:
             return f"{dtype_name(self.dtype)} {scale} raw"

@@ -5,9 +5,10 @@ dataclasses, so their fields keep their names.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
@@ -54,6 +55,13 @@ class Operand:
             format.name, dtype_name(x.data.dtype), matrix_strides(x.data.shape, x.data.stride()),
             is_aligned(x.data, 16), scale, x.global_scale is not None,
         )  # fmt: skip
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
+        """Those of the data and of a scale that is a tensor. A layer stores both as integers."""
+        has_tensor = self.scale is not None and self.scale.dtype != PYTHON_FLOAT
+        scale = getattr(torch, cast(Scale, self.scale).dtype) if has_tensor else None
+        return getattr(torch, self.dtype), scale
 
     @property
     def descriptor(self) -> Format:
@@ -143,6 +151,11 @@ class GemmProblem(Problem):
         inputs = self.k * (self.m * self.a.bits + self.n * self.b.bits)
         return inputs + 8 * self.m * self.n * itemsize(self.out_dtype)
 
+    def without_m(self) -> "GemmProblem":
+        """What all the calls of one layer share. The strides of `a` can depend on M."""
+        a, scale = self.a, self.a.scale and replace(self.a.scale, strides=(0, 0))
+        return replace(self, m=0, a=replace(a, strides=(0, int(a.is_k_major)), scale=scale))
+
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""
         a, b = self.a, self.b
@@ -169,7 +182,7 @@ class LowRankInputs(NamedTuple):
 
 
 class GemmArgs(NamedTuple):
-    """A kernel uses only the dtype and the address of each input. The problem has its layout."""
+    """A kernel uses only the address of `a`, `b` and their scales. The problem describes them."""
 
     out: Tensor  # [M, N]
     a: Scaled

@@ -6,6 +6,7 @@ Its `Args` hold the tensors, with the output already allocated.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import inf
+from operator import itemgetter
 from typing import ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast, get_args, get_type_hints
 
 from torch import Tensor
@@ -47,6 +48,24 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 ConfigT = TypeVar("ConfigT", bound=Hashable)
 ArgsT = TypeVar("ArgsT", bound=Args)
 Launch: TypeAlias = Callable[[ArgsT], None]
+new_tuple = tuple.__new__  # this makes a named tuple in half the time of its constructor
+
+
+class LayoutLaunch(Generic[ArgsT]):
+    """A launch that needs sizes and strides which its problem does not hold.
+
+    `prepare` reads them once, and returns a quicker launch for arguments with the same layout.
+    """
+
+    def __init__(self, prepare: Callable[[ArgsT], Launch[ArgsT]]) -> None:
+        self.prepare = prepare
+
+    def __call__(self, args: ArgsT) -> None:
+        self.prepare(args)(args)
+
+
+def for_layout(launch: Launch[ArgsT], args: ArgsT) -> Launch[ArgsT]:
+    return launch.prepare(args) if isinstance(launch, LayoutLaunch) else launch
 
 
 class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
@@ -75,6 +94,15 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
     def estimate_us(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> float:
         """Kernels with no estimate are tried last, in the order of the registry."""
         return inf
+
+    def best(self, problem: ProblemT, gpu: Gpu) -> tuple[float, ConfigT]:
+        """The lowest estimate, and the candidate that has it."""
+        configs = self.candidates(problem, gpu)
+        return min(((self.estimate_us(problem, x, gpu), x) for x in configs), key=itemgetter(0))
+
+    def named(self, problem: ProblemT, text: str, gpu: Gpu) -> Sequence[ConfigT]:
+        """The candidate whose `str` is `text`, if there is one."""
+        return [config for config in self.candidates(problem, gpu) if str(config) == text]
 
     def builds(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[Build]:
         """What `bind` will ask the kernel cache for."""

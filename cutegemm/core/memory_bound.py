@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
-from cutegemm.formats.numeric import dtype_name
+from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.scaled import Scaled
 
 GATED_DELTA_CHUNK = 64
@@ -20,22 +20,32 @@ class QuantizeProblem(Problem):
     format: str
     group: int = 0
     swizzled: bool = False
+    calibrated: bool = False  # an `amax` is given
+    aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
 
 
 class QuantizeArgs(NamedTuple):
-    result: Scaled  # in a format of 8 bits or fewer
-    x: Tensor
+    result: Scaled  # contiguous, in a format of 8 bits or fewer. Its rows may be flattened
+    x: Tensor  # it can be viewed as a matrix that is contiguous along K
     amax: Tensor | None = None  # stands in for the largest magnitude of `x`
 
     @property
     def out(self) -> Tensor:
         return self.result.data
 
+    @property
+    def pitch(self) -> int:
+        """The stride between the rows of `x`."""
+        matrix = self.x.view(-1, self.x.shape[-1])
+        return matrix.stride(0) if matrix.shape[0] > 1 else matrix.shape[1]
+
     def problem(self) -> QuantizeProblem:
-        format = self.result.format
+        format, x = self.result.format, self.x
         return QuantizeProblem(
-            dtype_name(self.x.dtype), format.name, format.group, self.result.swizzled
-        )
+            dtype_name(x.dtype), format.name, format.group, self.result.swizzled,
+            self.amax is not None,
+            is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

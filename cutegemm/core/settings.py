@@ -31,9 +31,10 @@ def self_check() -> bool:
     return _is_on("CUTEGEMM_SELF_CHECK", default=True)
 
 
-def log(message: str) -> None:
+def log(message: str, *values: object) -> None:
+    """As in `logging`, the values are formatted only if the message is printed."""
     if _is_on("CUTEGEMM_LOG"):
-        print(f"cutegemm: {message}", file=sys.stderr)
+        print(f"cutegemm: {message % values if values else message}", file=sys.stderr)
 
 
 def _path(name: str) -> Path | None:

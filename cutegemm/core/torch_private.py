@@ -1,20 +1,36 @@
 """Every private torch name that the package uses, so that an upgrade has one file to check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
+from math import prod
+from operator import or_
 from typing import TypeVar
 
 import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
-from torch._C._dynamo import eval_frame
+from torch._C import _len_torch_dispatch_stack as dispatch_mode_count
+from torch._C._dynamo import eval_frame, guards
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "allocator",
+    "apply_to_plain",
+    "dispatch_mode_count",
+    "forward_ad_level",
+    "gpu_count",
     "grouped_mm",
     "int_mm",
     "is_any_autocast_enabled",
+    "is_plain",
     "pytree",
+    "raw_stream",
+    "reinterpret",
     "scaled_grouped_mm",
     "scaled_mm",
+    "tensor_guard",
     "untraced",
 ]
 
@@ -23,6 +39,76 @@ Function = TypeVar("Function", bound=Callable[..., object])
 # The benchmarks' peers.
 int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
 grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
+
+# `reinterpret(x, shape, strides)` is `as_strided` with no checks, and no link for autograd.
+reinterpret: Callable[[Tensor, tuple[int, ...], tuple[int, ...]], Tensor]
+reinterpret = guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# The dispatch keys that ask nothing of a kernel. Each other one changes what a tensor means.
+_USUAL_NAMES = [
+    "CPU", "CUDA", "Meta", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutocastCPU",
+    "AutocastCUDA", "ADInplaceOrView", "BackendSelect",
+]  # fmt: skip
+_USUAL_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, x)) for x in _USUAL_NAMES))
+_UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
+
+
+def is_plain(values: Sequence[object]) -> bool:
+    """Whether a kernel may use the memory of these tensors without going through the dispatcher.
+
+    That rules out subclasses, dispatch modes, lazy negation, tracers and forward-mode gradients.
+    """
+    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in values:
+        if isinstance(x, Tensor):
+            if type(x) not in (Tensor, torch.nn.Parameter):
+                return False
+            bits |= torch._C._dispatch_keys(x).raw_repr()
+    return not bits & _UNUSUAL_BITS and forward_ad_level() < 0
+
+
+def forward_ad_level() -> int:
+    """It is negative unless forward-mode gradients are being computed."""
+    return forward_ad._current_level
+
+
+def tensor_guard(x: Tensor) -> Callable[[Tensor], bool]:
+    """Dynamo's test that a tensor is like `x`. It keeps no reference to `x`.
+
+    It compares the type, dtype, device, sizes, strides and `requires_grad`, and the dispatch keys
+    of both the tensor and the thread. Reading those in Python takes over twice as long.
+    It overlooks the dispatch modes of torch's own tracers, such as `make_fx`.
+    """
+    return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """A function that does what `torch.empty` would, in half the time, as Inductor's code does."""
+    shape = tuple(shape)
+    usual = partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda" or not gpu_count():
+        return usual
+    strides = tuple(max(prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
+    on_current = partial(guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+    if gpu_count() == 1:
+        return on_current
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda: on_current() if current() == index else usual()
+
+
+gpu_count = cache(torch.cuda.device_count)
+
+
+def raw_stream(device: int) -> int:
+    """The handle of that GPU's current stream."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def apply_to_plain(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, less its search for functorch's wrappers, which plain tensors lack."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def untraced(function: Function) -> Function:

@@ -8,6 +8,7 @@ from cutegemm.core.build import KernelUnavailableError
 from cutegemm.core.kernel import Args, Launch
 from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import Plan, choose
+from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.self_check import Trial, Verdict
 
@@ -19,7 +20,7 @@ ADVICE = {
 
 
 def bind(plan: Plan, forced: bool) -> Launch:
-    settings.log(f"{plan.problem}: {plan.kernel} {plan.config or ''}, by {plan.source}")
+    settings.log("%s: %s %s, by %s", plan.problem, plan.kernel, plan.config or "", plan.source)
     try:
         launch = KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
     except KernelUnavailableError as error:
@@ -27,7 +28,16 @@ def bind(plan: Plan, forced: bool) -> Launch:
             raise
         _warn_once(error.reason)
         return bind(fallback(plan), forced=True)
-    return _guarded(plan, launch, forced) if self_check.is_needed(trial_of(plan)) else launch
+    trial = trial_of(plan)
+    if not self_check.is_needed(trial):
+        return launch
+    verdict = self_check.recall(trial)
+    if verdict and verdict.outcome == "passed":
+        return launch
+    if verdict and verdict.outcome == "failed" and not forced:
+        _warn_once(_describe(trial, verdict))
+        return bind(fallback(plan), forced=True)
+    return _guarded(plan, launch, forced)
 
 
 def fallback(plan: Plan) -> Plan:
@@ -48,19 +58,16 @@ def known_failure(plan: Plan) -> str | None:
 def _guarded(plan: Plan, unchecked: Launch, forced: bool) -> Launch:
     """Asks for the self-check's verdict on each call, until it has passed or failed."""
     trial, triton = trial_of(plan), cache(lambda: bind(fallback(plan), forced=True))
-    settled: Launch | None = None
 
     def launch(args: Args) -> None:
-        nonlocal settled
-        if settled is not None:
-            return settled(args)
         verdict, chosen = self_check.consult(trial, args.out.device), unchecked
         if verdict.outcome == "failed" and forced:
             raise KernelUnavailableError(_describe(trial, verdict))
         if verdict.outcome != "passed" and not forced:
             _warn_once(_describe(trial, verdict))
             chosen = triton()
-        settled = None if verdict.outcome == "not run" else chosen
+        if verdict.outcome != "not run":
+            clear_caches()  # the next call is bound again, without this wrapper
         chosen(args)
 
     return launch

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeAlias, cast
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import ProblemT
+from cutegemm.core.kernel import Kernel, Problem, ProblemT
 from cutegemm.dispatch import tuned
 from cutegemm.dispatch.registry import KERNELS, matching
 
@@ -89,69 +89,89 @@ def as_forced(kernel: KernelOption) -> Forced:
 
 def plans(problem: ProblemT, gpu: Gpu, forced: str | None = None) -> list[Plan[ProblemT]]:
     """Every kernel and config that can serve the problem, with the best first."""
-    able = [
-        KERNELS[x] for x in matching(forced, problem.op) if not KERNELS[x].refusal(problem, gpu)
-    ]
-    if any(kernel.is_native(gpu) and not kernel.is_fallback for kernel in able):
-        able = [kernel for kernel in able if kernel.is_native(gpu)]
     found = [
         Plan(problem, gpu, kernel.name, config, kernel.estimate_us(problem, config, gpu))
-        for kernel in able
+        for kernel in _able(problem, gpu, forced)
         for config in kernel.candidates(problem, gpu)
     ]
     return sorted(found, key=lambda plan: plan.microseconds)
 
 
+def _able(problem: Problem, gpu: Gpu, forced: str | None) -> list[Kernel]:
+    """The GPU's own CuTe kernels that can serve the problem, or else all others that can."""
+    kernels = [KERNELS[name] for name in matching(forced, problem.op)]
+    own = [x for x in kernels if x.is_native(gpu) and not x.is_fallback]
+    return [x for x in own if not x.refusal(problem, gpu)] or [
+        x for x in kernels if not x.refusal(problem, gpu)
+    ]
+
+
 def named(problem: ProblemT, gpu: Gpu, kernel: str, config: str) -> Plan[ProblemT] | None:
     """The plan that these names stand for, if it can serve the problem."""
-    options = plans(problem, gpu, kernel) if kernel in KERNELS else []
-    return next((plan for plan in options if str(plan.config) == config), None)
+    if kernel not in matching(None, problem.op) or KERNELS[kernel].refusal(problem, gpu):
+        return None
+    found = KERNELS[kernel].named(problem, config, gpu)
+    return Plan(problem, gpu, kernel, found[0], source="kernel=") if found else None
 
 
 def choose(
     problem: ProblemT, gpu: Gpu, kernel: KernelOption = None, tables: Sequence[Path] | None = None
 ) -> Plan[ProblemT]:
-    name, config = as_forced(kernel)
-    options = plans(problem, gpu, name)
-    refusals = {x: KERNELS[x].refusal(problem, gpu) for x in matching(None, problem.op)}
-    if not options:
-        reasons = "; ".join(f"{x}: {refusals[x]}" for x in matching(name, problem.op))
+    """The plan that a call runs. It is quick, and leaves the plan's reasons to `explained`."""
+    (name, config), source = as_forced(kernel), "the order of preference"
+    if isinstance(problem, GemmProblem) and config is None:
+        source = "the cost model"
+        if plan := _from_tables(
+            problem, gpu, name, tuned.tables(gpu) if tables is None else tables
+        ):
+            return cast(Plan, plan)
+    if not (able := _able(problem, gpu, name)):
+        names = matching(name, problem.op)
+        reasons = "; ".join(f"{x}: {KERNELS[x].refusal(problem, gpu)}" for x in names)
         reasons = reasons or f"{name} has no kernel for {problem.op}"
         fix = " Leave out kernel= to let dispatch choose." if name else ""
         raise ValueError(f"No kernel can serve {problem} on {gpu.name}. {reasons}.{fix}")
-    if config is not None:
-        options = [plan for plan in options if str(plan.config) == config]
-        if not options:
-            raise ValueError(f"{config} cannot serve {problem}. Call explain again.")
-        best = replace(options[0], source="kernel=")
-    elif isinstance(problem, GemmProblem):
-        tables = tuned.tables(gpu) if tables is None else tables
-        best = cast(Plan | None, _from_tables(problem, gpu, name, tables)) or options[0]
-    else:
-        best = options[0] = replace(options[0], source="the order of preference")
+    if config is None:
+        (_, best), chosen = min(((x.best(problem, gpu), x) for x in able), key=lambda x: x[0][0])
+        return Plan(problem, gpu, chosen.name, best, source=source)
+    for each in able:
+        if forced := named(problem, gpu, each.name, config):
+            return forced
+    raise ValueError(f"{config} cannot serve {problem}. Call explain again.")
 
-    def reason(other: str) -> str:
-        time = next((plan.microseconds for plan in options if plan.kernel == other), None)
-        if time is None:
-            unwanted = f"kernel={name!r} rules it out" if name else "it was written for another GPU"
-            return refusals[other] or unwanted
-        if best is not options[0]:
-            return f"{best.source} rules it out"
+
+def explained(plan: Plan[ProblemT], forced: str | None = None) -> Plan[ProblemT]:
+    """The same plan with its estimate, its copies, and why each other kernel was not chosen."""
+    problem, gpu, chosen = plan.problem, plan.gpu, KERNELS[plan.kernel]
+    able = _able(problem, gpu, forced)
+
+    def reason(other: Kernel) -> str:
+        if refusal := other.refusal(problem, gpu):
+            return refusal
+        if other.name not in matching(forced):
+            return f"kernel={forced!r} rules it out"
+        if not (other.is_fallback or other in able):
+            return "it was written for another GPU"
+        if plan.source not in ("the cost model", "the order of preference"):
+            return f"{plan.source} rules it out"
+        time = other.best(problem, gpu)[0]
         return f"estimated at {time:.1f} µs" if time < inf else "it is only a fallback"
 
-    rejected = {other: reason(other) for other in refusals if other != best.kernel}
-    copies = tuple(KERNELS[best.kernel].copies(problem, best.config, gpu))
-    return replace(best, rejected=rejected, copies=copies)
+    return replace(
+        plan,
+        microseconds=chosen.estimate_us(problem, plan.config, gpu),
+        rejected={x: reason(KERNELS[x]) for x in matching(None, problem.op) if x != plan.kernel},
+        copies=tuple(chosen.copies(problem, plan.config, gpu)),
+    )
 
 
 def _from_tables(
     problem: GemmProblem, gpu: Gpu, forced: str | None, tables: Sequence[Path]
 ) -> Plan[GemmProblem] | None:
-    gemms, allowed = matching(None, problem.op), matching(forced, problem.op)
     for path in tables:
         for row in tuned.rows_for(problem, gpu, path):
-            if row.kernel in gemms:
-                if row.kernel not in allowed or KERNELS[row.kernel].refusal(problem, gpu):
+            if row.kernel in matching(None, problem.op):
+                if row.kernel not in matching(forced) or KERNELS[row.kernel].refusal(problem, gpu):
                     continue
             if plan := named(problem, gpu, row.kernel, row.config):
                 return replace(plan, source=tuned.describe(path, row, problem.m))

@@ -1,62 +1,56 @@
-"""The one route from an op's problem to its kernel: choose, bind, record, and cache the launch."""
+"""The one route from an op's problem to its kernel: choose, bind and record."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import ClassVar, Generic, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.compiler import is_compiling
 
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import CPU, Gpu, gpu_of
-from cutegemm.core.kernel import Args, Launch, Problem, SelfDescribingArgs, T
+from cutegemm.core.kernel import Args, Launch, Problem, SelfDescribingArgs, for_layout
 from cutegemm.dispatch import binding, record
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose
+from cutegemm.dispatch.launch_cache import Values, recall, remember, run_cached
 from cutegemm.dispatch.registry import matching
 
-MAX_ENTRIES = 16384  # this bounds the memory of a server that keeps seeing new shapes
+
+def run_step(kind: Callable[..., SelfDescribingArgs], values: Values, *options: object) -> None:
+    """Launches `kind(*values, *options)`, for a step that has no checks or plan of its own."""
+    run_cached(_prepare_step, values, kind, options)
 
 
-class LaunchCache(Generic[T]):
-    """What the first call worked out, for later calls with the same key."""
-
-    everyone: ClassVar[list["LaunchCache"]] = []
-
-    def __init__(self) -> None:
-        self.entries: dict[Hashable, T] = {}
-        self.get = self.entries.get
-        LaunchCache.everyone.append(self)
-
-    def add(self, key: Hashable, value: T) -> T:
-        if len(self.entries) >= MAX_ENTRIES:
-            self.entries.clear()
-        self.entries[key] = value
-        return value
+def _prepare_step(*arguments: object) -> Callable[..., None]:
+    kind, options = cast(tuple[Callable[..., SelfDescribingArgs], Values], arguments[-2:])
+    launch = lazy_launch()
+    return lambda *values: launch(kind(*values, *options))
 
 
-def clear_caches() -> None:
-    """Makes every op choose its kernels again."""
-    for each in LaunchCache.everyone:
-        each.entries.clear()
+def lazy_launch(kernel: KernelOption = None) -> Launch:
+    """A launch for one step of a prepared call. Its first arguments fix its kernel and layout."""
+    bound: Launch | None = None
+
+    def launch(args: SelfDescribingArgs) -> None:
+        nonlocal bound
+        if bound is None:
+            bound = launch_like(args, kernel)
+        bound(args)
+
+    return launch
 
 
-_launches: LaunchCache[Launch] = LaunchCache()
-
-
-def run(args: SelfDescribingArgs, kernel: KernelOption = None) -> None:
-    """Runs any op but the GEMM, whose callers cache their checks together with the launch."""
-    cached_launch(args.problem(), args.out.device, kernel)(args)
-
-
-def cached_launch(problem: Problem, device: torch.device, kernel: KernelOption = None) -> Launch:
-    key = problem, device, kernel
-    return _launches.get(key) or _launches.add(key, launch_for(problem, device, kernel))
+def launch_like(args: SelfDescribingArgs, kernel: KernelOption = None) -> Launch:
+    """The launch for arguments with the layout of these. Many layouts share one problem."""
+    key = args.problem(), args.out.device, kernel
+    return for_layout(recall(key) or remember(key, launch_for(*key)), args)
 
 
 def launch_for(problem: Problem, device: torch.device, kernel: KernelOption = None) -> Launch:
     forced = as_forced(kernel)
-    matching(forced.kernel, problem.op)  # raises if the name is unknown
+    if forced.kernel is not None:
+        matching(forced.kernel, problem.op)  # raises if the name is unknown
     if device.type == "meta":
         return partial(_launch_on_meta, problem, forced)
     launch: Launch = do_nothing

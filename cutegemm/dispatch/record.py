@@ -17,6 +17,7 @@ class Entry(NamedTuple):
     problem: Problem
     kernel: str | None  # what `kernel=` forced
     config: str | None  # the text of a forced config
+    version: int = VERSION
 
 
 def note(problem: Problem, kernel: KernelOption) -> None:
@@ -34,7 +35,7 @@ def read(path: Path) -> list[Entry]:
             if fields["version"] > VERSION:
                 raise ValueError("it comes from a newer cutegemm")
             problem = PROBLEM_TYPES[fields.get("op", "gemm")].from_dict(fields["problem"])
-            entries.append(Entry(problem, fields["kernel"], fields["config"]))
+            entries.append(Entry(problem, fields["kernel"], fields["config"], fields["version"]))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"{path}, line {number}, is not a recorded call ({error}). "

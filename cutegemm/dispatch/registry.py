@@ -1,5 +1,6 @@
 """Every kernel of every op. Among kernels with no estimate, the earlier one is chosen."""
 
+from cutegemm.common.host import memory_bound
 from cutegemm.core.kernel import Kernel, Problem
 from cutegemm.reference import host as reference
 from cutegemm.sm80 import host as sm80
@@ -18,11 +19,16 @@ from cutegemm.triton_fallback.sequence import host as triton_sequence
 _ALL: list[Kernel] = [
     *sm80.KERNELS,
     *sm90.KERNELS,
-    # Back ends do not import each other, so these two are given their Triton helpers here.
-    Sm90Attention(triton_attention.quantize_keys),
-    Sm90Decode(triton_decode.combine_splits),
+    # Back ends do not import each other, so this one is given its Triton helper here.
+    Sm90Attention(triton_attention.prepare_keys),
+    Sm90Decode(),
     *sm100.KERNELS,
     *sm120.KERNELS,
+    *(
+        kernel
+        for gemm, *_ in (sm80.KERNELS, sm90.KERNELS, sm100.KERNELS, sm120.KERNELS)
+        for kernel in memory_bound.kernels(gemm.back_end, gemm.native_on)
+    ),
     *triton_gemm.KERNELS,
     *triton_quantize.KERNELS,
     *triton_lora.KERNELS,
@@ -38,10 +44,12 @@ PROBLEM_TYPES: dict[str, type[Problem]] = {x.problem_type.op: x.problem_type for
 def matching(forced: str | None, op: str | None = None) -> list[str]:
     """The kernels that `kernel=` names: all, one back end's, or one. `op` keeps only that op's."""
     forced = "triton_fallback" if forced == "triton" else forced
-    names = [name for name, kernel in KERNELS.items() if forced in (None, name, kernel.back_end)]
+    names = list(KERNELS)
+    if forced is not None:
+        names = [x for x in names if forced in (x, KERNELS[x].back_end)]
     if not names:
         known = ", ".join(matching(None, op))
         raise ValueError(
             f"Unknown kernel {forced!r}. Use one of {known}, or the part before a dot."
         )
-    return [name for name in names if op in (None, KERNELS[name].problem_type.op)]
+    return names if op is None else [x for x in names if KERNELS[x].problem_type.op == op]

@@ -176,7 +176,7 @@ def _cache(x: Tensor, dtype: str) -> KvCache:
 def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
     result = Scaled.empty_like(x, find_format(like.format, like.group or None), like.swizzled)
-    return _described(QuantizeArgs(result, x))
+    return _described(QuantizeArgs(result, x, torch.tensor(3.0) if like.calibrated else None))
 
 
 @_sample.register

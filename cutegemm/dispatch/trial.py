@@ -35,8 +35,8 @@ def judge(trial: Trial, device: torch.device, seconds: int) -> Verdict:
     )
 
     # The signal's default action ends the process, even while it waits in the driver. A Triton
-    # kernel compiles in its first launch, so it has only the process's own limit, and the CuTe
-    # kernels that have Triton helpers get more time.
+    # kernel compiles in its first launch, so it has only the process's own limit, and the other
+    # CuTe kernels get more time than a GEMM, because attention has a Triton helper.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm((seconds if is_gemm else 5 * seconds) if trial.family else 0)
     print(LAUNCHING, flush=True)

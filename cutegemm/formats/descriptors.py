@@ -88,6 +88,10 @@ class Format:
                 f"Pad K with zeros to {ceil_div(k, self.group) * self.group}."
             )
 
+    def __hash__(self) -> int:
+        """Warm calls hash a format, and hashing all its fields would slow them."""
+        return hash(self.name)
+
     def __reduce__(self) -> tuple[Callable[..., "Format"], tuple[str, int | None]]:
         """A pickle holds only the name and the group size, so these classes are free to change."""
         return find_format, (self.name, self.group or None)

@@ -1,6 +1,7 @@
 """The dtypes that formats are stored in, their conversions, and integer rounding."""
 
 from functools import cache
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ FP4 = torch.float4_e2m1fn_x2
 FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
+
+T = TypeVar("T")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -30,6 +33,11 @@ def largest(dtype: torch.dtype) -> float:
 def as_bytes(x: Tensor) -> Tensor:
     """Views a one-byte dtype as `uint8`, because torch lacks many kernels for narrow floats."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def with_dtype(x: T, dtype: torch.dtype | None) -> T:
+    """Views a tensor's bytes as `dtype`. Anything else is returned as it is."""
+    return cast(T, x.view(dtype)) if isinstance(x, Tensor) and dtype and x.dtype != dtype else x
 
 
 def is_aligned(x: Tensor, size: int) -> bool:

@@ -1,6 +1,6 @@
 """A quantised tensor that carries its own format, so nothing is left to infer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from math import prod
 from typing import NamedTuple, TypeAlias, cast
 
@@ -41,11 +41,10 @@ class Quantized:
         Quantized(fp8_block, shape=[512, 256], device=cpu)
     """
 
-    __slots__ = ("inputs", "memo", "parts", "transposed")
+    __slots__ = ("inputs", "parts", "transposed")
     parts: Scaled  # in the orientation that it had before any `.T`
     transposed: bool
     inputs: Inputs | None
-    memo: dict[str, Hashable]  # caches the key of `parts` for warm calls; `.T` shares it
 
     def __init__(
         self,
@@ -70,7 +69,7 @@ class Quantized:
             parts = _with_scale(parts, scale, infer_group=group_size is None)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
-        self.parts, self.transposed, self.inputs, self.memo = parts, False, None, {}
+        self.parts, self.transposed, self.inputs = parts, False, None
 
     @classmethod
     def wrap(
@@ -78,7 +77,7 @@ class Quantized:
     ) -> "Quantized":
         """Wraps the `parts` of another `Quantized`, without checking them again."""
         self = cls.__new__(cls)
-        self.parts, self.transposed, self.inputs, self.memo = parts, transposed, inputs, {}
+        self.parts, self.transposed, self.inputs = parts, transposed, inputs
         return self
 
     @property
@@ -98,6 +97,11 @@ class Quantized:
     @property
     def input_amax(self) -> Tensor | None:
         return None if self.inputs is None else self.inputs.amax
+
+    @property
+    def memo(self) -> dict[str, object]:
+        """It is always empty, and is kept because release 71e3fea had it."""
+        return {}
 
     @property
     def format(self) -> str:
@@ -125,9 +129,7 @@ class Quantized:
         """A view with the last two dimensions swapped."""
         if self.parts.data.dim() < 2:
             raise ValueError(f".T needs two dimensions, but the shape is {list(self.shape)}.")
-        view = Quantized.wrap(self.parts, not self.transposed, self.inputs)
-        view.memo = self.memo
-        return view
+        return Quantized.wrap(self.parts, not self.transposed, self.inputs)
 
     mT = T
 
@@ -189,7 +191,6 @@ class Quantized:
         )
 
     def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[Scaled, bool, Inputs | None]]:
-        """The memo is left out, because it holds addresses."""
         return Quantized.wrap, (self.parts, self.transposed, self.inputs)
 
     def __repr__(self) -> str:

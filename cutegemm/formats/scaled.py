@@ -47,6 +47,27 @@ class Scaled(NamedTuple):
         """The shape in values, not in packed bytes."""
         return *self.data.shape[:-1], self.data.shape[-1] * self.format.packing
 
+    def check(self) -> None:
+        """Parts that were checked once can change, as when a tensor's `.data` is assigned."""
+        format, data, scale, global_scale, swizzled = self
+        fits = data.dtype in format.dtypes and isinstance(scale, Tensor) == bool(
+            format.scale_dtypes
+        )
+        if fits and isinstance(scale, Tensor):
+            shape = format.scale_shape(self.shape)
+            shape = (swizzled_size(prod(shape[:-1]), shape[-1]),) if swizzled else shape
+            fits = scale.shape == shape and scale.dtype in format.scale_dtypes
+        if global_scale is not None:
+            fits &= global_scale.dtype == torch.float32 and global_scale.numel() == 1
+        if not fits:
+            parts = [
+                f"{x.dtype} {list(x.shape)} as its {name}" for name, x in self.tensors().items()
+            ]
+            raise ValueError(
+                f"An operand in {format.name} has {' and '.join(parts)}, which do not fit that "
+                "format. If one of them was replaced, make a new Quantized or layer instead."
+            )
+
     def tensors(self) -> dict[str, Tensor]:
         """The fields that hold a tensor, by name."""
         fields = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale}

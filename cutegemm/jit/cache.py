@@ -24,14 +24,14 @@ from cutegemm.jit import compiler
 
 
 @cache
-def load(build: Build) -> tvm_ffi.Function:
-    """The kernel as a TVM-FFI function, built first if the cache lacks it."""
+def load(build: Build) -> tvm_ffi.Module:
+    """The library whose `run` launches the kernel. It is built first if the cache lacks it."""
     try:
-        return _open(ensure(build, torch_cuda(), settings.cache_dir()))
+        return tvm_ffi.load_module(str(ensure(build, torch_cuda(), settings.cache_dir())))
     except OSError as error:
         _warn_unusable(settings.cache_dir(), error.strerror)
     with tempfile.TemporaryDirectory() as folder:  # a loaded library outlives its file
-        return _open(compiler.compile_library(build, torch_cuda(), Path(folder)))
+        return tvm_ffi.load_module(str(compiler.compile_library(build, torch_cuda(), Path(folder))))
 
 
 def ensure(build: Build, cuda: int, root: Path) -> Path:
@@ -128,10 +128,6 @@ def write_atomically(path: Path, content: bytes) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _open(path: Path) -> tvm_ffi.Function:
-    return tvm_ffi.load_module(str(path))[compiler.SYMBOL]
 
 
 @cache

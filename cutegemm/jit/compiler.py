@@ -11,9 +11,23 @@ from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 
+from tvm_ffi import libinfo
+
 from cutegemm.core.build import Build, KernelUnavailableError
 
 SYMBOL = "run"
+# Every library also exports `run_before(next, count, *arguments)`. It launches its own kernel with
+# the first `count` arguments, and then calls `next` with the rest, so one call starts two builds.
+CHAIN_SOURCE = """
+#include <tvm/ffi/c_api.h>
+int __tvm_ffi_run(void*, TVMFFIAny*, int32_t, TVMFFIAny*);
+int __tvm_ffi_run_before(void* self, TVMFFIAny* args, int32_t total, TVMFFIAny* result) {
+  const int32_t count = args[1].v_int64;
+  const int status = __tvm_ffi_run(self, args + 2, count, result);
+  if (status) return status;
+  return TVMFFIFunctionCall(args[0].v_obj, args + 2 + count, total - 2 - count, result);
+}
+"""
 
 _one_at_a_time = threading.Lock()  # the DSL keeps global state
 
@@ -44,11 +58,19 @@ def compile_library(build: Build, cuda: int, folder: Path) -> Path:
         compiled = cute.compile(*import_module(build.module).entry(build.spec), options=options)
         compiled.export_to_c(str(folder / "kernel.o"), SYMBOL)
     # The CUDA runtime is left unlinked: torch has loaded it by the time this is.
-    command = [*linker, "-shared", "-s", "kernel.o", str(runtime), "-o", "kernel.so"]
+    (folder / "chain.c").write_text(CHAIN_SOURCE)
+    command = [*linker, *link_arguments(), str(runtime), "-o", "kernel.so"]
     link = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if link.returncode:
         raise KernelUnavailableError(f"linking failed: {link.stderr.strip()}", build)
     return folder / "kernel.so"
+
+
+def link_arguments() -> list[str]:
+    """What makes a library of the files in the build's folder, given the DSL's runtime after it."""
+    includes = [f"-I{path}" for path in libinfo.include_paths()]
+    # Every library has the same symbols, and -Bsymbolic makes each one call its own.
+    return ["-shared", "-fPIC", "-s", "-Wl,-Bsymbolic", *includes, "chain.c", "kernel.o"]
 
 
 def dsl_version() -> str | None:

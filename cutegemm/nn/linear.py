@@ -1,18 +1,45 @@
 """`cutegemm.nn.Linear`, and how to recognise the linear layers of a model."""
 
-from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.core.compat import OPERAND_TYPES, OperandType
+from cutegemm.core.torch_private import is_any_autocast_enabled
+from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.ops.linear import activation_format, linear
+from cutegemm.ops.eager_linear import activation_format, prepare_linear
+from cutegemm.ops.library import autocast
+from cutegemm.ops.linear import linear
+from cutegemm.ops.linear import op as linear_op
 from cutegemm.ops.quantize import quantize
+
+
+class Stored(NamedTuple):
+    """What a call needs to know of a quantised weight, beside its buffers."""
+
+    label: str
+    declared: str | None  # the format of the activations, if a checkpoint named one
+    buffers: tuple[str, ...]  # those of `state_dict.PARTS` that it has
+
+    @staticmethod
+    def register(notes: state_dict.Notes) -> str:
+        """Returns the key of its entry in `_STORED`."""
+        data, scale = (getattr(torch, notes["dtypes"][x]) for x in ("weight", "weight_scale"))
+        format = find_format(notes["format"], notes["group_size"])
+        kind = OperandType(data, scale, format, notes["layout"] != "linear")
+        stored = Stored(kind.label, notes["activations"], tuple(notes["dtypes"]))
+        _STORED[str(stored)] = stored
+        return str(stored)
+
+
+# A layer holds only a key. Dynamo then guards one string for each layer, and each entry once.
+_STORED: dict[str, Stored] = {}
 
 
 class Linear(torch.nn.Linear):
@@ -42,7 +69,7 @@ class Linear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activations, self.fp8_training = activations, fp8_training
         self._notes: state_dict.Notes | None = None
-        self._view: tuple[list[Tensor | None], Quantized] | None = None
+        self._stored: str | None = None
         self._hold(self.weight if format is None else convert(self.weight, format))
 
     @classmethod
@@ -75,20 +102,40 @@ class Linear(torch.nn.Linear):
         """The weight as `cutegemm.linear` takes it. A `Quantized` is a view of the buffers."""
         if self._notes is None:
             return self.weight
-        if is_compiling():
-            return state_dict.assemble(
-                self._notes, {name: getattr(self, name) for name in state_dict.PARTS}
-            )
-        held = list(self._buffers.values())
-        if self._view is None or list(map(id, held)) != list(map(id, self._view[0])):
-            self._view = held, state_dict.assemble(self._notes, self._buffers)
-        return self._view[1]
+        return state_dict.assemble(self._notes, self._buffers)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, out_dtype = self.operand, None
-        dtype = compute_dtype(input, weight)
-        if input.dtype != dtype and not torch.is_autocast_enabled(input.device.type):
-            input, out_dtype = input.to(dtype), input.dtype
+        """A quantised layer passes its buffers as they are, so nothing outlives a change to one."""
+        stored = self._stored
+        if stored is None:
+            return self._forward_unquantized(input)
+        if is_any_autocast_enabled():
+            input = autocast(input)
+        out_dtype, buffers, (label, declared, names) = input.dtype, self._buffers, _STORED[stored]
+        if out_dtype == torch.float32:
+            input = input.bfloat16()
+        data, scale, bias = buffers["weight"], buffers["weight_scale"], self.bias
+        global_scale = buffers["weight_scale_2"] if "weight_scale_2" in names else None
+        amax = buffers["input_amax"] if "input_amax" in names else None
+        activations = self.activations
+        if not is_compiling():
+            values = input, data, amax, scale, None, global_scale, bias, None
+            options = OPERAND_TYPES[label], declared, activations, (("out_dtype", out_dtype),)
+            if call := find_call(prepare_linear, values, options):
+                return call(*values)
+        # Dynamo sees one op call, and so it has few attributes to guard.
+        activations = declared if declared and activations == "auto" else activations
+        is_row = input.dim() == 1
+        result = linear_op(
+            input[None] if is_row else input, data, scale, global_scale, label, bias, activations,
+            None, out_dtype, "fp32", False, None, amax if activations == declared else None,
+        )  # fmt: skip
+        return result[0] if is_row else result
+
+    def _forward_unquantized(self, input: Tensor) -> Tensor:
+        weight, out_dtype = self.weight, None
+        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
+            input, out_dtype = input.to(weight.dtype), input.dtype
         return linear(
             input, weight, self.bias, activations=self.activations,
             fp8_training=self.fp8_training, out_dtype=out_dtype,
@@ -106,16 +153,17 @@ class Linear(torch.nn.Linear):
             raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
         self._notes, tensors = state_dict.encode(weight)
         self._parameters.pop("weight", None)
-        self._view = None
+        self._stored = Stored.register(self._notes)
         for name in state_dict.PARTS:
             self.register_buffer(name, tensors.get(name))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        self._view = None  # it would keep the weight alive on its last device
-        return super()._apply(fn, recurse)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle holds the notes alone, so what is derived from them is free to change."""
+        super().__setstate__(state)
+        self._stored = self._notes and Stored.register(self._notes)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_view": None}
+        return {**super().__getstate__(), "_stored": None}
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool

@@ -60,7 +60,7 @@ def check(
 
     # If a misaligned view were left to another kernel, its bits would differ.
     parts_a, copies = flatten(parts_a, align=batch_invariant)
-    flat_out = None if out is None else _as_matrix(out, m, align=batch_invariant)
+    flat_out = None if out is None else as_matrix(out, m, align=batch_invariant)
     problem = GemmProblem(
         m, n, k, Operand.of(parts_a), Operand.of(parts_b), dtype_name(dtype),
         matrix_strides((m, n), (n, 1) if flat_out is None else flat_out.stride()),
@@ -133,7 +133,7 @@ def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
     for name, x in a.tensors().items():
         if name == "data" or x.dim() > 2:
             rows = prod(x.shape[:-1])
-            if (matrix := _as_matrix(x, rows, align and name == "data")) is None:
+            if (matrix := as_matrix(x, rows, align and name == "data")) is None:
                 dense = as_bytes(x).clone(memory_format=torch.contiguous_format)
                 matrix = dense.view(rows, x.shape[-1]).view(x.dtype)
                 copies += (f"the {name} of a, whose strides do not make one aligned matrix",)
@@ -141,7 +141,7 @@ def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
     return a._replace(data=matrices["data"], scale=matrices.get("scale", a.scale)), copies
 
 
-def _as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:
+def as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:
     """A 2-D view, if there is one. With `align`, it must be as well aligned as a new tensor."""
     try:
         matrix = x.view(rows, x.shape[-1])

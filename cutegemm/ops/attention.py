@@ -1,14 +1,18 @@
 """`attention`."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.core.attention import AttentionArgs
-from cutegemm.dispatch.choice import Forced, Plan, as_forced
-from cutegemm.dispatch.launch import run
+from cutegemm.core.kernel import new_tuple
+from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
+from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
+from cutegemm.dispatch.launch import lazy_launch
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import HALVES
 from cutegemm.ops.checks import (
     check_heads,
@@ -49,7 +53,24 @@ def attention(
         >>> cutegemm.attention(q, k, v, causal=True).shape
         torch.Size([2, 100, 8, 128])
     """
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    if is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    values = q, k, v, cu_seqlens_q, cu_seqlens_k
+    if not is_compiling():
+        if call := find_call(_prepare, values, (causal, scale, qk, accumulate, kernel)):
+            return call(*values)
+    _check(*values, qk, accumulate)
+    refuse_gradients("attention", q, k, v)
+    fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
+    return _op(
+        *values, bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc, *as_forced(kernel)
+    )
+
+
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+    qk: str | None, accumulate: str,
+) -> None:  # fmt: skip
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
     check_tensor("q", q, dims, HALVES)
@@ -63,11 +84,6 @@ def attention(
     check_option("qk", qk, (None, "int8", "fp8"))
     check_option("accumulate", accumulate, ("fp32", "fp16"))
     one_device(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    refuse_gradients("attention", q, k, v)
-    fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
-    options = bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc, *as_forced(kernel)
-    call: Callable[..., Tensor] = _op if is_compiling() else _attention
-    return call(q, k, v, cu_seqlens_q, cu_seqlens_k, *options)
 
 
 def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
@@ -87,19 +103,39 @@ def _attention(
     causal: bool, scale: float, qk: str | None, half_sums: bool, kernel_name: str | None = None,
     config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    # Packed queries may end on padding that belongs to no sequence.
-    out = q.new_empty(q.shape) if q_starts is None and k.numel() else q.new_zeros(q.shape)
+    options = causal, scale, qk, "fp16" if half_sums else "fp32", Forced(kernel_name, config)
+    return run_cached(_prepare, (q, k, v, q_starts, k_starts), *options)
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
+    causal: bool, scale: float | None, qk: str | None, accumulate: str, kernel: KernelOption,
+) -> Callable[..., Tensor]:  # fmt: skip
+    _check(q, k, v, q_starts, k_starts, qk, accumulate)
+    fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
+    options = softmax_scale(scale, q.shape[-1]), bool(causal), qk, fp16_acc
+    allocate, launch = allocator(q.shape, q.dtype, q.device), lazy_launch(kernel)
     if not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
+        return lambda *_: allocate().zero_()
+    repeats_heads = k.stride(-2) == v.stride(-2) == 0
+
+    def call_as_given(q: Tensor, k: Tensor, v: Tensor, *starts: None) -> Tensor:
+        launch(new_tuple(AttentionArgs, (out := allocate(), q, k, v, *options, *starts)))
         return out
-    if k.stride(-2) == v.stride(-2) == 0:
-        k, v = k[..., :1, :], v[..., :1, :]
-    target, q, k, v = (contiguous_rows(x if q_starts is None else x[None]) for x in (out, q, k, v))
-    q_starts, k_starts = (x if x is None else x.contiguous() for x in (q_starts, k_starts))
-    run(
-        AttentionArgs(target, q, k, v, scale, causal, qk, half_sums, q_starts, k_starts),
-        Forced(kernel_name, config),
-    )
-    return out
+
+    def call(q: Tensor, k: Tensor, v: Tensor, *starts: Tensor | None) -> Tensor:
+        if repeats_heads:
+            k, v = k[..., :1, :], v[..., :1, :]
+        q, k, v = map(contiguous_rows, (q, k, v))
+        if starts[0] is None:
+            return call_as_given(q, k, v, None, None)
+        out = allocate().zero_()  # the queries may end on padding that belongs to no sequence
+        q_starts, k_starts = (cast(Tensor, x).contiguous() for x in starts)
+        launch(AttentionArgs(out[None], q[None], k[None], v[None], *options, q_starts, k_starts))
+        return out
+
+    is_usual = q_starts is None and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    return call_as_given if is_usual and not repeats_heads else call
 
 
 def contiguous_rows(x: Tensor) -> Tensor:

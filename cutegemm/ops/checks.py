@@ -4,7 +4,10 @@ from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_compiling
 
+from cutegemm.core.torch_private import forward_ad_level
 from cutegemm.formats.numeric import FLOATS, dtype_name
 
 MAX_HEAD_DIM = 256
@@ -66,9 +69,8 @@ def one_device(**arguments: object) -> torch.device:
     first, device = next((name, cast(Tensor, x).device) for name, x in arguments.items())
     for name, x in arguments.items():
         if isinstance(x, Tensor) and x.device != device:
-            raise ValueError(
-                f'{name} is on {x.device} but {first} is on {device}. Use .to("{device}").'
-            )
+            fix = "Load its values first" if x.is_meta else f'Use .to("{device}")'
+            raise ValueError(f"{name} is on {x.device} but {first} is on {device}. {fix}.")
     return device
 
 
@@ -97,7 +99,14 @@ def _shapes(*tensors: Tensor) -> str:
 
 def needs_gradient(*inputs: object) -> bool:
     wanted = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    return wanted and torch.is_grad_enabled()
+    return (wanted and torch.is_grad_enabled()) or has_tangent(*inputs)
+
+
+def has_tangent(*inputs: object) -> bool:
+    """Whether any of them carries a forward-mode gradient."""
+    if is_compiling() or forward_ad_level() < 0:
+        return False
+    return any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in inputs)
 
 
 def refuse_out(out: object, *inputs: object) -> None:

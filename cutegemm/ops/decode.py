@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.core.attention import AppendKvArgs, DecodeArgs, Factor, KvCache
-from cutegemm.dispatch.choice import Forced, Plan, as_forced
-from cutegemm.dispatch.launch import run
+from cutegemm.core.kernel import new_tuple
+from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
+from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
+from cutegemm.dispatch.launch import lazy_launch
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import FLOATS, FP8, HALVES
 from cutegemm.ops.attention import contiguous_rows
 from cutegemm.ops.checks import (
@@ -54,12 +57,16 @@ def decode_attention(
         >>> cutegemm.decode_attention(q, k_cache, v_cache, lengths).shape
         torch.Size([2, 1, 8, 128])
     """
-    q = _like_cache(q, k_cache)
-    check_tensor("q", q, "B, Sq, H, D", HALVES)
-    cache = _checked(q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
-    refuse_gradients("decode_attention", q, *cache)
-    call: Callable[..., Tensor] = _decode_op if is_compiling() else _decode
-    return call(q, softmax_scale(scale, q.shape[3]), *cache, *as_forced(kernel))
+    if is_any_autocast_enabled():
+        q = _like_cache(q, k_cache)
+    values = q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
+    if not is_compiling() and (call := find_call(_prepare_decode, values, (scale, kernel))):
+        return call(*values)
+    _check_decode(*values)
+    refuse_gradients("decode_attention", *values)
+    return _decode_op(
+        q, softmax_scale(scale, q.shape[3]), *_for_op(*values[1:]), *as_forced(kernel)
+    )
 
 
 def append_kv(
@@ -92,21 +99,14 @@ def append_kv(
         >>> k_cache[0, :, 0, 0].tolist()
         [0.0, 0.0, 1.0, 0.0]
     """
-    k, v = _like_cache(k, k_cache), _like_cache(v, k_cache)
-    check_tensor("k", k, "B, S, H, D", HALVES)
-    check_tensor("v", v, "B, S, H, D", (k.dtype,))
-    cache = _checked(k, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift)
-    if k.shape != v.shape or k.shape[2] != k_cache.shape[2]:
-        given = f"k has shape {list(k.shape)} and v {list(v.shape)}"
-        raise ValueError(
-            f"{given}, but they must match, with the cache's {k_cache.shape[2]} heads."
-        )
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        if KvCache(k_cache).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
-            raise TypeError(f"A {name} that is written for each token must be float32.")
-    refuse_gradients("append_kv", k, v, *cache)
-    call: Callable[..., object] = _append_op if is_compiling() else _append
-    call(k, v, *cache, *as_forced(kernel))
+    if is_any_autocast_enabled():
+        k, v = _like_cache(k, k_cache), _like_cache(v, k_cache)
+    values = k, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift, v
+    if not is_compiling() and (call := find_call(_prepare_append, values, (kernel,))):
+        return call(*values)
+    _check_append(*values)
+    refuse_gradients("append_kv", *values)
+    _append_op(k, v, *_for_op(*values[1:-1]), *as_forced(kernel))
 
 
 def _like_cache(x: Tensor, cache: Tensor) -> Tensor:
@@ -117,10 +117,32 @@ def _like_cache(x: Tensor, cache: Tensor) -> Tensor:
     return x.to(cache.dtype if is_half else torch.get_autocast_dtype(x.device.type))
 
 
-def _checked(
+def _check_decode(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, *factors: Factor
+) -> None:
+    check_tensor("q", q, "B, Sq, H, D", HALVES)
+    _check_cache(q, k, v, lengths, table, *factors)
+
+
+def _check_append(
+    new_k: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+    k_shift: Factor, v_scale: Factor, v_shift: Factor, new_v: Tensor,
+) -> None:  # fmt: skip
+    check_tensor("k", new_k, "B, S, H, D", HALVES)
+    check_tensor("v", new_v, "B, S, H, D", (new_k.dtype,))
+    _check_cache(new_k, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift)
+    one_device(k=new_k, v=new_v)
+    if new_k.shape != new_v.shape or new_k.shape[2] != k.shape[2]:
+        given = f"k has shape {list(new_k.shape)} and v {list(new_v.shape)}"
+        raise ValueError(f"{given}, but they must match, with the cache's {k.shape[2]} heads.")
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if KvCache(k).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
+            raise TypeError(f"A {name} that is written for each token must be float32.")
+
+
+def _check_cache(
     x: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, *factors: Factor
-) -> tuple[Factor, ...]:
-    """Checks the cache, and returns it as the arguments that both ops take."""
+) -> None:
     dims = "B, S, H, D" if table is None else "pages, page size, H, D"
     check_tensor("k_cache", k, dims, (x.dtype, *FP8))
     check_tensor("v_cache", v, dims, (k.dtype,))
@@ -136,25 +158,32 @@ def _checked(
             raise ValueError(f"{name} has {each.shape[0]} rows, but the batch is {x.shape[0]}.")
     named = dict(zip(FACTORS, factors, strict=True))
     one_device(the_input=x, k_cache=k, v_cache=v, lengths=lengths, block_table=table, **named)
-    return k, v, lengths, table, *(_factor(name, value, k) for name, value in named.items())
+    for name, value in named.items():
+        if value is not None:
+            _check_factor(name, value, k)
 
 
-def _factor(name: str, value: Factor, cache: Tensor) -> Factor:
-    if value is None:
-        return None
+def _check_factor(name: str, value: Factor, cache: Tensor) -> None:
     if cache.dtype not in FP8:
         raise ValueError(f"{name} is for an FP8 cache, and this one is not. Leave it out.")
-    if isinstance(value, int | float):  # an op takes no number where it takes a tensor
-        return cache.new_full((), value, dtype=torch.float32) if is_compiling() else float(value)
+    if isinstance(value, int | float):
+        return
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         raise TypeError(f"{name} must be a number, or a float32, bfloat16 or float16 tensor.")
     fits = [*cache.shape[:3], 1]
     pairs = zip(value.shape, fits, strict=False)
-    if value.dim() == 4 and all(size == 1 or size == wanted for size, wanted in pairs):
-        return value
-    if value.numel() != 1:
+    broadcasts = value.dim() == 4 and all(size == 1 or size == wanted for size, wanted in pairs)
+    if not broadcasts and value.numel() != 1:
         raise ValueError(f"{name} has shape {list(value.shape)}. Give it one element, or {fits}.")
-    return value.view(())
+
+
+def _for_op(
+    k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, *factors: Factor
+) -> tuple[Factor, ...]:
+    """An op takes no number where it takes a tensor."""
+    return k, v, lengths, table, *(
+        k.new_full((), x, dtype=torch.float32) if isinstance(x, int | float) else x for x in factors
+    )  # fmt: skip
 
 
 def _decode(
@@ -162,16 +191,38 @@ def _decode(
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
     kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    out = q.new_empty(q.shape)
-    keys = KvCache(k, k_scale, k_shift)
-    values = KvCache(v, v_scale, v_shift)
+    values = q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift
+    return run_cached(_prepare_decode, values, scale, Forced(kernel_name, config))
+
+
+def _prepare_decode(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+    k_shift: Factor, v_scale: Factor, v_shift: Factor, given_scale: float | None,
+    kernel: KernelOption,
+) -> Callable[..., Tensor]:  # fmt: skip
+    _check_decode(q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift)
+    scale = softmax_scale(given_scale, q.shape[3])
+    allocate, launch = allocator(q.shape, q.dtype, q.device), lazy_launch(kernel)
     if not (q.numel() and k.numel()):
-        return out.zero_()
-    if k.stride(2) == 0 and keys.repeats_heads and values.repeats_heads:
-        keys, values = keys.first_head(), values.first_head()
-    args = DecodeArgs(out, contiguous_rows(q), keys, values, *_indices(lengths, table), scale)
-    run(args, Forced(kernel_name, config))
-    return out
+        return lambda *_: allocate().zero_()
+    caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
+    repeats_heads = k.stride(2) == 0 and all(cache.repeats_heads for cache in caches)
+    copies = _needs_copies(q, lengths, table)
+
+    def call(
+        q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+        k_shift: Factor, v_scale: Factor, v_shift: Factor,
+    ) -> Tensor:  # fmt: skip
+        keys = new_tuple(KvCache, (k, k_scale, k_shift))
+        values = new_tuple(KvCache, (v, v_scale, v_shift))
+        if repeats_heads:
+            keys, values = keys.first_head(), values.first_head()
+        if copies:
+            q, (lengths, table) = contiguous_rows(q), _indices(lengths, table)
+        launch(new_tuple(DecodeArgs, (out := allocate(), q, keys, values, lengths, table, scale)))
+        return out
+
+    return call
 
 
 def _append(
@@ -179,10 +230,35 @@ def _append(
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
     kernel_name: str | None = None, config: str | None = None,
 ) -> None:  # fmt: skip
-    if new_k.numel() and k.numel():
-        new = contiguous_rows(new_k), contiguous_rows(new_v)
-        caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
-        run(AppendKvArgs(*new, *caches, *_indices(lengths, table)), Forced(kernel_name, config))
+    values = new_k, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, new_v
+    run_cached(_prepare_append, values, Forced(kernel_name, config))
+
+
+def _prepare_append(
+    new_k: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+    k_shift: Factor, v_scale: Factor, v_shift: Factor, new_v: Tensor, kernel: KernelOption,
+) -> Callable[..., None]:  # fmt: skip
+    _check_append(new_k, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, new_v)
+    if not (new_k.numel() and k.numel()):
+        return lambda *_: None
+    launch, copies = lazy_launch(kernel), _needs_copies(new_k, new_v, lengths, table)
+
+    def call(
+        new_k: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+        k_shift: Factor, v_scale: Factor, v_shift: Factor, new_v: Tensor,
+    ) -> None:  # fmt: skip
+        keys = new_tuple(KvCache, (k, k_scale, k_shift))
+        values = new_tuple(KvCache, (v, v_scale, v_shift))
+        if copies:
+            new_k, new_v = contiguous_rows(new_k), contiguous_rows(new_v)
+            lengths, table = _indices(lengths, table)
+        launch(new_tuple(AppendKvArgs, (new_k, new_v, keys, values, lengths, table)))
+
+    return call
+
+
+def _needs_copies(*tensors: Tensor | None) -> bool:
+    return any(x is not None and x.stride(-1) != 1 for x in tensors)
 
 
 def _indices(lengths: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:

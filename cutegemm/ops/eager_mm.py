@@ -1,180 +1,139 @@
-"""`mm` in eager mode. A warm call is one dictionary look-up, one allocation and one launch."""
+"""`mm` in eager mode. A warm call is one look-up, one allocation and one launch."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import EpilogueInputs, GemmArgs
-from cutegemm.core.kernel import Launch
-from cutegemm.core.torch_private import untraced
+from cutegemm.core.kernel import Launch, new_tuple
+from cutegemm.core.torch_private import allocator, reinterpret, untraced
 from cutegemm.dispatch.choice import KernelOption
-from cutegemm.dispatch.launch import LaunchCache, launch_for
-from cutegemm.formats.descriptors import Format
-from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.dispatch.launch import launch_for
+from cutegemm.dispatch.launch_cache import run_cached
+from cutegemm.formats.quantized import Matrix
 from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.arguments import Checked, check
-from cutegemm.ops.operands import RawScale, ScaleLayout
+from cutegemm.ops.arguments import Checked, check, flatten
+from cutegemm.ops.library import OperandKind, restore_operand, split_operand
+from cutegemm.ops.operands import RawScale, ScaleLayout, layout_pair, read_operand
 
-INPUT_NAMES = "a", "scale_a", "a's global scale", "b", "scale_b", "b's global scale", "bias"
+INPUT_NAMES = "a", "b", "scale_a", "scale_b", "a's global scale", "b's global scale", "bias"
 NO_EPILOGUE = EpilogueInputs()
-_new = tuple.__new__  # this makes a named tuple in half the time of its constructor
+
+# It takes the inputs in the order of INPUT_NAMES, and then `out`.
+Product: TypeAlias = Callable[..., Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    """All that stays the same between calls with the same shapes, strides and options."""
+class ProductOptions(NamedTuple):
+    """The arguments of `mm` that are not tensors."""
 
-    launch: Launch[GemmArgs]
-    format_a: Format
-    format_b: Format
-    matrix: tuple[int, int]
-    batch: tuple[int, ...] | None  # the result's shape, if it has more dimensions
-    allocate: Callable[[], Tensor]
-    copies_inputs: bool
-    stages_out: bool
-    needs_grad: bool
-    out_span: int
-    input_spans: tuple[int, ...]
-    is_simple: bool  # the result is a new matrix, with no copy and no gradient
+    scale_layout: ScaleLayout = None
+    activation: str | None = None
+    out_dtype: torch.dtype | None = None
+    accumulate: str = "fp32"
+    batch_invariant: bool = False
+    kernel: KernelOption = None
 
-
-_calls: LaunchCache[Call] = LaunchCache()
+    def check(
+        self, a: Matrix, b: Matrix, scale_a: RawScale, scale_b: RawScale, bias: Tensor | None,
+        out: Tensor | None,
+    ) -> Checked:  # fmt: skip
+        return check(
+            a, b, scale_a, scale_b, scale_layout=self.scale_layout, bias=bias,
+            activation=self.activation, out=out, out_dtype=self.out_dtype,
+            accumulate=self.accumulate, batch_invariant=self.batch_invariant,
+        )  # fmt: skip
 
 
 @untraced
-def multiply(
-    a: Matrix, b: Matrix, scale_a: RawScale = None, scale_b: RawScale = None,
-    scale_layout: ScaleLayout = None, bias: Tensor | None = None, activation: str | None = None,
-    out: Tensor | None = None, out_dtype: torch.dtype | None = None, accumulate: str = "fp32",
-    batch_invariant: bool = False, kernel: KernelOption = None,
-) -> Tensor | None:  # fmt: skip
-    """Returns the result; or None, after the checks, if it would need a gradient."""
-    key: Hashable = (
-        key_of(a), key_of(b),
-        scale_a is None or key_of(scale_a), scale_b is None or key_of(scale_b),
-        bias is None or key_of(bias), out is None or key_of(out),
-        scale_layout, activation, out_dtype, accumulate, batch_invariant, kernel,
-    )  # fmt: skip
-    try:
-        call = _calls.get(key)
-    except TypeError:  # an option is not hashable, and `check` will decide whether it is legal
-        key = repr(key)
-        call = _calls.get(key)
+def multiply(a: Matrix, b: Matrix, out_dtype: torch.dtype | None = None) -> Tensor:
+    """`mm` as a step of another op."""
+    kind_a, data_a, scale_a, global_a = split_operand(a)
+    kind_b, data_b, scale_b, global_b = split_operand(b)
+    values = data_a, data_b, scale_a, scale_b, global_a, global_b, None, None
+    return run_cached(prepare_mm, values, kind_a, kind_b, (None, None, out_dtype))
 
-    checked = None
-    if call is None or call.copies_inputs:
-        checked = check(
-            a, b, scale_a, scale_b, scale_layout=scale_layout, bias=bias, activation=activation,
-            out=out, out_dtype=out_dtype, accumulate=accumulate, batch_invariant=batch_invariant,
-        )  # fmt: skip
-        call = call or _calls.add(
-            key, _prepare(checked, kernel, out, _inputs(a, b, scale_a, scale_b, bias))
+
+def prepare_mm(
+    data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
+    global_b: Tensor | None, bias: Tensor | None, out: Tensor | None, kind_a: OperandKind,
+    kind_b: OperandKind, fields: tuple,
+) -> Product:  # fmt: skip
+    """`fields` are those of `ProductOptions`."""
+    options = ProductOptions(*fields)
+    a, raw_a = restore_operand(kind_a, data_a, scale_a, global_a)
+    b, raw_b = restore_operand(kind_b, data_b, scale_b, global_b)
+    checked = options.check(a, b, raw_a, raw_b, bias, out)
+
+    def read_a(x: Scaled) -> Scaled:
+        operand = restore_operand(kind_a, x.data, x.scale, x.global_scale)
+        return read_operand(*operand, layout_pair(options.scale_layout)[0], "a")
+
+    inputs = data_a, data_b, scale_a, scale_b, global_a, global_b, bias
+    return product_call(checked, gemm_launch(checked, options.kernel, read_a), inputs, out)
+
+
+def gemm_launch(
+    checked: Checked, kernel: KernelOption, read_a: Callable[[Scaled], Scaled] = lambda a: a
+) -> Launch[GemmArgs]:
+    """The kernel's launch, after any copy of `a`. `read_a` gives `a` its checked shapes."""
+    launch, align = (
+        launch_for(checked.problem, checked.device, kernel),
+        checked.problem.batch_invariant,
+    )
+    if not checked.input_copies:
+        return launch
+    return lambda args: launch(args._replace(a=flatten(read_a(args.a), align)[0]))
+
+
+def product_call(
+    checked: Checked, launch: Callable[[GemmArgs], object], inputs: tuple[RawScale, ...],
+    out: Tensor | None,
+) -> Product:  # fmt: skip
+    """The problem holds the layouts, so the kernel is given the tensors just as they came."""
+    problem, format_a, format_b = checked.problem, checked.a.format, checked.b.format
+    matrix, strides, is_matrix = (
+        (problem.m, problem.n),
+        problem.out_strides,
+        len(checked.shape) == 2,
+    )
+    allocate = allocator(checked.shape, checked.dtype, checked.device)
+
+    def call(
+        a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
+        global_b: Tensor | None, bias: Tensor | None, out: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        if out is None:
+            out = allocate()
+        args = (
+            out if is_matrix else reinterpret(out, matrix, strides),
+            new_tuple(Scaled, (format_a, a, scale_a, global_a, False)),
+            new_tuple(Scaled, (format_b, b, scale_b, global_b, False)),
+            NO_EPILOGUE if bias is None else new_tuple(EpilogueInputs, (bias,)),
+            None,
+            None,
         )
-    # The problem holds the layouts, so the kernel can be given the tensors just as they came.
-    parts_a = (
-        a.parts
-        if isinstance(a, Quantized)
-        else _new(Scaled, (call.format_a, a, scale_a, None, False))
-    )
-    parts_b = (
-        b.parts
-        if isinstance(b, Quantized)
-        else _new(Scaled, (call.format_b, b, scale_b, None, False))
-    )
-    epilogue = NO_EPILOGUE if bias is None else _new(EpilogueInputs, (bias,))
-    if call.is_simple:
-        out = call.allocate()
-        call.launch(_new(GemmArgs, (out, parts_a, parts_b, epilogue, None, None)))
+        launch(new_tuple(GemmArgs, args))
         return out
 
-    if call.needs_grad and torch.is_grad_enabled():
-        return None
-    if out is not None:
-        _refuse_overlap(out, _inputs(a, b, scale_a, scale_b, bias), call)
-    if out is None or call.stages_out:
-        result = call.allocate()
-    else:
-        result = out if call.batch is None else out.view(call.matrix)
-    call.launch(
-        _new(GemmArgs, (result, checked.a if checked else parts_a, parts_b, epilogue, None, None))
-    )
-    if out is None or call.stages_out:
-        result = result if call.batch is None else result.view(call.batch)
-        return result if out is None else out.copy_(result)
-    torch.autograd.graph.increment_version(out)
-    return out
+    if out is None:
+        return call
+    writes = checked.device.type != "meta" and problem.m * problem.n > 0
+    spans, out_span, stages_out = [span(x) * writes for x in inputs], span(out), checked.stages_out
 
-
-def key_of(x: object) -> Hashable:
-    """Everything about an argument that can change how a call is checked or run."""
-    if isinstance(x, Tensor):
-        index = x.get_device()  # an int is quicker to look up, but is -1 for both CPU and meta
-        device = index if index >= 0 else x.device
-        return x.shape, x.stride(), x.dtype, device, x.data_ptr() & 15, x.requires_grad
-    if isinstance(x, Quantized):
-        format, data, scale, global_scale, swizzled = x.parts
-        # `module.to` can move a tensor's memory under a Quantized that holds it.
-        state = (
-            data.data_ptr(),
-            isinstance(scale, Tensor) and (scale.data_ptr(), scale.requires_grad),
-        )
-        if x.memo.get("state") != state:
-            tensors = key_of(data), key_of(scale), key_of(global_scale)
-            x.memo.update(state=state, key=(format.name, format.group, swizzled, *tensors))
-        return x.memo["key"], x.transposed
-    return type(x)  # type: ignore[return-value]
-
-
-def _inputs(
-    a: Matrix, b: Matrix, scale_a: RawScale, scale_b: RawScale, bias: Tensor | None
-) -> tuple[RawScale, ...]:
-    """The caller's own tensors, in the order of `INPUT_NAMES`."""
-    of_a = (
-        (a.parts.data, a.parts.scale, a.parts.global_scale)
-        if isinstance(a, Quantized)
-        else (a, scale_a, None)
-    )
-    of_b = (
-        (b.parts.data, b.parts.scale, b.parts.global_scale)
-        if isinstance(b, Quantized)
-        else (b, scale_b, None)
-    )
-    return *of_a, *of_b, bias
-
-
-def _prepare(
-    checked: Checked, kernel: KernelOption, out: Tensor | None, inputs: tuple[RawScale, ...]
-) -> Call:
-    problem, device = checked.problem, checked.device
-    matrix, strides = (problem.m, problem.n), (max(problem.n, 1), 1)
-    batch = checked.shape if len(checked.shape) > 2 else None
-    needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in (out, *inputs))
-    writes = device.type != "meta" and problem.m * problem.n > 0
-    return Call(
-        launch_for(problem, device, kernel),
-        checked.a.format,
-        checked.b.format,
-        matrix,
-        batch,
-        partial(torch.empty_strided, matrix, strides, dtype=checked.dtype, device=device),
-        bool(checked.input_copies),
-        checked.stages_out,
-        needs_grad,
-        span(out),
-        tuple(span(x) * writes for x in inputs),
-        is_simple=not (batch or checked.input_copies or needs_grad or out is not None),
-    )
-
-
-def _refuse_overlap(out: Tensor, inputs: tuple[RawScale, ...], call: Call) -> None:
-    start = out.data_ptr()
-    for name, x, size in zip(INPUT_NAMES, inputs, call.input_spans, strict=True):
-        if size and isinstance(x, Tensor) and -size < x.data_ptr() - start < call.out_span:
-            if not _side_by_side(out, x):
+    def call_into(*values: Tensor) -> Tensor:
+        *inputs, out = values
+        start = out.data_ptr()
+        for name, x, size in zip(INPUT_NAMES, inputs, spans, strict=True):
+            if size and -size < x.data_ptr() - start < out_span and not _side_by_side(out, x):
                 raise ValueError(f"out overlaps {name}. Pass another buffer, or leave out= out.")
+        if stages_out:
+            return out.copy_(cast(Product, call)(*inputs, None))
+        torch.autograd.graph.increment_version(call(*values))
+        return out
+
+    return call_into
 
 
 def span(x: object) -> int:

@@ -11,7 +11,7 @@ from cutegemm.core.gpu import Gpu, find_gpu, gpu_of
 from cutegemm.core.kernel import Problem
 from cutegemm.core.torch_private import pytree
 from cutegemm.dispatch import binding
-from cutegemm.dispatch.choice import Forced, Plan, as_forced, choose
+from cutegemm.dispatch.choice import Forced, Plan, as_forced, choose, explained
 from cutegemm.dispatch.launch import Explanation, explanation
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
@@ -66,9 +66,9 @@ def explain(
     target = _gpu_of(tensors) if gpu is None else find_gpu(gpu)
 
     def plan_for(problem: Problem, forced: Forced) -> Plan:
-        plan = choose(problem, target, forced)
+        plan = explained(choose(problem, target, forced), forced.kernel)
         if gpu is None and forced.kernel is None and (failure := binding.known_failure(plan)):
-            other = binding.fallback(plan)
+            other = explained(binding.fallback(plan), "triton_fallback")
             return replace(other, rejected=other.rejected | {plan.kernel: failure})
         return plan
 

@@ -1,5 +1,6 @@
 """`grouped_mm`, with its `torch.library` op and its gradients."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -7,28 +8,28 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.gemm import EpilogueInputs, Experts, GemmArgs, GemmProblem, GroupedOuterArgs
-from cutegemm.core.kernel import Launch
-from cutegemm.core.torch_private import untraced
+from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
-from cutegemm.dispatch.launch import LaunchCache, launch_for, run
-from cutegemm.formats.descriptors import FORMATS
+from cutegemm.dispatch.launch import launch_for, run_step
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import Scaled
 from cutegemm.ops import mm_op
 from cutegemm.ops.arguments import check, usual_dtype
-from cutegemm.ops.checks import check_float, check_tensor, needs_gradient, one_device
-from cutegemm.ops.eager_mm import key_of
+from cutegemm.ops.checks import check_float, check_tensor, one_device
 from cutegemm.ops.library import (
     Arguments,
     Context,
-    FlatOperand,
     Gradients,
+    OperandKind,
     autocast,
     data_of,
     define_op,
     flatten_operand,
-    tensors_of,
+    restore_operand,
+    split_operand,
 )
 from cutegemm.ops.operands import RawScale, ScaleLayout
 
@@ -61,7 +62,21 @@ def grouped_mm(
         >>> cutegemm.grouped_mm(x, experts.mT, offsets).shape
         torch.Size([10, 32])
     """
-    a, b = autocast(a), autocast(b)
+    if is_any_autocast_enabled():
+        a, b = autocast(a), autocast(b)
+    if not is_compiling():
+        kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
+        kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
+        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, offsets
+        if call := find_call(_prepare, values, (kind_a, kind_b, scale_layout, out_dtype, kernel)):
+            return call(*values)
+    _check(a, b, offsets, scale_b, bias)
+    return _through_op(a, b, offsets, scale_a, scale_b, scale_layout, bias, out_dtype, kernel)
+
+
+def _check(
+    a: Matrix, b: Matrix, offsets: Tensor, scale_b: Tensor | None, bias: Tensor | None
+) -> None:
     for name, x, dims in (("a", a, "T, K"), ("b", b, "E, K, N")):
         if not isinstance(x, Tensor | Quantized):
             raise TypeError(f"{name} must be a tensor or Quantized, not {type(x).__name__}.")
@@ -84,39 +99,40 @@ def grouped_mm(
     if bias is not None:
         check_float("bias", bias, {"E": experts, "N": b.shape[2]})
     one_device(a=a, offsets=offsets)
-    traced = is_compiling() or needs_gradient(
-        *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias
-    )
-    call = _through_op if traced else _multiply
-    return call(a, b, offsets, scale_a, scale_b, scale_layout, bias, out_dtype, kernel)
 
 
-_calls: LaunchCache[tuple[GemmProblem, Launch[GemmArgs]]] = LaunchCache()
+def _prepare(
+    data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: Tensor | None,
+    global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
+    kind_a: OperandKind, kind_b: OperandKind, scale_layout: ScaleLayout,
+    out_dtype: torch.dtype | None, kernel: KernelOption,
+) -> Callable[..., Tensor]:  # fmt: skip
+    a, raw_a = restore_operand(kind_a, data_a, scale_a, global_a)
+    b, raw_b = restore_operand(kind_b, data_b, scale_b, global_b)
+    _check(a, b, offsets, raw_b, bias)
+    is_quantized = isinstance(b, Quantized)
+    if isinstance(b, Quantized):
+        b.parts.check()
+        b = Quantized.wrap(_stacked(b.parts), b.transposed)
+    problem = _problem(a, b, raw_a, raw_b, scale_layout, bias, out_dtype)
+    launch = launch_for(problem, offsets.device, kernel)
+    allocate = allocator((problem.m, problem.n), getattr(torch, problem.out_dtype), offsets.device)
+    format_a, format_b = problem.a.descriptor, problem.b.descriptor
 
+    def call(
+        a: Tensor, b: Tensor, scale_a: RawScale, scale_b: Tensor | None, global_a: Tensor | None,
+        global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
+    ) -> Tensor:  # fmt: skip
+        out, experts = allocate(), Scaled(format_b, b, scale_b, global_b)
+        if is_quantized and scale_b is not None and scale_b.dim() < 3:
+            experts = _stacked(
+                cast(Quantized, restore_operand(kind_b, b, scale_b, global_b)[0]).parts
+            )
+        rows = Scaled(format_a, a, scale_a, global_a)
+        launch(GemmArgs(out, rows, experts, EpilogueInputs(bias), None, offsets.contiguous()))
+        return out
 
-@untraced
-def _multiply(
-    a: Matrix, b: Matrix, offsets: Tensor, scale_a: RawScale = None, scale_b: Tensor | None = None,
-    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, kernel: KernelOption = None,
-) -> Tensor:  # fmt: skip
-    if isinstance(b, Quantized) and b.parts.swizzled and b.parts.shape[1] % 128:
-        # The experts' scales share swizzled blocks, so they have no common stride.
-        b = Quantized.wrap(
-            b.parts._replace(scale=b.parts.linear_scale(), swizzled=False), b.transposed
-        )
-    key = *map(key_of, (a, b, scale_a, scale_b, bias)), repr(scale_layout), out_dtype, kernel
-    if (call := _calls.get(key)) is None:
-        problem = _problem(a, b, scale_a, scale_b, scale_layout, bias, out_dtype)
-        call = _calls.add(key, (problem, launch_for(problem, offsets.device, kernel)))
-    problem, launch = call
-    out = offsets.new_empty((problem.m, problem.n), dtype=getattr(torch, problem.out_dtype))
-    parts_a = a.parts if isinstance(a, Quantized) else Scaled(FORMATS[problem.a.format], a, scale_a)
-    parts_b = (
-        _stacked(b) if isinstance(b, Quantized) else Scaled(FORMATS[problem.b.format], b, scale_b)
-    )
-    launch(GemmArgs(out, parts_a, parts_b, EpilogueInputs(bias), None, offsets.contiguous()))
-    return out
+    return call
 
 
 def _problem(
@@ -134,7 +150,7 @@ def _problem(
     data, scales = data_of(b), scale_b
     expert: Matrix = data[0]
     if isinstance(b, Quantized):
-        scales = cast(Tensor | None, _stacked(b).scale)
+        scales = cast(Tensor | None, b.parts.scale)
         expert = Quantized.wrap(b.parts._replace(data=data[0], scale=first(scales)), b.transposed)
     problem = check(
         a,
@@ -153,11 +169,14 @@ def _problem(
     )
 
 
-def _stacked(b: Quantized) -> Scaled:
-    """The parts of `b`, with the experts along the first dimension of its scale."""
-    parts, scale, count = b.parts, b.parts.scale, len(b.parts.data)
+def _stacked(parts: Scaled) -> Scaled:
+    """The same experts, along the first dimension of their scale."""
+    scale, count = parts.scale, len(parts.data)
     if not isinstance(scale, Tensor) or scale.dim() == 3:
         return parts
+    if parts.swizzled and parts.shape[1] % 128:
+        # The experts' scales share swizzled blocks, so they have no common stride.
+        return parts._replace(scale=parts.linear_scale(), swizzled=False)
     return parts._replace(scale=scale.view(count, -1) if parts.swizzled else scale.expand(count))
 
 
@@ -178,10 +197,11 @@ def _grouped_mm(
     bias: Tensor | None, layout_a: str | None, layout_b: str | None, one_layout: bool,
     offsets: Tensor, out_dtype: torch.dtype, kernel: str | None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    matrix_a, scale_a = FlatOperand(a, scale_a, global_a, label_a).restore()
-    matrix_b, scale_b = FlatOperand(b, scale_b, global_b, label_b).restore()
-    layout, forced = layout_a if one_layout else (layout_a, layout_b), Forced(kernel, config)
-    return _multiply(matrix_a, matrix_b, offsets, scale_a, scale_b, layout, bias, out_dtype, forced)
+    return run_cached(
+        _prepare, (a, b, scale_a, scale_b, global_a, global_b, bias, offsets),
+        OPERAND_TYPES.get(label_a), OPERAND_TYPES.get(label_b),
+        layout_a if one_layout else (layout_a, layout_b), out_dtype, Forced(kernel, config),
+    )  # fmt: skip
 
 
 def _backward(ctx: Context, gradient: Tensor, needed: set[str]) -> Gradients:
@@ -201,7 +221,7 @@ def _outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     out = left.new_empty((len(offsets), left.shape[1], right.shape[1]))
     if not (out.numel() and len(left)):
         return out.zero_()
-    run(GroupedOuterArgs(out, left, right, offsets.contiguous()))
+    run_step(GroupedOuterArgs, (out, left, right, offsets.contiguous()))
     return out
 
 

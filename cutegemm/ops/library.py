@@ -1,70 +1,115 @@
 """What the calls share for `torch.library`, which they use when traced or differentiated.
 
 An op's schema is flat, and released schemas are fixed. This module turns operands into flat
-arguments and back, and lets fake and gradient functions see an op's arguments by name.
+arguments and back, for ops and for prepared calls. It also lets fake and gradient functions see an
+op's arguments by name.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.library import CustomOpDef
+from torch.autograd.forward_ad import make_dual, unpack_dual
+from torch.compiler import is_compiling
 
 from cutegemm.core.compat import OPERAND_TYPES, OperandType
 from cutegemm.core.kernel import T
-from cutegemm.core.torch_private import untraced
-from cutegemm.formats.numeric import FLOATS
+from cutegemm.core.torch_private import forward_ad_level, pytree, untraced
+from cutegemm.formats.descriptors import Format
+from cutegemm.formats.numeric import FLOATS, with_dtype
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import Scaled
+from cutegemm.ops.checks import has_tangent, one_device
 from cutegemm.ops.operands import RawScale
 
 Arguments: TypeAlias = SimpleNamespace  # an op's arguments, as attributes
 Context: TypeAlias = SimpleNamespace  # autograd's `ctx`, which also takes any attribute
 Gradients: TypeAlias = dict[str, Tensor | list[Tensor] | None]  # by the argument's name
+# The fields of an `OperandType`, or None for a raw tensor. A plain tuple is quicker to make.
+OperandKind: TypeAlias = (
+    tuple[torch.dtype | None, torch.dtype | None, Format | None, bool, bool] | None
+)
+Result = TypeVar("Result")
 
 
 def define_op(
-    name: str, function: Callable[..., object], fake: Callable[[Arguments], object],
+    name: str, function: Callable[..., Result], fake: Callable[[Arguments], object],
     save: Callable[[Context, Arguments, set[str]], None] | None = None,
     backward: Callable[[Context, Tensor, set[str]], Gradients] | None = None,
-    mutates: tuple[str, ...] = (),
-) -> CustomOpDef:  # fmt: skip
-    """Registers `torch.ops.cutegemm.<name>`. It costs 60 µs, so eager calls use `function` itself.
+    mutates: tuple[str, ...] = (), linear_in: tuple[str, ...] = (),
+) -> Callable[..., Result]:  # fmt: skip
+    """Registers `torch.ops.cutegemm.<name>`. It costs 60 µs, so plain eager calls do without it.
 
     `save` and `backward` are given the names of the arguments that need a gradient. `save` also
     finds the op's result in `arguments.output`. Inductor passes an argument that has a default by
     keyword, so none of those may be called `kernel`, as one of its own parameters is.
+
+    Forward-mode gradients are computed for the factors of a product, which `linear_in` names, and
+    for its bias. torch would silently drop any other tangent, so those are refused.
     """
     names = list(inspect.signature(function).parameters)
     op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)
-    op.register_fake(lambda *values: fake(Arguments(**dict(zip(names, values, strict=False)))))
-    if backward is None:
-        return op
+
+    def named(values: Sequence[object]) -> dict[str, object]:
+        return dict(zip(names, values, strict=False))
+
+    @op.register_fake
+    def checked_fake(*values: object) -> object:
+        # One meta tensor among real ones brings a call here, and nothing would fill its result.
+        one_device(**{key: x for key, x in named(values).items() if isinstance(x, Tensor)})
+        return fake(Arguments(**named(values)))
 
     def needed(ctx: Context) -> set[str]:
-        return {name for name, needs in zip(names, ctx.needs_input_grad, strict=False) if needs}
+        return {name for name, needs in named(ctx.needs_input_grad).items() if needs}
 
     def setup_context(ctx: Context, inputs: Sequence[object], output: object) -> None:
         if save:
-            save(
-                ctx, Arguments(**dict(zip(names, inputs, strict=False)), output=output), needed(ctx)
-            )
+            save(ctx, Arguments(**named(inputs), output=output), needed(ctx))
 
     def differentiate(ctx: Context, dy: Tensor, *_: Tensor) -> tuple[object, ...]:
-        found = backward(ctx, dy, needed(ctx))
+        found = backward(ctx, dy, needed(ctx)) if backward else {}
         return tuple(found.get(name) for name in names[: len(ctx.needs_input_grad)])
 
-    op.register_autograd(differentiate, setup_context=setup_context)
-    return op
+    if backward:
+        op.register_autograd(differentiate, setup_context=setup_context)
+    overload = getattr(torch.ops.cutegemm, name).default
+
+    def call(*values: object) -> Result:
+        if is_compiling() or forward_ad_level() < 0 or not has_tangent(*pytree.tree_leaves(values)):
+            return overload(*values)
+        return cast(Result, _with_tangent(overload, name, named(values), linear_in))
+
+    return call
+
+
+def _with_tangent(
+    op: Callable[..., Tensor], name: str, values: dict[str, object], linear_in: tuple[str, ...]
+) -> Tensor:
+    duals = [key for key, x in values.items() if has_tangent(*pytree.tree_leaves(x))]
+    if refused := [key for key in duals if not linear_in or key not in (*linear_in, "bias")]:
+        raise NotImplementedError(
+            f"cutegemm's {name} has no forward-mode gradient for {refused[0]}. Detach it."
+        )
+    pairs = {key: unpack_dual(cast(Tensor, values[key])) for key in duals}
+    values |= {key: pair.primal for key, pair in pairs.items()}
+    result = op(*values.values())
+    tangent = torch.zeros_like(result, dtype=torch.float32)
+    for key, (_, part) in pairs.items():
+        if key != "bias":  # a calibrated scale says nothing about the size of a tangent
+            changes = {key: part, "bias": None, "amax": None, "out_dtype": torch.float32}
+            part = op(*(changes.get(each, x) for each, x in values.items()))
+        tangent = tangent + part
+    return make_dual(result, tangent.to(result.dtype))
 
 
 class FlatOperand(NamedTuple):
     """An operand as an op takes it. `label` names its entry in `OPERAND_TYPES`.
 
-    Narrow floats are passed as bytes, because torch's tracing tools lack kernels for them.
+    Narrow floats are passed as bytes, because torch's tracing tools lack kernels for them. Any
+    other part may come as integers too, which is how a layer holds it.
     """
 
     data: Tensor
@@ -77,16 +122,40 @@ class FlatOperand(NamedTuple):
         """Whether it is a float tensor, which can have a gradient."""
         return self.label in PLAIN_LABELS
 
+    @property
+    def kind(self) -> OperandKind:
+        """It is None for an unknown label, and then the op's checks name the fault."""
+        return OPERAND_TYPES.get(self.label)
+
     def restore(self) -> tuple[Matrix, Tensor | None]:
-        """The operand as `mm` takes it, and its scale if that is a raw one."""
-        if (kind := OPERAND_TYPES.get(self.label)) is None:  # the op's checks will name the fault
-            return self.data, self.scale
-        data = _as_dtype(self.data, kind.dtype)
-        scale = None if self.scale is None else _as_dtype(self.scale, kind.scale_dtype)
-        if kind.format is None:
-            return data, scale
-        parts = Scaled(kind.format, data, scale, self.global_scale, kind.swizzled)
-        return Quantized.wrap(parts, kind.transposed), None
+        return restore_operand(self.kind, self.data, self.scale, self.global_scale)
+
+
+def split_operand(
+    x: Matrix, scale: RawScale = None, name: str = "a"
+) -> tuple[OperandKind, Tensor, RawScale, Tensor | None]:
+    """An operand as a prepared call takes it: its kind, data, scale and global scale."""
+    if not isinstance(x, Quantized):
+        return None, x, scale, None
+    if scale is not None:
+        raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+    format, data, scale, global_scale, swizzled = x.parts
+    return (None, None, format, swizzled, x.transposed), data, scale, global_scale
+
+
+def restore_operand(
+    kind: OperandKind, data: Tensor, scale: T, global_scale: Tensor | None
+) -> tuple[Matrix, T | None]:
+    """The operand as `mm` takes it, and its scale if that is a raw one."""
+    if kind is None:
+        return data, scale
+    dtype, scale_dtype, format, swizzled, transposed = kind
+    data, scale = from_bits(data, dtype), from_bits(scale, scale_dtype)
+    if format is None:
+        return data, scale
+    global_scale = from_bits(global_scale, dtype and torch.float32)
+    parts = Scaled(format, data, cast(RawScale, scale), global_scale, swizzled)
+    return Quantized.wrap(parts, transposed), None
 
 
 PLAIN_LABELS = tuple(OperandType(dtype).label for dtype in FLOATS)
@@ -98,8 +167,10 @@ def flatten_operand(x: Matrix, scale: RawScale = None) -> FlatOperand:
             raise ValueError("An operand is a Quantized, which has its scale. Leave out the other.")
         format, data, scale, global_scale, swizzled = x.parts
         kind = OperandType(data.dtype, None, format, swizzled, x.transposed)
-    else:
+    elif isinstance(x, Tensor):
         data, global_scale, kind = x, None, OperandType(x.dtype)
+    else:
+        raise TypeError(f"An operand must be a tensor or a Quantized, not {type(x).__name__}.")
     if isinstance(scale, int | float):
         scale = data.new_full((), scale, dtype=torch.float32)
     if scale is None:
@@ -123,8 +194,10 @@ def traceable(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if is_narrow and not x.requires_grad else x
 
 
-def _as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return x.view(dtype) if dtype and x.dtype == torch.uint8 else x
+def from_bits(x: T, dtype: torch.dtype | None) -> T:
+    """Views integers as the dtype that they store. Any other tensor is left for the checks."""
+    is_bits = isinstance(x, Tensor) and not x.is_floating_point()
+    return with_dtype(x, dtype) if is_bits and dtype and x.itemsize == dtype.itemsize else x  # type: ignore[attr-defined]
 
 
 def autocast(x: T) -> T:

@@ -10,31 +10,38 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.core.torch_private import untraced
+from cutegemm.core.compat import OPERAND_TYPES
+from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced
-from cutegemm.dispatch.launch import gpu_for, is_explaining
-from cutegemm.formats.descriptors import FORMATS, find_format
+from cutegemm.dispatch.launch import is_explaining
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.quantized import Inputs, Matrix, Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops import mm_op
 from cutegemm.ops.checks import copy_out, needs_gradient, refuse_backward, refuse_out
+from cutegemm.ops.eager_linear import activation_format, check_layer, prepare_linear
 from cutegemm.ops.eager_mm import multiply
 from cutegemm.ops.library import (
+    PLAIN_LABELS,
     Arguments,
     Context,
     FlatOperand,
     Gradients,
+    OperandKind,
     autocast,
     define_op,
     flatten_operand,
+    split_operand,
 )
 from cutegemm.ops.mm import MmOptions, mm
 from cutegemm.ops.operands import ScaleLayout
-from cutegemm.ops.quantize import check_input, quantized_parts, values_of
+from cutegemm.ops.quantize import quantized_parts, values_of
 from cutegemm.reference.gemm import ACTIVATIONS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+NO_INPUTS = None, None
 
 
 def linear(
@@ -66,14 +73,24 @@ def linear(
         >>> cutegemm.linear(x, weight, activations="fp8_group").shape
         torch.Size([2, 16, 256])
     """
+    out = mm_options.get("out")
+    if is_any_autocast_enabled() and out is None:
+        x, weight = autocast(x), weight if fp8_training else autocast(weight)
+    if not (is_compiling() or fp8_training or isinstance(x, Quantized)):
+        kind, data, scale, global_scale = split_operand(weight)
+        declared, amax = weight.inputs or NO_INPUTS if isinstance(weight, Quantized) else NO_INPUTS
+        values = x, data, amax, scale, None, global_scale, bias, out
+        options = tuple(x for x in mm_options.items() if x[0] != "out") if mm_options else ()
+        if call := find_call(prepare_linear, values, (kind, declared, activations, options)):
+            return call(*values)
+
     check_layer(x, weight)
     if isinstance(x, Tensor) and x.dim() == 1:
-        if isinstance(out := mm_options.get("out"), Tensor):
+        if isinstance(out, Tensor):
             mm_options["out"] = out[None]
         return linear(
             x[None], weight, bias, activations=activations, fp8_training=fp8_training, **mm_options
         )[0]
-
     format = activation_format(weight, activations)
     if fp8_training:
         if not all(isinstance(each, Tensor) and each.dtype in FLOATS for each in (x, weight)):
@@ -81,63 +98,10 @@ def linear(
     elif format is None or isinstance(x, Quantized):
         return mm(x, weight.T, bias=bias, **mm_options)
     assert isinstance(x, Tensor)
-    out = mm_options.get("out")
     refuse_out(out, x, weight, bias)
     if out is None:
-        x = autocast(x)
         mm_options["out_dtype"] = mm_options.get("out_dtype") or x.dtype
-    if not (fp8_training or is_compiling() or needs_gradient(x, bias)):
-        a = quantize_input(x, cast(Quantized, weight), format)
-        if (result := multiply(a, weight.T, bias=bias, **mm_options)) is not None:
-            return result
     return _through_op(x, weight, bias, format, **mm_options)
-
-
-def activation_format(weight: Matrix, activations: str | None) -> str | None:
-    """`activations`, once it is known to pair with the weight; or None if it changes nothing."""
-    stored = weight.parts.format if isinstance(weight, Quantized) else None
-    if activations == "auto":  # INT8 and 4 bits cost accuracy, so they must be named or declared
-        if isinstance(weight, Quantized) and weight.inputs is not None:
-            return weight.inputs.format
-        return "auto" if stored is not None and stored.auto_activations else None
-    if activations is None:
-        return None
-    family = find_format(activations).family
-    if stored is None or not stored.scale_dtypes or family != stored.family:
-        given = "not quantised" if stored is None else stored.name
-        raise ValueError(
-            f"activations={activations!r} does not pair with a weight that is {given}. "
-            "Quantise the weight to a format of that kind, or pass activations=None."
-        )
-    return activations
-
-
-def check_layer(x: Matrix, weight: Matrix) -> None:
-    for name, operand in (("x", x), ("weight", weight)):
-        if not isinstance(operand, Tensor | Quantized):
-            raise TypeError(f"{name} must be a tensor or Quantized, not {type(operand).__name__}.")
-    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"x has shape {list(x.shape)} and weight {list(weight.shape)}, but they must be "
-            "[..., K] and [N, K]. For a weight of [K, N], use mm."
-        )
-
-
-@untraced
-def quantize_input(x: Tensor, weight: Quantized, activations: str | None) -> Matrix:
-    """`x` in the format that `activations` stands for, with this weight on this GPU."""
-    stored, gpu, name = weight.parts.format, gpu_for(x.device), activations
-    if activations == "auto":
-        has_mma = gpu.has_scaled_mma if stored.microscaled else gpu.has_fp8 or gpu.arch == "gfx942"
-        name = stored.auto_activations if has_mma else None
-    if name is None:
-        return x
-    # Activations in groups take the weight's group size, if they can.
-    format = find_format(name, stored.group if stored.group in FORMATS[name].group_sizes else None)
-    check_input(x, format)
-    # tcgen05 takes swizzled scales 16 bytes at a time. Elsewhere they gain nothing.
-    swizzled = format.microscaled and gpu.capability // 10 in (10, 11)
-    return Quantized.wrap(quantized_parts(x.detach(), format, swizzled, _amax(weight, activations)))
 
 
 def _amax(weight: Matrix, activations: str | None) -> Tensor | None:
@@ -160,8 +124,8 @@ def _through_op(
     inputs = x, *flatten_operand(weight), bias, activations
     options = accumulate, batch_invariant, name, _amax(weight, activations), config
     if activation and needs_gradient(*inputs):
-        return ACTIVATIONS[activation](_op(*inputs, None, torch.float32, *options)).to(dtype)
-    call: Callable[..., Tensor] = _linear if is_explaining() else _op
+        return ACTIVATIONS[activation](op(*inputs, None, torch.float32, *options)).to(dtype)
+    call: Callable[..., Tensor] = _linear if is_explaining() else op
     return copy_out(call(*inputs, activation, dtype, *options), out, dtype)
 
 
@@ -171,18 +135,18 @@ def _linear(
     accumulate: str, batch_invariant: bool, kernel: str | None, amax: Tensor | None,
     config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    weight, _ = FlatOperand(data, scale, global_scale, label).restore()
-    if isinstance(weight, Tensor):
-        weight = Quantized.wrap(quantized_parts(weight.detach(), FORMATS["fp8_block"]))
-        activations = "fp8_group"
-    elif activations and amax is not None:
-        weight.inputs = Inputs(activations, amax)
-    result = multiply(
-        quantize_input(x, weight, activations), weight.T, bias=bias, activation=activation,
-        out_dtype=out_dtype, accumulate=accumulate, batch_invariant=batch_invariant,
-        kernel=Forced(kernel, config),
+    kind: OperandKind = OPERAND_TYPES.get(label)
+    if label in PLAIN_LABELS:
+        weight = Quantized.wrap(quantized_parts(data, "fp8_block"))
+        (kind, data, block_scale, _), activations = split_operand(weight), "fp8_group"
+        scale = cast(Tensor, block_scale)
+    options = (
+        ("activation", activation), ("out_dtype", out_dtype), ("accumulate", accumulate),
+        ("batch_invariant", batch_invariant), ("kernel", Forced(kernel, config)),
     )  # fmt: skip
-    return cast(Tensor, result).detach()
+    values = x, data, amax, scale, None, global_scale, bias, None
+    declared = None if amax is None else activations
+    return run_cached(prepare_linear, values, kind, declared, activations, options)
 
 
 def _fake_linear(op: Arguments) -> Tensor:
@@ -219,13 +183,13 @@ def _weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """`dy.T @ x` in FP8. Each operand has a scale for every 128 rows of a column."""
     padding = -len(x) % 16  # for TMA
     padded = (torch.nn.functional.pad(t, (0, 0, 0, padding)) if padding else t for t in (dy, x))
-    a, b = (Quantized.wrap(quantized_parts(t.T.detach(), FORMATS["fp8_group"])) for t in padded)
-    return cast(Tensor, multiply(a, b.T, out_dtype=dtype))
+    a, b = (Quantized.wrap(quantized_parts(t.T, "fp8_group")) for t in padded)
+    return multiply(a, b.T, dtype)
 
 
 def _fake_weight_gradient(op: Arguments) -> Tensor:
     return op.x.new_empty((op.dy.shape[1], op.x.shape[1]), dtype=op.dtype)
 
 
-_op = define_op("linear", _linear, _fake_linear, _save, _backward)
+op = define_op("linear", _linear, _fake_linear, _save, _backward, linear_in=("x", "data"))
 _weight_gradient_op = define_op("fp8_weight_gradient", _weight_gradient, _fake_weight_gradient)

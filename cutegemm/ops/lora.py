@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from cutegemm.core.lora import Batch
+from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Plan, as_forced
 from cutegemm.dispatch.launch import is_explaining
+from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import lora_op
-from cutegemm.ops.checks import check_float, one_device
-from cutegemm.ops.library import autocast, flatten_operand
-from cutegemm.ops.linear import activation_format, check_layer
+from cutegemm.ops.checks import check_float, needs_gradient, one_device
+from cutegemm.ops.eager_linear import activation_format, check_layer
+from cutegemm.ops.eager_lora import Adapters, LoraPlan, apply_lora, draw_seed
+from cutegemm.ops.library import autocast, data_of, flatten_operand, restore_operand, split_operand
+from cutegemm.ops.lora_passes import gradient_dtype, prepare_forward
 
 
 class LoRA(NamedTuple):
@@ -63,7 +69,8 @@ def lora_linear(
         >>> cutegemm.lora_linear(x, weight, torch.randn(8, 512), torch.zeros(256, 8), 2.0).shape
         torch.Size([16, 256])
     """
-    check_layer(x, weight)
+    if not isinstance(x, Tensor):
+        check_layer(x, weight)
     adapter, segment = LoRA(lora_a, lora_b, scaling, dropout), (0, prod(x.shape[:-1]))
     return multi_lora_linear(
         x, weight, [adapter], [segment], bias=bias, activations=activations, kernel=kernel
@@ -95,25 +102,67 @@ def multi_lora_linear(
         >>> cutegemm.multi_lora_linear(x, weight, [adapter], [(0, 10), (None, 6)]).shape
         torch.Size([16, 256])
     """
-    check_layer(x, weight)
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    _check_base(x, weight, bias)
-    activations = activation_format(weight, activations)
+    if is_any_autocast_enabled():
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    if not is_compiling() and adapters and all(isinstance(each, LoRA) for each in adapters):
+        (kind, *parts), (downs, ups, *rest) = split_operand(weight), zip(*adapters, strict=True)
+        values, options = (
+            (x, *parts, bias, *downs, *ups),
+            (kind, *rest, tuple(segments), activations, kernel),
+        )
+        if call := find_call(_prepare, values, (options,), differentiable=True):
+            return call(*values)
+
+    activations, settings = _check(x, weight, bias, adapters, segments, activations)
     (n, k), m = weight.shape, prod(x.shape[:-1])
-    for number, adapter in enumerate(adapters):
-        _check_adapter("lora_" if len(adapters) == 1 else f"adapters[{number}].", adapter, x, n)
-    owners, rows = _read_segments(segments, len(adapters), m)
-    adapters = adapters or [LoRA(x.new_zeros(8, k), x.new_zeros(n, 8), 0.0)]
-    dropouts = [float(adapter.dropout) for adapter in adapters]
-    # It is drawn on the device, so that CUDA graphs and checkpointing treat it as any random op.
-    seed = torch.randint(2**62, (), device=x.device) if any(p > 0 for p in dropouts) else None
-    call: Callable[..., tuple[Tensor, ...]] = lora_op.forward if is_explaining() else lora_op.op
-    y, _, _ = call(
-        x.reshape(m, k), *flatten_operand(weight), bias, [each.a for each in adapters],
-        [each.b for each in adapters], [float(each.scaling) for each in adapters], dropouts,
-        owners, rows, seed, activations, *as_forced(kernel),
+    a, b = [each.a for each in adapters], [each.b for each in adapters]
+    if not adapters:
+        a, b = [x.new_zeros(8, k)], [x.new_zeros(n, 8)]
+        settings = settings._replace(scalings=[0.0], dropouts=[0.0])
+    run: Callable[..., tuple[Tensor, ...]] = lora_op.forward if is_explaining() else lora_op.op
+    y, _, _ = run(
+        x.reshape(m, k), *flatten_operand(weight), bias, a, b, *settings,
+        draw_seed(x) if settings.has_dropout else None, activations, *as_forced(kernel),
     )  # fmt: skip
     return y.view(*x.shape[:-1], n)
+
+
+def _prepare(*arguments: Tensor) -> Callable[..., Tensor]:
+    """It takes the values of `LoraPlan.run`, and then all the options as one tuple."""
+    *values, options = arguments
+    x, data, scale, global_scale, bias, *matrices = values
+    kind, scalings, dropouts, segments, activations, kernel = cast(tuple, options)
+    a, b = matrices[: len(scalings)], matrices[len(scalings) :]
+    weight, _ = restore_operand(kind, data, scale, global_scale)
+    adapters = list(map(LoRA, a, b, scalings, dropouts))
+    activations, settings = _check(x, weight, bias, adapters, segments, activations)
+    batch, has_dropout = Batch.make([len(each) for each in a], *settings), settings.has_dropout
+    seed = x.new_empty((), dtype=torch.int64) if has_dropout else None
+    forward = prepare_forward(
+        x, data, scale, global_scale, bias, seed, weight.shape[0], kind, batch, activations, kernel
+    )
+    shapes = [each.shape for each in a], [each.shape for each in b]
+    dtypes = gradient_dtype(a), gradient_dtype(b)
+    plan = LoraPlan(forward, kind, batch, settings, has_dropout, shapes, dtypes)
+    if needs_gradient(*values):
+        return lambda *values: apply_lora(plan, *values)
+    return lambda *values: plan.run(*values).y
+
+
+def _check(
+    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, adapters: Sequence[LoRA],
+    segments: Sequence[tuple[int | None, int]], activations: str | None,
+) -> tuple[str | None, Adapters]:  # fmt: skip
+    check_layer(x, weight)
+    _check_base(x, weight, bias)
+    activations = activation_format(weight, activations)
+    for number, adapter in enumerate(adapters):
+        prefix = "lora_" if len(adapters) == 1 else f"adapters[{number}]."
+        _check_adapter(prefix, adapter, x, weight.shape[0])
+    return activations, Adapters(
+        [float(each.scaling) for each in adapters], [float(each.dropout) for each in adapters],
+        *_read_segments(segments, len(adapters), prod(x.shape[:-1])),
+    )  # fmt: skip
 
 
 def _check_base(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> None:
@@ -127,7 +176,7 @@ def _check_base(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> N
         raise TypeError(f"{given}. Convert one with .to(), or use autocast, or a Quantized.")
     if bias is not None:
         check_float("bias", bias, {"N": weight.shape[0]})
-    one_device(x=x, weight=weight, bias=bias)
+    one_device(x=x, weight=data_of(weight), bias=bias)
 
 
 def _check_adapter(prefix: str, adapter: LoRA, x: Tensor, n: int) -> None:

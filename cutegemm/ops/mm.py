@@ -8,11 +8,12 @@ from torch.compiler import is_compiling
 
 from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
 from cutegemm.ops.checks import copy_out, refuse_out
-from cutegemm.ops.eager_mm import multiply
-from cutegemm.ops.library import autocast, tensors_of
+from cutegemm.ops.eager_mm import prepare_mm
+from cutegemm.ops.library import autocast, split_operand, tensors_of
 from cutegemm.ops.operands import ScaleLayout
 
 
@@ -77,12 +78,12 @@ def mm(
     if is_any_autocast_enabled() and out is None:
         a, b = autocast(a), autocast(b)
     if not is_compiling():
-        result = multiply(
-            a, b, scale_a, scale_b, scale_layout, bias, activation, out, out_dtype, accumulate,
-            batch_invariant, kernel,
-        )  # fmt: skip
-        if result is not None:
-            return result
+        kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
+        kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
+        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, out
+        options = scale_layout, activation, out_dtype, accumulate, batch_invariant, kernel
+        if call := find_call(prepare_mm, values, (kind_a, kind_b, options)):
+            return call(*values)
     refuse_out(out, *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias)
     result = mm_op.product(
         a, b, scale_a, scale_b, scale_layout=scale_layout, bias=bias, activation=activation,

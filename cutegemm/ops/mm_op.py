@@ -1,16 +1,20 @@
 """`mm` as a `torch.library` op, with its gradients."""
 
-from typing import NamedTuple, cast
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced
+from cutegemm.dispatch.launch_cache import run_cached
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix
+from cutegemm.ops import sharded
 from cutegemm.ops.arguments import usual_dtype
 from cutegemm.ops.checks import needs_gradient, refuse_backward
-from cutegemm.ops.eager_mm import multiply
+from cutegemm.ops.eager_mm import prepare_mm
 from cutegemm.ops.library import (
     Arguments,
     Context,
@@ -34,6 +38,12 @@ def product(
     kernel: KernelOption = None,
 ) -> Tensor:  # fmt: skip
     """`mm` through its op, so that it can be traced and differentiated."""
+    if sharded.has_dtensor(a, b, scale_a, scale_b, bias):
+        local = partial(
+            product, scale_layout=scale_layout, accumulate=accumulate,
+            batch_invariant=batch_invariant, kernel=kernel,
+        )  # fmt: skip
+        return sharded.product(local, a, b, (scale_a, scale_b), bias, activation, out_dtype)
     flat_a, flat_b = flatten_operand(a, scale_a), flatten_operand(b, scale_b)
     dtype = out_dtype or usual_dtype(data_of(a), flat_a.scale)
     inputs = *flat_a, *flat_b, bias, *flatten_layout(scale_layout)
@@ -55,13 +65,12 @@ def _mm(
     activation: str | None, out_dtype: torch.dtype, accumulate: str, batch_invariant: bool,
     kernel: str | None, config: str | None,
 ) -> Tensor:  # fmt: skip
-    matrix_a, scale_a = FlatOperand(a, scale_a, global_a, label_a).restore()
-    matrix_b, scale_b = FlatOperand(b, scale_b, global_b, label_b).restore()
-    result = multiply(
-        matrix_a, matrix_b, scale_a, scale_b, layout_a if one_layout else (layout_a, layout_b),
-        bias, activation, None, out_dtype, accumulate, batch_invariant, Forced(kernel, config),
+    layout, forced = layout_a if one_layout else (layout_a, layout_b), Forced(kernel, config)
+    return run_cached(
+        prepare_mm, (a, b, scale_a, scale_b, global_a, global_b, bias, None),
+        OPERAND_TYPES.get(label_a), OPERAND_TYPES.get(label_b),
+        (layout, activation, out_dtype, accumulate, batch_invariant, forced),
     )  # fmt: skip
-    return cast(Tensor, result).detach()  # a view could not be changed in place
 
 
 # `grouped_mm` has the same names for its operands, and shares the rest of this module.
@@ -127,4 +136,4 @@ def _backward(ctx: Context, gradient: Tensor, needed: set[str]) -> Gradients:
     return found
 
 
-op = define_op("mm", _mm, fake_product, save_operands, _backward)
+op = define_op("mm", _mm, fake_product, save_operands, _backward, linear_in=("a", "b"))

@@ -87,6 +87,7 @@ def read_operand(x: Tensor | Quantized, scale: RawScale, layout: str | None, nam
     if isinstance(x, Quantized):
         if scale is not None:
             raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+        x.parts.check()
         return _along_k(x, name)
     data = x if name == "a" else x.T
     if isinstance(scale, bool) or not isinstance(scale, Tensor | float | int | None):

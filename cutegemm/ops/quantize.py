@@ -1,21 +1,36 @@
 """`quantize`, and the dequantiser that gradients and LoRA use."""
 
+from collections.abc import Callable
+from math import prod
+from types import NoneType
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from cutegemm.core.kernel import Launch, new_tuple
 from cutegemm.core.memory_bound import DequantizeArgs, QuantizeArgs
-from cutegemm.core.torch_private import untraced
+from cutegemm.core.torch_private import allocator
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
-from cutegemm.dispatch.launch import run
+from cutegemm.dispatch.launch import do_nothing, launch_like, lazy_launch
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.descriptors import Format, find_format
-from cutegemm.formats.layouts import check_layout
-from cutegemm.formats.numeric import FLOATS, FP4, dtype_name
+from cutegemm.formats.layouts import LAYOUTS, check_layout
+from cutegemm.formats.numeric import FLOATS, FP4, as_bytes, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.arguments import flatten
-from cutegemm.ops.library import Arguments, FlatOperand, define_op, traceable
-from cutegemm.ops.operands import read_operand
+from cutegemm.ops.arguments import as_matrix, flatten
+from cutegemm.ops.library import (
+    Arguments,
+    FlatOperand,
+    OperandKind,
+    define_op,
+    restore_operand,
+    split_operand,
+    traceable,
+)
+from cutegemm.ops.operands import RawScale, read_operand
 from cutegemm.reference.memory_bound import quantized
 
 
@@ -39,16 +54,24 @@ def quantize(
         >>> cutegemm.quantize(torch.randn(256, 512), "fp8_block").scale.shape
         torch.Size([2, 4])
     """
-    kind = find_format(format, group_size)
-    check_layout(layout, kind)
-    check_input(x, kind)
-    x, swizzled = x.detach(), layout == "swizzled"
     if not is_compiling():
-        return Quantized.wrap(quantized_parts(x, kind, swizzled, kernel=kernel))
+        options = format, group_size, layout, kernel
+        # The result has no gradient, so the call serves an `x` that needs one too.
+        if call := find_call(_prepare_quantize, (x, None), options, differentiable=True):
+            return Quantized.wrap(call(x, None))
+    kind = _checked_format(x, format, group_size, layout)
+    x, swizzled = x.detach(), layout == "swizzled"
     data, *scales = _quantize_op(x, format, kind.group, swizzled, *as_forced(kernel))
     scale = scales[0].view(kind.scale_dtypes[0]) if scales else None
     global_scale = scales[1] if kind.has_global_scale else None
     return Quantized.wrap(Scaled(kind, data.view(kind.dtypes[0]), scale, global_scale, swizzled))
+
+
+def _checked_format(x: Tensor, name: str, group_size: int | None, layout: str) -> Format:
+    format = find_format(name, group_size)
+    check_layout(layout, format)
+    check_input(x, format)
+    return format
 
 
 def check_input(x: object, format: Format) -> None:
@@ -67,19 +90,57 @@ def check_input(x: object, format: Format) -> None:
     format.check_k(x.shape[-1])
 
 
-@untraced
 def quantized_parts(
-    x: Tensor,
-    format: Format,
-    swizzled: bool = False,
-    amax: Tensor | None = None,
-    kernel: KernelOption = None,
+    x: Tensor, name: str, group: int = 0, swizzled: bool = False, kernel: KernelOption = None
 ) -> Scaled:
+    """`quantize` as a step of another op."""
+    return run_cached(_prepare_quantize, (x, None), name, group or None, LAYOUTS[swizzled], kernel)
+
+
+def _prepare_quantize(
+    x: Tensor, _: None, name: str, group_size: int | None, layout: str, kernel: KernelOption
+) -> Callable[[Tensor, None], Scaled]:
+    format = _checked_format(x, name, group_size, layout)
+    like = Scaled.empty_like(x, format, layout == "swizzled")
+    allocate, launch = prepare_quantizer(QuantizeArgs(like, x), kernel)
+    has_gradient = x.requires_grad
+
+    def call(x: Tensor, amax: None) -> Scaled:
+        x = x.detach() if has_gradient else x
+        launch(new_tuple(QuantizeArgs, (result := allocate(x), x, amax)))
+        return result
+
+    return call
+
+
+def prepare_quantizer(
+    like: QuantizeArgs, kernel: KernelOption = None
+) -> tuple[Callable[[Tensor], Scaled], Launch[QuantizeArgs]]:
+    """What allocates the result for an `x`, and the launch that fills it."""
+    (format, *parts, swizzled), x = like.result, like.x
     if not x.numel() or format.dtypes[0] in FLOATS:  # torch's own conversion is all that it takes
-        return quantized(x, format, swizzled, amax)
-    result = Scaled.empty_like(x, format, swizzled)
-    run(QuantizeArgs(result, x, amax), kernel)
-    return result
+        return lambda x: quantized(x, format, swizzled), do_nothing
+    matrix = as_matrix(x, x.numel() // x.shape[-1], align=False)
+    if matrix is not None and matrix.stride(1) == 1:
+        launch = launch_like(like, kernel)
+    else:
+        on_copy = launch_like(like._replace(x=x.new_empty(x.shape)), kernel)
+
+        def launch(args: QuantizeArgs) -> None:
+            on_copy(args._replace(x=args.x.clone(memory_format=torch.contiguous_format)))
+
+    data, scale, global_scale = (
+        allocator(part.shape, part.dtype, part.device) if isinstance(part, Tensor) else NoneType
+        for part in parts
+    )
+    if swizzled and cast(Tensor, like.result.scale).numel() > prod(format.scale_shape(x.shape)):
+        allocate_scale = cast(Callable[[], Tensor], scale)
+
+        def scale() -> Tensor:  # type: ignore[misc]
+            as_bytes(padded := allocate_scale()).zero_()
+            return padded
+
+    return lambda x: new_tuple(Scaled, (format, data(), scale(), global_scale(), swizzled)), launch
 
 
 def _quantize(
@@ -91,8 +152,7 @@ def _quantize(
     config: str | None = None,
 ) -> list[Tensor]:
     """The data, then the scale and the global scale if the format has them."""
-    format = find_format(name, group or None)
-    data, *scales = _flat(quantized_parts(x, format, swizzled, kernel=Forced(kernel_name, config)))
+    data, *scales = _flat(quantized_parts(x, name, group, swizzled, Forced(kernel_name, config)))
     return [data.clone() if data.dtype == x.dtype else data, *scales]
 
 
@@ -106,14 +166,36 @@ def _flat(parts: Scaled) -> list[Tensor]:
 
 def dequantize(x: Matrix, dtype: torch.dtype) -> Tensor:
     """The same values as `Quantized.dequantize` gives, but in one pass."""
-    if isinstance(x, Tensor):
-        return x.to(dtype)
-    if x.scale is None or not x.data.numel():
-        return x.dequantize(dtype)
-    parts, _ = flatten(x.parts, align=False)
-    out = torch.empty(parts.shape, dtype=dtype, device=x.device)
-    run(DequantizeArgs(out, parts))
-    return out.view(x.parts.shape).mT if x.transposed else out.view(x.parts.shape)
+    kind, *parts = split_operand(x)
+    return run_cached(prepare_dequantize, tuple(parts), kind, dtype)
+
+
+def prepare_dequantize(
+    data: Tensor,
+    scale: RawScale,
+    global_scale: Tensor | None,
+    kind: OperandKind,
+    dtype: torch.dtype,
+) -> Callable[..., Tensor]:
+    like, _ = restore_operand(kind, data, scale, global_scale)
+    if isinstance(like, Tensor):
+        return lambda data, *_: data.to(dtype)
+
+    def restored(*parts: Tensor) -> Quantized:
+        return cast(Quantized, restore_operand(kind, *parts)[0])
+
+    like.parts.check()
+    if like.scale is None or not data.numel():
+        return lambda *parts: restored(*parts).dequantize(dtype)
+    allocate, launch = allocator(like.parts.shape, dtype, data.device), lazy_launch()
+
+    def call(*parts: Tensor) -> Tensor:
+        x, out = restored(*parts), allocate()
+        matrix = x.parts if out.dim() == 2 else flatten(x.parts, align=False)[0]
+        launch(DequantizeArgs(out.view(matrix.shape), matrix))
+        return out.mT if x.transposed else out
+
+    return call
 
 
 def values_of(x: FlatOperand, layout: str | None, name: str, dtype: torch.dtype) -> Tensor:

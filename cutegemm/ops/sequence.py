@@ -12,13 +12,14 @@ from cutegemm.core.memory_bound import (
     Conv1dBackwardArgs,
     GatedDeltaArgs,
 )
-from cutegemm.dispatch.choice import Forced, Plan, as_forced
-from cutegemm.dispatch.launch import run
+from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
+from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
+from cutegemm.dispatch.launch import do_nothing, lazy_launch, run_step
+from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import ceil_div, dtype_name
 from cutegemm.ops.checks import (
     check_float,
     check_option,
-    needs_gradient,
     one_device,
     refuse_backward,
     softmax_scale,
@@ -47,7 +48,16 @@ def causal_conv1d(
         >>> cutegemm.causal_conv1d(torch.ones(1, 1, 4), torch.ones(1, 3))
         tensor([[[1., 2., 3., 3.]]])
     """
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    if is_any_autocast_enabled():
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    if not is_compiling():
+        if call := find_call(_prepare_conv1d, (x, weight, bias), (activation, kernel)):
+            return call(x, weight, bias)
+    _check_conv1d(x, weight, bias, activation)
+    return _conv1d_op(x, *_contiguous(weight, bias), activation, *as_forced(kernel))
+
+
+def _check_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
     check_float("x", x, {"B": None, "D": None, "S": None})
     if isinstance(weight, Tensor) and weight.dim() == 3 and weight.shape[1] == 1:
         raise ValueError(f"weight has shape {list(weight.shape)}. Pass weight.squeeze(1).")
@@ -58,20 +68,30 @@ def causal_conv1d(
         check_float("bias", bias, {"D": x.shape[1]})
     check_option("activation", activation, (None, "silu"))
     one_device(x=x, weight=weight, bias=bias)
-    weight, bias = weight.contiguous(), bias if bias is None else bias.contiguous()
-    traced = is_compiling() or needs_gradient(x, weight, bias)
-    call: Callable[..., Tensor] = _conv1d_op if traced else _conv1d
-    return call(x, weight, bias, activation, *as_forced(kernel))
+
+
+def _contiguous(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return weight.contiguous(), bias if bias is None else bias.contiguous()
 
 
 def _conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
     kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    out = torch.empty_like(x)
-    if x.numel():
-        run(Conv1dArgs(out, x, weight, bias, activation), Forced(kernel_name, config))
-    return out
+    return run_cached(_prepare_conv1d, (x, weight, bias), activation, Forced(kernel_name, config))
+
+
+def _prepare_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, kernel: KernelOption
+) -> Callable[..., Tensor]:
+    _check_conv1d(x, weight, bias, activation)
+    launch = lazy_launch(kernel) if x.numel() else do_nothing
+
+    def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        launch(Conv1dArgs(out := torch.empty_like(x), x, *_contiguous(weight, bias), activation))
+        return out
+
+    return call
 
 
 def _save_conv1d(ctx: Context, op: Arguments, needed: set[str]) -> None:
@@ -94,7 +114,7 @@ def _conv1d_gradients(
 ) -> list[Tensor]:
     channels, width = weight.shape
     dx, d_parameters = torch.empty_like(x), x.new_empty((channels, width + 1), dtype=torch.float32)
-    run(Conv1dBackwardArgs(dx, d_parameters, gradient, x, weight, bias, activation))
+    run_step(Conv1dBackwardArgs, (dx, d_parameters, gradient, x, weight, bias), activation)
     return [dx, *_split(d_parameters, weight, bias)]
 
 
@@ -139,7 +159,18 @@ def gated_delta_chunk_output(
         >>> cutegemm.gated_delta_chunk_output(q, k, v, h, g).shape
         torch.Size([1, 100, 2, 32])
     """
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    if is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    values = q, k, v, h, g
+    if not is_compiling() and (call := find_call(_prepare_gated_delta, values, (scale, kernel))):
+        return call(*values)
+    return _gated_delta_op(*values, _check_gated_delta(*values, scale), *as_forced(kernel))
+
+
+def _check_gated_delta(
+    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float | None
+) -> float:
+    """Returns the scale."""
     check_float("q", q, {"B": None, "T": None, "H": None, "K": None})
     batches, length, heads, keys = q.shape
     leading: dict[str, int | None] = {"B": batches, "T": length, "H": heads}
@@ -154,20 +185,30 @@ def gated_delta_chunk_output(
             f"q, k and v are {given}, but must share one dtype. Convert them with .to()."
         )
     one_device(q=q, k=k, v=v, h=h, g=g)
-    traced = is_compiling() or needs_gradient(q, k, v, h, g)
-    call: Callable[..., Tensor] = _gated_delta_op if traced else _gated_delta
-    return call(q, k, v, h, g, softmax_scale(scale, max(keys, 1)), *as_forced(kernel))
+    return softmax_scale(scale, max(keys, 1))
 
 
 def _gated_delta(
     q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float,
     kernel_name: str | None = None, config: str | None = None,
 ) -> Tensor:  # fmt: skip
-    out = v.new_empty(v.shape)
+    return run_cached(_prepare_gated_delta, (q, k, v, h, g), scale, Forced(kernel_name, config))
+
+
+def _prepare_gated_delta(
+    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, given_scale: float | None,
+    kernel: KernelOption,
+) -> Callable[..., Tensor]:  # fmt: skip
+    scale = _check_gated_delta(q, k, v, h, g, given_scale)
+    allocate, launch = allocator(v.shape, v.dtype, v.device), lazy_launch(kernel)
     if not (q.numel() and v.numel()):
-        return out.zero_()
-    run(GatedDeltaArgs(out, q, k, v, h, g, scale), Forced(kernel_name, config))
-    return out
+        return lambda *_: allocate().zero_()
+
+    def call(q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor) -> Tensor:
+        launch(GatedDeltaArgs(out := allocate(), q, k, v, h, g, scale))
+        return out
+
+    return call
 
 
 _conv1d_op = define_op(

@@ -1,7 +1,7 @@
 """Attention and its cache, in float64."""
 
 from itertools import pairwise
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ def _slots(cache: KvCache, table: Tensor | None, batch: int, first: int, end: in
 
 def _factor(cache: KvCache, factor: Factor, slots: Slots, default: float) -> Tensor:
     if isinstance(factor, Tensor):
-        return factor.expand(*cache.data.shape[:3], 1)[slots].float()
+        return cast(Tensor, cache.expand(factor))[slots].float()
     return torch.tensor(default if factor is None else factor, device=cache.data.device).float()
 
 

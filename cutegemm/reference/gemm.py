@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cutegemm.core.gemm import GemmArgs, GemmProblem, GroupedOuterArgs, GroupedOuterProblem, Operand
 from cutegemm.formats.layouts import swizzled_size
+from cutegemm.formats.numeric import with_dtype
 from cutegemm.formats.scaled import Scaled
 from cutegemm.reference.lora import unpack_bits
 
@@ -61,8 +62,12 @@ def _groups(offsets: Tensor) -> list[slice]:
 
 def _values(operand: Operand, shape: tuple[int, int], x: Scaled) -> Tensor:
     """Like a kernel, this takes only the addresses from `x`, and the layout from the problem."""
-    format, scale = operand.descriptor, x.scale
-    data = x.data.as_strided((shape[0], shape[1] // format.packing), operand.strides)
+    format, (dtype, scale_dtype) = operand.descriptor, operand.dtypes
+    data = x.data.view(dtype).as_strided((shape[0], shape[1] // format.packing), operand.strides)
+    scale, global_scale = (
+        with_dtype(x.scale, scale_dtype),
+        with_dtype(x.global_scale, torch.float32),
+    )
     swizzled = operand.scale is not None and operand.scale.swizzled
     if operand.scale and isinstance(scale, Tensor):
         size, strides = format.scale_shape(shape), operand.scale.strides
@@ -70,4 +75,4 @@ def _values(operand: Operand, shape: tuple[int, int], x: Scaled) -> Tensor:
             scale = scale.as_strided([swizzled_size(*size)], strides[1:])
         else:
             scale = scale.as_strided(size, strides[: len(size)])
-    return Scaled(format, data, scale, x.global_scale, swizzled).values(torch.float64)
+    return Scaled(format, data, scale, global_scale, swizzled).values(torch.float64)

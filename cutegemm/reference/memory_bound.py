@@ -19,15 +19,16 @@ from cutegemm.core.memory_bound import (
 )
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle
-from cutegemm.formats.numeric import as_bytes, encode
+from cutegemm.formats.numeric import as_bytes, encode, with_dtype
 from cutegemm.formats.scaled import Scaled
 from cutegemm.reference.gemm import ACTIVATIONS
 
 
 def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
-    found = quantized(args.x, args.result.format, args.result.swizzled, args.amax).tensors()
+    amax = with_dtype(args.amax, torch.float32)
+    found = quantized(args.x, args.result.format, args.result.swizzled, amax).tensors()
     for name, target in args.result.tensors().items():
-        as_bytes(target).copy_(as_bytes(found[name]))
+        as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
 
 
 def quantized(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import product
+from typing import cast
 
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
 from cutegemm.core.build import Build
@@ -21,7 +22,8 @@ from cutegemm.dispatch import choice, record, tuned
 from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
-from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.descriptors import FORMATS, Format
+from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.ops.arguments import check
 from cutegemm.tools.cases import example, problem_of
 
@@ -40,6 +42,11 @@ def gemm_plans(formats: str, gpu: Gpu) -> list[Plan]:
     return found
 
 
+def quantizer_plans(formats: str, gpu: Gpu) -> list[Plan]:
+    """The plans that `quantize` and `linear` can run on the way to a product of these formats."""
+    return [choice.choose(problem, gpu) for problem in _quantizers_before(_gemms(formats))]
+
+
 def op_plans(op: str, formats: list[str], gpu: Gpu) -> list[Plan]:
     """The plans of one of `OPS`. Only the products depend on the formats."""
     return [plan for problem in OPS[op](formats) for plan in choice.plans(problem, gpu)]
@@ -54,6 +61,13 @@ def parse_ops(text: str | None) -> list[str]:
 
 def builds_of(plans: Iterable[Plan]) -> list[Build]:
     return [build for plan in plans for build in plan.builds()]
+
+
+def builds_for_record(entries: list[record.Entry], gpu: Gpu) -> list[Build]:
+    """Version 1 left out the quantisers, so its GEMMs get each one that could come before them."""
+    unlisted = _quantizers_before([cast(GemmProblem, x.problem) for x in entries if x.version == 1])
+    builds = [build for entry in entries for build in builds_for_entry(entry, gpu)]
+    return builds + builds_of(choice.choose(problem, gpu) for problem in unlisted)
 
 
 def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
@@ -111,7 +125,22 @@ def _decode(formats: list[str]) -> Iterator[Problem]:
 
 def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
-        yield from (kind("bfloat16", format.name) for kind in (QuantizeProblem, DequantizeProblem))
+        yield from _quantizers_to(format)
+        yield DequantizeProblem("bfloat16", format.name)
+
+
+def _quantizers_before(gemms: list[GemmProblem]) -> list[Problem]:
+    names = [x for y in gemms for x in (y.a.format, y.b.format, y.b.descriptor.auto_activations)]
+    scaled = [FORMATS[x] for x in dict.fromkeys(names) if x and FORMATS[x].scale_dtypes]
+    return [problem for format in scaled for problem in _quantizers_to(format)]
+
+
+def _quantizers_to(usual: Format) -> Iterator[Problem]:
+    for dtype, group, swizzled, calibrated in product(
+        map(dtype_name, FLOATS), usual.group_sizes or [usual.group],
+        {False, usual.microscaled}, {False, not usual.rows},
+    ):  # fmt: skip
+        yield QuantizeProblem(dtype, usual.name, group, swizzled, calibrated)
 
 
 def _sequence(formats: list[str]) -> Iterator[Problem]:

@@ -99,3 +99,24 @@ def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
     for other in dequant:
         (tmp_path / "dequant").mkdir()
         compiled(other, tmp_path / "dequant")
+
+
+def memory_bound_plans():
+    x = torch.empty(2, 8, 2, 128, dtype=torch.bfloat16, device="meta")
+    caches, lengths = [x.to(torch.float8_e4m3fn)] * 2, x.new_empty(2, dtype=torch.int32)
+    for gpu in ("A100", "RTX4090", "H100", "B200", "RTX5090"):
+        has_fp8 = GPUS[gpu].has_fp8
+        for name in ["int8_row", *["fp8_group", "mxfp8"] * has_fp8]:
+            yield cutegemm.explain(cutegemm.quantize, x, name, gpu=gpu)
+        yield cutegemm.explain(
+            cutegemm.append_kv, x, x, *(caches if has_fp8 else (x, x)), lengths, gpu=gpu
+        )
+
+
+@needs_dsl
+@pytest.mark.parametrize(
+    "plan", list(memory_bound_plans()), ids=lambda x: f"{x.gpu.name} {x.problem}"
+)
+def test_memory_bound_kernels_load_16_bytes_at_a_time(plan, tmp_path):
+    (build,) = plan.builds()
+    assert re.search(r"LDG\.E\S*\.128", compiled(build, tmp_path)[1])

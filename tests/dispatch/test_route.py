@@ -9,6 +9,7 @@ import cutegemm
 from cutegemm import KernelUnavailableError, precompile
 from cutegemm.core.gpu import CPU, NAMED
 from cutegemm.dispatch import binding, launch, record, trial
+from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.dispatch.registry import KERNELS, PROBLEM_TYPES
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.self_check import Trial, Verdict
@@ -49,10 +50,7 @@ CALLS = {
     "quantize": (lambda: (ones(8, 256), "nvfp4"), ["triton_fallback.quantize"]),
     "attention": (lambda: [ones(1, 130, 2, 128)] * 3, ["sm90.attention"]),
     "decode_attention": (lambda: (ones(2, 1, 4, 128), *kv_cache()), ["sm90.decode"]),
-    "append_kv": (
-        lambda: (ones(2, 1, 2, 128), ones(2, 1, 2, 128), *kv_cache()),
-        ["triton_fallback.append_kv"],
-    ),
+    "append_kv": (lambda: (*ones(2, 2, 1, 2, 128), *kv_cache()), ["sm90.append_kv"]),
     "causal_conv1d": (lambda: (ones(1, 8, 32), ones(8, 4)), ["triton_fallback.causal_conv1d"]),
     "gated_delta_chunk_output": (
         lambda: (*[ones(1, 64, 2, 32)] * 3, ones(1, 1, 2, 32, 32), ones(1, 64, 2)),
@@ -65,14 +63,14 @@ IN_CUTE = [name for name, (_, kernels) in CALLS.items() if kernels[-1].startswit
 
 @pytest.fixture(autouse=True)
 def no_cached_launches():
-    launch.clear_caches()
+    clear_caches()
     yield
-    launch.clear_caches()
+    clear_caches()
 
 
 def call_of(name):
     arguments = CALLS[name][0]()
-    launch.clear_caches()
+    clear_caches()
     return getattr(cutegemm, name), arguments
 
 
@@ -99,7 +97,7 @@ def test_a_call_runs_what_explain_says_and_obeys_kernel(name, monkeypatch):
     op(*arguments)
     assert bound == steps(plan)
     for kernel in (plan, "triton" if DEVICE == "cuda" else "reference"):
-        launch.clear_caches()
+        clear_caches()
         op(*arguments, kernel=kernel)
         assert bound[-1] == cutegemm.explain(op, *arguments, kernel=kernel)
     assert bound[-1].kernel.startswith(kernel)
@@ -139,7 +137,7 @@ def test_strict_makes_a_missing_kernel_an_error(name, monkeypatch):
 
 def test_precompile_can_name_every_cute_kernel():
     plans = []
-    for gpu in ("A100", "H100", "B200", "RTX5090"):
+    for gpu in ("RTX4090", "H100", "B200", "RTX5090"):
         plans += [x for name in (*FORMATS, "nvfp4") for x in gemm_plans(name, NAMED[gpu])]
         plans += [x for op in OPS for x in op_plans(op, FORMATS, NAMED[gpu])]
     in_cute = {name for name in KERNELS if name.startswith("sm")}

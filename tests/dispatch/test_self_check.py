@@ -22,6 +22,7 @@ from cutegemm.core import settings
 from cutegemm.core.gpu import CPU, NAMED
 from cutegemm.dispatch import binding, samples, self_check
 from cutegemm.dispatch import launch as launch_module
+from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.self_check import Verdict
 from cutegemm.ops import explain as explain_module
@@ -80,7 +81,7 @@ class Scene:
 
     def restart(self):
         """Forget all that a new process would not know."""
-        launch_module.clear_caches()
+        clear_caches()
         self_check._verdicts.clear()
         binding._warn_once.cache_clear()
 

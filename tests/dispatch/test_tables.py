@@ -74,8 +74,8 @@ def test_a_row_that_cannot_serve_is_skipped_in_silence(path, monkeypatch):
     assert cutegemm.explain(a[:, 1 : K + 1], b[:K], gpu="H100").kernel == "triton_fallback.gemm"
 
     kernel = type(KERNELS[WIDE[0]])
-    usual = kernel.candidates
-    monkeypatch.setattr(kernel, "candidates", lambda *x: usual(*x)[: None if x[1].m == 64 else 1])
+    usual = kernel.named
+    monkeypatch.setattr(kernel, "named", lambda *x: usual(*x) if x[1].m == 64 else [])
     assert (explain(64).source, explain(60).source) == (f"your table, {path}", "the cost model")
 
 

@@ -40,8 +40,8 @@ def compile_emulated(build, cuda, folder):
     parameters = re.findall(r"\.param[^,)]*", re.search(r"\.entry[^)]*\)", ptx)[0])
     maps = "".join(f"{i}," for i, x in enumerate(parameters) if re.search(r"64 .*\[128\]", x))
     run(
-        folder, "gcc", "-shared", "-fPIC", "-s", f"-DTENSOR_MAPS={maps}", f"-I{toolkit()}/include",
-        HERE / "loader.c", "kernel.o", compiler.runtime_library(build, cuda),
+        folder, "gcc", f"-DTENSOR_MAPS={maps}", f"-I{toolkit()}/include", HERE / "loader.c",
+        *compiler.link_arguments(), compiler.runtime_library(build, cuda),
         *(f"-Wl,--wrap={name}" for name in WRAPPED), "-o", library,
     )  # fmt: skip
     return library

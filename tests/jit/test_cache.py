@@ -17,10 +17,11 @@ import torch
 
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor, precompile
-from cutegemm.core.attention import AttentionProblem
+from cutegemm.core.attention import AttentionArgs
 from cutegemm.core.build import PACKAGE, torch_cuda
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import binding, launch, record
+from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.jit import cache, compiler
 from cutegemm.tools.cases import example
 from cutegemm.tools.precompile import builds_of, gemm_plans
@@ -38,6 +39,7 @@ def root(tmp_path, monkeypatch):
     binding._warn_once.cache_clear()
     yield tmp_path / "cache"
     cache.load.cache_clear()
+    clear_caches()
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def count(log):
 
 
 def test_an_entry_is_built_once_in_a_private_folder(root, builds):
-    assert cache.load(BUILD)() is None
+    assert cache.load(BUILD).run() is None
     path = cache.ensure(BUILD, torch_cuda(), root)
     assert (count(builds), path.parent.name, path.suffix) == (1, "sm90.skinny", ".so")
     assert root.stat().st_mode & 0o077 == 0
@@ -100,7 +102,7 @@ def test_doctor_clears_the_cache_and_nothing_else(root, builds, capsys):
 def test_threads_that_want_one_kernel_build_it_once(root, builds, monkeypatch):
     monkeypatch.setenv("BUILD_SECONDS", "0.2")
     with ThreadPoolExecutor(6) as pool:
-        assert [run() for run in pool.map(cache.load, [BUILD] * 6)] == [None] * 6
+        assert [each.run() for each in pool.map(cache.load, [BUILD] * 6)] == [None] * 6
     assert count(builds) == 1
 
 
@@ -115,7 +117,7 @@ def test_a_damaged_entry_is_rebuilt_with_one_warning(root, builds, damage):
     else:
         path.write_bytes(code[:-1] + (bytes([code[-1] ^ 1]) if damage == "flipped" else b""))
     with pytest.warns(UserWarning, match="damaged") as warned:
-        assert cache.load(BUILD)() is None
+        assert cache.load(BUILD).run() is None
     assert (len(warned), count(builds), cache.is_sound(path)) == (1, 2, True)
 
 
@@ -127,7 +129,7 @@ def test_an_unwritable_cache_serves_from_memory_with_one_warning(root, builds, m
     monkeypatch.setattr(Path, "write_bytes", refuse)
     (other,) = cutegemm.explain(*example("fp16", 8, 512, 512, "meta"), gpu="H100").builds()
     with pytest.warns(UserWarning, match="CUTEGEMM_CACHE_DIR") as warned:
-        assert (cache.load(BUILD)(), cache.load(other)()) == (None, None)
+        assert (cache.load(BUILD).run(), cache.load(other).run()) == (None, None)
     assert len(warned) == 1
     assert not list(root.rglob("*.so"))
 
@@ -162,21 +164,25 @@ def test_a_missing_compiler_is_an_error_if_strict_and_else_one_warning(root, mon
     with pytest.warns(UserWarning, match="Triton") as warned:
         launches = [binding.bind(PLAN, forced=False) for _ in range(2)]
     assert len(warned) == 1
-    assert launches[1].__module__ == "cutegemm.triton_fallback.gemm.host"
+    assert launches[1].__module__ == "cutegemm.triton_fallback.host"
 
 
 def test_a_missing_attention_kernel_is_looked_for_once(root, monkeypatch):
-    searches, problem, device = [], AttentionProblem("float16", 128), torch.device("cpu")
+    def launch_for_length(length):
+        x = torch.empty(1, length, 1, 128, dtype=torch.float16)
+        return launch.launch_like(AttentionArgs(x, x, x, x, 1.0, False, None, False, None, None))
+
+    searches = []
     monkeypatch.setattr(shutil, "which", lambda name: None)
     monkeypatch.setattr(cache, "check_private", lambda *paths: searches.append(paths))
     monkeypatch.setattr(launch, "gpu_of", lambda device: NAMED["H100"])
-    monkeypatch.setattr(launch, "_launches", launch.LaunchCache())
+    clear_caches()
     with pytest.raises(KernelUnavailableError):
-        launch.cached_launch(problem, device)
+        launch_for_length(1)
     searches.clear()
     monkeypatch.delenv("CUTEGEMM_STRICT")
     with pytest.warns(UserWarning, match="Triton"):
-        modules = [launch.cached_launch(problem, device).__module__ for _ in range(3)]
+        modules = [launch_for_length(length).__module__ for length in (1, 2, 3)]
     assert modules == ["cutegemm.triton_fallback.host"] * 3
     assert len(searches) == 1
 

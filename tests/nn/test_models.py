@@ -142,6 +142,33 @@ def test_50_steps_follow_pefts_loss_curve():
     assert (losses / expected - 1).abs().max() < 0.01
 
 
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_pefts_defaults_take_the_fused_path(format):
+    base = quantize_model(llama(), format) if format else llama()
+    model = patch_peft(with_lora(base, lora_dropout=0.1)).train()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = model(TOKENS, labels=TOKENS).loss
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        nodes.add(node := waiting.pop())
+        waiting += {x for x, _ in node.next_functions if x is not None} - nodes
+    assert sum(node.name() == "LoraFunctionBackward" for node in nodes) == 14
+    loss.backward()
+    assert {x.grad.dtype for x in model.parameters() if x.requires_grad} == {torch.float32}
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+@torch.no_grad()
+def test_dynamo_traces_one_op_for_a_layer(format):
+    layer, graphs = Linear(128, 64, False, DEVICE, torch.bfloat16, format=format), []
+    x = torch.ones(2, 3, 128, device=DEVICE, dtype=torch.bfloat16)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    assert torch.equal(compiled(x), layer(x))
+    calls = [node.target for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    assert [call.namespace for call in calls] == ["cutegemm"]
+
+
 def test_a_quantised_base_trains_with_dropout():
     model = patch_peft(with_lora(quantize_model(llama(), "nvfp4"), lora_dropout=0.1))
     losses = train(model, 10)

@@ -42,7 +42,11 @@ class Filled:
         self.caches = [nans(shape, cache or dtype) for _ in range(2)]
         for name, value in factors.items():
             self.options[name] = nans((*shape[:3], 1), torch.float32) if value == "token" else value
-        append_kv(self.k, self.v, *self.caches, self.lengths, **self.options)
+        arguments = self.k, self.v, *self.caches, self.lengths
+        is_cute = CHIP.folder != "triton" and not any("shift" in name for name in factors)
+        kernel = explain(append_kv, *arguments, gpu=CHIP.gpu, **self.options).kernel
+        assert kernel == f"{CHIP.folder if is_cute else 'triton_fallback'}.append_kv"
+        append_kv(*arguments, **self.options)
 
     def stored(self, half, batch):
         """One sequence's keys or values as the cache has them, in float64."""

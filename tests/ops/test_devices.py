@@ -9,7 +9,8 @@ from triton.runtime.jit import JITFunction
 
 import cutegemm
 from cutegemm.core import gpu as gpus
-from cutegemm.dispatch.launch import clear_caches
+from cutegemm.dispatch import launch_cache
+from cutegemm.dispatch.launch_cache import clear_caches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 
@@ -30,6 +31,9 @@ def launches(monkeypatch):
     monkeypatch.setattr(
         JITFunction, "run", lambda *_, **__: found.append((current[-1], probed[-1]))
     )
+    # Fake tensors stand in for real ones here, so they must reach the kernels.
+    monkeypatch.setattr(launch_cache, "is_plain", lambda values: True)
+    monkeypatch.setattr(launch_cache, "_guards", lambda values: ())
     clear_caches()
     with FakeTensorMode():
         yield found

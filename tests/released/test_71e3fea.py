@@ -113,6 +113,7 @@ def test_a_record_of_calls(capsys):
     names = [precompile.builds_for_entry(entry, NAMED["H100"])[-1].name for entry in entries]
     assert len(names) == 11
     assert names[-4:] == ["sm90.grouped", "sm90.low_rank", "sm90.skinny", "sm90.skinny"]
+    assert "sm90.quantize" in {x.name for x in precompile.builds_for_record(entries, NAMED["H100"])}
 
 
 def test_names():

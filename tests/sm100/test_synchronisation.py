@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import cutegemm
-from cutegemm.common.host.grid import plan_grid
+from cutegemm.common.host.grid import plan_grid, raster_group
 from cutegemm.core.build import torch_cuda
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice
@@ -61,7 +61,7 @@ def launch_of(plan):
             scalars += [("u64", n) for n in operand.scale.strides[: 2 if operand.group else 1]]
         scalars += [("pointer", None)] * (bool(operand.scale) + operand.global_scale)
     maps.append(("bf16", [problem.n, problem.m], [spec.store_buffers[1], 16][::order], 2))
-    scalars += [("u32", problem.k), ("u32", grid.raster_group)]
+    scalars += [("u32", problem.k), ("u32", raster_group(problem, plan.config, plan.gpu))]
 
     pointers = [i for i, (kind, _) in enumerate(scalars, 6) if kind == "pointer"]
     return {

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from chips import INTERPRETED
-from exact import DEVICE, E4M3, integers, operands
+from exact import DEVICE, E4M3, hard_values, integers, operands
 from ops.test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
 from cutegemm.core.gpu import NAMED
@@ -74,15 +74,8 @@ def test_every_e4m3_byte_keeps_its_value_on_fnuz_hardware():
     assert values[0x80] == 0
 
 
-def hard_values(dtype, k):
-    """Rows of all sizes, ties, zeros, and the largest and least values."""
-    torch.manual_seed(0)
-    x = torch.randn(2, 131, k + 16)
-    x *= 2.0 ** torch.randint(-12, 4, (2, 131, 1)) * 2.0 ** torch.randint(-9, 1, x.shape)
-    x[0, 0], x[0, 1] = 0, torch.arange(k + 16) % 29 * 0.25 - 3
-    x[0, 2], x[1, 3, 5] = torch.finfo(dtype).smallest_normal / 4, -(torch.finfo(dtype).max ** 0.5)
-    x[1, 4, :9] = -0.0
-    return x.to(dtype).to(DEVICE)[..., :k]
+def launch(prepare, args, gpu):
+    prepare(args, gpu)(args)
 
 
 NARROW = [(name, None) for name, format in FORMATS.items() if format.dtypes[0].itemsize == 1]
@@ -103,7 +96,7 @@ def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype
     expected = reference.quantized(x.cpu().contiguous(), format)
     for swizzled in (False, True)[: 1 + format.microscaled]:
         parts = Scaled.empty_like(x, format, swizzled)
-        quantize.quantize(QuantizeArgs(parts, x), NAMED[gpu])
+        launch(quantize.quantize, QuantizeArgs(parts, x), NAMED[gpu])
         scale = swizzle(expected.scale.flatten(0, 1)) if swizzled else expected.scale
         wanted = expected.data, scale, expected.global_scale
         for got, right in zip(parts[1:4], wanted, strict=True):
@@ -119,11 +112,13 @@ def test_the_indexing_of_the_sequence_kernels(last):
     outer = integers(2, 35, 70, seed=3).float()
     gpu, d_parameters = NAMED["MI300X" if last else "H100"], torch.empty(35, 6)
     y, dx = torch.empty_like(inputs[0]), torch.empty_like(inputs[0])
-    sequence.conv1d(Conv1dArgs(y, *inputs, None), gpu)
-    sequence.conv1d_backward(Conv1dBackwardArgs(dx, d_parameters, outer, *inputs, None), gpu)
+    launch(sequence.conv1d, Conv1dArgs(y, *inputs, None), gpu)
+    launch(
+        sequence.conv1d_backward, Conv1dBackwardArgs(dx, d_parameters, outer, *inputs, None), gpu
+    )
     ours = y, dx, d_parameters[:, :5], d_parameters[:, 5]
     assert all(map(torch.equal, ours, with_gradients(by_torch, inputs, outer)))
     inputs = delta_inputs(torch.float32, 70, 40, 72)
     result = torch.empty(inputs[2].shape)
-    sequence.gated_delta_chunk_output(GatedDeltaArgs(result, *inputs, 0.5), gpu)
+    launch(sequence.gated_delta_chunk_output, GatedDeltaArgs(result, *inputs, 0.5), gpu)
     torch.testing.assert_close(result.double(), by_formula(*inputs, 0.5), rtol=1e-4, atol=1e-4)

@@ -5,7 +5,7 @@ from cutlass import Int32, Int64, Uint8, const_expr, cute
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import ROUTINES
-from cutegemm.common.device.launch import OperandLayout, current_stream, fake_matrix, zeros
+from cutegemm.common.device.launch import OperandLayout, current_stream, fake_tensor, zeros
 from cutegemm.common.device.ptx import ceil_div, div_mod
 from cutegemm.common.device.scales import scale_offset
 from cutegemm.common.host.spec import OperandSpec
@@ -17,7 +17,7 @@ THREAD_K = 16  # the values that each thread converts, which share a scale
 def entry(spec: tuple[OperandSpec, bool]) -> tuple[object, ...]:
     operand = Int64(0), Int64(0), zeros(OperandLayout)
     rows = Int32(0), Int32(0)
-    return DequantKernel(*spec), fake_matrix("bfloat16"), *operand, *rows, current_stream()
+    return DequantKernel(*spec), fake_tensor("bfloat16"), *operand, *rows, current_stream()
 
 
 class DequantKernel:

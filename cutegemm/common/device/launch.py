@@ -108,7 +108,7 @@ class GemmKernel:
         """The function to compile, then values of the types that it will be called with."""
         a, b = self.spec.operands[:: -1 if self.spec.config.swap_ab else 1]
         scales = [Float32(0) if x.row_scale == PYTHON_FLOAT else Int64(0) for x in (a, b)]
-        out, address = fake_matrix(self.spec.out_dtype), Int64(0)
+        out, address = fake_tensor(self.spec.out_dtype), Int64(0)
         flat = out, address, address, *scales, address, address, address
         return self, *flat, zeros(GemmShape), zeros(Extras), current_stream()
 
@@ -157,15 +157,26 @@ class HeadTensor(NamedTuple):
     head_stride: Int64
 
 
+class HeadStrides(NamedTuple):
+    """A `HeadTensor` less its address, which is the only part that changes between calls."""
+
+    batch: Int64
+    row: Int64
+    head: Int64
+
+    def at(self, address: Int64) -> HeadTensor:
+        return HeadTensor(address, *self)
+
+
 def zeros(kind: type) -> object:
     """An example value of a DSL number, or of a named tuple of them, for the compiler."""
     fields = kind.__annotations__.values() if issubclass(kind, tuple) else None
     return kind(0) if fields is None else kind(*map(zeros, fields))
 
 
-def fake_matrix(dtype: str) -> cute.Tensor:
-    """Stands for the output tensor, from which TVM-FFI learns the device."""
-    shape, strides = (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), cute.sym_int64())
+def fake_tensor(dtype: str, dims: int = 2) -> cute.Tensor:
+    """Stands for the one argument that is a tensor, from which TVM-FFI learns the device."""
+    shape, strides = (tuple(make() for _ in range(dims)) for make in (cute.sym_int, cute.sym_int64))
     return cute.runtime.make_fake_tensor(ptx.DTYPES[dtype], shape, strides)
 
 

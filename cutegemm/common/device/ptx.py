@@ -22,6 +22,7 @@ DTYPES = {
 }
 UINTS = {1: cutlass.Uint8, 2: cutlass.Uint16}  # by size in bytes
 PAIRS = {"bfloat16": "bf16x2", "float16": "f16x2"}
+FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
 # These may be known at compile time or only at run time.
 Int: TypeAlias = Int32 | int
@@ -56,6 +57,40 @@ def vector(role: str, first: int, count: int) -> str:
 def pack(low: Float32, high: Float32, dtype: str) -> Int32:
     """Rounds two floats into one register of 16-bit floats."""
     return compute(f"cvt.rn.{PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};", Int32, low, high)
+
+
+def unpack(word: Int32, half: int, dtype: str) -> Float32:
+    """One of the two 16-bit floats in a register."""
+    if dtype == "bfloat16":  # Ampere has no `cvt` for it
+        return (word & -(2**16) if half else word << 16).bitcast(Float32)
+    code = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, {{$r0}}; cvt.f32.f16 {{$w0}}, h{half}; }}"
+    return compute(code, Float32, word)
+
+
+def pack_bytes(values: Sequence[Float32], dtype: str) -> Int32:
+    """Rounds four floats into one register of FP8 or INT8. Ties go to even, and they saturate."""
+    if dtype == "int8":  # the clamp keeps NaN, which then converts to 0
+        code = (
+            "{ .reg .f32 x; max.NaN.f32 x, {$r0}, 0fC2FE0000; min.NaN.f32 x, x, 0f42FE0000; "
+            "cvt.rni.s32.f32 {$w0}, x; }"
+        )
+        a, b, c, d = (compute(code, Int32, x) for x in values)
+        return prmt(prmt(a, b, 0x40), prmt(c, d, 0x40), 0x5410)
+    convert = f"cvt.rn.satfinite.{FP8_PAIRS[dtype]}.f32"
+    halves = f"{convert} low, {{$r1}}, {{$r0}}; {convert} high, {{$r3}}, {{$r2}};"
+    return compute(
+        f"{{ .reg .b16 low, high; {halves} mov.b32 {{$w0}}, {{low, high}}; }}", Int32, *values
+    )
+
+
+def div_rn(x: Float32 | float, y: Float32 | float) -> Float32:
+    """Division that rounds as IEEE's does."""
+    return compute("div.rn.f32 {$w0}, {$r0}, {$r1};", Float32, Float32(x), Float32(y))
+
+
+def max_nan(x: Float32, y: Float32) -> Float32:
+    """The larger value, or NaN if either is NaN."""
+    return compute("max.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
 
 
 def ordered_fma(x: Float32, y: Float32, acc: Float32) -> Float32:
@@ -124,6 +159,15 @@ def load_v4(address: Int64, hint: str, predicate: Bool | None = None) -> Sequenc
         code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros} @p {code} }}"
         inputs.append(Int32(predicate))
     return inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=inputs)
+
+
+def load_floats(address: Int64, dtype: str, count: int, predicate: Boolean) -> list[Float32]:
+    """Loads vectors of 16 bytes as FP32 values, or gives zeros where the predicate is false."""
+    size = count * DTYPES[dtype].width // 8
+    words = [word for i in range(0, size, 16) for word in load_v4(address + i, "", predicate)]
+    if dtype == "float32":
+        return [word.bitcast(Float32) for word in words]
+    return [unpack(word, half, dtype) for word in words for half in range(2)]
 
 
 def store_global(address: Int64, words: Sequence[Numeric], predicate: Boolean) -> None:

@@ -161,9 +161,13 @@ def scale_offset(
     """Where a scale is in global memory, in elements."""
     if not scale.swizzled:
         return Int64(row) * layout.scale_row_stride + Int64(column) * layout.scale_k_stride
+    return swizzled_offset(row, column, columns) * layout.scale_k_stride
+
+
+def swizzled_offset(row: Int32, column: Int32, columns: Int32) -> Int64:
     block = (row >> 7) * ceil_div(columns, 4) + (column >> 2)
     within = (row & 31) * 16 + ((row >> 5) & 3) * 4 + (column & 3)
-    return (Int64(block) * 512 + Int64(within)) * layout.scale_k_stride
+    return Int64(block) * 512 + Int64(within)
 
 
 def e8m0_to_bf16x2(code: Int32) -> Int32:

@@ -2,22 +2,38 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, TypeVar
+from functools import lru_cache
+from itertools import islice
+from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from cutegemm.common.host import launch, limits
-from cutegemm.common.host.grid import Grid, plan_grid
+from cutegemm.common.host.grid import Grid, plan_grid, raster_group
 from cutegemm.common.host.spec import GemmConfig, GemmSpec, MmaSyncConfig, MmaSyncSpec, OperandSpec
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.formats.numeric import ceil_div
+from cutegemm.formats.numeric import ceil_div, next_power_of_two
 
 MAX_CLUSTER = 8
-MAX_SPLIT_WAVES = 7  # split K is for filling idle SMs, so more splits allow fewer waves
 MAX_MMA_SYNC_STAGES = 6
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
+Ranking: TypeAlias = dict[int, tuple[float, ConfigT]]  # by M: the lowest estimate, and its config
+
+
+def range_end(m: int) -> int:
+    """The largest M that shares a config with this one.
+
+    Tiles are multiples of 16 rows, so steps of 16 lose nothing. Larger steps are at most 1/32 of M.
+    """
+    step = 1 if m <= 16 else max(16, next_power_of_two(m) // 64)
+    return step * ceil_div(m, step)
+
+
+@lru_cache(1024)
+def _rankings(kernel: "CuteGemm", layer: GemmProblem, gpu: Gpu) -> Ranking:
+    return {}
 
 
 @dataclass(frozen=True)
@@ -52,13 +68,17 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         splits = config.split_k
         return (
             config.cluster[0] * config.cluster[1] * splits <= MAX_CLUSTER
-            and self.grid(problem, config, gpu).waves <= MAX_SPLIT_WAVES // splits + 1
+            and self.grid(problem, config, gpu).suits_split(splits)
             and self.spec(problem, config, gpu).can_split(splits)
         )
 
     def workspace_bytes(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> int:
         """The global memory that one launch needs for partial accumulators."""
         return 0
+
+    def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[ConfigT]:
+        """The best config for this M, and for any other ends of ranges that come cheaply."""
+        return {problem.m: super().best(problem, gpu)}
 
     # The rest is the same in every back end.
 
@@ -88,14 +108,32 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         return self.mma_refusal(problem, gpu) or limits.refusal(problem)
 
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
-        problem, found = self.launched(problem), []
-        for config in self.configs(problem, gpu):
-            # Splits change the order of summation, and how many of them pay depends on M.
-            multiple = self.spec(problem, config, gpu).split_k_multiple
-            most = 1 if problem.batch_invariant else ceil_div(problem.k, multiple)
-            splits = [replace(config, split_k=n) for n in range(2, min(most, MAX_CLUSTER) + 1)]
-            found += [config, *(split for split in splits if self.can_split(problem, split, gpu))]
-        return found
+        problem = self.launched(problem)
+        return [x for tile in self.configs(problem, gpu) for x in self._splits(problem, tile, gpu)]
+
+    def named(self, problem: GemmProblem, text: str, gpu: Gpu) -> list[ConfigT]:
+        problem = self.launched(problem)
+        tiles = (tile for tile in self.configs(problem, gpu) if text.startswith(str(tile)))
+        found = (x for tile in tiles for x in self._splits(problem, tile, gpu) if str(x) == text)
+        return list(islice(found, 1))
+
+    def _splits(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Iterator[ConfigT]:
+        yield config
+        if problem.batch_invariant:
+            return  # splits change the order of summation, and how many of them pay depends on M
+        most = ceil_div(problem.k, self.spec(problem, config, gpu).split_k_multiple)
+        for count in range(2, min(most, MAX_CLUSTER) + 1):
+            if self.can_split(problem, split := replace(config, split_k=count), gpu):
+                yield split
+
+    def best(self, problem: GemmProblem, gpu: Gpu) -> tuple[float, ConfigT]:
+        """It is decided once for each range of M. A config that serves its end serves all of it."""
+        batch = self.launched(problem)
+        end, ranking = range_end(batch.m), _rankings(self, batch.without_m(), gpu)
+        if end not in ranking:
+            ranking.update(self.rank(replace(batch, m=end), gpu))
+        microseconds, config = ranking[end]
+        return microseconds * problem.m / batch.m, config
 
     def estimate_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
         batch = self.launched(problem)
@@ -127,12 +165,17 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         *dequant, gemm = self.builds(problem, config, gpu)
 
         def bind_gemm(part: GemmProblem) -> Launch[GemmArgs]:
-            grid, workspace = self.grid(part, config, gpu), self.workspace_bytes(part, config, gpu)
-            return launch.bind_gemm(gemm, part, grid, config.split_k, workspace)
+            return launch.bind_gemm(gemm, part, self._schedule(part, config, gpu))
 
         if dequant:
             return launch.bind_dequant_then_gemm(dequant[0], problem, bind_gemm)
         return bind_gemm(problem)
+
+    def _schedule(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> launch.Schedule:
+        return launch.Schedule(
+            self.grid(problem, config, gpu).ctas, config.split_k,
+            raster_group(problem, config, gpu), self.workspace_bytes(problem, config, gpu),
+        )  # fmt: skip
 
     def launched(self, problem: GemmProblem) -> GemmProblem:
         """What one launch of the GEMM computes."""

@@ -1,8 +1,11 @@
-"""The one rule for how many CTAs a GEMM launches, and in which order they take the tiles."""
+"""The one rule for how many CTAs a GEMM launches, and in which order they take the tiles.
+
+The rule is plain arithmetic, so that the cost model can apply it to arrays of configs and of M.
+"""
 
 from functools import cache
 from math import sqrt
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cutegemm.common.host.spec import GemmConfig
 from cutegemm.core.gemm import GemmProblem
@@ -13,6 +16,9 @@ from cutegemm.formats.numeric import ceil_div
 # SMs. The sizes reproduce `cudaOccupancyMaxActiveClusters`. Other GPUs are assumed to be alike,
 # because only speed depends on it.
 GPC_SIZES = (18, 18, 16, 16, 16, 16, 16, 8)
+MAX_SPLIT_WAVES = 7
+
+Number = TypeVar("Number", int, float)
 
 
 class Grid(NamedTuple):
@@ -23,42 +29,77 @@ class Grid(NamedTuple):
     waves: int
     fill: float  # the share of the places in those waves that hold a tile
     weight_reads: int  # how many clusters fetch each part of `b`
-    raster_group: int  # the rows of clusters that the tile order keeps together
+
+    def suits_split(self, split_k: int) -> bool:
+        """Split K is for filling idle SMs, so more splits allow fewer waves."""
+        return (split_k == 1) | (self.waves <= MAX_SPLIT_WAVES // split_k + 1)
+
+
+class Clusters(NamedTuple):
+    """How a config's clusters cover the output, and how they fit on a GPU."""
+
+    m: int  # the rows of the output that one cluster covers
+    n: int
+    size: int  # the CTAs that share loads
+    split_k: int
+    ctas_per_sm: int
+    capacity: int  # how many clusters can run at once
+    sm_capacity: int  # how many can run with one CTA on each SM
+    loops: bool  # a CTA loops over tiles, instead of having one
+
+    @staticmethod
+    def of(config: GemmConfig, gpu: Gpu, persistent: bool = True) -> "Clusters":
+        extents = config.tile_m * config.cluster[0], config.tile_n * config.cluster[1]
+        m, n = extents[:: -1 if config.swap_ab else 1]
+        size, splits = config.cluster[0] * config.cluster[1], config.split_k
+        return Clusters(
+            m, n, size, splits, config.ctas_per_sm,
+            _max_active_clusters(size * splits, config.ctas_per_sm, gpu.sms),
+            _max_active_clusters(size * splits, 1, gpu.sms), persistent and splits == 1,
+        )  # fmt: skip
+
+    def grid(self, m: int, n: int, groups: int = 0) -> Grid:
+        # Only the GPU knows the groups' sizes, and each group may end on a partial tile.
+        along_m = ceil_div(m, self.m) + groups
+        count = along_m * ceil_div(n, self.n)
+        waves, active = ceil_div(count, self.capacity), minimum(count, self.capacity)
+        if not groups:  # more persistent CTAs would finish no sooner, and would compete for memory
+            active = where(self.loops, ceil_div(count, waves), active)
+        return Grid(
+            tiles=count * self.size,
+            ctas=where(self.loops, active, count) * self.size,
+            active_ctas=active * self.size * self.split_k,
+            ctas_per_sm=minimum(ceil_div(active, self.sm_capacity), self.ctas_per_sm),
+            waves=waves,
+            fill=count / (waves * active),
+            weight_reads=along_m,
+        )
 
 
 def plan_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu, persistent: bool = True) -> Grid:
-    """A persistent CTA loops over tiles. Otherwise, and when K is split, a CTA has one tile."""
-    height, width = config.tile_m * config.cluster[0], config.tile_n * config.cluster[1]
-    order = -1 if config.swap_ab else 1
-    cluster_m, cluster_n = (height, width)[::order]
-    # Only the GPU knows the groups' sizes, and each group may end on a partial tile.
-    ragged = problem.experts.count if problem.experts else 0
-    along_m, along_n = ceil_div(problem.m, cluster_m) + ragged, ceil_div(problem.n, cluster_n)
-    clusters, cluster_size = along_m * along_n, config.cluster[0] * config.cluster[1]
+    groups = problem.experts.count if problem.experts else 0
+    return Clusters.of(config, gpu, persistent).grid(problem.m, problem.n, groups)
 
-    size = cluster_size * config.split_k
-    capacity = _max_active_clusters(size, config.ctas_per_sm, gpu.sms)
-    waves, active = ceil_div(clusters, capacity), min(clusters, capacity)
-    loops = persistent and config.split_k == 1
-    if loops and not ragged:  # more CTAs would finish no sooner, and would compete for memory
-        active = ceil_div(clusters, waves)
 
-    # A wave that covers a square of the output reads the least.
-    side, rows = sqrt(gpu.sms * config.tile_m * config.tile_n), (along_m, along_n)[config.swap_ab]
-    groups = max(round(rows * height / side), 1)
-    raster_group = max(round(side / height), 1) if ragged else ceil_div(rows, groups)
-    return Grid(
-        tiles=clusters * cluster_size,
-        ctas=(active if loops else clusters) * cluster_size,
-        active_ctas=active * size,
-        ctas_per_sm=min(
-            ceil_div(active, _max_active_clusters(size, 1, gpu.sms)), config.ctas_per_sm
-        ),
-        waves=waves,
-        fill=clusters / (waves * active),
-        weight_reads=along_m,
-        raster_group=raster_group,
-    )
+def raster_group(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> int:
+    """The rows of clusters that the tile order keeps together. A square wave reads the least."""
+    height, side = config.tile_m * config.cluster[0], sqrt(gpu.sms * config.tile_m * config.tile_n)
+    if problem.experts:
+        return max(round(side / height), 1)
+    rows = ceil_div(problem.n if config.swap_ab else problem.m, height)
+    return ceil_div(rows, max(round(rows * height / side), 1))
+
+
+def where(condition: bool, x: Number, y: Number) -> Number:
+    return y + (x - y) * condition
+
+
+def minimum(x: Number, y: Number) -> Number:
+    return where(x < y, x, y)
+
+
+def maximum(x: Number, y: Number) -> Number:
+    return where(x > y, x, y)
 
 
 @cache

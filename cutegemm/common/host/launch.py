@@ -1,23 +1,24 @@
-"""Calls a compiled GEMM. `common/device/launch.py` receives the same arguments."""
+"""Calls compiled kernels. `common/device/launch.py` receives the same arguments for a GEMM."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 import tvm_ffi
 from torch import Tensor
 
-from cutegemm.common.host.grid import Grid
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import PYTHON_FLOAT, Experts, GemmArgs, GemmProblem, Operand
-from cutegemm.core.kernel import Launch
+from cutegemm.core.kernel import Args, ArgsT, Launch
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.scaled import Scaled
 from cutegemm.jit.cache import load
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
+_NO_EXTRAS = tvm_ffi.convert((0,) * 5)
 
 
 class _Thread(threading.local):
@@ -38,21 +39,63 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def bind_gemm(
-    build: Build, problem: GemmProblem, grid: Grid, split_k: int, workspace_bytes: int
-) -> Launch[GemmArgs]:
-    run, experts = load(build), problem.experts or Experts(0, (0, 0, 0))
+Run: TypeAlias = Callable[..., object]  # a compiled function, whose arguments are flat
+NextArgs = TypeVar("NextArgs", bound=Args)
+
+
+class FfiLaunch(partial):
+    """A launch that is one TVM-FFI call. `call(run, args)` flattens `args` and calls `run`."""
+
+    library: tvm_ffi.Module
+
+    @staticmethod
+    def of(library: tvm_ffi.Module, call: Callable[[Run, ArgsT], object]) -> Launch[ArgsT]:
+        launch = FfiLaunch(call, library.run)
+        launch.library = library
+        return launch
+
+
+def in_one_call(
+    first: Launch[ArgsT], second: Launch[NextArgs]
+) -> Callable[[ArgsT, NextArgs], object]:
+    """Runs two launches, in one TVM-FFI call if both are CuTe's. `first` must have no workspace."""
+    if not (isinstance(first, FfiLaunch) and isinstance(second, FfiLaunch)):
+
+        def in_turn(args: ArgsT, next_args: NextArgs) -> None:
+            first(args)
+            second(next_args)
+
+        return in_turn
+    call_first, call_second = first.func, second.func
+    run_before, run_second = first.library.run_before, second.library.run
+
+    def hold(*flat: object) -> Run:
+        return partial(run_before, run_second, len(flat), *flat)
+
+    return lambda args, next_args: call_second(call_first(hold, args), next_args)
+
+
+class Schedule(NamedTuple):
+    ctas: int
+    split_k: int
+    raster_group: int
+    workspace_bytes: int
+
+
+def bind_gemm(build: Build, problem: GemmProblem, schedule: Schedule) -> Launch[GemmArgs]:
+    workspace_bytes = schedule.workspace_bytes
+    experts = problem.experts or Experts(0, (0, 0, 0))
     data_stride, scale_stride, bias_stride = experts.strides
     # The kernel's `GemmShape` is converted once, so that each call passes one handle.
     shape = tvm_ffi.convert((
         _layout(problem.a, problem.m), _layout(problem.b, problem.n, data_stride, scale_stride),
         problem.k, problem.out_strides[0], problem.bias_stride, bias_stride, experts.count,
-        problem.low_rank.rank if problem.low_rank else 0, grid.ctas, split_k, grid.raster_group,
+        problem.low_rank.rank if problem.low_rank else 0, *schedule[:3],
     ))  # fmt: skip
-    no_extras = None if workspace_bytes or problem.extension else tvm_ffi.convert((0,) * 5)
+    no_extras = None if workspace_bytes or problem.extension else _NO_EXTRAS
     pass_a, pass_b = _scale_passer(problem.a), _scale_passer(problem.b)
 
-    def launch(args: GemmArgs) -> None:
+    def call(run: Run, args: GemmArgs) -> None:
         out, a, b, epilogue, low_rank, offsets = args
         if not _thread.has_context:
             ensure_context()
@@ -76,7 +119,7 @@ def bind_gemm(
             extras,
         )
 
-    return launch
+    return FfiLaunch.of(load(build), call)
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:
@@ -96,7 +139,7 @@ def after_dequant(problem: GemmProblem) -> GemmProblem:
 def bind_dequant_then_gemm(
     build: Build, problem: GemmProblem, bind_batch: Callable[[GemmProblem], Launch[GemmArgs]]
 ) -> Launch[GemmArgs]:
-    dequant, batch = load(build), after_dequant(problem)
+    dequant, batch = load(build).run, after_dequant(problem)
     layout = tvm_ffi.convert(_layout(problem.a, problem.m))
     batch_rows = {first: min(batch.m, problem.m - first) for first in range(0, problem.m, batch.m)}
     gemms = {rows: bind_batch(replace(batch, m=rows)) for rows in set(batch_rows.values())}

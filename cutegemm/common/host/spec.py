@@ -5,7 +5,7 @@ The MMA's operands are `mma_a` and `mma_b`. They are the GEMM's `a` and `b`, or 
 """
 
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from math import gcd
 from typing import TypeVar, cast
 
@@ -42,6 +42,10 @@ class GemmConfig(ReleasedConfigNames):
         return {}
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         """Tuned tables store this text, so it must not change."""
         words = {"swapped": self.swap_ab, **self.options()}
         words[f"split_k={self.split_k}"] = self.split_k > 1

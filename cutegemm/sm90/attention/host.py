@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+import tvm_ffi
 
 from cutegemm.common.host.launch import address, ensure_context
-from cutegemm.core.attention import AttentionArgs, AttentionProblem, heads_in_l2, tma_strides
+from cutegemm.core.attention import (
+    AttentionArgs,
+    AttentionProblem,
+    KeyQuantizer,
+    heads_in_l2,
+    quantized_keys_like,
+    tma_strides,
+)
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
 from cutegemm.jit.cache import load
 
 BLOCK = 128  # the queries, and the keys, in a tile
@@ -25,8 +32,8 @@ class Sm90AttentionSpec:
 
 @dataclass(frozen=True)
 class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
-    # This gives the 8-bit keys and their scales, for blocks of a given size. Triton supplies it.
-    quantize_keys: Callable[[AttentionArgs, int, Gpu], tuple[Tensor, Tensor]]
+    # This prepares a quantiser of the keys, for blocks of a given size. Triton supplies it.
+    prepare_keys: Callable[[AttentionArgs, int, Gpu], KeyQuantizer]
 
     name, problem_type = "sm90.attention", AttentionProblem
 
@@ -52,17 +59,25 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
         return [f"k, quantised to {problem.qk}"] if problem.qk else []
 
     def bind(self, problem: AttentionProblem, config: None, gpu: Gpu) -> Launch[AttentionArgs]:
-        run = load(*self.builds(problem, config, gpu))
+        run = load(*self.builds(problem, config, gpu)).run
 
-        def launch(args: AttentionArgs) -> None:
-            q, k, k_scales = args.q, args.k, None
-            if problem.qk:
-                k, k_scales = self.quantize_keys(args, BLOCK, gpu)
+        def prepare(like: AttentionArgs) -> Launch[AttentionArgs]:
+            q, k, v = like.q, like.k, like.v
             (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-            diagonal = keys - queries if args.causal else keys
+            diagonal = keys - queries if like.causal else keys
             shape = batch, queries, keys, heads, kv_heads, diagonal, heads_in_l2(q, k)
-            inputs = [(x.data_ptr(), *tma_strides(x)) for x in (q, k, args.v)]
-            ensure_context()
-            run(args.out.view(-1, heads * HEAD_DIM), *inputs, address(k_scales), args.scale, shape)
+            quantize_keys = self.prepare_keys(like, BLOCK, gpu) if problem.qk else None
+            k = quantized_keys_like(k) if problem.qk else k
+            layout = tvm_ffi.convert((*map(tma_strides, (q, k, v)), shape))
 
-        return launch
+            def launch(args: AttentionArgs) -> None:
+                k, k_scales = quantize_keys(args) if quantize_keys else (args.k, None)
+                ensure_context()
+                run(
+                    args.out, args.q.data_ptr(), k.data_ptr(), args.v.data_ptr(), address(k_scales),
+                    args.scale, layout,
+                )  # fmt: skip
+
+            return launch
+
+        return LayoutLaunch(prepare)

@@ -19,7 +19,13 @@ from cutlass.memory import SmemAllocator
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.launch import HeadTensor, current_stream, fake_matrix, zeros
+from cutegemm.common.device.launch import (
+    HeadStrides,
+    HeadTensor,
+    current_stream,
+    fake_tensor,
+    zeros,
+)
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
     SmemTile,
@@ -56,6 +62,13 @@ class AttentionShape(NamedTuple):
     heads_in_l2: Int32  # the heads whose CTAs run together
 
 
+class AttentionLayout(NamedTuple):
+    q: HeadStrides
+    k: HeadStrides
+    v: HeadStrides
+    shape: AttentionShape
+
+
 class AttentionTile(NamedTuple):
     batch: Int32
     head: Int32
@@ -89,8 +102,8 @@ class AttentionTile(NamedTuple):
 
 
 def entry(spec: Sm90AttentionSpec) -> tuple[object, ...]:
-    inputs = *[zeros(HeadTensor)] * 3, Int64(0), Float32(0), zeros(AttentionShape)
-    return Sm90AttentionKernel(spec), fake_matrix(spec.dtype), *inputs, current_stream()
+    inputs = *[Int64(0)] * 4, Float32(0), zeros(AttentionLayout)
+    return Sm90AttentionKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
 class Sm90AttentionKernel:
@@ -103,9 +116,10 @@ class Sm90AttentionKernel:
 
     @cute.jit
     def __call__(
-        self, out: cute.Tensor, q: HeadTensor, k: HeadTensor, v: HeadTensor, k_scales: Int64,
-        scale: Float32, shape: AttentionShape, stream: CUstream,
+        self, out: cute.Tensor, q: Int64, k: Int64, v: Int64, k_scales: Int64, scale: Float32,
+        layout: AttentionLayout, stream: CUstream,
     ) -> None:  # fmt: skip
+        q, k, v, shape = layout.q.at(q), layout.k.at(k), layout.v.at(v), layout.shape
         maps = self.tensor_map(self.k_box, k, shape), self.tensor_map(self.v_box, v, shape)
         self.kernel(*maps, out.iterator.toint(), q, k_scales, scale, shape).launch(
             grid=(ceil_div(shape.queries, BLOCK) * shape.batch * shape.heads, 1, 1),

@@ -1,15 +1,15 @@
 """Hopper's decode kernel as dispatch sees it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+import tvm_ffi
 
-from cutegemm.common.host.launch import address, ensure_context
-from cutegemm.core.attention import DecodeArgs, DecodeProblem, Factor, fills_gpu
+from cutegemm.common.host.launch import address
+from cutegemm.common.host.memory_bound import cache_strides, scale_arguments
+from cutegemm.core.attention import DecodeArgs, DecodeProblem, fills_gpu
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
 from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.jit.cache import load
 
@@ -47,11 +47,7 @@ class Sm90DecodeSpec:
         return BYTES_IN_FLIGHT // (2 * BLOCK_KEYS * HEAD_DIM * self.itemsize * self.ctas_per_sm)
 
 
-@dataclass(frozen=True)
 class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
-    # This combines the splits in a workspace into the output. Triton supplies it.
-    combine_splits: Callable[[Tensor, Tensor, Gpu], None]
-
     name, problem_type = "sm90.decode", DecodeProblem
 
     def refusal(self, problem: DecodeProblem, gpu: Gpu) -> str | None:
@@ -87,32 +83,31 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
     def bind(
         self, problem: DecodeProblem, config: Sm90DecodeConfig, gpu: Gpu
     ) -> Launch[DecodeArgs]:
-        run = load(*self.builds(problem, config, gpu))
+        run = load(*self.builds(problem, config, gpu)).run
         cta_keys = self.spec(problem, config).warps * BLOCK_KEYS
         batch, kv_heads = problem.batch, problem.kv_heads
         most_splits = gpu.sms * config.ctas_per_sm // (batch * kv_heads)
         page_bits = problem.page_size.bit_length() - 1 if problem.page_size else 31
 
-        def launch(args: DecodeArgs) -> None:
-            out, q, k, v, lengths, table, scale = args
-            (_, positions, heads, _), capacity = q.shape, k.capacity(table)
-            workspace = args.split_workspace(min(most_splits, capacity // cta_keys))
-            group, splits = heads // kv_heads, 1 if workspace is None else workspace.shape[1]
+        def prepare(like: DecodeArgs) -> Launch[DecodeArgs]:
+            (_, positions, heads, _), table = like.q.shape, like.block_table
+            capacity, group = like.k.capacity(table), heads // kv_heads
+            splits, allocate_workspace = like.plan_splits(min(most_splits, capacity // cta_keys))
             inverse_group = ceil_div(256, group)
             shape = batch, positions, kv_heads, group, inverse_group, page_bits, capacity, splits
-            inputs = map(_head_tensor, (q, k.data, k.expand(k.scale), v.data, v.expand(v.scale)))
-            pages = (0, 0) if table is None else (table.data_ptr(), table.stride(0))
-            k_scale, v_scale = (x.scale if isinstance(x.scale, float) else 1.0 for x in (k, v))
-            ensure_context()
-            run(
-                out.view(-1, HEAD_DIM), address(workspace), *inputs, lengths.data_ptr(), pages,
-                scale * k_scale, v_scale, shape,
-            )  # fmt: skip
-            if workspace is not None:
-                self.combine_splits(out, workspace, gpu)
+            strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
+            layout = tvm_ffi.convert((*strides, 0 if table is None else table.stride(0), shape))
 
-        return launch
+            def launch(args: DecodeArgs) -> None:
+                out, q, k, v, lengths, table, scale = args
+                (k_scales, k_scale), (v_scales, v_scale) = scale_arguments(k), scale_arguments(v)
+                workspace = allocate_workspace()
+                run(
+                    out, address(workspace), q.data_ptr(), k.data.data_ptr(), k_scales,
+                    v.data.data_ptr(), v_scales, lengths.data_ptr(), address(table),
+                    scale * k_scale, v_scale, layout,
+                )  # fmt: skip
 
+            return launch
 
-def _head_tensor(x: Factor) -> tuple[int, ...]:
-    return (x.data_ptr(), *x.stride()[:3]) if isinstance(x, Tensor) else (0, 0, 0, 0)
+        return LayoutLaunch(prepare)

@@ -13,6 +13,7 @@ from functools import reduce
 from itertools import product
 from math import e, inf, log2
 from operator import add
+from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -21,11 +22,18 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant
-from cutegemm.common.device.launch import HeadTensor, current_stream, zeros
+from cutegemm.common.device.launch import (
+    HeadStrides,
+    HeadTensor,
+    current_stream,
+    fake_tensor,
+    zeros,
+)
 from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.ptx import Int
 from cutegemm.sm90.attention.softmax import LOWEST
+from cutegemm.sm90.decode.combine import SPLIT_PITCH, CombineKernel
 from cutegemm.sm90.decode.host import BLOCK_KEYS, HEAD_DIM, Sm90DecodeSpec
 from cutegemm.sm90.decode.loads import (
     BlockTable,
@@ -41,11 +49,19 @@ CHANNEL_PAIRS = HEAD_DIM // 16  # in a lane's accumulators
 WARP_RESULT_BYTES = (CHANNEL_PAIRS + 1) * 32 * 16  # of shared memory
 
 
+class DecodeLayout(NamedTuple):
+    q: HeadStrides
+    k: HeadStrides
+    k_scales: HeadStrides
+    v: HeadStrides
+    v_scales: HeadStrides
+    table_stride: Int64
+    shape: DecodeShape
+
+
 def entry(spec: Sm90DecodeSpec) -> tuple[object, ...]:
-    shape, strides = (cute.sym_int(), HEAD_DIM), (HEAD_DIM, 1)
-    out = cute.runtime.make_fake_tensor(ptx.DTYPES[spec.dtype], shape, strides)
-    inputs = *[zeros(HeadTensor)] * 5, Int64(0), zeros(BlockTable), Float32(0), Float32(0)
-    return Sm90DecodeKernel(spec), out, Int64(0), *inputs, zeros(DecodeShape), current_stream()
+    inputs = *[Int64(0)] * 8, Float32(0), Float32(0), zeros(DecodeLayout)
+    return Sm90DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
 class Sm90DecodeKernel:
@@ -54,12 +70,19 @@ class Sm90DecodeKernel:
 
     @cute.jit
     def __call__(
-        self, out: cute.Tensor, workspace: Int64, q: HeadTensor, k: HeadTensor,
-        k_scales: HeadTensor, v: HeadTensor, v_scales: HeadTensor, lengths: Int64,
-        table: BlockTable, scale: Float32, out_scale: Float32, shape: DecodeShape, stream: CUstream,
+        self, out: cute.Tensor, workspace: Int64, q: Int64, k: Int64, k_scales: Int64, v: Int64,
+        v_scales: Int64, lengths: Int64, table: Int64, scale: Float32, out_scale: Float32,
+        layout: DecodeLayout, stream: CUstream,
     ) -> None:  # fmt: skip
-        inputs = q, GmemCache(k, k_scales, v, v_scales), lengths, table, scale, out_scale, shape
-        self.kernel(out.iterator.toint(), workspace, *inputs).launch(
+        target, shape = out.iterator.toint(), layout.shape
+        cache = GmemCache(
+            layout.k.at(k),
+            layout.k_scales.at(k_scales),
+            layout.v.at(v),
+            layout.v_scales.at(v_scales),
+        )
+        inputs = layout.q.at(q), cache, lengths, BlockTable(table, layout.table_stride)
+        self.kernel(target, workspace, *inputs, scale, out_scale, shape).launch(
             grid=(shape.batch * shape.kv_heads, shape.splits, 1),
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
@@ -67,6 +90,9 @@ class Sm90DecodeKernel:
             use_pdl=True,
             stream=stream,
         )
+        if shape.splits > 1:
+            lines = shape.batch * shape.positions * shape.kv_heads * shape.group
+            CombineKernel(self.spec.dtype)(target, workspace, lines, shape.splits, stream)
 
     @cute.kernel
     def kernel(
@@ -114,7 +140,7 @@ class Sm90DecodeKernel:
                 packed = ptx.pack(even * scale, odd * scale, spec.dtype)
                 ptx.gmem_tensor(out + 2 * (line * HEAD_DIM + channel), Int32, 1)[0] = packed
             else:
-                split = workspace + 4 * (line * shape.splits + tile.split) * (HEAD_DIM + 4)
+                split = workspace + 4 * (line * shape.splits + tile.split) * SPLIT_PITCH
                 target = ptx.gmem_tensor(split + 4 * channel, Float32, 2)
                 target[0], target[1] = even * scale, odd * scale
                 if channel == 0:
@@ -237,18 +263,12 @@ def _warp_result(results: Int32, warp: Int, index: Int, j: Int) -> cute.Tensor:
 
 def _fit_fp16(words: list[Int32], dtype: str) -> tuple[list[Int32], Float32]:
     """A query in FP16, and the power of two that it was divided by to fit."""
-    values = [_unpack(word, half, dtype) for word in words for half in range(2)]
+    values = [ptx.unpack(word, half, dtype) for word in words for half in range(2)]
     amax = ptx.all_reduce(reduce(cute.arch.fmax, map(ptx.fabs, values)), cute.arch.fmax, ROW_LANES)
     power = _exponent(amax) - 8.0
     scaled = [x * ptx.exp2(-power) for x in values]
     pairs = zip(scaled[::2], scaled[1::2], strict=True)
     return [ptx.pack(low, high, "float16") for low, high in pairs], ptx.exp2(power)
-
-
-def _unpack(word: Int32, half: int, dtype: str) -> Float32:
-    convert = f"cvt.f32.{ptx.PAIRS[dtype].removesuffix('x2')} {{$w0}}, h{half};"
-    code = "{ .reg .b16 h0, h1; mov.b32 {h0, h1}, {$r0}; " + convert + " }"
-    return ptx.compute(code, Float32, word)
 
 
 def _rows(x: cute.Tensor) -> list[list[Numeric]]:

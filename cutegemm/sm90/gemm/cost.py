@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from cutegemm.common.host.grid import plan_grid
+import numpy as np
+
+from cutegemm.common.host.grid import Clusters, maximum, minimum, where
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
@@ -110,64 +112,109 @@ def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
     return total * (correction[1] + (correction[0] - correction[1]) / work.waves)
 
 
+class Tile(NamedTuple):
+    """What a config does for one tile, whatever M is."""
+
+    one_k_tile: tuple[float, float, float, float, float]  # the first fields of `Work`
+    stages: int
+    k_tiles: int
+    accs: int
+    stores: float
+    pingpong: bool
+    consumers: int
+    rows: int  # along M
+    row_step: int  # the rows past M are skipped in steps of this many
+
+    @staticmethod
+    def of(problem: GemmProblem, config: Sm90GemmConfig) -> "Tile":
+        spec, rows = spec_of(problem, config), config.tile_n if config.swap_ab else config.tile_m
+        return Tile(
+            _one_k_tile(spec), spec.stages,
+            ceil_div(ceil_div(problem.k, config.tile_k), config.split_k),
+            config.tile_m * config.tile_n, spec.fragments * config.tile_n / spec.store_buffers[1],
+            config.pingpong, config.consumers, rows,
+            rows // config.consumers if config.skips_rows else rows,
+        )  # fmt: skip
+
+
 def work_of(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> Work:
-    # A grouped problem comes here as the one plain product that stands for it.
-    plain = replace(problem, experts=None) if problem.experts else problem
-    spec, grid = spec_of(problem, config), plan_grid(plain, config, gpu)
-    splits = config.split_k
-    accs = config.tile_m * config.tile_n
-    out_bits = 8 * itemsize(problem.out_dtype)
-    k_tiles = ceil_div(ceil_div(problem.k, config.tile_k), splits)
-    exposed = 1 / grid.waves if config.pingpong else 1
-    memory_mb = problem.moved_bits / 8e6
+    """A grouped problem comes here as the one plain product that stands for it."""
+    return _work(problem, Tile.of(problem, config), Clusters.of(config, gpu), gpu)
+
+
+def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Work:
+    """This is plain arithmetic too, so M and the fields of `tile` and `clusters` may be arrays."""
+    m, splits = problem.m, clusters.split_k
+    grid = clusters.grid(m, problem.n)
+    exposed = where(tile.pingpong, 1 / grid.waves, 1)
+    multiplied_rows = ceil_div(m, tile.row_step) * tile.row_step
     return Work(
-        *_one_k_tile(spec),
-        refills=max(1 - spec.stages / (k_tiles * grid.waves), 0.01) / (spec.stages - 1),
-        k_tiles=k_tiles,
-        exposed_kb=exposed * accs * out_bits / 8e3,
-        stores=exposed * spec.fragments * config.tile_n / spec.store_buffers[1],
-        split_kb=accs * 4e-3 * (splits - 1) / splits,
+        *tile.one_k_tile,
+        refills=maximum(1 - tile.stages / (tile.k_tiles * grid.waves), 0.01) / (tile.stages - 1),
+        k_tiles=tile.k_tiles,
+        exposed_kb=exposed * tile.accs * itemsize(problem.out_dtype) / 1e3,
+        stores=exposed * tile.stores,
+        split_kb=tile.accs * 4e-3 * (splits - 1) / splits,
         waves=grid.waves,
         relaunches=(grid.waves - 1) * (splits > 1) / grid.ctas_per_sm**2,
         ctas_per_sm=grid.ctas_per_sm,
         busy=grid.fill * grid.active_ctas / (gpu.sms * grid.ctas_per_sm),
-        used_rows=_used_rows(problem.m, config) if config.skips_rows else 1,
-        readers=min(grid.active_ctas / gpu.sms, 1),
-        alone=config.consumers * grid.ctas_per_sm == 1,
-        clustered=spec.cluster_size * splits > 1,
-        pdl=config.ctas_per_sm > grid.ctas_per_sm,
-        drift=min((grid.waves - 1) * problem.k * problem.b.bits / 4e6, 1),
-        memory_mb=memory_mb * H100_BANDWIDTH / (gpu.bandwidth or H100_BANDWIDTH),
-        padding=min(max(spec.tile[config.swap_ab] - problem.m, 0) / 128, 1),
+        used_rows=multiplied_rows / (ceil_div(m, tile.rows) * tile.rows),
+        readers=minimum(grid.active_ctas / gpu.sms, 1),
+        alone=tile.consumers * grid.ctas_per_sm == 1,
+        clustered=clusters.size * splits > 1,
+        pdl=clusters.ctas_per_sm > grid.ctas_per_sm,
+        drift=minimum((grid.waves - 1) * problem.k * problem.b.bits / 4e6, 1),
+        memory_mb=problem.moved_bits / 8e6 * H100_BANDWIDTH / (gpu.bandwidth or H100_BANDWIDTH),
+        padding=minimum(maximum(tile.rows - m, 0) / 128, 1),
         rereads=grid.weight_reads > 1,
     )
-
-
-def _used_rows(m: int, config: Sm90GemmConfig) -> float:
-    each = config.tile_m // config.consumers
-    return ceil_div(m, each) * each / (ceil_div(m, config.tile_m) * config.tile_m)
 
 
 def estimate_us(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
     return corrected_us(config, work_of(problem, config, gpu), *_fitted(mainloop_kind(problem)))
 
 
+def estimates_us(
+    problem: GemmProblem, configs: list[Sm90GemmConfig], sizes: list[int], gpu: Gpu
+) -> np.ndarray:
+    """`estimate_us` as `[M in sizes, config]`, with infinity where a split of K does not suit."""
+    rates, corrections = _fitted(mainloop_kind(problem))
+    m, clusters = np.array(sizes), [Clusters.of(config, gpu) for config in configs]
+    each = Clusters._make(map(np.array, zip(*clusters, strict=True)))
+    suits = each.grid(cast(int, m[:, None]), problem.n).suits_split(each.split_k)
+    rows, columns = np.nonzero(np.asarray(suits))
+
+    def spread(by_config: Sequence[object]) -> np.ndarray:
+        return np.array(by_config).T[..., columns]
+
+    tile = Tile._make(map(spread, zip(*(Tile.of(problem, x) for x in configs), strict=True)))
+    pairs = replace(problem, m=cast(int, m[rows]))
+    work = _work(pairs, tile, Clusters._make(map(spread, cast(list, each))), gpu)
+    correction = spread([corrections.get(tile_name(x), [1, 1]) for x in configs])
+    handicap = _handicap(cast(bool, spread([_thrashes(x) for x in configs])), work.drift)
+    times = np.full((len(sizes), len(configs)), np.inf)
+    times[rows, columns] = handicap * model_us(work, rates, list(correction))
+    return times
+
+
 def corrected_us(
     config: Sm90GemmConfig, work: Work, rates: Rates, corrections: dict[str, list[float]]
 ) -> float:
     correction = corrections.get(tile_name(config), [1, 1])
-    return _thrashing(config, work.drift) * model_us(work, rates, correction)
+    return _handicap(_thrashes(config), work.drift) * model_us(work, rates, correction)
 
 
-def _thrashing(config: Sm90GemmConfig, drift: float) -> float:
-    """In long runs, tiles with little reuse now and then thrash L2 and lose a third.
-
-    That is too seldom for the fit to learn, so their estimate is raised by hand.
-    """
+def _thrashes(config: Sm90GemmConfig) -> bool:
+    """In long runs, tiles with little reuse now and then thrash L2 and lose a third."""
     loaded_rows = config.tile_m / config.cluster[1] + config.tile_n / config.cluster[0]
     accs = config.tile_m * config.tile_n
-    little_reuse = accs < 100 * loaded_rows and accs < 128 * 256
-    return 1 + min(0.5 * drift, 0.06) if little_reuse else 1
+    return accs < 100 * loaded_rows and accs < 128 * 256
+
+
+def _handicap(thrashes: bool, drift: float) -> float:
+    """Thrashing is too seldom for the fit to learn, so the estimate is raised by hand."""
+    return 1 + thrashes * minimum(0.5 * drift, 0.06)
 
 
 @cache

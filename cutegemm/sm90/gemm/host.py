@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import inf
 
-from cutegemm.common.host.gemm import CuteGemm
+from cutegemm.common.host.gemm import CuteGemm, Ranking, range_end
 from cutegemm.common.host.spec import MAX_GROUPS
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
@@ -13,6 +13,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.gemv import Sm90Gemv
 
 FEW_ROWS = 256  # in a group
+RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
 
 
 class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
@@ -27,6 +28,17 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
     def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
         worthwhile = tiles.is_worth_a_build(problem, config)
         return cost.estimate_us(problem, config, gpu) if worthwhile else inf
+
+    def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[Sm90GemmConfig]:
+        """With arrays, all ranges of M together take little longer than one does without."""
+        if problem.experts or problem.m > RANGE_ENDS[-1]:
+            return super().rank(problem, gpu)
+        configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
+        times = cost.estimates_us(problem, configs, RANGE_ENDS, gpu)
+        costly = set(tiles.many_row_configs(problem))
+        times[: RANGE_ENDS.index(tiles.MANY_ROWS) + 1, [x.unsplit in costly for x in configs]] = inf
+        best = zip(RANGE_ENDS, times.min(1).tolist(), times.argmin(1).tolist(), strict=True)
+        return {m: (microseconds, configs[index]) for m, microseconds, index in best}
 
 
 class Sm90LowRankGemm(Sm90Gemm):

@@ -106,10 +106,12 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
 
 
 def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:
-    if problem.m > MANY_ROWS:
-        return True
-    tile = replace(config, tile_k=config.tile_k * problem.a.bits // 8, split_k=1)
-    return tile not in MANY_ROW_TILES.get(mainloop_kind(problem), [])
+    return problem.m > MANY_ROWS or config.unsplit not in many_row_configs(problem)
+
+
+def many_row_configs(problem: GemmProblem) -> list[Sm90GemmConfig]:
+    kind = mainloop_kind(problem)
+    return [] if kind == "weight_only" else _for_bits(kind, problem.a.bits)[len(TILES[kind]) :]
 
 
 @cache

@@ -17,10 +17,23 @@ from cutegemm.core.attention import (
     tma_strides,
 )
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel
-from cutegemm.formats.numeric import FP8, as_bytes, ceil_div, dtype_name, largest, next_power_of_two
-from cutegemm.triton_fallback.attention.host import tensor_maps
-from cutegemm.triton_fallback.host import TritonKernel, pdl_option
+from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.formats.numeric import (
+    FP8,
+    ceil_div,
+    dtype_name,
+    largest,
+    next_power_of_two,
+    with_dtype,
+)
+from cutegemm.triton_fallback.attention.host import prepare_maps
+from cutegemm.triton_fallback.host import (
+    Launcher,
+    TritonKernel,
+    argument_dtype,
+    as_argument,
+    pdl_option,
+)
 
 SPLITS_PER_WARP = 16  # in the kernel that combines them
 
@@ -54,21 +67,18 @@ class TritonDecodeSpec:
     group: int = 0  # the query heads for each KV head
 
 
-def decode_attention(args: DecodeArgs, gpu: Gpu) -> None:
+def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     from cutegemm.triton_fallback.attention import decode_kernel
 
-    out, q, k, v, lengths, table, scale = args
-    batch, queries, heads, head_dim = q.shape
-    kv_heads = k.data.shape[2]
-    capacity = k.capacity(table)
-    group = heads // kv_heads
+    _, q, k, v, _, table, scale = like
+    (batch, queries, heads, head_dim), kv_heads = q.shape, k.data.shape[2]
+    capacity, group = k.capacity(table), heads // kv_heads
     spec = _spec(k, table, min(next_power_of_two(max(queries * group, 16)), 64), gpu)
     pairs, blocks = batch * kv_heads, ceil_div(queries * group, spec.tile_q)
     tile = _tile(spec, pairs * blocks, gpu)
-    workspace = args.split_workspace(
+    splits, allocate_workspace = like.plan_splits(
         min(gpu.sms * tile.ctas_per_sm // (pairs * blocks), capacity // tile.tile_kv)
     )
-    splits = 1 if workspace is None else workspace.shape[1]
 
     has_cvt = gpu.arch == "gfx942" if "fnuz" in str(k.data.dtype) else gpu.has_fp8
     paired = bool(spec.fp8 and has_cvt and gpu.vendor == "nvidia" and tma_strides(v.data))
@@ -76,46 +86,54 @@ def decode_attention(args: DecodeArgs, gpu: Gpu) -> None:
     spec = replace(
         spec, tile_kv=tile.tile_kv, stages=tile.stages, queries=queries, group=group, paired=paired
     )
-    if not has_cvt:
-        k, v = _with_bytes(k), _with_bytes(v)
-    if paired:
-        v = v._replace(data=v.data.view(torch.int16))
+    k_dtype = k.data.dtype if has_cvt else argument_dtype(k.data.dtype)
+    v_dtype = torch.int16 if paired else k_dtype
+    k, v = _typed(k, k_dtype), _typed(v, v_dtype)
     has_tma = table is None and gpu.capability >= 90 and spec.padded_dim > 32
-    maps = tensor_maps((k.data, v.data), tile.tile_kv) if has_tma else (None, None)
-    decode_kernel.attend_to_cache[pairs * splits, blocks](
-        out, workspace, q, tuple(k), tuple(v), lengths, table, *maps, scale, capacity, splits,
+    make_maps = prepare_maps(k.data, v.data, tile.tile_kv, has_tma)
+    attend = Launcher(
+        decode_kernel.attend_to_cache, (pairs * splits, blocks), scale, capacity, splits,
         q.stride()[:3], _strides(k, spec), _strides(v, spec),
         0 if table is None else table.stride(0), spec, num_warps=tile.warps, **pdl_option(gpu),
     )  # fmt: skip
-    if workspace is not None:
-        combine_splits(out, workspace, gpu)
-
-
-def combine_splits(out: Tensor, workspace: Tensor, gpu: Gpu) -> None:
-    from cutegemm.triton_fallback.attention import decode_kernel
-
-    (rows, splits, _), head_dim = workspace.shape, out.shape[3]
     padded_splits = next_power_of_two(splits)
-    with torch.cuda.device_of(out):
-        decode_kernel.combine_splits[(rows,)](
-            out, workspace, splits, padded_splits, head_dim, padded_head_dim(head_dim), gpu.has_pdl,
-            num_warps=ceil_div(padded_splits, SPLITS_PER_WARP), **pdl_option(gpu),
+    combine = Launcher(
+        decode_kernel.combine_splits, (batch * queries * heads,), splits, padded_splits, head_dim,
+        spec.padded_dim, gpu.has_pdl, num_warps=ceil_div(padded_splits, SPLITS_PER_WARP),
+        **pdl_option(gpu),
+    )  # fmt: skip
+
+    def launch(args: DecodeArgs) -> None:
+        k, v, workspace = _typed(args.k, k_dtype), _typed(args.v, v_dtype), allocate_workspace()
+        attend(
+            args.out, workspace, args.q, tuple(k), tuple(v), args.lengths, args.block_table,
+            *make_maps(k.data, v.data),
         )  # fmt: skip
+        if workspace is not None:
+            combine(args.out, workspace)
+
+    return launch
 
 
-def append_kv(args: AppendKvArgs, gpu: Gpu) -> None:
+def append_kv(like: AppendKvArgs, gpu: Gpu) -> Launch[AppendKvArgs]:
     from cutegemm.triton_fallback.attention import decode_kernel
 
-    (new_k, new_v, k, v, lengths, table), (batch, count, heads, _) = args, args.new_k.shape
-    spec = _spec(k, table, 1 if count == 1 else 8, gpu)
+    (new_k, new_v, k, v, _, table), (batch, count, heads, _) = like, like.new_k.shape
+    spec, dtype = _spec(k, table, 1 if count == 1 else 8, gpu), argument_dtype(k.data.dtype)
     written = [cache.is_per_token(x) for cache in (k, v) for x in (cache.scale, cache.shift)]
-    decode_kernel.append[batch * ceil_div(count, spec.tile_q), heads](
-        new_k, new_v, tuple(_with_bytes(k)), tuple(_with_bytes(v)), lengths, table,
-        k.capacity(table), count, new_k.stride()[:3], new_v.stride()[:3],
-        _strides(k, spec), _strides(v, spec), 0 if table is None else table.stride(0), spec,
+    run = Launcher(
+        decode_kernel.append, (batch * ceil_div(count, spec.tile_q), heads), k.capacity(table),
+        count, new_k.stride()[:3], new_v.stride()[:3], _strides(k, spec), _strides(v, spec),
+        0 if table is None else table.stride(0), spec,
         sum(is_written << i for i, is_written in enumerate(written)),
         num_warps=1 if count == 1 else 4,
     )  # fmt: skip
+
+    def launch(args: AppendKvArgs) -> None:
+        caches = tuple(_typed(args.k, dtype)), tuple(_typed(args.v, dtype))
+        run(args.new_k, args.new_v, *caches, args.lengths, args.block_table)
+
+    return launch
 
 
 def _spec(k: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -> TritonDecodeSpec:
@@ -137,8 +155,10 @@ def _tile(spec: TritonDecodeSpec, programs: int, gpu: Gpu) -> DecodeTile:
     )
 
 
-def _with_bytes(cache: KvCache) -> KvCache:
-    return cache._replace(data=as_bytes(cache.data))
+def _typed(cache: KvCache, dtype: torch.dtype | None) -> KvCache:
+    return KvCache(
+        with_dtype(cache.data, dtype), as_argument(cache.scale), as_argument(cache.shift)
+    )
 
 
 def _strides(cache: KvCache, spec: TritonDecodeSpec) -> tuple[tuple[int, ...] | None, ...]:

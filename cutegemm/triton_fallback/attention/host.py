@@ -1,5 +1,6 @@
 """Launches attention over whole sequences."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,14 +11,16 @@ from cutegemm.common.host.launch import ensure_context
 from cutegemm.core.attention import (
     AttentionArgs,
     AttentionProblem,
+    KeyQuantizer,
     heads_in_l2,
     padded_head_dim,
+    quantized_keys_like,
     tma_strides,
 )
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel
+from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.formats.numeric import E4M3, ceil_div
-from cutegemm.triton_fallback.host import TritonKernel
+from cutegemm.triton_fallback.host import Launcher, TritonKernel
 
 if TYPE_CHECKING:
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -56,62 +59,84 @@ class TritonAttention(TritonKernel[AttentionProblem, AttentionArgs]):
         return None
 
 
-def attention(args: AttentionArgs, gpu: Gpu) -> None:
+def attention(like: AttentionArgs, gpu: Gpu) -> Launch[AttentionArgs]:
     from cutegemm.triton_fallback.attention import kernel
 
-    out, q, k, v, scale, causal, qk, fp16_acc, q_starts, k_starts = args
+    out, q, k, v, scale, causal, qk, fp16_acc, q_starts, _ = like
     (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    tile, k_scales = _tile(head_dim, qk is not None, gpu), None
+    tile = _tile(head_dim, qk is not None, gpu)
     spec = TritonAttentionSpec(
         tile.tile_q, tile.tile_kv, tile.masked_stages, head_dim, padded_head_dim(head_dim), heads,
         heads // kv_heads, causal, scale < 0, fp16_acc, q_starts is not None,
     )  # fmt: skip
-    if qk:
-        k, k_scales = quantize_keys(args, tile.tile_kv, gpu)
+    quantize_keys = prepare_keys(like, tile.tile_kv, gpu) if qk else None
+    k = quantized_keys_like(k) if qk else k
     sequences = 1 if q_starts is None else len(q_starts) - 1
     blocks = queries // tile.tile_q + sequences if spec.packed else ceil_div(queries, tile.tile_q)
-    maps = tensor_maps((k, v), tile.tile_kv) if tile.tma else (None, None)
-    kernel.attend[(blocks * batch * heads,)](
-        out, q, k, v, *maps, k_scales, q_starts, k_starts, scale, blocks, batch * heads,
+    make_maps = prepare_maps(k, v, tile.tile_kv, tile.tma)
+    run = Launcher(
+        kernel.attend, (blocks * batch * heads,), scale, blocks, batch * heads,
         heads_in_l2(q, k, sequences), sequences, queries, keys,
         *(x.stride()[:3] for x in (out, q, k, v)), spec,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
+    def launch(args: AttentionArgs) -> None:
+        k, k_scales = quantize_keys(args) if quantize_keys else (args.k, None)
+        starts = args.cu_seqlens_q, args.cu_seqlens_k
+        run(args.out, args.q, k, args.v, *make_maps(k, args.v), k_scales, *starts)
 
-def quantize_keys(args: AttentionArgs, block: int, gpu: Gpu) -> tuple[Tensor, Tensor]:
-    """The keys less their mean, in 8 bits, and their scales: `[B, H, S // block + sequences]`."""
+    return launch
+
+
+def prepare_keys(like: AttentionArgs, block: int, gpu: Gpu) -> KeyQuantizer:
+    """It removes the keys' mean first. The scales are `[B, H, S // block + sequences]`."""
     from cutegemm.triton_fallback.attention import kernel
 
-    k = args.k
-    starts = args.cu_seqlens_k
+    (batch, keys, heads, head_dim), strides = like.k.shape, like.k.stride()[:3]
+    sequences = 1 if like.cu_seqlens_k is None else len(like.cu_seqlens_k) - 1
+    blocks, padded = keys // block + sequences, padded_head_dim(head_dim)
     fp8 = torch.float8_e4m3fnuz if gpu.arch == "gfx942" else E4M3
-    (batch, keys, heads, head_dim), sequences = k.shape, 1 if starts is None else len(starts) - 1
-    blocks, padded, strides = keys // block + sequences, padded_head_dim(head_dim), k.stride()[:3]
-    means = k.new_empty((batch * sequences, heads, padded), dtype=torch.float32)
-    scales = k.new_empty((batch, heads, blocks), dtype=torch.float32)
-    out = k.new_empty(k.shape, dtype=torch.int8 if args.qk == "int8" else fp8)
-    with torch.cuda.device_of(k):
-        grid = batch * sequences, heads, padded // 16
-        kernel.average_keys[grid](means, k, starts, keys, strides, head_dim, num_warps=8)
-        kernel.quantize_keys[batch * blocks, heads](
-            out, scales, k, means, starts, sequences, keys, out.stride()[:3], strides, head_dim,
-            padded, block, num_warps=8,
-        )  # fmt: skip
-    return out, scales
+    average = Launcher(
+        kernel.average_keys, (batch * sequences, heads, padded // 16), keys, strides, head_dim,
+        num_warps=8,
+    )  # fmt: skip
+    quantize = Launcher(
+        kernel.quantize_keys, (batch * blocks, heads), sequences, keys,
+        quantized_keys_like(like.k).stride()[:3], strides, head_dim, padded, block, num_warps=8,
+    )  # fmt: skip
+
+    def quantize_keys(args: AttentionArgs) -> tuple[Tensor, Tensor]:
+        k, starts = args.k, args.cu_seqlens_k
+        means = k.new_empty((batch * sequences, heads, padded), dtype=torch.float32)
+        scales = k.new_empty((batch, heads, blocks), dtype=torch.float32)
+        out = k.new_empty(k.shape, dtype=torch.int8 if args.qk == "int8" else fp8)
+        with torch.cuda.device_of(k):
+            average(means, k, starts)
+            quantize(out, scales, k, means, starts)
+        return out, scales
+
+    return quantize_keys
 
 
-def tensor_maps(tensors: tuple[Tensor, ...], keys: int) -> tuple["TensorDescriptor | None", ...]:
-    """Maps for blocks of so many keys. They are all None unless TMA can read every tensor."""
+def prepare_maps(
+    like_k: Tensor, like_v: Tensor, keys: int, has_tma: bool
+) -> Callable[[Tensor, Tensor], Sequence["TensorDescriptor | None"]]:
+    """What makes tensor maps for blocks of so many keys. They are None unless TMA can read both."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    ensure_context()
-    strides = [tma_strides(x) for x in tensors]
-    return tuple(
-        TensorDescriptor(x, list(x.shape), [*own, 1], [1, keys, 1, padded_head_dim(x.shape[3])])
-        if all(strides) else None
-        for x, own in zip(tensors, strides, strict=True)
-    )  # fmt: skip
+    strides = tma_strides(like_k), tma_strides(like_v)
+    if not (has_tma and all(strides)):
+        return lambda k, v: (None, None)
+
+    def make_maps(*tensors: Tensor) -> list[TensorDescriptor]:
+        ensure_context()
+        return [
+            TensorDescriptor(x, list(x.shape), [*own, 1], [1, keys, 1, padded_head_dim(x.shape[3])])
+            for x, own in zip(tensors, strides, strict=True)
+        ]
+
+    return make_maps
 
 
 def _tile(head_dim: int, quantized: bool, gpu: Gpu) -> AttentionTile:

@@ -16,7 +16,7 @@ from cutegemm.core.gemm import (
 )
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.formats.numeric import ceil_div, next_power_of_two
+from cutegemm.formats.numeric import ceil_div, next_power_of_two, with_dtype
 from cutegemm.formats.scaled import Scaled
 from cutegemm.triton_fallback.gemm.config import (
     TritonGemmConfig,
@@ -25,7 +25,15 @@ from cutegemm.triton_fallback.gemm.config import (
     promotes_fp8,
     tile_count,
 )
-from cutegemm.triton_fallback.host import TritonKernel, as_argument, fp32_precision, strides_of
+from cutegemm.triton_fallback.host import (
+    Launcher,
+    TritonKernel,
+    argument_dtype,
+    as_argument,
+    fp32_precision,
+    strides_of,
+    triton_launch,
+)
 
 XCDS = {"gfx942": 8, "gfx950": 8}  # the dies of an AMD GPU
 OUTER_TILE = 128
@@ -66,65 +74,61 @@ class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
         return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
 
     def bind(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch[GemmArgs]:
-        from triton.tools.tensor_descriptor import TensorDescriptor
+        return triton_launch(lambda _: _prepare(problem, config, gpu), problem.a.dtype, gpu)
 
-        from cutegemm.triton_fallback.gemm.kernel import gemm, reduce_splits
 
-        tiles = tile_count(problem, config)
-        splits = config.split_k
-        spec = _spec(problem, config, gpu)
-        spec_a, spec_b = operand_specs(problem, gpu)
-        fixed = {
-            "m": problem.m, "n": problem.n, "a_strides": strides_of(problem.a),
-            "b_strides": strides_of(problem.b), "out_strides": problem.out_strides,
-            "bias_stride": problem.bias_stride, "A": spec_a, "B": spec_b, "SPEC": spec,
-        }  # fmt: skip
-        options = compiler_options(config, gpu) | {
-            "k": problem.k,
-            "k_tiles": _k_tiles(problem, config),
-        }
-        dtype = torch.int32 if problem.a.dtype == "int8" else torch.float32
+def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch[GemmArgs]:
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
-        def describe(x: Scaled, operand: Operand, rows: int, tile_rows: int) -> TensorDescriptor:
-            return TensorDescriptor(
-                x.data, [rows, problem.k], list(operand.strides), [tile_rows, config.tile_k]
+    from cutegemm.triton_fallback.gemm.kernel import gemm, reduce_splits
+
+    tiles, splits, spec = tile_count(problem, config), config.split_k, _spec(problem, config, gpu)
+    spec_a, spec_b = operand_specs(problem, gpu)
+    shared = (
+        strides_of(problem.a), strides_of(problem.b), problem.out_strides, problem.bias_stride,
+        spec_a, spec_b, spec,
+    )  # fmt: skip
+    (dtype_a, scale_a), (dtype_b, scale_b) = (
+        map(argument_dtype, x.dtypes) for x in (problem.a, problem.b)
+    )
+    scale_dtypes = scale_a, scale_b, torch.float32, torch.float32
+    multiply = Launcher(
+        gemm, (tiles, splits), problem.m, problem.n, problem.k, _k_tiles(problem, config), *shared,
+        fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee",
+        **compiler_options(config, gpu),
+    ).taking(None, dtype_a, dtype_b, *scale_dtypes)  # fmt: skip
+    reduce = Launcher(reduce_splits, (tiles,), splits, problem.m, problem.n, *shared)
+    reduce = reduce.taking(None, *scale_dtypes)
+    acc_dtype = torch.int32 if problem.a.dtype == "int8" else torch.float32
+
+    def describe(x: Scaled, operand: Operand, rows: int, tile_rows: int) -> TensorDescriptor:
+        data = with_dtype(x.data, operand.dtypes[0])
+        return TensorDescriptor(
+            data, [rows, problem.k], list(operand.strides), [tile_rows, config.tile_k]
+        )
+
+    def launch(args: GemmArgs) -> None:
+        out, a, b = args.out, args.a, args.b
+        data = a.data, b.data
+        if spec.tma:
+            ensure_context()
+            data = (
+                describe(a, problem.a, problem.m, config.tile_m),
+                describe(b, problem.b, problem.n, config.tile_n),
             )
+        scales = as_argument(a.scale), as_argument(b.scale), a.global_scale, b.global_scale
+        workspace = out.new_empty((splits, *out.shape), dtype=acc_dtype) if splits > 1 else None
+        low_rank = experts = None
+        if problem.low_rank and args.low_rank:
+            rank = problem.low_rank.rank
+            low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
+        if problem.experts:
+            experts = args.offsets, problem.experts.count, problem.experts.strides
+        multiply(out, *data, *scales, *args.epilogue, workspace, low_rank, experts)
+        if splits > 1:
+            reduce(out, *scales, *args.epilogue, workspace)
 
-        def launch(args: GemmArgs) -> None:
-            out, a, b = args.out, args.a, args.b
-            data = as_argument(a.data), as_argument(b.data)
-            if spec.tma:
-                ensure_context()
-                data = (
-                    describe(a, problem.a, problem.m, config.tile_m),
-                    describe(b, problem.b, problem.n, config.tile_n),
-                )
-            epilogue = [
-                as_argument(x)
-                for x in (a.scale, b.scale, a.global_scale, b.global_scale, *args.epilogue)
-            ]
-            workspace = out.new_empty((splits, *out.shape), dtype=dtype) if splits > 1 else None
-            low_rank = experts = None
-            if problem.low_rank and args.low_rank:
-                rank = problem.low_rank.rank
-                low_rank = (
-                    *args.low_rank,
-                    rank,
-                    (rank, 1) if problem.b.is_k_major else (1, problem.n),
-                )
-            if problem.experts:
-                experts = args.offsets, problem.experts.count, problem.experts.strides
-            precision = fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee"
-            shared = fixed | {"warmup": out.is_meta}  # on meta tensors, it only compiles
-            with torch.cuda.device_of(out):
-                gemm.run(
-                    out, *data, *epilogue, workspace, low_rank, experts, grid=(tiles, splits),
-                    PRECISION=precision, **shared, **options,
-                )  # fmt: skip
-                if splits > 1:
-                    reduce_splits.run(out, *epilogue, workspace, splits, grid=(tiles,), **shared)
-
-        return launch
+    return launch
 
 
 def compiler_options(config: TritonGemmConfig, gpu: Gpu) -> dict[str, int]:
@@ -164,15 +168,17 @@ def _k_tiles(problem: GemmProblem, config: TritonGemmConfig) -> int:
     return max(ceil_div(problem.k, config.tile_k * config.split_k), 1)
 
 
-def grouped_outer(args: GroupedOuterArgs, gpu: Gpu) -> None:
+def grouped_outer(like: GroupedOuterArgs, gpu: Gpu) -> Launch[GroupedOuterArgs]:
     from cutegemm.triton_fallback.gemm import kernel
 
-    (out, a, b, offsets), (experts, height, width) = args, args.out.shape
-    kernel.grouped_outer[(experts * ceil_div(height, OUTER_TILE) * ceil_div(width, OUTER_TILE),)](
-        out, a, b, offsets, len(a), height, width, a.stride(), b.stride(),
-        next_power_of_two(experts), OUTER_TILE, 128 // a.itemsize, fp32_precision(gpu),
-        num_warps=8, num_stages=3 if gpu.shared_kib > 96 else 2,
+    (experts, height, width), a = like.out.shape, like.a
+    tiles = experts * ceil_div(height, OUTER_TILE) * ceil_div(width, OUTER_TILE)
+    run = Launcher(
+        kernel.grouped_outer, (tiles,), len(a), height, width, a.stride(), like.b.stride(),
+        next_power_of_two(experts), OUTER_TILE, 128 // a.itemsize, fp32_precision(gpu), num_warps=8,
+        num_stages=3 if gpu.shared_kib > 96 else 2,
     )  # fmt: skip
+    return lambda args: run(*args)
 
 
 KERNELS: list[Kernel] = [TritonGemm(), TritonKernel(GroupedOuterProblem, grouped_outer)]

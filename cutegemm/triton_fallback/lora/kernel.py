@@ -68,12 +68,26 @@ def sum_over_rows(
     tl.store(partial_accs + lines[:, None] * n + columns[None, :], acc, (columns < n)[None, :])
 
 
+@triton.jit(do_not_specialize=["ds_programs"])
+def reduce(
+    out: tensor, ds: tensor, partial_accs: tensor, partial_ds: tensor, table: tensor,
+    ds_programs: int, count: int, m: int, n: int, width: int,
+    SPEC: constexpr, SPAN: constexpr, TILE: constexpr,
+) -> None:  # fmt: skip
+    """Adds up what `sum_over_rows` wrote. If there is a `ds`, the first programs take its rows."""
+    pdl_wait(SPEC.pdl)
+    index = tl.program_id(0) - ds_programs
+    if index >= 0:
+        reduce_spans(out, partial_accs, table, index, n, SPEC, SPAN, TILE, ds is not None)
+    elif ds is not None:
+        reduce_ds(ds, partial_ds, table, count, m, width, SPEC, TILE)
+
+
 @triton.jit
 def reduce_ds(
     ds: tensor, partial_accs: tensor, table: tensor, count: int, m: int, width: int,
     SPEC: constexpr, TILE_M: constexpr,
 ) -> None:  # fmt: skip
-    pdl_wait(SPEC.pdl)
     first_row, end, offset, rank, _, factor = find_span(table, SPEC, TILE_M)
     rows, ranks = first_row + tl.arange(0, TILE_M).to(tl.int64), own_ranks(SPEC)
     offsets = rows[:, None] * SPEC.padded_rank + ranks[None, :]
@@ -88,18 +102,18 @@ def reduce_ds(
 
 @triton.jit
 def reduce_spans(
-    out: tensor, partial_accs: tensor, table: tensor, n: int,
+    out: tensor, partial_accs: tensor, table: tensor, index: tensor, n: int,
     SPEC: constexpr, SPAN: constexpr, TILE_N: constexpr, TRANSPOSED: constexpr,
 ) -> None:  # fmt: skip
     """An adapter's gradient, as `[r, n]` or `[n, r]`, after those of the adapters before it."""
-    pdl_wait(SPEC.pdl)
-    is_mine = tl.arange(0, SPEC.segments) == tl.program_id(0)
+    across = tl.cdiv(n, TILE_N)
+    is_mine = tl.arange(0, SPEC.segments) == index // across
     offset, rank = table_field(table, 2, is_mine, SPEC), table_field(table, 3, is_mine, SPEC)
     spans, offsets = count_spans(table, SPEC, SPAN), table_column(table, 2, SPEC)
     first = tl.sum(tl.where(offsets < offset, spans, 0)).to(tl.int64)
     count = tl.sum(tl.where(offsets == offset, spans, 0))
     ranks = own_ranks(SPEC).to(tl.int64)[:, None]
-    columns = tl.program_id(2) * TILE_N + tl.arange(0, TILE_N)[None, :]
+    columns = index % across * TILE_N + tl.arange(0, TILE_N)[None, :]
     offsets = (first * SPEC.padded_rank + ranks) * n + columns
     total = reduce_partials(
         partial_accs + offsets, columns < n, count, tl.cast(n, tl.int64) * SPEC.padded_rank

@@ -18,7 +18,7 @@ from exact import (
 )
 
 from cutegemm.dispatch import choice
-from cutegemm.dispatch.launch import clear_caches
+from cutegemm.dispatch.launch_cache import clear_caches
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
 FORMATS += ["bf16:fp8_block", "fp16:mxfp4"]

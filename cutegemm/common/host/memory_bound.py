@@ -1,0 +1,169 @@
+"""The CuTe quantiser and `append_kv` as dispatch sees them. Every NVIDIA back end has both."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+import tvm_ffi
+from torch import Tensor
+
+from cutegemm.common.host.launch import FfiLaunch, Run, address
+from cutegemm.core.attention import AppendKvArgs, AppendKvProblem, KvCache
+from cutegemm.core.build import Build
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import ArgsT, Kernel, Launch, LayoutLaunch, ProblemT
+from cutegemm.core.memory_bound import QuantizeArgs, QuantizeProblem
+from cutegemm.core.torch_private import reinterpret
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import dtype_name
+from cutegemm.jit.cache import load
+
+ROUTINES = "float", "mx"  # those that `quantize_kernel.py` has
+
+
+@dataclass(frozen=True)
+class MemoryBoundKernel(Kernel[ProblemT, None, ArgsT]):
+    name: str
+    native_on: tuple[str, ...]
+
+    module: ClassVar[str]
+
+    def gpu_refusal(self, out_dtype: str, gpu: Gpu) -> str | None:
+        if gpu.arch not in self.native_on:
+            return f"it needs an {' or '.join(self.native_on)} GPU, not {gpu.arch}"
+        if "float8" in out_dtype and ("fnuz" in out_dtype or not gpu.has_fp8):
+            return f"{gpu.arch} has no instruction that converts to {out_dtype}"
+        return None
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    dtype: str
+    out_dtype: str
+    routine: str
+    rows: int  # 1 if a scale covers one row or a part of it, or 0 if it covers the tensor
+    group: int
+    swizzled: bool
+    pdl: bool
+
+
+class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
+    """It serves the 8-bit formats of activations, whose scales take one pass to find."""
+
+    problem_type, module = QuantizeProblem, "cutegemm.common.device.quantize_kernel"
+
+    def refusal(self, problem: QuantizeProblem, gpu: Gpu) -> str | None:
+        format = find_format(problem.format, problem.group or None)
+        if reason := self.gpu_refusal(dtype_name(format.dtypes[0]), gpu):
+            return reason
+        if format.routine not in ROUTINES or format.packing > 1 or format.rows > 1:
+            return "it serves scaled 8-bit formats, but not square blocks"
+        if not (format.rows or problem.calibrated):
+            return "it needs a calibrated scale for the whole tensor"
+        return None if problem.aligned else "it needs rows that are aligned to 16 bytes and values"
+
+    def family(self, problem: QuantizeProblem, config: None) -> str:
+        return f"{self.name}, {problem.dtype} to {problem.format}"
+
+    def builds(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> list[Build]:
+        format = find_format(problem.format, problem.group or None)
+        spec = QuantizeSpec(
+            problem.dtype, dtype_name(format.dtypes[0]), format.routine, format.rows, format.group,
+            problem.swizzled, gpu.has_pdl,
+        )  # fmt: skip
+        return [Build(self.name, self.module, spec, gpu.target)]
+
+    def bind(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> Launch[QuantizeArgs]:
+        library = load(*self.builds(problem, config, gpu))
+
+        def prepare(like: QuantizeArgs) -> Launch[QuantizeArgs]:
+            matrix, pitch = (prod(like.x.shape[:-1]), like.x.shape[-1]), like.pitch
+            strides, is_matrix = (matrix[1], 1), like.out.dim() == 2
+
+            def call(run: Run, args: QuantizeArgs) -> object:
+                (_, data, scale, _, _), x, amax = args
+                return run(
+                    data if is_matrix else reinterpret(data, matrix, strides),
+                    scale.data_ptr(),  # type: ignore[union-attr]
+                    x.data_ptr(),
+                    pitch,
+                    0 if amax is None else amax.data_ptr(),
+                )
+
+            return FfiLaunch.of(library, call)
+
+        return LayoutLaunch(prepare)
+
+
+@dataclass(frozen=True)
+class AppendKvSpec:
+    dtype: str
+    cache_dtype: str
+    pdl: bool
+
+
+class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
+    problem_type, module = AppendKvProblem, "cutegemm.common.device.append_kv_kernel"
+
+    def refusal(self, problem: AppendKvProblem, gpu: Gpu) -> str | None:
+        if reason := self.gpu_refusal(problem.cache_dtype, gpu):
+            return reason
+        if not problem.fp32_scales_only:
+            return "it takes no shift, and only FP32 scales"
+        return (
+            None if problem.aligned else "it needs rows that are aligned to 16 bytes and 8 values"
+        )
+
+    def family(self, problem: AppendKvProblem, config: None) -> str:
+        return f"{self.name}, {problem.dtype}, {problem.cache_dtype} cache"
+
+    def builds(self, problem: AppendKvProblem, config: None, gpu: Gpu) -> list[Build]:
+        spec = AppendKvSpec(problem.dtype, problem.cache_dtype, gpu.has_pdl)
+        return [Build(self.name, self.module, spec, gpu.target)]
+
+    def bind(self, problem: AppendKvProblem, config: None, gpu: Gpu) -> Launch[AppendKvArgs]:
+        library = load(*self.builds(problem, config, gpu))
+
+        def prepare(like: AppendKvArgs) -> Launch[AppendKvArgs]:
+            table = like.block_table
+            pages = (0, 0) if table is None else (like.k.data.shape[1], table.stride(0))
+            sides = _append_layout(like.new_k, like.k), _append_layout(like.new_v, like.v)
+            layout = tvm_ffi.convert((*sides, *pages, like.k.capacity(table)))
+
+            def call(run: Run, args: AppendKvArgs) -> object:
+                new_k, new_v, k, v, lengths, table = args
+                return run(
+                    new_k, new_v.data_ptr(), k.data.data_ptr(), v.data.data_ptr(),
+                    *scale_arguments(k), *scale_arguments(v), lengths.data_ptr(), address(table),
+                    layout,
+                )  # fmt: skip
+
+            return FfiLaunch.of(library, call)
+
+        return LayoutLaunch(prepare)
+
+
+def _append_layout(new: Tensor, cache: KvCache) -> tuple[object, ...]:
+    """The fields of the kernel's `CacheLayout`."""
+    return new.stride()[:3], *cache_strides(cache), int(cache.is_per_token(cache.scale))
+
+
+def cache_strides(cache: KvCache) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The `HeadStrides` of a cache's data, and of its scales."""
+    scale = cache.expand(cache.scale)
+    return cache.data.stride()[:3], scale.stride()[:3] if isinstance(scale, Tensor) else (0, 0, 0)
+
+
+def scale_arguments(cache: KvCache) -> tuple[int, float]:
+    """The address of a cache's scales or else 0, and the number that is its scale or else 1."""
+    scale = cache.scale
+    if scale is None:
+        return 0, 1.0
+    return (scale.data_ptr(), 1.0) if isinstance(scale, Tensor) else (0, float(scale))
+
+
+def kernels(back_end: str, native_on: tuple[str, ...]) -> tuple[Kernel, ...]:
+    return (
+        CuteQuantize(f"{back_end}.quantize", native_on),
+        CuteAppendKv(f"{back_end}.append_kv", native_on),
+    )

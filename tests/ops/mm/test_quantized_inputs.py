@@ -1,0 +1,60 @@
+"""The CuTe quantiser, alone and in front of a GEMM."""
+
+import pytest
+import torch
+from chips import CHIP
+from exact import DEVICE, explain, guarded, hard_values, integers, needs_gpu, operand
+
+import cutegemm
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import as_bytes
+from cutegemm.formats.quantized import Inputs
+from cutegemm.reference.memory_bound import quantized
+
+pytestmark = needs_gpu
+
+FORMATS = [("fp8_row", {}), ("int8_row", {}), ("fp8_group", {}), ("fp8_group", {"group_size": 64})]
+FORMATS += [("mxfp8", {}), ("mxfp8", {"layout": "swizzled"})]
+
+
+def skip_without_conversion(name):
+    if "fp8" in name and not CHIP.gpu.has_fp8:
+        pytest.skip("this chip has no instruction that converts to FP8")
+
+
+@pytest.mark.parametrize(("name", "options"), FORMATS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_bits_are_those_of_the_reference(name, options, dtype):
+    skip_without_conversion(name)
+    format = find_format(name, options.get("group_size"))
+    for k in (32, 352, 16384 + 2080):  # the last is longer than one CTA takes at once
+        x = hard_values(dtype, k)
+        assert explain(cutegemm.quantize, x, name, **options).kernel == f"{CHIP.folder}.quantize"
+        result = cutegemm.quantize(x, name, **options).parts
+        expected = quantized(x.cpu().contiguous(), format, "layout" in options)
+        assert torch.equal(as_bytes(result.scale).cpu(), as_bytes(expected.scale))
+        assert torch.equal(as_bytes(result.data).cpu(), as_bytes(expected.data))
+
+
+@pytest.mark.parametrize("name", ["fp8_row", "int8_row", "fp8_group", "mxfp8"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_and_infinity_stay_in_their_rows(name, value):
+    skip_without_conversion(name)
+    x = guarded(integers(3, 160).bfloat16(), pitch=176)
+    x[1, 130] = value
+    result = cutegemm.quantize(x, name, kernel=f"{CHIP.folder}.quantize").dequantize()
+    assert result.isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("name", ["fp8_row", "int8_row", "fp8_group", "fp8_tensor"])
+def test_a_layer_gives_the_bits_of_the_two_steps(name):
+    skip_without_conversion(name)
+    weight, _ = operand(name.replace("group", "block"), 136, 384)
+    x, amax = integers(2, 5, 384, top=100).bfloat16(), None
+    if name == "fp8_tensor":  # calibrated, so that the larger values saturate
+        weight.inputs = Inputs(name, amax := torch.tensor(56.0, device=DEVICE))
+    plan = explain(cutegemm.linear, x, weight, activations=name)
+    assert [each.kernel for each in plan.preceded_by] == [f"{CHIP.folder}.quantize"]
+    a = cutegemm.Quantized.wrap(quantized(x, find_format(name), False, amax))
+    for _ in range(2):
+        assert torch.equal(cutegemm.linear(x, weight, activations=name), cutegemm.mm(a, weight.T))
