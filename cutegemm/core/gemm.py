@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cutegemm.core.kernel import Problem
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
-from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize
+from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize, next_power_of_two
 from cutegemm.formats.scaled import Scaled
 
 PYTHON_FLOAT = "python"  # the dtype of a scale that is passed by value
@@ -209,6 +209,20 @@ class GroupedOuterArgs(NamedTuple):
 
     def problem(self) -> GroupedOuterProblem:
         return GroupedOuterProblem(dtype_name(self.a.dtype))
+
+
+def range_of(m: int) -> range:
+    """The values of M that share a config with this one.
+
+    Tiles are multiples of 16 rows, so steps of 16 lose nothing. Larger steps are at most 1/32 of M.
+    """
+    step = 1 if m <= 16 else 16 if m <= 1024 else next_power_of_two(m) // 64
+    end = step * ceil_div(m, step)
+    return range(end - step + 1, end + 1)
+
+
+def range_end(m: int) -> int:
+    return range_of(m)[-1]
 
 
 def is_weight_only(a: Operand, b: Operand) -> bool:

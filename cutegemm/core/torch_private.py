@@ -72,14 +72,26 @@ def forward_ad_level() -> int:
     return forward_ad._current_level
 
 
-def tensor_guard(x: Tensor) -> Callable[[Tensor], bool]:
-    """Dynamo's test that a tensor is like `x`. It keeps no reference to `x`.
+def tensor_guard(*tensors: Tensor, first_any_shape: bool = False) -> Callable[..., bool]:
+    """Dynamo's test that some tensors are like these. It keeps no reference to them.
 
     It compares the type, dtype, device, sizes, strides and `requires_grad`, and the dispatch keys
     of both the tensor and the thread. Reading those in Python takes over twice as long.
     It overlooks the dispatch modes of torch's own tracers, such as `make_fx`.
     """
-    return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
+    sizes: list[Sequence[int | None]] = [list(x.shape) for x in tensors]
+    strides: list[Sequence[int | None]] = [list(x.stride()) for x in tensors]
+    if first_any_shape:
+        sizes[0] = strides[0] = [None] * len(sizes[0])
+    make: Callable[..., guards.TensorGuards] = guards.TensorGuards
+    if len(set(map(id, tensors))) == len(tensors):
+        return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    # A guard of several tensors fails whenever one of them is passed twice.
+    each = [
+        make(x, dynamic_dims_sizes=[size], dynamic_dims_strides=[stride]).check
+        for x, size, stride in zip(tensors, sizes, strides, strict=True)
+    ]
+    return lambda *tensors: all(check(x) for check, x in zip(each, tensors, strict=True))
 
 
 def allocator(

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeAlias, cast
 
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gemm import GemmProblem, range_of
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Problem, ProblemT
 from cutegemm.dispatch import tuned
 from cutegemm.dispatch.registry import KERNELS, matching
+from cutegemm.dispatch.shape import Shape
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,18 @@ def choose(
         if forced := named(problem, gpu, each.name, config):
             return forced
     raise ValueError(f"{config} cannot serve {problem}. Call explain again.")
+
+
+def rows_with_same_plan(problem: GemmProblem, gpu: Gpu) -> range:
+    """The values of M around this one for which `choose` gives the same kernel and config."""
+    m, found = problem.m, range_of(problem.m)
+    first, last = max(found.start, tuned.bucket(m) - 127), min(found[-1], tuned.bucket(m))
+    for path in tuned.tables(gpu):
+        for row in tuned.rows_by_layer(path, gpu).get(Shape.of(problem)._replace(m=0), []):
+            tuned_m = row.key.shape.m  # a row may serve its own M and no other
+            first = max(first, min(tuned_m + 1, m)) if tuned_m <= m else first
+            last = min(last, max(tuned_m - 1, m)) if tuned_m >= m else last
+    return range(first, last + 1)
 
 
 def explained(plan: Plan[ProblemT], forced: str | None = None) -> Plan[ProblemT]:

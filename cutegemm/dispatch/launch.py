@@ -8,11 +8,13 @@ from typing import NamedTuple, cast
 import torch
 from torch.compiler import is_compiling
 
+from cutegemm.common.host.launch import FfiGemm
+from cutegemm.core import settings
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import CPU, Gpu, gpu_of
 from cutegemm.core.kernel import Args, Launch, Problem, SelfDescribingArgs, for_layout
 from cutegemm.dispatch import binding, record
-from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose
+from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose, rows_with_same_plan
 from cutegemm.dispatch.launch_cache import Values, recall, remember, run_cached
 from cutegemm.dispatch.registry import matching
 
@@ -58,6 +60,14 @@ def launch_for(problem: Problem, device: torch.device, kernel: KernelOption = No
         launch = binding.bind(choose(problem, gpu_of(device), forced), forced.kernel is not None)
     record.note(problem, forced)  # a refused call never gets here, so `precompile` can use the file
     return launch
+
+
+def rows_served(launch: Launch, problem: GemmProblem, device: torch.device) -> range:
+    """The values of M that can use this launch as it is. A record must see each one's problem."""
+    if not isinstance(launch, FfiGemm) or settings.record_file():
+        return range(0)
+    planned, tiled = rows_with_same_plan(problem, gpu_of(device)), launch.schedule.rows
+    return range(max(planned.start, tiled.start), min(planned.stop, tiled.stop))
 
 
 def do_nothing(args: Args) -> None:

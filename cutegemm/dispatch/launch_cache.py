@@ -5,15 +5,20 @@ checks, and returns a function of the values alone. That function serves every l
 equal options, and values with the same types, shapes, strides and alignment. So it must not keep
 any of the values that it was prepared with.
 
-The values are tensors, Python numbers or None. The shapes of the first two go in the key.
+The values are tensors, Python numbers or None. The shapes of the first two go in the key. A product
+can also serve a new M with the launch of a nearby one: see `Resizable`.
 The cache needs no lock, because each change to it is one assignment.
 """
 
 from collections.abc import Callable, Hashable
+from functools import partial
+from math import prod
+from operator import itemgetter
 from typing import TypeAlias, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled, strided
 
+from cutegemm.core.gemm import range_end
 from cutegemm.core.kernel import T
 from cutegemm.core.torch_private import (
     dispatch_mode_count,
@@ -29,10 +34,22 @@ MAX_LAYOUTS = 16  # under one key
 
 Call = TypeVar("Call", bound=Callable[..., object])
 Values: TypeAlias = tuple[object, ...]
-Guard: TypeAlias = tuple[int, Callable[[Tensor], bool], int]  # a value's index, test and alignment
+Pick: TypeAlias = Callable[[Values], tuple[Tensor, ...]]  # gives the tensors among the values
+# With their guard, and each one's address modulo 16. Those are None if all are 0.
+Layout: TypeAlias = tuple[Pick, Callable[..., bool], list[int] | None]
 
 _entries: dict = {}  # prepared calls by their layouts, and launches by their problems
 recall = _entries.get
+
+
+class Resizable(partial):
+    """A prepared call that cheaply gives the call for another M, where its first value has M rows.
+
+    `resize` takes that value. It is contiguous, and has one of `rows`. All else is as before.
+    """
+
+    rows: range
+    resize: Callable[[Tensor], Callable[..., object]]
 
 
 @untraced
@@ -45,32 +62,38 @@ def find_call(
     That is so unless its tensors are plain, and either need no gradient or the call is
     `differentiable`. Only a miss tests this, because the key and the guards cover all of it.
     """
-    key: Hashable
+    key: Values | None
     try:
         key = (
-            prepare, options, inside_op, is_grad_enabled(), forward_ad_level(),
-            dispatch_mode_count(), getattr(values[0], "shape", None),
-            getattr(values[1], "shape", None), *map(type, values),
+            getattr(values[0], "shape", None), getattr(values[1], "shape", None), prepare, options,
+            inside_op, is_grad_enabled(), forward_ad_level(), dispatch_mode_count(),
+            *map(type, values),
         )  # fmt: skip
         layouts = recall(key, ())
     except TypeError:  # something is not hashable, and `prepare` will say whether it is legal
         key, layouts = None, ()
-    for guards, call in layouts:
-        for index, is_alike, alignment in guards:
-            x = values[index]
-            if not is_alike(x) or (x.data_ptr() or 1) & 15 != alignment:  # type: ignore[attr-defined]
-                break
-        else:
-            return call
-    if not (inside_op or is_plain(values)):
-        return None
+    for (pick, is_alike, offsets), call in layouts:
+        if is_alike(*(tensors := pick(values))):
+            bits = 0
+            for x in tensors:
+                bits |= x.data_ptr() or 1
+            if offsets == (_offsets(tensors) if bits & 15 else None):
+                return call
 
-    guards, call = _guards(values), untraced(prepare(*values, *options))
-    if is_grad_enabled() and not (inside_op or differentiable):
-        call = None if any(isinstance(x, Tensor) and x.requires_grad for x in values) else call
-    if key is not None and guards:
-        remember(key, ((guards, call), *layouts[: MAX_LAYOUTS - 1]))
-    return call
+    if not (key and (entry := _resized(key, values))):
+        if not (inside_op or is_plain(values)):
+            return None
+        layout, call = _layout(values), prepare(*values, *options)
+        if is_grad_enabled() and not (inside_op or differentiable):
+            call = None if any(isinstance(x, Tensor) and x.requires_grad for x in values) else call
+        if isinstance(call, Resizable):
+            if key and layout:
+                _remember_range(key, values, layout, call)
+            call = call.func
+        entry = layout, call and untraced(call)
+    if key and entry[0]:
+        remember(key, (entry, *layouts[: MAX_LAYOUTS - 1]))
+    return cast(Call | None, entry[1])
 
 
 @untraced
@@ -92,22 +115,58 @@ def lazy_step(prepare: Callable[..., Callable[..., T]], *options: object) -> Cal
     return step
 
 
-def _guards(values: Values) -> tuple[Guard, ...]:
+def _layout(values: Values) -> Layout | None:
     """Meta tensors get none and are not cached, because `explain` must see each of their calls."""
-    guards = []
-    for index, x in enumerate(values):
-        if isinstance(x, Tensor):
-            if x.is_meta:
-                return ()
-            if x.layout != strided:
-                raise TypeError(f"A tensor has the layout {x.layout}. Use .to_dense().")
-            if x.numel() and not x.untyped_storage().data_ptr():
-                raise ValueError(
-                    f"A tensor of shape {list(x.shape)} has no memory, as when it is sharded or "
-                    "offloaded. Gather or load it before the call."
-                )
-            guards.append((index, tensor_guard(x), (x.data_ptr() or 1) & 15))
-    return tuple(guards)
+    indices = [index for index, x in enumerate(values) if isinstance(x, Tensor)]
+    if not indices:
+        return None
+    # With one index, the getter would not return a tuple.
+    only = slice(indices[0], indices[0] + 1)
+    pick = cast(Pick, itemgetter(*indices) if len(indices) > 1 else itemgetter(only))
+    for x in (tensors := pick(values)):
+        if x.is_meta:
+            return None
+        if x.layout != strided:
+            raise TypeError(f"A tensor has the layout {x.layout}. Use .to_dense().")
+        if x.numel() and not x.untyped_storage().data_ptr():
+            raise ValueError(
+                f"A tensor of shape {list(x.shape)} has no memory, as when it is sharded or "
+                "offloaded. Gather or load it before the call."
+            )
+    return pick, tensor_guard(*tensors), _offsets(tensors)
+
+
+def _offsets(tensors: tuple[Tensor, ...]) -> list[int] | None:
+    """A tensor whose memory was freed has the address 0, and must not pass for an aligned one."""
+    offsets = [(x.data_ptr() or 1) & 15 for x in tensors]
+    return offsets if any(offsets) else None
+
+
+def _range_key(key: Values, x: Tensor) -> tuple[Values, int]:
+    """The key that a range of M shares, and this M."""
+    *leading, k = x.shape
+    m = prod(leading)
+    return (range_end(m), k, *key[1:]), m
+
+
+def _remember_range(key: Values, values: Values, layout: Layout, call: Resizable) -> None:
+    pick, _, offsets = layout
+    range_key, _ = _range_key(key, pick(values)[0])
+    entry = (pick, tensor_guard(*pick(values), first_any_shape=True), offsets), call
+    remember(range_key, (entry, *recall(range_key, ())[: MAX_LAYOUTS - 1]))
+
+
+def _resized(key: Values, values: Values) -> tuple[Layout | None, Callable[..., object]] | None:
+    """The entry for a new M, from that of another M which has the same launch."""
+    x = values[0]
+    if type(x) is not Tensor or not x.dim():
+        return None
+    range_key, m = _range_key(key, x)
+    for (pick, is_alike, offsets), call in recall(range_key, ()):
+        if m in call.rows and is_alike(*(tensors := pick(values))):
+            if x.is_contiguous() and offsets == _offsets(tensors):
+                return (pick, tensor_guard(*tensors), offsets), call.resize(x)
+    return None
 
 
 def remember(key: Hashable, value: T) -> T:

@@ -13,6 +13,7 @@ from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle, swizzled_size, unswizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div
 
+RawScale = Tensor | float | None
 Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
 
 

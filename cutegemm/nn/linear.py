@@ -1,5 +1,6 @@
 """`cutegemm.nn.Linear`, and how to recognise the linear layers of a model."""
 
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
@@ -14,6 +15,7 @@ from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
+from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
 from cutegemm.ops.linear import linear
 from cutegemm.ops.linear import op as linear_op
@@ -112,23 +114,24 @@ class Linear(torch.nn.Linear):
         if is_any_autocast_enabled():
             input = autocast(input)
         out_dtype, buffers, (label, declared, names) = input.dtype, self._buffers, _STORED[stored]
-        if out_dtype == torch.float32:
+        if out_dtype is torch.float32:
             input = input.bfloat16()
-        data, scale, bias = buffers["weight"], buffers["weight_scale"], self.bias
+        data, scale, activations = buffers["weight"], buffers["weight_scale"], self.activations
         global_scale = buffers["weight_scale_2"] if "weight_scale_2" in names else None
         amax = buffers["input_amax"] if "input_amax" in names else None
-        activations = self.activations
         if not is_compiling():
+            parameters = self._parameters  # torch's `__getattr__` is slow
+            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             values = input, data, amax, scale, None, global_scale, bias, None
-            options = OPERAND_TYPES[label], declared, activations, (("out_dtype", out_dtype),)
-            if call := find_call(prepare_linear, values, options):
+            if call := find_call(_prepare, values, (label, declared, activations, out_dtype)):
                 return call(*values)
         # Dynamo sees one op call, and so it has few attributes to guard.
         activations = declared if declared and activations == "auto" else activations
         is_row = input.dim() == 1
         result = linear_op(
-            input[None] if is_row else input, data, scale, global_scale, label, bias, activations,
-            None, out_dtype, "fp32", False, None, amax if activations == declared else None,
+            input[None] if is_row else input, data, scale, global_scale, label, self.bias,
+            activations, None, out_dtype, "fp32", False, None,
+            amax if activations == declared else None,
         )  # fmt: skip
         return result[0] if is_row else result
 
@@ -194,6 +197,13 @@ class Linear(torch.nn.Linear):
                 "Load it before quantising, or use quantize_model(model, weights=load(path))."
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def _prepare(*arguments: object) -> Product:
+    """`prepare_linear`, with options that are quicker to hash."""
+    *values, label, declared, activations, out_dtype = cast(tuple, arguments)
+    options = OPERAND_TYPES[label], declared, activations, (("out_dtype", out_dtype),)
+    return cast(Callable[..., Product], prepare_linear)(*values, *options)
 
 
 def convert(weight: Tensor, format: str) -> Tensor | Quantized:

@@ -10,9 +10,9 @@ from cutegemm.core.gemm import EpilogueInputs, GemmArgs, GemmProblem, Operand, m
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name, is_aligned
 from cutegemm.formats.quantized import Matrix
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.checks import check_is_float, check_option, check_out, one_device
-from cutegemm.ops.operands import RawScale, ScaleLayout, read_operands
+from cutegemm.ops.operands import ScaleLayout, read_operands
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 ACCUMULATIONS = ("fp32", "fast", "fp16")

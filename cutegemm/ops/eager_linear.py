@@ -1,23 +1,23 @@
 """`linear` in eager mode. On NVIDIA GPUs, one TVM-FFI call starts its quantiser and its GEMM."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.common.host.launch import in_one_call
-from cutegemm.core.gemm import GemmArgs
+from cutegemm.common.host.launch import FfiGemm, FlatLaunch
+from cutegemm.common.host.memory_bound import FfiQuantize
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import T, new_tuple
+from cutegemm.core.kernel import Launch, T
 from cutegemm.core.memory_bound import QuantizeArgs
-from cutegemm.dispatch.launch import gpu_for
+from cutegemm.dispatch.launch import gpu_for, rows_served
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
 from cutegemm.formats.quantized import Inputs, Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.checks import one_device
-from cutegemm.ops.eager_mm import Product, ProductOptions, gemm_launch, product_call
+from cutegemm.ops.eager_mm import Product, ProductOptions, flat_launch, gemm_launch, product_call
 from cutegemm.ops.library import OperandKind, from_bits, restore_operand
-from cutegemm.ops.operands import RawScale
 from cutegemm.ops.quantize import check_input, prepare_quantizer
 
 
@@ -53,23 +53,36 @@ def prepare_linear(
         checked = options.check(Quantized.wrap(a), weight.T, None, None, bias, out)
         like = QuantizeArgs(a if checked.input_copies else checked.a, x, _checked_amax(used_amax))
         allocate, quantize = prepare_quantizer(like)
-        both = in_one_call(quantize, gemm_launch(checked, options.kernel))
-
-        def launch(args: GemmArgs) -> None:
-            out, (_, x, amax, _, _), b, epilogue, _, _ = args
-            a = allocate(x)
-            both(
-                new_tuple(QuantizeArgs, (a, x, amax)),
-                new_tuple(GemmArgs, (out, a, b, epilogue, None, None)),
-            )
-
-        call = product_call(checked, launch, (None, *inputs[1:]), out)  # `out` may overlap `x`
+        gemm = gemm_launch(checked, options.kernel)
+        if isinstance(quantize, FfiQuantize) and isinstance(gemm, FfiGemm):
+            launch = gemm.after(quantize.library, quantize.pitch, checked.a)
+            rows = rows_served(gemm, checked.problem, x.device)
+        else:
+            launch, rows = _in_turn(allocate, quantize, flat_launch(gemm, checked)), range(0)
+        # `out` may overlap `x`, which has been read by the time that it is written.
+        others = inputs if out is None else (None, *inputs[1:])
+        call = product_call(checked, launch, others, out, rows)
     else:
         checked, used_amax = options.check(x, weight.T, None, None, bias, out), None
-        call = product_call(checked, gemm_launch(checked, options.kernel), inputs, out)
+        gemm = gemm_launch(checked, options.kernel)
+        rows = rows_served(gemm, checked.problem, x.device)
+        call = product_call(checked, flat_launch(gemm, checked), inputs, out, rows)
     if amax is used_amax:
         return call
     return lambda x, data, amax, *rest: call(x, data, None, *rest)
+
+
+def _in_turn(
+    allocate: Callable[[Tensor], Scaled], quantize: Launch[QuantizeArgs], gemm: FlatLaunch
+) -> FlatLaunch:
+    def launch(
+        out: Tensor, x: Tensor, b: Tensor, amax: Tensor | None, scale_b: RawScale, _: None,
+        global_b: Tensor | None, bias: Tensor | None,
+    ) -> None:  # fmt: skip
+        quantize(QuantizeArgs(a := allocate(x), x, amax))
+        gemm(out, a.data, b, a.scale, scale_b, a.global_scale, global_b, bias)
+
+    return launch
 
 
 def _row(x: T) -> T:

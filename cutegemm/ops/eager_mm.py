@@ -1,25 +1,26 @@
 """`mm` in eager mode. A warm call is one look-up, one allocation and one launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
+from cutegemm.common.host.launch import FfiGemm, FlatLaunch
 from cutegemm.core.gemm import EpilogueInputs, GemmArgs
-from cutegemm.core.kernel import Launch, new_tuple
+from cutegemm.core.kernel import Launch
 from cutegemm.core.torch_private import allocator, reinterpret, untraced
 from cutegemm.dispatch.choice import KernelOption
-from cutegemm.dispatch.launch import launch_for
-from cutegemm.dispatch.launch_cache import run_cached
+from cutegemm.dispatch.launch import launch_for, rows_served
+from cutegemm.dispatch.launch_cache import Resizable, run_cached
 from cutegemm.formats.quantized import Matrix
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.arguments import Checked, check, flatten
 from cutegemm.ops.library import OperandKind, restore_operand, split_operand
-from cutegemm.ops.operands import RawScale, ScaleLayout, layout_pair, read_operand
+from cutegemm.ops.operands import ScaleLayout, layout_pair, read_operand
 
 INPUT_NAMES = "a", "b", "scale_a", "scale_b", "a's global scale", "b's global scale", "bias"
-NO_EPILOGUE = EpilogueInputs()
 
 # It takes the inputs in the order of INPUT_NAMES, and then `out`.
 Product: TypeAlias = Callable[..., Tensor]
@@ -71,7 +72,10 @@ def prepare_mm(
         return read_operand(*operand, layout_pair(options.scale_layout)[0], "a")
 
     inputs = data_a, data_b, scale_a, scale_b, global_a, global_b, bias
-    return product_call(checked, gemm_launch(checked, options.kernel, read_a), inputs, out)
+    launch = gemm_launch(checked, options.kernel, read_a)
+    is_plain = isinstance(a, Tensor) and raw_a is None  # a scale's shape would depend on M
+    rows = rows_served(launch, checked.problem, checked.device) if is_plain else range(0)
+    return product_call(checked, flat_launch(launch, checked), inputs, out, rows)
 
 
 def gemm_launch(
@@ -87,36 +91,45 @@ def gemm_launch(
     return lambda args: launch(args._replace(a=flatten(read_a(args.a), align)[0]))
 
 
-def product_call(
-    checked: Checked, launch: Callable[[GemmArgs], object], inputs: tuple[RawScale, ...],
-    out: Tensor | None,
-) -> Product:  # fmt: skip
+def flat_launch(launch: Launch[GemmArgs], checked: Checked) -> FlatLaunch:
     """The problem holds the layouts, so the kernel is given the tensors just as they came."""
-    problem, format_a, format_b = checked.problem, checked.a.format, checked.b.format
-    matrix, strides, is_matrix = (
-        (problem.m, problem.n),
-        problem.out_strides,
-        len(checked.shape) == 2,
-    )
-    allocate = allocator(checked.shape, checked.dtype, checked.device)
+    if isinstance(launch, FfiGemm):
+        return launch.flat
+    format_a, format_b = checked.a.format, checked.b.format
+    return lambda out, a, b, scale_a, scale_b, global_a, global_b, bias: launch(GemmArgs(
+        out, Scaled(format_a, a, scale_a, global_a), Scaled(format_b, b, scale_b, global_b),
+        EpilogueInputs(bias),
+    ))  # fmt: skip
 
-    def call(
-        a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
-        global_b: Tensor | None, bias: Tensor | None, out: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        if out is None:
-            out = allocate()
-        args = (
-            out if is_matrix else reinterpret(out, matrix, strides),
-            new_tuple(Scaled, (format_a, a, scale_a, global_a, False)),
-            new_tuple(Scaled, (format_b, b, scale_b, global_b, False)),
-            NO_EPILOGUE if bias is None else new_tuple(EpilogueInputs, (bias,)),
-            None,
-            None,
-        )
-        launch(new_tuple(GemmArgs, args))
-        return out
 
+def product_call(
+    checked: Checked, launch: FlatLaunch, inputs: tuple[RawScale, ...], out: Tensor | None,
+    rows: range,
+) -> Product:  # fmt: skip
+    """`rows` has each M that `launch` serves as it is."""
+    problem, dtype, device = checked.problem, checked.dtype, checked.device
+    n, strides = problem.n, problem.out_strides
+
+    def for_shape(leading: Sequence[int]) -> Product:
+        allocate, matrix = allocator((*leading, n), dtype, device), (prod(leading), n)
+        is_matrix = len(leading) == 1
+
+        def call(
+            a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
+            global_b: Tensor | None, bias: Tensor | None, out: Tensor | None,
+        ) -> Tensor:  # fmt: skip
+            if out is None:
+                out = allocate()
+            target = out if is_matrix else reinterpret(out, matrix, strides)
+            launch(target, a, b, scale_a, scale_b, global_a, global_b, bias)
+            return out
+
+        return call
+
+    call, a = for_shape(checked.shape[:-1]), inputs[0]
+    if out is None and len(rows) > 1 and cast(Tensor, a).is_contiguous():
+        call = Resizable(call)
+        call.rows, call.resize = rows, lambda a: for_shape(a.shape[:-1])
     if out is None:
         return call
     writes = checked.device.type != "meta" and problem.m * problem.n > 0

@@ -15,7 +15,7 @@ from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
 from cutegemm.dispatch.launch import launch_for, run_step
 from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops import mm_op
 from cutegemm.ops.arguments import check, usual_dtype
 from cutegemm.ops.checks import check_float, check_tensor, one_device
@@ -31,7 +31,7 @@ from cutegemm.ops.library import (
     restore_operand,
     split_operand,
 )
-from cutegemm.ops.operands import RawScale, ScaleLayout
+from cutegemm.ops.operands import ScaleLayout
 
 
 def grouped_mm(

@@ -21,9 +21,8 @@ from cutegemm.core.torch_private import forward_ad_level, pytree, untraced
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.numeric import FLOATS, with_dtype
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.checks import has_tangent, one_device
-from cutegemm.ops.operands import RawScale
 
 Arguments: TypeAlias = SimpleNamespace  # an op's arguments, as attributes
 Context: TypeAlias = SimpleNamespace  # autograd's `ctx`, which also takes any attribute

@@ -11,6 +11,7 @@ from cutegemm.dispatch.choice import Forced, KernelOption, as_forced
 from cutegemm.dispatch.launch_cache import run_cached
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix
+from cutegemm.formats.scaled import RawScale
 from cutegemm.ops import sharded
 from cutegemm.ops.arguments import usual_dtype
 from cutegemm.ops.checks import needs_gradient, refuse_backward
@@ -24,7 +25,7 @@ from cutegemm.ops.library import (
     define_op,
     flatten_operand,
 )
-from cutegemm.ops.operands import RawScale, ScaleLayout, layout_pair
+from cutegemm.ops.operands import ScaleLayout, layout_pair
 from cutegemm.ops.quantize import values_of
 from cutegemm.reference.gemm import ACTIVATIONS
 

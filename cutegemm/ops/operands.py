@@ -10,9 +10,8 @@ from cutegemm.formats import layouts
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import E8M0, FLOATS, FP4, ceil_div, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 
-RawScale: TypeAlias = Tensor | float | None
 ScaleLayout: TypeAlias = str | tuple[str | None, str | None] | None
 
 

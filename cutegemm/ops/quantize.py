@@ -19,7 +19,7 @@ from cutegemm.formats.descriptors import Format, find_format
 from cutegemm.formats.layouts import LAYOUTS, check_layout
 from cutegemm.formats.numeric import FLOATS, FP4, as_bytes, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.arguments import as_matrix, flatten
 from cutegemm.ops.library import (
     Arguments,
@@ -30,7 +30,7 @@ from cutegemm.ops.library import (
     split_operand,
     traceable,
 )
-from cutegemm.ops.operands import RawScale, read_operand
+from cutegemm.ops.operands import read_operand
 from cutegemm.reference.memory_bound import quantized
 
 

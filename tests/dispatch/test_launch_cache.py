@@ -3,16 +3,18 @@
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from chips import CHIP
-from exact import DEVICE, needs_gpu
+from exact import DEVICE, integers, needs_gpu, operand, relative_error
 from ops.test_tracing import K, N, every_call, values, with_gradient
 from torch.profiler import ProfilerActivity, profile
 
 import cutegemm
-from cutegemm.common.host import gemm
+from cutegemm.common.host import memory_bound
+from cutegemm.core import gemm
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice, launch, launch_cache
 from cutegemm.dispatch.registry import KERNELS
@@ -24,7 +26,7 @@ def test_a_warm_call_prepares_and_chooses_nothing(make, monkeypatch):
     call = make()
     for _ in range(2):  # a kernel's first self-check empties the cache
         expected = with_gradient(call, 24)
-    monkeypatch.delattr(launch_cache, "_guards")
+    monkeypatch.delattr(launch_cache, "_layout")
     monkeypatch.delattr(launch, "choose")
     assert all(map(torch.equal, with_gradient(call, 24), expected))
 
@@ -77,21 +79,49 @@ def test_a_range_of_m_is_ranked_once_and_its_config_serves_all_of_it(gpu, format
         assert other in choice.plans(other.problem, other.gpu)
 
 
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4"])
+def test_each_m_that_shares_a_launch_would_have_got_its_plan(formats):
+    first = cutegemm.explain(*example(formats, 64, 4096, 4096, "meta"), gpu="H100")
+    for m in (*range(1, 530, 3), 1000, 1024, 1030, 2048, 4090, 9000):
+        problem = replace(first.problem, m=m)
+        rows = choice.rows_with_same_plan(problem, first.gpu)
+        plans = [choice.choose(replace(problem, m=x), first.gpu) for x in (m, rows[0], rows[-1])]
+        assert m in rows
+        assert len({(plan.kernel, plan.config) for plan in plans}) == 1, rows
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8_block", "fp8_row"])
+@pytest.mark.parametrize("shapes", [[(27,), (17,), (31,)], [(3, 347), (1, 1055), (2, 526)]])
+def test_a_new_m_reuses_the_launch_of_its_range(format, shapes, monkeypatch):
+    (weight, _), bias = operand(format, 136, K), integers(136).bfloat16()
+    inputs, expected = [values(*shape, K) for shape in shapes], []
+    for x in reversed(inputs):
+        launch_cache.clear_caches()
+        expected.insert(0, cutegemm.linear(x, weight, bias))
+    cutegemm.linear(inputs[0], weight, bias)
+    monkeypatch.delattr(launch, "choose")
+    for x, wanted in [*zip(inputs, expected, strict=True)] * 2:
+        assert torch.equal(cutegemm.linear(x, weight, bias), wanted)
+    monkeypatch.undo()
+    strided = inputs[1].mT.contiguous().mT
+    assert relative_error(cutegemm.linear(strided, weight, bias), expected[1].double()) < 0.01
+
+
 @needs_gpu
 def test_one_ffi_call_starts_the_quantiser_and_the_gemm(monkeypatch):
     x, weight, calls = values(24, K), cutegemm.quantize(values(N, K), "fp8_block"), []
     expected = cutegemm.mm(cutegemm.quantize(x, "fp8_group"), weight.T)
-    layer, launches = cutegemm.nn.Linear.from_weight(weight), cutegemm.common.host.launch
+    layer, load = cutegemm.nn.Linear.from_weight(weight), memory_bound.load
     layer(x)
     launch_cache.clear_caches()
 
     class Counted:
-        def __init__(self, library):
-            self.run = library.run
-            self.run_before = lambda *flat: calls.append(library.run_before(*flat))
+        def __init__(self, build):
+            self.run = None
+            self.run_before = lambda *flat: calls.append(load(build).run_before(*flat))
 
-    of = launches.FfiLaunch.of
-    monkeypatch.setattr(launches.FfiLaunch, "of", lambda x, call: of(Counted(x), call))
+    monkeypatch.setattr(memory_bound, "load", Counted)
     layer(x)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         result = layer(x)

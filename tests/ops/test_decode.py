@@ -125,6 +125,18 @@ def test_up_to_8_queries_of_size_128(dtype, cache, rounding, queries, group, pag
         Filled(lengths, dtype, cache, page, 128, **factors).check(queries, group, rounding)
 
 
+@needs_gpu
+@pytest.mark.parametrize(("capacity", "length"), [(1200, 1100), (20000, 19999), (20000, 300)])
+def test_many_splits_of_one_sequence(capacity, length):
+    q, k, v = random(torch.bfloat16, (1, 1, 4, 128), *[(1, capacity, 1, 128)] * 2)
+    arguments = q, k, v, on_device([length])
+    kernel = explain(decode_attention, *arguments).kernel
+    assert kernel == "sm90.decode" or CHIP.folder != "sm90"
+    out = decode_attention(*arguments)
+    expected = by_torch(q[0], k[0, :length].double(), v[0, :length].double(), True)
+    assert relative_error(out[0], expected) < ERRORS[q.dtype]
+
+
 def test_what_hoppers_kernel_leaves_to_triton():
     def kernel(heads=16, size=128, page=16, offset=0, gpu="H100", **factors):
         q = torch.empty(2, 1, heads, size).half()

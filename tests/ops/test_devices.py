@@ -33,7 +33,7 @@ def launches(monkeypatch):
     )
     # Fake tensors stand in for real ones here, so they must reach the kernels.
     monkeypatch.setattr(launch_cache, "is_plain", lambda values: True)
-    monkeypatch.setattr(launch_cache, "_guards", lambda values: ())
+    monkeypatch.setattr(launch_cache, "_layout", lambda values: None)
     clear_caches()
     with FakeTensorMode():
         yield found

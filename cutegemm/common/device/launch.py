@@ -118,7 +118,9 @@ class GemmKernel:
         global_scale_a: Int64, global_scale_b: Int64, bias: Int64, shape: GemmShape, extras: Extras,
         stream: CUstream,
     ) -> None:  # fmt: skip
-        operand_a = GmemOperand(shape.a, a, scale_a, global_scale_a)
+        # M comes from `out`, so that one `shape` serves a range of M.
+        layout_a = OperandLayout(Int32(out.shape[0]), *shape.a[1:])
+        operand_a = GmemOperand(layout_a, a, scale_a, global_scale_a)
         operand_b = GmemOperand(shape.b, b, scale_b, global_scale_b)
         params = GemmParams(
             (operand_b, operand_a) if self.spec.config.swap_ab else (operand_a, operand_b),

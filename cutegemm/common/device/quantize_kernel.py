@@ -23,12 +23,13 @@ from cutegemm.formats.numeric import itemsize, largest
 
 THREAD_K = 16
 GROUP_THREADS = 128
-MAX_ROW_THREADS = 1024
+MAX_ROW_THREADS = 576  # two such CTAs on an SM leave 56 registers for each thread
 ALL_LANES = 1, 2, 4, 8, 16
 
 
 def entry(spec: QuantizeSpec) -> tuple[object, ...]:
-    return QuantizeKernel(spec), fake_tensor(spec.out_dtype), *[Int64(0)] * 4, current_stream()
+    inputs = fake_tensor(spec.out_dtype), Int32(0), *[Int64(0)] * 4
+    return QuantizeKernel(spec), *inputs, current_stream()
 
 
 class QuantizeKernel:
@@ -38,14 +39,16 @@ class QuantizeKernel:
 
     @cute.jit
     def __call__(
-        self, out: cute.Tensor, scale: Int64, x: Int64, pitch: Int64, amax: Int64, stream: CUstream
-    ) -> None:
-        spec, data, (rows, k) = self.spec, out.iterator.toint(), out.shape
+        self, out: cute.Tensor, rows: Int32, scale: Int64, x: Int64, pitch: Int64, amax: Int64,
+        stream: CUstream,
+    ) -> None:  # fmt: skip
+        spec, data, k = self.spec, out.iterator.toint(), out.shape[1]
         if const_expr(spec.rows and not spec.group):
-            threads = cutlass.min(32 * ceil_div(k, 32 * THREAD_K), MAX_ROW_THREADS)
+            threads = cutlass.min(32 * ceil_div(k, 32 * 2 * THREAD_K), MAX_ROW_THREADS)
             self.quantize_rows(data, scale, x, pitch, k).launch(
-                grid=(rows, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=1,
-                max_number_threads=(MAX_ROW_THREADS, 1, 1), use_pdl=spec.pdl, stream=stream,
+                grid=(rows, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=2,
+                max_number_threads=(MAX_ROW_THREADS, 1, 1), preferred_smem_carveout=25,
+                use_pdl=spec.pdl, stream=stream,
             )  # fmt: skip
         else:
             groups = ceil_div(k, self.lanes * THREAD_K)
@@ -88,14 +91,19 @@ class QuantizeKernel:
 
     @cute.kernel
     def quantize_rows(self, data: Int64, scale: Int64, x: Int64, pitch: Int64, k: Int32) -> None:
-        """Only the values past the first 16 of each thread are read twice."""
+        """Only the values past the first 32 of each thread are read twice.
+
+        With only 16 in registers, an SM would have too few loads in flight.
+        """
         row, threads = Int64(cute.arch.block_idx()[0]), cute.arch.block_dim()[0]
         first, step = cute.arch.thread_idx()[0] * THREAD_K, threads * THREAD_K
         warp_maxima = ptx.smem_tensor(ptx.allocate_bytes(SmemAllocator(), 128, 128), Float32, 32)
         self.wait_for_input()
+        second = first + step
         values = self.load(x, row * pitch + first, first < k)
-        amax = _amax(values)
-        for column in cutlass.range(first + step, k, step, unroll=1):
+        more_values = self.load(x, row * pitch + second, second < k)
+        amax = _amax(values + more_values)
+        for column in cutlass.range(second + step, k, step, unroll=1):
             amax = ptx.max_nan(amax, _amax(self.load(x, row * pitch + column, column < k)))
         warp_maxima[cute.arch.warp_idx()] = ptx.all_reduce(amax, ptx.max_nan, ALL_LANES)
         cute.arch.sync_threads()
@@ -103,7 +111,8 @@ class QuantizeKernel:
         divisor = self.float_scale(ptx.all_reduce(amax, ptx.max_nan, ALL_LANES))
         ptx.store_global(scale + 4 * row, [divisor], first == 0)
         self.store(data + row * k + first, _divide(values, divisor), first < k)
-        for column in cutlass.range(first + step, k, step, unroll=1):
+        self.store(data + row * k + second, _divide(more_values, divisor), second < k)
+        for column in cutlass.range(second + step, k, step, unroll=1):
             quotients = _divide(self.load(x, row * pitch + column, column < k), divisor)
             self.store(data + row * k + column, quotients, column < k)
 

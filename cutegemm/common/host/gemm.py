@@ -7,28 +7,19 @@ from itertools import islice
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from cutegemm.common.host import launch, limits
-from cutegemm.common.host.grid import Grid, plan_grid, raster_group
+from cutegemm.common.host.grid import Clusters, Grid, plan_grid, raster_group
 from cutegemm.common.host.spec import GemmConfig, GemmSpec, MmaSyncConfig, MmaSyncSpec, OperandSpec
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only
+from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only, range_end
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.formats.numeric import ceil_div, next_power_of_two
+from cutegemm.formats.numeric import ceil_div
 
 MAX_CLUSTER = 8
 MAX_MMA_SYNC_STAGES = 6
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
 Ranking: TypeAlias = dict[int, tuple[float, ConfigT]]  # by M: the lowest estimate, and its config
-
-
-def range_end(m: int) -> int:
-    """The largest M that shares a config with this one.
-
-    Tiles are multiples of 16 rows, so steps of 16 lose nothing. Larger steps are at most 1/32 of M.
-    """
-    step = 1 if m <= 16 else max(16, next_power_of_two(m) // 64)
-    return step * ceil_div(m, step)
 
 
 @lru_cache(1024)
@@ -165,16 +156,19 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         *dequant, gemm = self.builds(problem, config, gpu)
 
         def bind_gemm(part: GemmProblem) -> Launch[GemmArgs]:
-            return launch.bind_gemm(gemm, part, self._schedule(part, config, gpu))
+            return launch.FfiGemm(gemm, part, self._schedule(part, config, gpu))
 
         if dequant:
             return launch.bind_dequant_then_gemm(dequant[0], problem, bind_gemm)
         return bind_gemm(problem)
 
     def _schedule(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> launch.Schedule:
+        height = Clusters.of(config, gpu).m
+        end = height * ceil_div(problem.m, height)
         return launch.Schedule(
             self.grid(problem, config, gpu).ctas, config.split_k,
             raster_group(problem, config, gpu), self.workspace_bytes(problem, config, gpu),
+            range(end - height + 1, end + 1),
         )  # fmt: skip
 
     def launched(self, problem: GemmProblem) -> GemmProblem:

@@ -3,22 +3,22 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 import tvm_ffi
 from torch import Tensor
 
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import PYTHON_FLOAT, Experts, GemmArgs, GemmProblem, Operand
-from cutegemm.core.kernel import Args, ArgsT, Launch
+from cutegemm.core.gemm import PYTHON_FLOAT, Experts, GemmArgs, GemmProblem, Operand, range_end
+from cutegemm.core.kernel import Launch
+from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.jit.cache import load
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
-_NO_EXTRAS = tvm_ffi.convert((0,) * 5)
+_NO_EXTRAS = tvm_ffi.convert((0,) * 5), None
 
 
 class _Thread(threading.local):
@@ -39,40 +39,9 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-Run: TypeAlias = Callable[..., object]  # a compiled function, whose arguments are flat
-NextArgs = TypeVar("NextArgs", bound=Args)
-
-
-class FfiLaunch(partial):
-    """A launch that is one TVM-FFI call. `call(run, args)` flattens `args` and calls `run`."""
-
-    library: tvm_ffi.Module
-
-    @staticmethod
-    def of(library: tvm_ffi.Module, call: Callable[[Run, ArgsT], object]) -> Launch[ArgsT]:
-        launch = FfiLaunch(call, library.run)
-        launch.library = library
-        return launch
-
-
-def in_one_call(
-    first: Launch[ArgsT], second: Launch[NextArgs]
-) -> Callable[[ArgsT, NextArgs], object]:
-    """Runs two launches, in one TVM-FFI call if both are CuTe's. `first` must have no workspace."""
-    if not (isinstance(first, FfiLaunch) and isinstance(second, FfiLaunch)):
-
-        def in_turn(args: ArgsT, next_args: NextArgs) -> None:
-            first(args)
-            second(next_args)
-
-        return in_turn
-    call_first, call_second = first.func, second.func
-    run_before, run_second = first.library.run_before, second.library.run
-
-    def hold(*flat: object) -> Run:
-        return partial(run_before, run_second, len(flat), *flat)
-
-    return lambda args, next_args: call_second(call_first(hold, args), next_args)
+Extension: TypeAlias = tuple[Tensor | None, ...]  # the offsets of groups, then `LowRankInputs`
+# Takes `out`, `a`, `b`, their scales, their global scales and the bias.
+FlatLaunch: TypeAlias = Callable[..., object]
 
 
 class Schedule(NamedTuple):
@@ -80,46 +49,91 @@ class Schedule(NamedTuple):
     split_k: int
     raster_group: int
     workspace_bytes: int
+    rows: range  # each M that has the same tiles, and so the same schedule
 
 
-def bind_gemm(build: Build, problem: GemmProblem, schedule: Schedule) -> Launch[GemmArgs]:
-    workspace_bytes = schedule.workspace_bytes
-    experts = problem.experts or Experts(0, (0, 0, 0))
-    data_stride, scale_stride, bias_stride = experts.strides
-    # The kernel's `GemmShape` is converted once, so that each call passes one handle.
-    shape = tvm_ffi.convert((
-        _layout(problem.a, problem.m), _layout(problem.b, problem.n, data_stride, scale_stride),
-        problem.k, problem.out_strides[0], problem.bias_stride, bias_stride, experts.count,
-        problem.low_rank.rank if problem.low_rank else 0, *schedule[:3],
-    ))  # fmt: skip
-    no_extras = None if workspace_bytes or problem.extension else _NO_EXTRAS
-    pass_a, pass_b = _scale_passer(problem.a), _scale_passer(problem.b)
+class FfiGemm:
+    """A GEMM's launch, which is one TVM-FFI call. It serves each M in its schedule's `rows`.
 
-    def call(run: Run, args: GemmArgs) -> None:
+    The warm path calls `flat`, where every argument is spelled out because that is quickest.
+    """
+
+    def __init__(self, build: Build, problem: GemmProblem, schedule: Schedule) -> None:
+        self.run, self.schedule = load(build).run, schedule
+        experts = problem.experts or Experts(0, (0, 0, 0))
+        data_stride, scale_stride, bias_stride = experts.strides
+        # The kernel's `GemmShape` is converted once, so that each call passes one handle.
+        self.shape = tvm_ffi.convert((
+            _layout(problem.a, problem.m), _layout(problem.b, problem.n, data_stride, scale_stride),
+            problem.k, problem.out_strides[0], problem.bias_stride, bias_stride, experts.count,
+            problem.low_rank.rank if problem.low_rank else 0, *schedule[:3],
+        ))  # fmt: skip
+        self.pass_b = pass_b = _scale_passer(problem.b)
+        run, shape, pass_a, size = self.run, self.shape, _scale_passer(problem.a), schedule[3]
+
+        def flat(
+            out: Tensor, a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale,
+            global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None,
+            more: Extension | None = None,
+        ) -> None:  # fmt: skip
+            if not _thread.has_context:
+                ensure_context()
+            extras, _workspace = _extras(out, size, more) if size or more else _NO_EXTRAS
+            run(
+                out, a.data_ptr(), b.data_ptr(),
+                0 if scale_a is None else pass_a(scale_a),
+                0 if scale_b is None else pass_b(scale_b),
+                0 if global_a is None else global_a.data_ptr(),
+                0 if global_b is None else global_b.data_ptr(),
+                0 if bias is None else bias.data_ptr(), shape, extras,
+            )  # fmt: skip
+
+        self.flat = flat
+
+    def __call__(self, args: GemmArgs) -> None:
         out, a, b, epilogue, low_rank, offsets = args
-        if not _thread.has_context:
-            ensure_context()
-        if (extras := no_extras) is None:
-            # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
-            workspace = (
-                out.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-            )
-            extras = tuple(map(address, (workspace, offsets, *(low_rank or (None,) * 3))))
-        # These are spelled out because a Python call for each would slow the warm path.
-        run(
-            out,
-            a.data.data_ptr(),
-            b.data.data_ptr(),
-            0 if a.scale is None else pass_a(a.scale),
-            0 if b.scale is None else pass_b(b.scale),
-            0 if a.global_scale is None else a.global_scale.data_ptr(),
-            0 if b.global_scale is None else b.global_scale.data_ptr(),
-            0 if epilogue.bias is None else epilogue.bias.data_ptr(),
-            shape,
-            extras,
-        )
+        more = None if low_rank is offsets is None else (offsets, *(low_rank or (None,) * 3))
+        self.flat(
+            out, a.data, b.data, a.scale, b.scale, a.global_scale, b.global_scale, epilogue.bias,
+            more,
+        )  # fmt: skip
 
-    return FfiLaunch.of(load(build), call)
+    def after(self, quantizer: tvm_ffi.Module, pitch: int, like: Scaled) -> FlatLaunch:
+        """Quantises `a` in the same TVM-FFI call. A calibrated amax takes the place of its scale.
+
+        One buffer holds the quantised rows and then their scales, for the largest M.
+        """
+        run, shape, pass_b, size = self.run, self.shape, self.pass_b, self.schedule.workspace_bytes
+        (m, k), run_before = like.data.shape, quantizer.run_before
+        most = min(self.schedule.rows[-1], range_end(m))
+        scale_rows = ceil_div(cast(Tensor, like.scale).nbytes * most, m * k)
+        allocate = allocator((most + scale_rows, k), like.data.dtype, like.data.device)
+
+        def flat(
+            out: Tensor, x: Tensor, b: Tensor, amax: Tensor | None, scale_b: RawScale, _: None,
+            global_b: Tensor | None, bias: Tensor | None,
+        ) -> None:  # fmt: skip
+            if not _thread.has_context:
+                ensure_context()
+            extras, _workspace = _extras(out, size, None) if size else _NO_EXTRAS
+            a = (buffer := allocate()).data_ptr()
+            scale_a = a + most * k
+            run_before(
+                run, 6, buffer, out.shape[0], scale_a, x.data_ptr(), pitch,
+                0 if amax is None else amax.data_ptr(),
+                out, a, b.data_ptr(), scale_a, pass_b(scale_b), 0,
+                0 if global_b is None else global_b.data_ptr(),
+                0 if bias is None else bias.data_ptr(), shape, extras,
+            )  # fmt: skip
+
+        return flat
+
+
+def _extras(out: Tensor, size: int, more: Extension | None) -> tuple[object, Tensor | None]:
+    """The kernel's `Extras`, and its workspace, which the caller must hold until the launch."""
+    # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
+    workspace = out.new_empty(size, dtype=torch.uint8) if size else None
+    return tuple(map(address, (workspace, *(more or (None,) * 4)))), workspace
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:
@@ -166,7 +180,7 @@ def _layout(
     return rows, operand.pitch, *scale_strides, data_stride, scale_stride
 
 
-def _scale_passer(operand: Operand) -> Callable[[Tensor | float], float]:
+def _scale_passer(operand: Operand) -> Callable[[RawScale], float]:
     """A Python float is passed by value, and a tensor by its address."""
     by_value = operand.scale is not None and operand.scale.dtype == PYTHON_FLOAT
-    return cast(Callable[[Tensor | float], float], float if by_value else Tensor.data_ptr)
+    return cast(Callable[[RawScale], float], float if by_value else Tensor.data_ptr)

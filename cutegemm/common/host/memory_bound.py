@@ -1,13 +1,14 @@
 """The CuTe quantiser and `append_kv` as dispatch sees them. Every NVIDIA back end has both."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import ClassVar
 
 import tvm_ffi
 from torch import Tensor
 
-from cutegemm.common.host.launch import FfiLaunch, Run, address
+from cutegemm.common.host.launch import address
 from cutegemm.core.attention import AppendKvArgs, AppendKvProblem, KvCache
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
@@ -74,25 +75,24 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
         return [Build(self.name, self.module, spec, gpu.target)]
 
     def bind(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> Launch[QuantizeArgs]:
-        library = load(*self.builds(problem, config, gpu))
+        return LayoutLaunch(partial(FfiQuantize, load(*self.builds(problem, config, gpu))))
 
-        def prepare(like: QuantizeArgs) -> Launch[QuantizeArgs]:
-            matrix, pitch = (prod(like.x.shape[:-1]), like.x.shape[-1]), like.pitch
-            strides, is_matrix = (matrix[1], 1), like.out.dim() == 2
 
-            def call(run: Run, args: QuantizeArgs) -> object:
-                (_, data, scale, _, _), x, amax = args
-                return run(
-                    data if is_matrix else reinterpret(data, matrix, strides),
-                    scale.data_ptr(),  # type: ignore[union-attr]
-                    x.data_ptr(),
-                    pitch,
-                    0 if amax is None else amax.data_ptr(),
-                )
+class FfiQuantize:
+    """The quantiser's launch for one layout. `FfiGemm.after` passes the same arguments."""
 
-            return FfiLaunch.of(library, call)
+    def __init__(self, library: tvm_ffi.Module, like: QuantizeArgs) -> None:
+        self.library, self.run, self.pitch = library, library.run, like.pitch
+        self.matrix = prod(like.x.shape[:-1]), like.x.shape[-1]
+        self.is_matrix = like.out.dim() == 2
 
-        return LayoutLaunch(prepare)
+    def __call__(self, args: QuantizeArgs) -> None:
+        ((_, data, scale, _, _), x, amax), (rows, k) = args, self.matrix
+        self.run(
+            data if self.is_matrix else reinterpret(data, (rows, k), (k, 1)), rows,
+            scale.data_ptr(), x.data_ptr(), self.pitch,  # type: ignore[union-attr]
+            0 if amax is None else amax.data_ptr(),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
         return [Build(self.name, self.module, spec, gpu.target)]
 
     def bind(self, problem: AppendKvProblem, config: None, gpu: Gpu) -> Launch[AppendKvArgs]:
-        library = load(*self.builds(problem, config, gpu))
+        run = load(*self.builds(problem, config, gpu)).run
 
         def prepare(like: AppendKvArgs) -> Launch[AppendKvArgs]:
             table = like.block_table
@@ -130,15 +130,15 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
             sides = _append_layout(like.new_k, like.k), _append_layout(like.new_v, like.v)
             layout = tvm_ffi.convert((*sides, *pages, like.k.capacity(table)))
 
-            def call(run: Run, args: AppendKvArgs) -> object:
+            def launch(args: AppendKvArgs) -> None:
                 new_k, new_v, k, v, lengths, table = args
-                return run(
+                run(
                     new_k, new_v.data_ptr(), k.data.data_ptr(), v.data.data_ptr(),
                     *scale_arguments(k), *scale_arguments(v), lengths.data_ptr(), address(table),
                     layout,
                 )  # fmt: skip
 
-            return FfiLaunch.of(library, call)
+            return launch
 
         return LayoutLaunch(prepare)
 

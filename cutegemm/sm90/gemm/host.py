@@ -3,9 +3,9 @@
 from dataclasses import replace
 from math import inf
 
-from cutegemm.common.host.gemm import CuteGemm, Ranking, range_end
+from cutegemm.common.host.gemm import CuteGemm, Ranking
 from cutegemm.common.host.spec import MAX_GROUPS
-from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gemm import GemmProblem, range_end
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.sm90.gemm import cost, tiles
