@@ -118,7 +118,7 @@ def test_one_ffi_call_starts_the_quantiser_and_the_gemm(monkeypatch):
 
     class Counted:
         def __init__(self, build):
-            self.run = None
+            self.run = load(build).run
             self.run_before = lambda *flat: calls.append(load(build).run_before(*flat))
 
     monkeypatch.setattr(memory_bound, "load", Counted)
