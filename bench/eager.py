@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
 from statistics import median
@@ -13,6 +13,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 import cutegemm
 from bench.overhead import wall_times
+from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
 
@@ -81,19 +82,25 @@ def memory_bound() -> Iterator[Result]:
 def unseen_m() -> Iterator[Result]:
     """Each call has an M of its own. Other sizes have loaded both sides' kernels by then."""
     x, weight = timing.random(MAX_M, 4096), timing.random(4096, 4096).T
-    sizes, calls = range(17, MAX_M), (cutegemm.mm, torch.mm)
+    calls, firsts = (cutegemm.mm, torch.mm), range(24, MAX_M, 32)
     for m, call in product(range(16, MAX_M + 1, 16), calls):
         call(x[:m], weight)
-    times: list[list[float]] = [[], []]
-    for m in random.Random(0).sample([m for m in sizes if m % 16], 200):
-        rows = x[:m]
-        for call, own in zip(calls, times, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            call(rows, weight)
-            torch.cuda.synchronize()
-            own.append(1e6 * (time.perf_counter() - start))
-    yield Result("mm at an unseen M", "torch.mm", *times)
+
+    def time_once(sizes: Iterable[int]) -> list[list[float]]:
+        times: list[list[float]] = [[], []]
+        for rows in (x[:m] for m in sizes):
+            for call, own in zip(calls, times, strict=True):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                call(rows, weight)
+                torch.cuda.synchronize()
+                own.append(1e6 * (time.perf_counter() - start))
+        return times
+
+    others = [m for m in range(17, MAX_M) if m % 16 and m not in firsts]
+    yield Result("mm at an unseen M", "torch.mm", *time_once(random.Random(0).sample(others, 200)))
+    clear_caches()
+    yield Result("mm at the first M of its range", "torch.mm", *time_once(firsts))
 
 
 def lora() -> Iterator[Result]:

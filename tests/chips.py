@@ -57,7 +57,7 @@ def stand_in(name):
 def build_each_call():
     """With no GPU: build what each call on the CPU would load on the chip."""
     CHIP.builds, append = True, record._append
-    eager_linear.gpu_for = lambda device: CHIP.gpu
+    eager_linear.gpu_for = lambda x: launch.gpu_for(x) if x.type == "meta" else CHIP.gpu
     os.environ.setdefault("CUTEGEMM_RECORD", os.devnull)
 
     def build_too(path, entry):
