@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from math import prod
 from operator import or_
 from typing import TypeVar
 
@@ -72,17 +71,19 @@ def forward_ad_level() -> int:
     return forward_ad._current_level
 
 
-def tensor_guard(*tensors: Tensor, first_any_shape: bool = False) -> Callable[..., bool]:
+def tensor_guard(*tensors: Tensor, any_rows: bool = False) -> Callable[..., bool]:
     """Dynamo's test that some tensors are like these. It keeps no reference to them.
 
     It compares the type, dtype, device, sizes, strides and `requires_grad`, and the dispatch keys
     of both the tensor and the thread. Reading those in Python takes over twice as long.
     It overlooks the dispatch modes of torch's own tracers, such as `make_fx`.
+    With `any_rows`, only the last size and the last two strides of the first tensor count.
     """
     sizes: list[Sequence[int | None]] = [list(x.shape) for x in tensors]
     strides: list[Sequence[int | None]] = [list(x.stride()) for x in tensors]
-    if first_any_shape:
-        sizes[0] = strides[0] = [None] * len(sizes[0])
+    if any_rows:
+        free = [None] * (len(sizes[0]) - 2)
+        sizes[0], strides[0] = [*free, None, sizes[0][-1]], [*free, *strides[0][-2:]]
     make: Callable[..., guards.TensorGuards] = guards.TensorGuards
     if len(set(map(id, tensors))) == len(tensors):
         return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
@@ -98,14 +99,15 @@ def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     """A function that does what `torch.empty` would, in half the time, as Inductor's code does."""
-    shape = tuple(shape)
-    usual = partial(torch.empty, shape, dtype=dtype, device=device)
+    shape, strides = tuple(shape), [1] * len(shape)
     if device.type != "cuda" or not gpu_count():
-        return usual
-    strides = tuple(max(prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
-    on_current = partial(guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * (shape[dim] or 1)
+    on_current = partial(guards._empty_strided_cuda, shape, tuple(strides), dtype)  # type: ignore[attr-defined]
     if gpu_count() == 1:
         return on_current
+    usual = partial(torch.empty, shape, dtype=dtype, device=device)
     index, current = device.index, torch._C._cuda_getDevice
     return lambda: on_current() if current() == index else usual()
 

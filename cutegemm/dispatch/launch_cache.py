@@ -18,7 +18,7 @@ from typing import TypeAlias, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled, strided
 
-from cutegemm.core.gemm import range_end
+from cutegemm.core.gemm import range_of
 from cutegemm.core.kernel import T
 from cutegemm.core.torch_private import (
     dispatch_mode_count,
@@ -73,12 +73,8 @@ def find_call(
     except TypeError:  # something is not hashable, and `prepare` will say whether it is legal
         key, layouts = None, ()
     for (pick, is_alike, offsets), call in layouts:
-        if is_alike(*(tensors := pick(values))):
-            bits = 0
-            for x in tensors:
-                bits |= x.data_ptr() or 1
-            if offsets == (_offsets(tensors) if bits & 15 else None):
-                return call
+        if is_alike(*(tensors := pick(values))) and _offsets(tensors) == offsets:
+            return call
 
     if not (key and (entry := _resized(key, values))):
         if not (inside_op or is_plain(values)):
@@ -138,21 +134,23 @@ def _layout(values: Values) -> Layout | None:
 
 def _offsets(tensors: tuple[Tensor, ...]) -> list[int] | None:
     """A tensor whose memory was freed has the address 0, and must not pass for an aligned one."""
-    offsets = [(x.data_ptr() or 1) & 15 for x in tensors]
-    return offsets if any(offsets) else None
+    for x in tensors:
+        if (x.data_ptr() or 1) & 15:
+            return [(x.data_ptr() or 1) & 15 for x in tensors]
+    return None
 
 
 def _range_key(key: Values, x: Tensor) -> tuple[Values, int]:
     """The key that a range of M shares, and this M."""
     *leading, k = x.shape
     m = prod(leading)
-    return (range_end(m), k, *key[1:]), m
+    return (range_of(m).stop, k, key[1:]), m
 
 
 def _remember_range(key: Values, values: Values, layout: Layout, call: Resizable) -> None:
     pick, _, offsets = layout
     range_key, _ = _range_key(key, pick(values)[0])
-    entry = (pick, tensor_guard(*pick(values), first_any_shape=True), offsets), call
+    entry = (pick, tensor_guard(*pick(values), any_rows=True), offsets), call
     remember(range_key, (entry, *recall(range_key, ())[: MAX_LAYOUTS - 1]))
 
 
@@ -165,7 +163,9 @@ def _resized(key: Values, values: Values) -> tuple[Layout | None, Callable[..., 
     for (pick, is_alike, offsets), call in recall(range_key, ()):
         if m in call.rows and is_alike(*(tensors := pick(values))):
             if x.is_contiguous() and offsets == _offsets(tensors):
-                return (pick, tensor_guard(*tensors), offsets), call.resize(x)
+                # For a matrix, the range's guard leaves out only what the key holds.
+                guard = is_alike if x.dim() == 2 else tensor_guard(*tensors)
+                return (pick, guard, offsets), call.resize(x)
     return None
 
 

@@ -104,8 +104,10 @@ def test_a_new_m_reuses_the_launch_of_its_range(format, shapes, monkeypatch):
     for x, wanted in [*zip(inputs, expected, strict=True)] * 2:
         assert torch.equal(cutegemm.linear(x, weight, bias), wanted)
     monkeypatch.undo()
-    strided = inputs[1].mT.contiguous().mT
-    assert relative_error(cutegemm.linear(strided, weight, bias), expected[1].double()) < 0.01
+    for x, wanted in zip(inputs, expected, strict=True):
+        padded = torch.cat([x, x], -2)[..., : x.shape[-2], :]
+        for strided in (padded, x.mT.contiguous().mT):
+            assert relative_error(cutegemm.linear(strided, weight, bias), wanted.double()) < 0.01
 
 
 @needs_gpu
