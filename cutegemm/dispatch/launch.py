@@ -15,7 +15,7 @@ from cutegemm.core.gpu import CPU, Gpu, gpu_of
 from cutegemm.core.kernel import Args, Launch, Problem, SelfDescribingArgs, for_layout
 from cutegemm.dispatch import binding, record
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose, rows_with_same_plan
-from cutegemm.dispatch.launch_cache import Values, recall, remember, run_cached
+from cutegemm.dispatch.launch_cache import Values, lazy_step, recall, remember, run_cached
 from cutegemm.dispatch.registry import matching
 
 
@@ -32,15 +32,7 @@ def _prepare_step(*arguments: object) -> Callable[..., None]:
 
 def lazy_launch(kernel: KernelOption = None) -> Launch:
     """A launch for one step of a prepared call. Its first arguments fix its kernel and layout."""
-    bound: Launch | None = None
-
-    def launch(args: SelfDescribingArgs) -> None:
-        nonlocal bound
-        if bound is None:
-            bound = launch_like(args, kernel)
-        bound(args)
-
-    return launch
+    return lazy_step(launch_like, kernel)
 
 
 def launch_like(args: SelfDescribingArgs, kernel: KernelOption = None) -> Launch:

@@ -134,8 +134,12 @@ def _prepare(
         launch(AttentionArgs(out[None], q[None], k[None], v[None], *options, q_starts, k_starts))
         return out
 
-    is_usual = q_starts is None and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    is_usual = q_starts is None and not needs_copies(q, k, v)
     return call_as_given if is_usual and not repeats_heads else call
+
+
+def needs_copies(*tensors: Tensor | None) -> bool:
+    return any(x is not None and x.stride(-1) != 1 for x in tensors)
 
 
 def contiguous_rows(x: Tensor) -> Tensor:

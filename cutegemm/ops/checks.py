@@ -109,6 +109,10 @@ def has_tangent(*inputs: object) -> bool:
     return any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in inputs)
 
 
+def refuse_second_scale(name: str) -> NoReturn:
+    raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+
+
 def refuse_out(out: object, *inputs: object) -> None:
     if out is not None and needs_gradient(out, *inputs):
         raise ValueError("out= cannot be used with gradients. Use torch.no_grad(), or drop it.")

@@ -13,7 +13,7 @@ from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
 from cutegemm.dispatch.launch import lazy_launch
 from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import FLOATS, FP8, HALVES
-from cutegemm.ops.attention import contiguous_rows
+from cutegemm.ops.attention import contiguous_rows, needs_copies
 from cutegemm.ops.checks import (
     check_heads,
     check_tensor,
@@ -207,7 +207,7 @@ def _prepare_decode(
         return lambda *_: allocate().zero_()
     caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
     repeats_heads = k.stride(2) == 0 and all(cache.repeats_heads for cache in caches)
-    copies = _needs_copies(q, lengths, table)
+    copies = needs_copies(q, lengths, table)
 
     def call(
         q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
@@ -241,7 +241,7 @@ def _prepare_append(
     _check_append(new_k, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, new_v)
     if not (new_k.numel() and k.numel()):
         return lambda *_: None
-    launch, copies = lazy_launch(kernel), _needs_copies(new_k, new_v, lengths, table)
+    launch, copies = lazy_launch(kernel), needs_copies(new_k, new_v, lengths, table)
 
     def call(
         new_k: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
@@ -255,10 +255,6 @@ def _prepare_append(
         launch(new_tuple(AppendKvArgs, (new_k, new_v, keys, values, lengths, table)))
 
     return call
-
-
-def _needs_copies(*tensors: Tensor | None) -> bool:
-    return any(x is not None and x.stride(-1) != 1 for x in tensors)
 
 
 def _indices(lengths: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:

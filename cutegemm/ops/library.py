@@ -22,7 +22,7 @@ from cutegemm.formats.descriptors import Format
 from cutegemm.formats.numeric import FLOATS, with_dtype
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
-from cutegemm.ops.checks import has_tangent, one_device
+from cutegemm.ops.checks import has_tangent, one_device, refuse_second_scale
 
 Arguments: TypeAlias = SimpleNamespace  # an op's arguments, as attributes
 Context: TypeAlias = SimpleNamespace  # autograd's `ctx`, which also takes any attribute
@@ -137,7 +137,7 @@ def split_operand(
     if not isinstance(x, Quantized):
         return None, x, scale, None
     if scale is not None:
-        raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+        refuse_second_scale(name)
     format, data, scale, global_scale, swizzled = x.parts
     return (None, None, format, swizzled, x.transposed), data, scale, global_scale
 

@@ -11,6 +11,7 @@ from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import E8M0, FLOATS, FP4, ceil_div, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
+from cutegemm.ops.checks import refuse_second_scale
 
 ScaleLayout: TypeAlias = str | tuple[str | None, str | None] | None
 
@@ -85,7 +86,7 @@ def _check_layout_was_used(layout: ScaleLayout, a: Scaled, b: Scaled) -> None:
 def read_operand(x: Tensor | Quantized, scale: RawScale, layout: str | None, name: str) -> Scaled:
     if isinstance(x, Quantized):
         if scale is not None:
-            raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+            refuse_second_scale(name)
         x.parts.check()
         return _along_k(x, name)
     data = x if name == "a" else x.T

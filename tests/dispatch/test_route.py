@@ -137,7 +137,7 @@ def test_strict_makes_a_missing_kernel_an_error(name, monkeypatch):
 
 def test_precompile_can_name_every_cute_kernel():
     plans = []
-    for gpu in ("RTX4090", "H100", "B200", "RTX5090"):
+    for gpu in ("A100", "RTX4090", "H100", "B200", "RTX5090"):
         plans += [x for name in (*FORMATS, "nvfp4") for x in gemm_plans(name, NAMED[gpu])]
         plans += [x for op in OPS for x in op_plans(op, FORMATS, NAMED[gpu])]
     in_cute = {name for name in KERNELS if name.startswith("sm")}

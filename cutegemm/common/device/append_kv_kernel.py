@@ -12,6 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import HeadStrides, current_stream, fake_tensor, zeros
+from cutegemm.common.device.layout import ALL_LANES
 from cutegemm.common.device.ptx import ceil_div, div_mod
 from cutegemm.common.host.memory_bound import AppendKvSpec
 from cutegemm.formats.descriptors import MIN_AMAX
@@ -128,5 +129,5 @@ class AppendKvKernel:
 
     def token_scale(self, values: list[Float32]) -> Float32:
         amax = reduce(ptx.max_nan, map(ptx.fabs, values), Float32(MIN_AMAX))
-        amax = ptx.all_reduce(amax, ptx.max_nan, (1, 2, 4, 8, 16))
+        amax = ptx.all_reduce(amax, ptx.max_nan, ALL_LANES)
         return ptx.div_rn(amax, largest(getattr(torch, self.spec.cache_dtype)))

@@ -18,6 +18,7 @@ from cutegemm.formats.numeric import itemsize
 FRAGMENT_ROWS = 16
 # The bits in which lane indices differ, among the lanes that hold one row, or one column.
 ROW_LANES, COLUMN_LANES = (1, 2), (4, 8, 16)
+ALL_LANES = ROW_LANES + COLUMN_LANES
 
 
 def lane_coord() -> tuple[Int32, Int32]:

@@ -15,6 +15,7 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import current_stream, fake_tensor
+from cutegemm.common.device.layout import ALL_LANES
 from cutegemm.common.device.ptx import ceil_div, div_mod
 from cutegemm.common.device.scales import swizzled_offset
 from cutegemm.common.host.memory_bound import QuantizeSpec
@@ -24,7 +25,6 @@ from cutegemm.formats.numeric import itemsize, largest
 THREAD_K = 16
 GROUP_THREADS = 128
 MAX_ROW_THREADS = 576  # two such CTAs on an SM leave 56 registers for each thread
-ALL_LANES = 1, 2, 4, 8, 16
 
 
 def entry(spec: QuantizeSpec) -> tuple[object, ...]:

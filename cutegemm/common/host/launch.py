@@ -66,10 +66,12 @@ class FfiGemm:
         self.shape = tvm_ffi.convert((
             _layout(problem.a, problem.m), _layout(problem.b, problem.n, data_stride, scale_stride),
             problem.k, problem.out_strides[0], problem.bias_stride, bias_stride, experts.count,
-            problem.low_rank.rank if problem.low_rank else 0, *schedule[:3],
+            problem.low_rank.rank if problem.low_rank else 0,
+            schedule.ctas, schedule.split_k, schedule.raster_group,
         ))  # fmt: skip
         self.pass_b = pass_b = _scale_passer(problem.b)
-        run, shape, pass_a, size = self.run, self.shape, _scale_passer(problem.a), schedule[3]
+        run, shape, size = self.run, self.shape, schedule.workspace_bytes
+        pass_a = _scale_passer(problem.a)
 
         def flat(
             out: Tensor, a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale,
