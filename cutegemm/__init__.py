@@ -1,11 +1,18 @@
 """Low-precision and block-scaled matrix products for PyTorch, in NVIDIA's CuTe DSL."""
 
+from importlib import import_module
+from types import ModuleType
+
 from cutegemm import nn
 from cutegemm.core.build import KernelUnavailableError
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.checkpoints.files import load
 from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.models import patch_peft, quantize_model
+from cutegemm.models.pretrained import export, from_pretrained
+from cutegemm.models.quantize import dequantize_model, quantize_model
+from cutegemm.models.warmup import warmup
+from cutegemm.nn.peft_patch import patch_peft
+from cutegemm.nn.summary import summary
 from cutegemm.ops.attention import attention
 from cutegemm.ops.decode import append_kv, decode_attention
 from cutegemm.ops.explain import explain
@@ -25,7 +32,10 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "decode_attention",
+    "dequantize_model",
     "explain",
+    "export",
+    "from_pretrained",
     "gated_delta_chunk_output",
     "grouped_mm",
     "linear",
@@ -37,5 +47,14 @@ __all__ = [
     "patch_peft",
     "quantize",
     "quantize_model",
+    "summary",
+    "warmup",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`cutegemm.hf` imports transformers, so it is loaded on first use."""
+    if name != "hf":
+        raise AttributeError(f"module 'cutegemm' has no attribute {name!r}")
+    return import_module("cutegemm.hf")

@@ -57,6 +57,11 @@ class Batch(NamedTuple):
     def ranks(self) -> list[int]:
         return [adapter.rank for adapter in self.adapters]
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some rows have zeros in an adapter's columns of `s`."""
+        return any(segment.rank != sum(self.ranks) for segment in self.segments)
+
 
 @dataclass(frozen=True)
 class LoraDownProblem(Problem):

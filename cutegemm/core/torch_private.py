@@ -1,5 +1,6 @@
 """Every private torch name that the package uses, so that an upgrade has one file to check."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from operator import or_
@@ -11,26 +12,36 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _len_torch_dispatch_stack as dispatch_mode_count
 from torch._C._dynamo import eval_frame, guards
+from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "OpOverload",
+    "adopt_hooks",
     "allocator",
     "apply_to_plain",
     "dispatch_mode_count",
     "forward_ad_level",
     "gpu_count",
     "grouped_mm",
+    "has_hooks",
     "int_mm",
     "is_any_autocast_enabled",
     "is_plain",
+    "make_wrapper",
+    "no_torch_function",
     "pytree",
     "raw_stream",
     "reinterpret",
     "scaled_grouped_mm",
     "scaled_mm",
+    "tensor_data",
     "tensor_guard",
+    "tensor_requires_grad",
+    "trace_as_object",
     "untraced",
+    "written_by",
 ]
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -133,3 +144,39 @@ def untraced(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+# What a wrapper subclass of Tensor is made from.
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+tensor_data = vars(torch._C.TensorBase)["data"]
+tensor_requires_grad = vars(torch._C.TensorBase)["requires_grad"]
+
+
+def written_by(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that a call of this op changes."""
+    formals = op._schema.arguments
+    given = dict(zip((x.name for x in formals), args, strict=False)) | kwargs
+    return pytree.tree_leaves([given.get(x.name) for x in formals if x.is_write])
+
+
+@cache
+def trace_as_object(kind: type[Tensor]) -> None:
+    """Makes Dynamo read this subclass's attributes, and break the graph at any op on it."""
+    from torch._dynamo import config
+
+    config.nontraceable_tensor_subclasses.add(kind)
+
+
+def adopt_hooks(module: torch.nn.Module) -> None:
+    """Points the loading hooks that a module took over from another at their new owner."""
+    for hook in module._load_state_dict_pre_hooks.values():
+        if hasattr(hook, "module"):
+            hook.module = weakref.ref(module)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module would do more than its class's `forward`."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        return True
+    return bool(module._backward_hooks or module._backward_pre_hooks)

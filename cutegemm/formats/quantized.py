@@ -12,6 +12,8 @@ from cutegemm.formats.descriptors import Format, find_format
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.scaled import Index, Scaled, shard_index, take
 
+WEIGHT_ONLY = "none"  # as the format of `Inputs`, it says that the activations stay as they are
+
 
 class Inputs(NamedTuple):
     """How a checkpoint says that the activations of one of its weights are to be quantised."""

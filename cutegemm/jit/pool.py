@@ -1,9 +1,11 @@
 """Builds many kernels at once."""
 
 import os
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
+from types import ModuleType
 
 from tqdm import tqdm
 
@@ -25,7 +27,12 @@ def build_all(
     missing = [build for build in wanted if not cache.is_usable(root / build.path(cuda))]
     # A forked process would inherit the compiler's threads in a broken state.
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-        futures = [pool.submit(cache.ensure, build, cuda, root) for build in missing]
+        # A new process would run the user's script again, which need not have a guard against that.
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            futures = [pool.submit(cache.ensure, build, cuda, root) for build in missing]
+        finally:
+            sys.modules["__main__"] = script
         try:
             for future in tqdm(as_completed(futures), "building", len(futures), disable=None):
                 if not tolerant:

@@ -2,5 +2,6 @@
 
 from cutegemm.nn.linear import Linear
 from cutegemm.nn.lora import LoRALinear
+from cutegemm.nn.weight import QuantizedWeight
 
-__all__ = ["Linear", "LoRALinear"]
+__all__ = ["Linear", "LoRALinear", "QuantizedWeight"]

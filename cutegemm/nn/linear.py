@@ -1,47 +1,39 @@
 """`cutegemm.nn.Linear`, and how to recognise the linear layers of a model."""
 
-from collections.abc import Callable
-from typing import NamedTuple, cast
+import warnings
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
-from cutegemm.core.compat import OPERAND_TYPES, OperandType
+from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.formats.quantized import WEIGHT_ONLY, Matrix, Quantized
+from cutegemm.nn.offload import read_quantized_weights
+from cutegemm.nn.weight import STORED, QuantizedWeight
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
 from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
 from cutegemm.ops.linear import linear
 from cutegemm.ops.linear import op as linear_op
 from cutegemm.ops.quantize import quantize
+from cutegemm.ops.sharded import has_dtensor
+
+SHARDED_IN_16_BITS = (
+    "A quantised weight was dequantised to be sharded. To keep it quantised and whole on each "
+    "rank, pass it to fully_shard in ignored_params."
+)
 
 
-class Stored(NamedTuple):
-    """What a call needs to know of a quantised weight, beside its buffers."""
-
-    label: str
-    declared: str | None  # the format of the activations, if a checkpoint named one
-    buffers: tuple[str, ...]  # those of `state_dict.PARTS` that it has
-
-    @staticmethod
-    def register(notes: state_dict.Notes) -> str:
-        """Returns the key of its entry in `_STORED`."""
-        data, scale = (getattr(torch, notes["dtypes"][x]) for x in ("weight", "weight_scale"))
-        format = find_format(notes["format"], notes["group_size"])
-        kind = OperandType(data, scale, format, notes["layout"] != "linear")
-        stored = Stored(kind.label, notes["activations"], tuple(notes["dtypes"]))
-        _STORED[str(stored)] = stored
-        return str(stored)
-
-
-# A layer holds only a key. Dynamo then guards one string for each layer, and each entry once.
-_STORED: dict[str, Stored] = {}
+def _stored_part(name: str) -> property:
+    return property(lambda layer: getattr(layer.weight, "parts", {}).get(name))
 
 
 class Linear(torch.nn.Linear):
@@ -52,7 +44,7 @@ class Linear(torch.nn.Linear):
         out_features: N.
         bias: whether it has a bias.
         device: the device of its tensors.
-        dtype: the dtype of the bias, and of a weight that is not quantised.
+        dtype: the dtype of the bias and of the weight. A quantised weight shows its values in it.
         format: the format to freeze the weight in. With None, the weight is a usual parameter.
         activations: the format to quantise each input to, as in `cutegemm.linear`.
         fp8_training: whether an unquantised weight trains in block-scaled FP8.
@@ -63,6 +55,10 @@ class Linear(torch.nn.Linear):
         torch.Size([16, 256])
     """
 
+    weight_scale, weight_scale_2, input_amax = map(_stored_part, state_dict.PARTS[1:])
+    # The class that `quantize_model` replaced, and that `dequantize_model` restores.
+    plain_class: type[torch.nn.Module] = torch.nn.Linear
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True,
         device: torch.device | str | None = None, dtype: torch.dtype | None = None, *,
@@ -70,14 +66,15 @@ class Linear(torch.nn.Linear):
     ) -> None:  # fmt: skip
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activations, self.fp8_training = activations, fp8_training
-        self._notes: state_dict.Notes | None = None
-        self._stored: str | None = None
-        self._hold(self.weight if format is None else convert(self.weight, format))
+        self.hold(
+            self.weight if format is None else convert(self.weight, format), self.weight.dtype
+        )
 
     @classmethod
     def from_weight(
         cls, weight: Tensor | Quantized, bias: Tensor | None = None, *,
         activations: str | None = "auto", fp8_training: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> "Linear":  # fmt: skip
         """Makes a layer around an existing weight, which is copied only if it is not contiguous.
 
@@ -86,6 +83,7 @@ class Linear(torch.nn.Linear):
             bias: `[N]`.
             activations: as in the constructor.
             fp8_training: as in the constructor.
+            dtype: that of a quantised weight's values. The default is the bias's, or torch's.
 
         Example:
             >>> Linear.from_weight(cutegemm.quantize(torch.randn(256, 512), "fp8_block"))
@@ -95,38 +93,38 @@ class Linear(torch.nn.Linear):
             raise ValueError(f"weight has shape {list(weight.shape)}. Pass [N, K], with no .T.")
         self = cls(weight.shape[1], weight.shape[0], False, "meta", fp8_training=fp8_training)
         self.activations = activations
-        self._hold(weight)
+        self.hold(weight, dtype or getattr(bias, "dtype", None))
         self.bias = bias if bias is None else _as_parameter(bias)  # type: ignore[assignment]
         return self
 
     @property
     def operand(self) -> Tensor | Quantized:
-        """The weight as `cutegemm.linear` takes it. A `Quantized` is a view of the buffers."""
-        if self._notes is None:
-            return self.weight
-        return state_dict.assemble(self._notes, self._buffers)
+        """The weight as `cutegemm.linear` takes it. A `Quantized` shares the weight's memory."""
+        weight = self.weight
+        return weight.whole() if type(weight) is QuantizedWeight else weight
 
     def forward(self, input: Tensor) -> Tensor:
-        """A quantised layer passes its buffers as they are, so nothing outlives a change to one."""
-        stored = self._stored
-        if stored is None:
+        """It reads the weight's tensors on each call, so nothing outlives a change to one."""
+        parameters = self._parameters  # torch's `__getattr__` is slow
+        weight = parameters.get("weight")
+        if type(weight) is not QuantizedWeight:
             return self._forward_unquantized(input)
         if is_any_autocast_enabled():
             input = autocast(input)
-        out_dtype, buffers, (label, declared, names) = input.dtype, self._buffers, _STORED[stored]
+        out_dtype, (label, declared, names, _) = input.dtype, STORED[weight.key]
         if out_dtype is torch.float32:
             input = input.bfloat16()
-        data, scale, activations = buffers["weight"], buffers["weight_scale"], self.activations
-        global_scale = buffers["weight_scale_2"] if "weight_scale_2" in names else None
-        amax = buffers["input_amax"] if "input_amax" in names else None
+        data, scale, activations = weight.bits, weight.scale, self.activations
+        global_scale = weight.global_scale if "weight_scale_2" in names else None
+        amax = weight.input_amax if "input_amax" in names else None
         if not is_compiling():
-            parameters = self._parameters  # torch's `__getattr__` is slow
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             values = input, data, amax, scale, None, global_scale, bias, None
             if call := find_call(_prepare, values, (label, declared, activations, out_dtype)):
                 return call(*values)
         # Dynamo sees one op call, and so it has few attributes to guard.
-        activations = declared if declared and activations == "auto" else activations
+        if declared and activations == "auto":
+            activations = None if declared == WEIGHT_ONLY else declared
         is_row = input.dim() == 1
         result = linear_op(
             input[None] if is_row else input, data, scale, global_scale, label, self.bias,
@@ -139,63 +137,92 @@ class Linear(torch.nn.Linear):
         weight, out_dtype = self.weight, None
         if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
             input, out_dtype = input.to(weight.dtype), input.dtype
-        return linear(
-            input, weight, self.bias, activations=self.activations,
-            fp8_training=self.fp8_training, out_dtype=out_dtype,
-        )  # fmt: skip
+        return linear(input, weight, self.bias, fp8_training=self.fp8_training, out_dtype=out_dtype)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", format={self._notes['format']}" if self._notes else "")
+        weight = self.operand
+        suffix = f", format={weight.format}" if isinstance(weight, Quantized) else ""
+        return super().extra_repr() + suffix
 
-    def _hold(self, weight: Tensor | Quantized) -> None:
-        activation_format(weight, self.activations)  # raises unless they pair
-        if isinstance(weight, Tensor):
-            self.weight = _as_parameter(weight)
-            return
-        if self.fp8_training or weight.scale is None:
+    def hold(self, weight: Tensor | Quantized, dtype: torch.dtype | None = None) -> None:
+        """Makes this the layer's weight, once it is known to suit the layer's options."""
+        operand = weight.whole() if type(weight) is QuantizedWeight else weight
+        activation_format(operand, self.activations)  # raises unless they pair
+        if isinstance(operand, Quantized) and (self.fp8_training or operand.scale is None):
             raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
-        self._notes, tensors = state_dict.encode(weight)
-        self._parameters.pop("weight", None)
-        self._stored = Stored.register(self._notes)
-        for name in state_dict.PARTS:
-            self.register_buffer(name, tensors.get(name))
+        is_tensor = isinstance(weight, Tensor)
+        self.weight = _as_parameter(weight) if is_tensor else QuantizedWeight(weight, dtype)  # type: ignore[arg-type, assignment]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "weight" and isinstance(value, QuantizedWeight):
+            value = value.requires_grad_(value.requires_grad)  # a parameter warns, and stays frozen
+        elif name == "weight" and has_dtensor(value) and isinstance(self.operand, Quantized):
+            warnings.warn(SHARDED_IN_16_BITS, stacklevel=1)
+        elif name == "_hf_hook":
+            read_quantized_weights(value, self)
+        super().__setattr__(name, value)  # type: ignore[arg-type]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+        """A quantised weight's tensors are moved as integer buffers would be."""
+        weight = self._parameters.get("weight")
+        if type(weight) is not QuantizedWeight:
+            return super()._apply(fn, recurse)
+        dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
+        with torch.no_grad():
+            new = weight.map_parts(fn, dtype)
+        if new.is_meta == weight.is_meta:
+            weight.data = new
+        else:  # torch makes a new parameter here too
+            weight = QuantizedWeight(new)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight  # type: ignore[assignment]
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A pickle holds the notes alone, so what is derived from them is free to change."""
+        """Release 71e3fea pickled a weight as notes and buffers, with no dtype."""
+        notes, _ = state.pop("_notes", None), state.pop("_stored", None)
         super().__setstate__(state)
-        self._stored = self._notes and Stored.register(self._notes)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_stored": None}
+        if notes:
+            parts = {name: self._buffers.pop(name) for name in state_dict.PARTS}
+            weight = state_dict.assemble(cast(state_dict.Notes, notes), parts)
+            self.weight = QuantizedWeight(weight, getattr(self.bias, "dtype", torch.bfloat16))  # type: ignore[assignment]
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._notes:
-            destination[prefix + state_dict.NOTES] = state_dict.as_tensor(self._notes)
+        weight = self._parameters.get("weight")
+        if type(weight) is QuantizedWeight:
+            destination |= {prefix + name: x.data for name, x in weight.parts.items()}
+            destination[prefix + state_dict.NOTES] = state_dict.as_tensor(STORED[weight.key].notes)
+        elif isinstance(weight, QuantizedWeight):
+            destination[prefix + "weight"] = weight.dequantize()
 
     def _load_from_state_dict(
-        self, state: dict[str, Tensor], prefix: str, metadata: object, *rest: object
+        self, state: dict[str, Tensor], prefix: str, metadata: Mapping[str, object], *rest: object
     ) -> None:  # type: ignore[override]
         """A stored weight brings its own format. Its bytes are never read as another's."""
         if prefix + state_dict.NOTES in state:
-            weight, _ = state_dict.decode(state, prefix)
+            stored, keys = state_dict.decode(state, prefix)
             shape = self.out_features, self.in_features
-            if weight.shape != shape:
-                raise ValueError(f"{prefix}weight is {list(weight.shape)}, not {list(shape)}.")
-            if state_dict.encode(weight)[0] != self._notes:
-                empty = weight.parts.copied(
-                    lambda x: torch.empty_like(x, device=self.weight.device)
+            if stored.shape != shape:
+                raise ValueError(f"{prefix}weight is {list(stored.shape)}, not {list(shape)}.")
+            weight, old = QuantizedWeight(stored, self.weight.dtype), self.weight
+            if type(old) is not QuantizedWeight or old.key != weight.key:
+                self.hold(weight.map_parts(lambda x: torch.empty_like(x, device=old.device)))
+                if isinstance(old, QuantizedWeight):  # other layers may share it
+                    old.data, self.weight = self.weight, old
+            for key in keys:
+                del state[key]
+            state[prefix + "weight"] = weight
+        elif isinstance(self.operand, Quantized):
+            if any(prefix + name in state for name in state_dict.PARTS):
+                raise ValueError(
+                    f"{prefix}{state_dict.NOTES} is missing, so {prefix}weight is not one of ours. "
+                    "Load it before quantising, or use quantize_model(model, weights=load(path))."
                 )
-                inputs = weight.to(self.weight.device).inputs
-                self._hold(Quantized.wrap(empty, False, inputs))
-            del state[prefix + state_dict.NOTES]
-        elif self._notes and any(prefix + name in state for name in state_dict.PARTS):
-            raise ValueError(
-                f"{prefix}{state_dict.NOTES} is missing, so {prefix}weight is not one of ours. "
-                "Load it before quantising, or use quantize_model(model, weights=load(path))."
-            )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
@@ -206,11 +233,12 @@ def _prepare(*arguments: object) -> Product:
     return cast(Callable[..., Product], prepare_linear)(*values, *options)
 
 
-def convert(weight: Tensor, format: str) -> Tensor | Quantized:
+def convert(weight: Tensor, format: str, group_size: int | None = None) -> Tensor | Quantized:
     """A weight in a scaled format, or in a plain float one."""
-    kind = find_format(format)
+    kind = find_format(format, group_size)
+    weight = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     if kind.scale_dtypes:
-        return quantize(weight, format)
+        return quantize(weight, format, group_size=group_size)
     if kind.dtypes[0] not in FLOATS:
         raise ValueError(f"{format} has no scale, which a weight needs. Use {format}_row.")
     return weight.to(kind.dtypes[0])
@@ -223,20 +251,28 @@ def compute_dtype(x: Tensor, weight: Tensor | Quantized) -> torch.dtype:
     return torch.bfloat16 if x.dtype == torch.float32 else x.dtype
 
 
-def _as_parameter(x: Tensor) -> torch.nn.Parameter:
-    is_one = isinstance(x, torch.nn.Parameter) and x.is_contiguous()
-    return x if is_one else torch.nn.Parameter(x.detach().contiguous(), x.requires_grad)  # type: ignore[return-value]
+def _as_parameter(x: Tensor) -> Parameter:
+    is_one = isinstance(x, Parameter) and x.is_contiguous()
+    return x if is_one else Parameter(x.detach().contiguous(), x.requires_grad)  # type: ignore[return-value]
 
 
 def is_linear(module: torch.nn.Module) -> bool:
     """A subclass may do more than multiply, or have its weight read by its parent."""
-    return type(module) in (torch.nn.Linear, Linear) or is_transposed(module)
+    is_falcon = _is_from_transformers(type(module), "FalconLinear")  # which only multiplies
+    return type(module) in (torch.nn.Linear, Linear) or is_falcon or is_transposed(module)
 
 
 def is_transposed(module: torch.nn.Module) -> bool:
     """GPT-2's `Conv1D` is a linear layer with a weight of `[K, N]`."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return is_conv1d(type(module))
+
+
+def is_conv1d(kind: type) -> bool:
+    return _is_from_transformers(kind, "Conv1D")
+
+
+def _is_from_transformers(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__.startswith("transformers.")
 
 
 def weight_of(layer: torch.nn.Module) -> Matrix:

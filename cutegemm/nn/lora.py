@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from cutegemm.core.torch_private import has_hooks
 from cutegemm.nn.linear import compute_dtype, is_linear, weight_of
 from cutegemm.ops.lora import LoRA, multi_lora_linear
 
@@ -46,7 +47,19 @@ class LoRALinear(torch.nn.Module):
         self.scaling = {"default": 1.0 if alpha is None else alpha / rank}
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fused(x, ["default"], [(0, x.numel() // x.shape[-1])])
+        if self.can_fuse(["default"]):
+            return self.fused(x, ["default"], [(0, x.numel() // x.shape[-1])])
+        y, down, up = self.base_layer(x), self.lora_A["default"], self.lora_B["default"]
+        dropped = self.lora_dropout["default"](x.to(cast(Tensor, down.weight).dtype))
+        return (y + self.scaling["default"] * up(down(dropped))).to(y.dtype)
+
+    def can_fuse(self, names: list[str]) -> bool:
+        """The fused call passes over the inner layers, and so over any hooks that they have."""
+        inner = self._modules  # torch's `__getattr__` is slow
+        if has_hooks(self.base_layer):
+            return False
+        parts = (cast(torch.nn.ModuleDict, inner[x]) for x in ("lora_A", "lora_B", "lora_dropout"))
+        return not any(has_hooks(part[name]) for part in parts for name in names)
 
     def fused(self, x: Tensor, names: list[str], segments: list[tuple[int | None, int]]) -> Tensor:
         """Runs the named adapters. `segments` refers to them by their indices in `names`."""

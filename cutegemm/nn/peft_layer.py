@@ -6,7 +6,6 @@ from typing import cast
 from peft.tuners.lora.layer import Linear as PeftLinear
 from torch import Tensor
 
-from cutegemm.nn.linear import Linear
 from cutegemm.nn.lora import LoRALinear
 
 
@@ -23,7 +22,8 @@ class PeftLoRALinear(PeftLinear, LoRALinear):
         names = [name for name in asked if name in self.lora_A]
         is_plain = not any(name in self.lora_variant or self.lora_bias[name] for name in names)
         is_off = self.disable_adapters or self.merged or not names
-        if is_off or args or not is_plain or (each_sample is None and len(names) > 1):
+        is_stacked = each_sample is None and len(names) > 1
+        if is_off or args or not is_plain or is_stacked or not self.can_fuse(names):
             return PeftLinear.forward(self, x, *args, **kwargs)
         PeftLinear._check_forward_args(self, x, *args, **kwargs)
         rows = x.numel() // x.shape[-1]
@@ -34,8 +34,3 @@ class PeftLoRALinear(PeftLinear, LoRALinear):
             for name, run in groupby(each_sample)
         ]
         return self.fused(x, names, segments)
-
-    def merge(self, *args: object, **kwargs: object) -> None:
-        if isinstance(self.base_layer, Linear) and not self.base_layer.weight.is_floating_point():
-            raise ValueError("A quantised weight cannot take a merge. Merge into the BF16 model.")
-        super().merge(*args, **kwargs)

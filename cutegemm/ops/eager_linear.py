@@ -13,7 +13,7 @@ from cutegemm.core.kernel import Launch, T
 from cutegemm.core.memory_bound import QuantizeArgs
 from cutegemm.dispatch.launch import gpu_for, rows_served
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
-from cutegemm.formats.quantized import Inputs, Matrix, Quantized
+from cutegemm.formats.quantized import WEIGHT_ONLY, Inputs, Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.checks import one_device
 from cutegemm.ops.eager_mm import Product, ProductOptions, flat_launch, gemm_launch, product_call
@@ -113,7 +113,7 @@ def activation_format(weight: Matrix, activations: str | None) -> str | None:
     stored = weight.parts.format if isinstance(weight, Quantized) else None
     if activations == "auto":  # INT8 and 4 bits cost accuracy, so they must be named or declared
         if isinstance(weight, Quantized) and weight.inputs is not None:
-            return weight.inputs.format
+            return None if weight.inputs.format == WEIGHT_ONLY else weight.inputs.format
         return "auto" if stored is not None and stored.auto_activations else None
     if activations is None:
         return None

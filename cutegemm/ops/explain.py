@@ -80,18 +80,25 @@ def explain(
             plan, copies=checked.input_copies + plan.copies + staged * checked.stages_out
         )
 
-    inputs, options = pytree.tree_map_only(Tensor, _on_meta, (inputs, mm_options))
-    token = explanation.set(found := Explanation(target, []))
-    try:
-        op(*inputs, **options, kernel=kernel)
-    finally:
-        explanation.reset(token)
-    if not found.calls:
+    if not (calls := launches_of(op, target, *inputs, **mm_options, kernel=kernel)):
         raise ValueError(
             "This call runs no kernel. Pass tensors that are not empty, in a format that needs one."
         )
-    *earlier, last = (plan_for(*call) for call in found.calls)
+    *earlier, last = (plan_for(*call) for call in calls)
     return replace(last, preceded_by=tuple(earlier))
+
+
+def launches_of(
+    op: Callable[..., object], gpu: Gpu, *inputs: object, **options: object
+) -> list[tuple[Problem, Forced]]:
+    """What a call would launch on this GPU. It runs the call on meta tensors."""
+    inputs, options = pytree.tree_map_only(Tensor, _on_meta, (inputs, options))
+    token = explanation.set(found := Explanation(gpu, []))
+    try:
+        op(*inputs, **options)
+    finally:
+        explanation.reset(token)
+    return found.calls
 
 
 def _gpu_of(tensors: list[Tensor]) -> Gpu:

@@ -1,7 +1,7 @@
 """`lora_linear` and `multi_lora_linear`."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import ceil, log2, prod
 from typing import NamedTuple, cast
 
 import torch
@@ -104,6 +104,8 @@ def multi_lora_linear(
     """
     if is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    if isinstance(x, Tensor) and x.dtype is torch.float16:
+        adapters = [_scaled_in_b(each) for each in adapters]
     if not is_compiling() and adapters and all(isinstance(each, LoRA) for each in adapters):
         (kind, *parts), (downs, ups, *rest) = split_operand(weight), zip(*adapters, strict=True)
         values, options = (
@@ -125,6 +127,17 @@ def multi_lora_linear(
         draw_seed(x) if settings.has_dropout else None, activations, *as_forced(kernel),
     )  # fmt: skip
     return y.view(*x.shape[:-1], n)
+
+
+def _scaled_in_b(adapter: LoRA) -> LoRA:
+    """Moves a power of two from the scaling to B, as the scaled `x @ a.T` may overflow FP16."""
+    if not isinstance(adapter, LoRA) or not isinstance(adapter.scaling, int | float):
+        return adapter  # the checks refuse it
+    a, b, scaling, dropout = adapter
+    if not (isinstance(b, Tensor) and b.is_floating_point() and 1 < abs(scaling) < 2**15):
+        return adapter
+    power = 2.0 ** ceil(log2(abs(scaling)))
+    return LoRA(a, b * power, scaling / power, dropout)
 
 
 def _prepare(*arguments: Tensor) -> Callable[..., Tensor]:

@@ -50,6 +50,7 @@ def prepare_forward(
     linear = lazy_step(prepare_linear, kind, None, activations, options)
     dequantize = lazy_step(prepare_dequantize, kind, dtype)
     product = lazy_step(_prepare_low_rank, True, (*x.shape[:-1], n), kernel)
+    is_mixed = batch.is_mixed
 
     def forward(
         x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
@@ -57,18 +58,19 @@ def prepare_forward(
     ) -> ForwardResult:  # fmt: skip
         s, mask = allocate_s(), allocate_mask()
         down, up = concatenate(a, 0, batch, dtype), concatenate(b, 1, batch, dtype)
+        own, shared = _move_nans(down, up, 0) if is_mixed else (down, up)
         rows = x if x.dim() == 2 else x.reshape(m, k)
         if m * k:
-            project_down(LoraDownArgs(s, mask, rows, down, seed, batch))
+            project_down(LoraDownArgs(s, mask, rows, own, seed, batch))
         else:
             s.zero_()
         if is_separate:
-            term = multiply(s, up.T)
+            term = multiply(s, shared.T)
             y = linear(x, data, None, scale, None, global_scale, bias, None)
             return ForwardResult(y.add_(term.view(y.shape)), s, mask, down, up)
         if is_quantized:
             data = dequantize(data, scale, global_scale)
-        return ForwardResult(product(rows, data, bias, s, up, None), s, mask, down, up)
+        return ForwardResult(product(rows, data, bias, s, shared, None), s, mask, down, up)
 
     return forward
 
@@ -86,6 +88,7 @@ def prepare_backward(
     up_backward, down_backward, is_quantized = lazy_launch(), lazy_launch(), _is_quantized(kind)
     dequantize = lazy_step(prepare_dequantize, kind, x.dtype)
     product = lazy_step(_prepare_low_rank, False, x.shape, None)
+    is_mixed = batch.is_mixed
 
     def backward(
         dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
@@ -95,6 +98,8 @@ def prepare_backward(
         if x.dim() != 2:
             dy, rows = dy.view(m, n), x.reshape(m, k)
         ds, da, db = allocate_ds(), allocate_da(), allocate_db()
+        if is_mixed:
+            up, down = _move_nans(up, down, 1)
         if m * n * k:
             up_backward(LoraUpBackwardArgs(ds, db, dy, s, up, batch))
             down_backward(LoraDownBackwardArgs(da, ds, rows, mask, batch))
@@ -137,6 +142,14 @@ def _prepare_low_rank(
         return out
 
     return call
+
+
+def _move_nans(own: Tensor, shared: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Moves what is not finite to the matrix that only an adapter's own rows are multiplied by.
+
+    Other rows meet `shared` with zeros, which a NaN would survive. `dim` is the rank's in `own`.
+    """
+    return own + (0 * shared).sum(dim).unsqueeze(1 - dim), shared.nan_to_num(0, 0, 0)
 
 
 def _is_quantized(kind: OperandKind) -> bool:

@@ -16,8 +16,8 @@ from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
 from cutegemm.dispatch.launch import do_nothing, launch_like, lazy_launch
 from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.descriptors import Format, find_format
-from cutegemm.formats.layouts import LAYOUTS, check_layout
-from cutegemm.formats.numeric import FLOATS, FP4, as_bytes, dtype_name
+from cutegemm.formats.layouts import LAYOUTS, check_layout, swizzle
+from cutegemm.formats.numeric import E8M0, FLOATS, FP4, as_bytes, dtype_name, encode, largest
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.arguments import as_matrix, flatten
@@ -162,6 +162,24 @@ def _fake_quantize(op: Arguments) -> list[Tensor]:
 
 def _flat(parts: Scaled) -> list[Tensor]:
     return [traceable(x) for x in parts.tensors().values()]
+
+
+def requantize(x: Tensor, like: Scaled) -> Scaled:
+    """Quantises to the format of `like`, and to its dtypes, which a checkpoint may have chosen."""
+    format, dtype, scale_dtype = like.format, like.data.dtype, cast(Tensor, like.scale).dtype
+    new = quantized_parts(x, format.name, format.group, like.swizzled)
+    if [y.dtype for y in new.tensors().values()] == [y.dtype for y in like.tensors().values()]:
+        return new
+    scale = new.linear_scale().float() * max(largest(new.data.dtype) / largest(dtype), 1)
+    scale = scale if new.global_scale is None else scale * new.global_scale
+    scale = (
+        scale.log2().ceil().exp2().to(E8M0) if scale_dtype == E8M0 else encode(scale, scale_dtype)
+    )
+    divisor = scale.float().masked_fill(scale.float() == 0, torch.inf)
+    data = encode(x / format.broadcast(divisor, x.shape), dtype)
+    scale = swizzle(scale.flatten(0, -2)) if like.swizzled else scale
+    one = None if like.global_scale is None else torch.ones_like(like.global_scale)
+    return Scaled(format, data, scale, one, like.swizzled)
 
 
 def dequantize(x: Matrix, dtype: torch.dtype) -> Tensor:

@@ -28,21 +28,30 @@ def down(problem: LoraDownProblem, args: LoraDownArgs) -> None:
 
 
 def up_backward(problem: LoraUpBackwardProblem, args: LoraUpBackwardArgs) -> None:
-    dy, ranks = args.dy.double(), args.batch.ranks
-    db = (dy.T @ args.s.double())[:, : sum(ranks)]
-    args.db.copy_(torch.cat([each.flatten() for each in db.split(ranks, 1)]))
+    dy = args.dy.double()
+    db = _sum_own_rows(args.s, dy, args.batch).split(args.batch.ranks)
+    args.db.copy_(torch.cat([each.T.flatten() for each in db]))
     args.out.copy_(_own_columns(dy @ args.b.double(), args.batch))
 
 
 def down_backward(problem: LoraDownBackwardProblem, args: LoraDownBackwardArgs) -> None:
     x = args.x if args.mask is None else args.x.where(unpack_bits(args.mask, args.x.shape[1]), 0)
-    args.out.copy_((args.ds.double().T @ x.double())[: sum(args.batch.ranks)].flatten())
+    args.out.copy_(_sum_own_rows(args.ds, x.double(), args.batch).flatten())
 
 
 def unpack_bits(mask: Tensor, columns: int) -> Tensor:
     """Column `c` is bit `c % 32` of word `c // 32`."""
     bits = mask[:, :, None] >> torch.arange(32, device=mask.device)
     return (bits & 1).bool().flatten(1)[:, :columns]
+
+
+def _sum_own_rows(thin: Tensor, wide: Tensor, batch: Batch) -> Tensor:
+    """`thin.T @ wide`, in which no adapter meets another's rows."""
+    result = wide.new_zeros(sum(batch.ranks), wide.shape[1])
+    for start, end, offset, rank, _, _ in batch.segments:
+        rows, ranks = slice(start, end), slice(offset, offset + rank)
+        result[ranks] += thin[rows, ranks].double().T @ wide[rows]
+    return result
 
 
 def _own_columns(product: Tensor, batch: Batch) -> Tensor:

@@ -19,16 +19,24 @@ from cutegemm.core.memory_bound import (
 )
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle
-from cutegemm.formats.numeric import as_bytes, encode, with_dtype
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.numeric import as_bytes, ceil_div, encode, with_dtype
+from cutegemm.formats.scaled import Scaled, take
 from cutegemm.reference.gemm import ACTIVATIONS
+
+SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporaries stay small
 
 
 def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
     amax = with_dtype(args.amax, torch.float32)
-    found = quantized(args.x, args.result.format, args.result.swizzled, amax).tensors()
-    for name, target in args.result.tensors().items():
-        as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
+    x, result, format = args.x, args.result, args.result.format
+    step = len(x) if x.dim() != 2 or result.swizzled else 128 * ceil_div(SLAB // 128, x.shape[1])
+    if amax is None and step < len(x):
+        amax = torch.stack([slab.abs().max() for slab in x.split(step)]).max().float()
+    for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+        part = result if step >= len(x) else take(result, rows, False)
+        found = quantized(x if part is result else x[rows], format, result.swizzled, amax).tensors()
+        for name, target in part.tensors().items():
+            as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
 
 
 def quantized(

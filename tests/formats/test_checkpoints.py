@@ -79,7 +79,9 @@ def test_mx_and_the_activations_that_it_declares(loaded, format, name):
     for declared in (None, "mxfp4", "mxfp8"):
         group = {"weights": mx(format), "input_activations": mx(declared)}
         weight = loaded(tensors, {"config_groups": {"group_0": group}})["layer.weight"]
-        assert weight.inputs == (declared and (declared, None))
+        # MXFP8 activations are the default for MXFP8 weights, so their absence is noted too.
+        noted = declared or ("none" if format == "mxfp8" else None)
+        assert weight.inputs == (noted and (noted, None))
     with pytest.raises(ValueError, match="input_scale has no meaning"):
         loaded(tensors | {"input_scale": torch.ones(1)})
 

@@ -1,43 +1,19 @@
-"""`nn.Linear`, `quantize_model` and `patch_peft`, on small transformers models."""
+"""`quantize_model`, `dequantize_model` and `summary`."""
 
+import pickle
 from copy import deepcopy
 
 import pytest
 import torch
 from exact import DEVICE, relative_error
 from safetensors.torch import load_file, save_file
+from tiny import gpt2, llama, logits, needs_transformers_5, ours, transformers, with_exact_weights
 
 import cutegemm
-from cutegemm import load, patch_peft, quantize, quantize_model
-from cutegemm.nn import Linear, LoRALinear
+from cutegemm import dequantize_model, load, quantize, quantize_model, summary
+from cutegemm.nn import Linear
 
-transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
-
-TOKENS = torch.arange(96, device=DEVICE).view(4, 24) * 7 % 128
-
-
-def llama(seed=0, device=DEVICE, tied=True):
-    config = transformers.LlamaConfig(
-        vocab_size=128, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=tied,
-    )  # fmt: skip
-    torch.manual_seed(seed)
-    return transformers.LlamaForCausalLM(config).to(device, torch.bfloat16).eval()
-
-
-def gpt2():
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=128, n_embd=128, n_layer=2, n_head=4)
-    return transformers.GPT2LMHeadModel(config).to(DEVICE).eval()
-
-
-@torch.no_grad()
-def logits(model, **options):
-    return model(TOKENS, **options).logits.double()
-
-
-def ours(model, kind=Linear):
-    return [name for name, module in model.named_modules() if isinstance(module, kind)]
+accelerate = pytest.importorskip("accelerate")
 
 
 @pytest.mark.parametrize(("make", "count"), [(llama, 14), (gpt2, 8)])
@@ -103,7 +79,7 @@ def test_a_layer_holds_one_copy_that_no_cast_changes():
     layer = Linear(256, 128, device=DEVICE, format="nvfp4")
     x = torch.randn(8, 256, device=DEVICE, dtype=torch.bfloat16)
     values = layer.operand.dequantize()
-    assert sum(x.nbytes for x in layer.buffers()) == 128 * (128 + 16) + 4
+    assert sum(x.nbytes for x in layer.weight.parts.values()) == 128 * (128 + 16) + 4
     assert layer.operand.data.data_ptr() == layer.weight.data_ptr()
     assert torch.equal(deepcopy(layer.half().bfloat16()).operand.dequantize(), values)
     with torch.no_grad():
@@ -112,49 +88,6 @@ def test_a_layer_holds_one_copy_that_no_cast_changes():
         assert torch.equal(layer(x), layer.bias.expand(8, -1))
     with pytest.raises(ValueError, match="weight is not one of ours"):
         layer.load_state_dict(torch.nn.Linear(256, 128).state_dict())
-
-
-def with_lora(model, **options):
-    torch.manual_seed(1)
-    options = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | options
-    return peft.get_peft_model(model, peft.LoraConfig(**options))
-
-
-def train(model, steps):
-    optimiser = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 2e-3)
-    losses = []
-    for _ in range(steps):
-        loss = model.train()(TOKENS, labels=TOKENS).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        losses.append(loss.item())
-    return torch.tensor(losses)
-
-
-def test_50_steps_follow_pefts_loss_curve():
-    theirs = with_lora(llama())
-    mine = patch_peft(deepcopy(theirs))
-    assert len(ours(mine, LoRALinear)) == 14
-    assert list(mine.state_dict()) == list(theirs.state_dict())
-    expected, losses = train(theirs, 50), train(mine, 50)
-    assert expected[-1] < 0.75 * expected[0]
-    assert (losses / expected - 1).abs().max() < 0.01
-
-
-@pytest.mark.parametrize("format", [None, "nvfp4"])
-def test_pefts_defaults_take_the_fused_path(format):
-    base = quantize_model(llama(), format) if format else llama()
-    model = patch_peft(with_lora(base, lora_dropout=0.1)).train()
-    with torch.autocast(DEVICE, torch.bfloat16):
-        loss = model(TOKENS, labels=TOKENS).loss
-    nodes, waiting = set(), [loss.grad_fn]
-    while waiting:
-        nodes.add(node := waiting.pop())
-        waiting += {x for x, _ in node.next_functions if x is not None} - nodes
-    assert sum(node.name() == "LoraFunctionBackward" for node in nodes) == 14
-    loss.backward()
-    assert {x.grad.dtype for x in model.parameters() if x.requires_grad} == {torch.float32}
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
@@ -169,23 +102,94 @@ def test_dynamo_traces_one_op_for_a_layer(format):
     assert [call.namespace for call in calls] == ["cutegemm"]
 
 
-def test_a_quantised_base_trains_with_dropout():
-    model = patch_peft(with_lora(quantize_model(llama(), "nvfp4"), lora_dropout=0.1))
-    losses = train(model, 10)
-    assert losses[-1] < 0.9 * losses[0]
-    with pytest.raises(ValueError, match="cannot take a merge"):
-        model.merge_and_unload()
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_counts_stay_and_dequantize_model_puts_back_plain_layers(make):
+    plain = with_exact_weights(make())
+    model = quantize_model(deepcopy(plain), "mxfp4")
+    assert (model.num_parameters(), model.dtype) == (plain.num_parameters(), plain.dtype)
+    assert dequantize_model(model) is model
+    assert repr(model) == repr(plain)
+    assert torch.equal(logits(model), logits(plain))
+    assert all(type(x) is torch.nn.Parameter and x.requires_grad for x in model.parameters())
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_pefts_own_calls_still_work():
-    theirs = with_lora(gpt2(), init_lora_weights=False).eval()
-    other = peft.LoraConfig(r=4, target_modules=["c_attn"], init_lora_weights=False)
-    theirs.add_adapter("other", other)
-    mine = patch_peft(deepcopy(theirs.eval()))
-    mixed = {"adapter_names": ["other", "__base__", "default", "default"]}
-    assert relative_error(logits(mine, **mixed), logits(theirs, **mixed)) < 1e-4
-    with mine.disable_adapter():
-        assert torch.equal(logits(mine), logits(gpt2()))
-    assert relative_error(logits(mine), logits(theirs)) < 1e-4
-    assert relative_error(logits(mine.merge_and_unload()), logits(theirs)) < 1e-4
+def test_torchs_encoder_layer_reads_the_weights_in_eval_mode():
+    plain = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, device=DEVICE)
+    plain, x = with_exact_weights(plain).eval(), torch.randn(2, 5, 64, device=DEVICE)
+    with pytest.warns(UserWarning, match="MultiheadAttention is not a linear layer"):
+        layer = quantize_model(deepcopy(plain), "nvfp4")
+    assert len(ours(layer)) == 2
+    with torch.no_grad():
+        assert relative_error(layer(x), plain(x)) < 5e-3
+
+
+def test_hooks_attributes_and_ties_are_kept():
+    first, second = (torch.nn.Linear(64, 64, device=DEVICE) for _ in range(2))
+    second.weight, first.note = first.weight, "kept"
+    handle = first.register_forward_hook(lambda layer, inputs, y: torch.zeros_like(y))
+    model = quantize_model(torch.nn.Sequential(first, second, first).eval(), "nvfp4")
+    x = torch.ones(2, 64, device=DEVICE)
+    assert not model(x).any()
+    handle.remove()
+    assert model(x).any()
+    assert (model[0].note, model[0].training) == ("kept", False)
+    for each in (model, deepcopy(model).half(), pickle.loads(pickle.dumps(model))):
+        assert each[0] is each[2]
+        assert each[0].weight is each[1].weight
+    assert dequantize_model(model)[0].weight is model[1].weight
+
+
+def test_a_second_format_replaces_the_first():
+    model = quantize_model(llama(), "fp8_row")
+    with pytest.warns(UserWarning, match="rounded a second time, to mxfp4"):
+        quantize_model(model, "mxfp4")
+    assert summary(model).formats == {"mxfp4": 14}
+
+
+@pytest.mark.parametrize("quantize_first", [False, True])
+@pytest.mark.parametrize("where", ["cpu", "disk"])
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_an_offloaded_model(make, where, quantize_first, tmp_path):
+    expected = logits(quantize_model(make(), "nvfp4"))
+    model = quantize_model(make(), "nvfp4") if quantize_first else make()
+    if where == "cpu":
+        accelerate.cpu_offload(model, torch.device(DEVICE))
+    else:
+        accelerate.disk_offload(model, tmp_path, torch.device(DEVICE))
+    model = model if quantize_first else quantize_model(model, "nvfp4")
+    for _ in range(2):
+        assert torch.equal(logits(model), expected)
+        assert all(model.get_submodule(name).weight.is_meta for name in ours(model))
+    assert relative_error(logits(dequantize_model(model)), expected) < 0.02
+
+
+def test_a_summary_counts_values_and_gives_reasons():
+    model = quantize_model(llama(), "nvfp4", skip="layers.0.mlp.up_proj")
+    found, linear = summary(model), 2 * (3 * 128 * 128 + 3 * 128 * 256) - 128 * 256
+    assert found.quantized_fraction == linear / model.num_parameters()
+    assert found.formats == {"nvfp4": 13}
+    assert found.nbytes == 2 * (model.num_parameters() - linear) + linear * 9 // 16 + 13 * 4
+    assert "named in skip: model.layers.0.mlp.up_proj.weight" in str(found)
+
+
+@needs_transformers_5
+def test_a_warning_names_what_stays_unquantised():
+    config = transformers.MixtralConfig(
+        vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2,
+    )  # fmt: skip
+    why = r"stays unquantised: .*experts\.gate_up_proj.*MixtralExperts is not a linear layer"
+    with pytest.warns(UserWarning, match=why):
+        quantize_model(transformers.MixtralForCausalLM(config), "fp8_row")
+
+
+@needs_transformers_5
+def test_a_meta_model_gets_its_rotary_buffers_and_passes_over_cache_scales(tmp_path):
+    model = quantize_model(llama(), "fp8_row")
+    state = {k: x for k, x in model.state_dict().items() if k != "lm_head.weight"}
+    state |= {f"model.layers.0.self_attn.{x}_scale": torch.ones(1) for x in "kv"}
+    save_file(state, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = llama(device="meta")
+    filled = quantize_model(empty, weights=load(tmp_path)).to(DEVICE)
+    assert torch.equal(logits(filled), logits(model))

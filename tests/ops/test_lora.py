@@ -242,3 +242,36 @@ def test_refused():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+@pytest.mark.parametrize("adapter_dtype", [torch.float16, torch.float32])
+def test_a_large_scaling_does_not_overflow_fp16(adapter_dtype):
+    x = torch.full((4, 64), 64.0, dtype=torch.float16, device=DEVICE)
+    a, b = (
+        torch.full(shape, value, dtype=adapter_dtype, device=DEVICE, requires_grad=True)
+        for shape, value in (((8, 64), 1.0), ((16, 8), 2**-10))
+    )
+    y = lora_linear(x, x.new_zeros(16, 64), a, b, 32)
+    assert y.unique().tolist() == [1024]
+    y.backward(torch.full_like(y, 2**-8))
+    assert (a.grad.unique().tolist(), b.grad.unique().tolist()) == ([0.5], [2048])
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("poisoned", [2, 3], ids=["A", "B"])
+def test_an_adapter_that_is_not_finite_spoils_only_its_own_rows(poisoned, value, format):
+    x, weight, *matrices = tensors(torch.bfloat16, (24, 64), (32, 64), *[(8, 64), (32, 8)] * 2)
+    weight = weight.detach() if format == "bf16" else operand(format, 32, 64)[0]
+    adapters = [LoRA(*matrices[:2], 2.0), LoRA(*matrices[2:], 2.0)]
+
+    def run():
+        y = multi_lora_linear(x, weight, adapters, [(0, 8), (None, 8), (1, 8)])
+        dx, *own = torch.autograd.grad(y.square().sum(), [x, *matrices[:2]])
+        return y[16:], [y[:16], dx[:16], *own]
+
+    _, expected = run()
+    matrices[poisoned].data[3, 5] = value
+    spoiled, others = run()
+    assert all(map(torch.equal, others, expected))
+    assert not spoiled[:, 3].isfinite().any()

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections import defaultdict
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -31,8 +33,11 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
         {'weight': Quantized(nvfp4, shape=[256, 512], device=cpu)}
     """
     path = Path(path).expanduser()
-    config = Config(path if path.is_dir() else path.parent)
-    state = _read(path)
+    return combine(_read(path), Config.read(path if path.is_dir() else path.parent))
+
+
+def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quantized]:
+    """Makes one `Quantized` of each weight and its scales. It takes tensors out of `state`."""
     found: dict[str, Tensor | Quantized] = {}
     for name in [name for name in state if name.endswith(("_blocks", ".blocks"))]:
         if schemes.is_narrow(state[name]):
@@ -71,7 +76,8 @@ def _is_code(leaf: str) -> bool:
 
 def _read(path: Path) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
-    for file in _files(path):
+    files, listed = _files(path)
+    for file in files:
         if not file.is_file():
             raise FileNotFoundError(f"{file} is missing. Name a local file or a whole folder.")
         try:
@@ -81,20 +87,32 @@ def _read(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{file} is not a safetensors file ({error}). {advice}") from None
         if twice := next((name for name in tensors if name in state), None):
             raise ValueError(f"{twice} is in {file} and in another file. Name the one to load.")
-        state |= tensors
+        # The tensors map the file, and would change if it were overwritten.
+        state |= {name: x.clone() for name, x in tensors.items()}
+    check_listed(listed, state)
     return state
 
 
-def _files(path: Path) -> list[Path]:
+def check_listed(listed: Iterable[str], state: Container[str]) -> None:
+    if absent := next((name for name in listed if name not in state), None):
+        raise ValueError(f"The index names {absent}, but no shard holds it. Download them again.")
+
+
+def _files(path: Path) -> tuple[list[Path], list[str]]:
+    """The files of a checkpoint, and the tensors that its index says they hold."""
     if not path.is_dir():
-        return [path]
+        return [path], []
     if (index := path / "model.safetensors.index.json").exists():
         try:
-            return sorted(
-                {path / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-            )
+            places = json.loads(index.read_bytes())["weight_map"]
+            return sorted({path / name for name in places.values()}), list(places)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{index} has no readable weight_map ({error}).") from None
     if files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors")):
-        return files
+        for shard in filter(
+            None, (re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", x.name) for x in files[:])
+        ):
+            start, number, end, count = shard.groups()
+            files += [path / f"{start}{i:0{len(number)}}{end}" for i in range(1, int(count) + 1)]
+        return sorted(set(files)), []
     raise FileNotFoundError(f"{path} holds no .safetensors file. Pickled ones are never opened.")

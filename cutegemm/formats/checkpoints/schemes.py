@@ -1,5 +1,7 @@
 """What the tensors beside a weight mean, in each convention. docs/models.md lists them."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,11 @@ INNOCENT = "weight_g", "weight_v", "weight_u", "weight_orig", "weight_ih", "weig
 
 def is_mark(name: str) -> bool:
     return name.startswith(MARKS) and name.split("_l")[0] not in INNOCENT
+
+
+def is_cache_scale(name: str) -> bool:
+    """Whether it is a calibrated scale for attention's inputs, or such a scale's zero point."""
+    return bool(re.search(r"(^|\.)(q|k|v|kv|prob)_(scale|zero_point)$", name))
 
 
 def is_narrow(x: Tensor) -> bool:

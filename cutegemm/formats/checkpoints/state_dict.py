@@ -70,6 +70,13 @@ def as_tensor(notes: Notes) -> Tensor:
     return torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8, device="cpu")
 
 
+def flattened(weight: Quantized) -> dict[str, Tensor]:
+    """Its state with 1-D data, which a loader that lacks cutegemm cannot take for the values."""
+    notes, tensors = encode(weight)
+    with_shape = cast(Notes, {**notes, "data_shape": list(tensors["weight"].shape)})
+    return tensors | {"weight": tensors["weight"].flatten(), NOTES: as_tensor(with_shape)}
+
+
 def decode(state: Mapping[str, Tensor], prefix: str) -> tuple[Quantized, list[str]]:
     """Checks and returns the weight whose keys start with `prefix`, together with those keys."""
     try:
@@ -78,7 +85,10 @@ def decode(state: Mapping[str, Tensor], prefix: str) -> tuple[Quantized, list[st
             raise ValueError("it comes from a newer cutegemm, so upgrade")
         if lacking := [name for name in notes["dtypes"] if prefix + name not in state]:
             raise ValueError(f"{prefix}{lacking[0]} is missing")
-        found = assemble(notes, {name: state[prefix + name] for name in notes["dtypes"]})
+        tensors = {name: state[prefix + name] for name in notes["dtypes"]}
+        if "data_shape" in notes:
+            tensors["weight"] = tensors["weight"].view(notes["data_shape"])
+        found = assemble(notes, tensors)
         weight = Quantized(
             found.data, found.scale, found.format, global_scale=found.global_scale,
             layout=found.layout, group_size=found.group_size,

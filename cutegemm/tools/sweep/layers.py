@@ -12,7 +12,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from cutegemm.core import torch_private
 from cutegemm.formats.quantized import Matrix
-from cutegemm.nn.models import quantize_model
+from cutegemm.models.quantize import quantize_model
 from cutegemm.ops.grouped import grouped_mm
 from cutegemm.ops.linear import linear
 from cutegemm.ops.quantize import quantize

@@ -1,0 +1,82 @@
+"""A `Quantized` weight in compressed-tensors' layout, as `export` writes it."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE
+from cutegemm.formats.descriptors import FORMATS, Format, find_format
+from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest
+from cutegemm.formats.quantized import Quantized
+
+# compressed-tensors' name for the way that each format is stored.
+COMPRESSORS = {
+    **{name: "float-quantized" for name, x in FORMATS.items() if x.family == "scaled fp8"},
+    **{name: "int-quantized" for name, x in FORMATS.items() if x.family == "scaled int8"},
+    "mxfp8": "mxfp8-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+}
+
+
+def encode(weight: Quantized, activations: str | None) -> tuple[dict, dict[str, Tensor]]:
+    """Returns the layer's config group, less its targets, and its tensors by name."""
+    format, tensors = weight.parts.format, _weight_tensors(weight)
+    inputs = None
+    if activations is not None:
+        group = format.group if format.group in FORMATS[activations].group_sizes else None
+        is_declared = weight.inputs is not None and weight.inputs.format == activations
+        amax = weight.input_amax if is_declared else None
+        inputs = _inputs(find_format(activations, group), amax, tensors)
+    weights = _arguments(format, "channel") | {"dynamic": False}
+    group_config = {"weights": weights, "input_activations": inputs}
+    return group_config | {"format": COMPRESSORS[format.name]}, tensors
+
+
+def _weight_tensors(weight: Quantized) -> dict[str, Tensor]:
+    format, data, scale = weight.parts.format, weight.data, weight.parts.linear_scale()
+    factor = torch.ones(1) if weight.global_scale is None else weight.global_scale.cpu().view(1)
+    if data.dtype != format.dtypes[0]:
+        raise ValueError(f"compressed-tensors has no {dtype_name(data.dtype)} weights.")
+    name, data = ("weight_packed", as_bytes(data)) if format.packing > 1 else ("weight", data)
+    if format.has_global_scale:
+        return {name: data, "weight_scale": scale, "weight_global_scale": 1 / factor}
+    if not format.microscaled:
+        return {name: data, "weight_scale": scale.float().cpu() * factor}
+    if factor != 1:
+        raise ValueError(f"compressed-tensors has no global scale for {format.name}.")
+    return {name: data, "weight_scale": as_bytes(scale)}
+
+
+def _inputs(format: Format, amax: Tensor | None, tensors: dict[str, Tensor]) -> dict | None:
+    """The activations' config. A calibrated scale is added to `tensors`."""
+    arguments = _arguments(format, "token")
+    if amax is None and format.has_global_scale:
+        warnings.warn(
+            f"compressed-tensors needs a calibrated scale for {format.name} activations, so the "
+            "exported layers keep their activations in 16 bits.", stacklevel=1,
+        )  # fmt: skip
+        return None
+    if amax is None:
+        return arguments | {"dynamic": True}
+    if format.has_global_scale:
+        tensors["input_global_scale"] = NVFP4_RANGE / amax.view(1)
+        return arguments | {"dynamic": "local"}
+    tensors["input_scale"] = amax.view(1) / largest(format.dtypes[0])
+    return arguments | {"dynamic": False}
+
+
+def _arguments(format: Format, by_row: str) -> dict[str, object]:
+    """`by_row` is the name of the strategy with one scale for each row."""
+    kind = "float" if format.dtypes[0].is_floating_point else "int"
+    found: dict[str, object] = {"type": kind, "num_bits": 8 // format.packing, "symmetric": True}
+    if format.microscaled:
+        dtype = format.scale_dtypes[0]
+        found["scale_dtype"] = str(torch.uint8 if dtype == E8M0 else dtype)
+    if format.rows > 1:
+        return found | {"strategy": "block", "block_structure": [format.rows, format.group]}
+    if format.group:
+        strategy = "tensor_group" if format.has_global_scale else "group"
+        return found | {"strategy": strategy, "group_size": format.group}
+    return found | {"strategy": by_row if format.rows else "tensor"}

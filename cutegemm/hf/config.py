@@ -1,0 +1,81 @@
+"""`Config`, and how it combines with the one in a checkpoint."""
+
+from collections.abc import Iterable
+from copy import copy
+
+from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
+from cutegemm.formats.descriptors import find_format
+
+METHOD = "cutegemm"
+
+
+@register_quantization_config(METHOD)
+class Config(QuantizationConfigMixin):
+    """The `quantization_config` that makes transformers load a model with cutegemm's layers.
+
+    Args:
+        format: the format to quantise each `[N, K]` weight to. A quantised checkpoint needs none.
+        activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
+        skip: glob patterns for the names of layers to leave unquantised.
+        group_size: as in `cutegemm.quantize`.
+
+    Example:
+        >>> config = cutegemm.hf.Config("nvfp4", skip=["down_proj"])
+        >>> AutoModelForCausalLM.from_pretrained(name, quantization_config=config)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self, format: str | None = None, *, activations: str | None = "auto",
+        skip: str | Iterable[str] = (), group_size: int | None = None,
+    ) -> None:  # fmt: skip
+        if format is not None and not find_format(format, group_size).scale_dtypes:
+            raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
+        if activations not in ("auto", None):
+            find_format(str(activations))
+        self.quant_method, self.format, self.activations = METHOD, format, activations
+        self.skip, self.group_size = [skip] if isinstance(skip, str) else list(skip), group_size
+        self.layer_activations: dict[str, str | None] = {}  # saved layers that differ from the rest
+        self.checkpoint: dict | None = None  # the checkpoint's own config, while it loads
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict, return_unused_kwargs: bool = False, **kwargs: object
+    ) -> "Config | tuple[Config, dict[str, object]]":
+        """Reads a saved config. A checkpoint's tensors say which of its layers are quantised."""
+        names = "format", "activations", "group_size"
+        self = cls(**{name: config_dict[name] for name in names if name in config_dict})
+        self.layer_activations = config_dict.get("layer_activations", {})
+        self.checkpoint = {"quant_method": METHOD}
+        return (self, kwargs) if return_unused_kwargs else self
+
+    def to_dict(self) -> dict[str, object]:
+        return {k: copy(v) for k, v in vars(self).items() if k != "checkpoint"}
+
+    def activations_of(self, layer_name: str) -> str | None:
+        """A checkpoint may be loaded with another head, which adds or removes a prefix."""
+        for name, activations in self.layer_activations.items():
+            if f".{name}".endswith(f".{layer_name}") or layer_name.endswith(f".{name}"):
+                return activations
+        return self.activations
+
+
+_merge = AutoHfQuantizer.merge_quantization_configs
+
+
+def _merge_configs(stored: dict | QuantizationConfigMixin, passed: object) -> object:
+    """transformers refuses to load one quantiser's checkpoint with another, and has no hook."""
+    if not isinstance(passed, Config):
+        return _merge(stored, passed)
+    scheme, merged = stored if isinstance(stored, dict) else stored.to_dict(), copy(passed)
+    CheckpointConfig(scheme, "config.json").check()
+    merged.checkpoint = scheme
+    if scheme.get("quant_method") == METHOD and passed.activations == "auto":
+        merged.activations = scheme.get("activations", "auto")
+        merged.layer_activations = scheme.get("layer_activations", {})
+    return merged
+
+
+AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_configs)

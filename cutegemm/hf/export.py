@@ -1,0 +1,107 @@
+"""Writes a transformers model in compressed-tensors' layout."""
+
+import json
+from collections import defaultdict
+from copy import copy, deepcopy
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from cutegemm.formats.checkpoints import compressed, state_dict
+from cutegemm.hf.quantizer import forget_stored_config
+from cutegemm.nn import offload, swap
+from cutegemm.nn.linear import Linear, is_conv1d
+from cutegemm.nn.weight import QuantizedWeight
+from cutegemm.ops.eager_linear import activation_format
+
+
+def write(model: Module, folder: str) -> None:
+    layers = _quantized_layers(model)
+    # A shallow copy takes the changes that saving makes, and the model stays as it is.
+    twin = cast(PreTrainedModel, copy(model))
+    twin.config, twin.hf_quantizer = deepcopy(twin.config), None
+    twin._weight_conversions = getattr(twin, "_weight_conversions", None) or None
+    vars(twin).pop("hf_device_map", None)
+    state, names = _as_in_a_16_bit_file(twin, layers)
+
+    ignore = [k for k, x in twin.named_modules() if isinstance(x, torch.nn.Linear)]
+    embeddings = {x.weight.data_ptr() for x in twin.modules() if isinstance(x, torch.nn.Embedding)}
+    ignore += [
+        key.removesuffix(".weight") for key, x in state.items()
+        if key.endswith(".weight") and x.dim() == 2 and x.data_ptr() not in embeddings
+    ]  # fmt: skip
+    targets: dict[str, list[str]] = defaultdict(list)  # by config group, as JSON
+    for name, layer in layers.items():
+        weight = cast(QuantizedWeight, state.pop(f"{names[name]}.weight")).whole()
+        activations, format = activation_format(weight, layer.activations), weight.parts.format
+        if activations == "auto":  # few GPUs have an MMA for MX, and a declared format binds all
+            activations = None if format.microscaled else format.auto_activations
+        try:
+            group, tensors = compressed.encode(weight, activations)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error} Use save_pretrained instead.") from None
+        # Copies, because safetensors refuses the shared memory of tied layers.
+        state |= {f"{names[name]}.{k}": x.to("cpu", copy=True) for k, x in tensors.items()}
+        targets[json.dumps(group)] += dict.fromkeys([name, names[name]])
+
+    forget_stored_config(twin)
+    twin.config.quantization_config = _config(targets, set(ignore) - {*layers, *names.values()})
+    twin.save_pretrained(folder, state_dict=state, save_original_format=False)
+
+
+def _quantized_layers(model: Module) -> dict[str, Linear]:
+    names = [name for name, _ in model.named_modules()]
+    if any(swap.matches(name, swap.ADAPTER_NAMES) for name in names):
+        raise ValueError("The model has PEFT adapters. Export model.merge_and_unload() instead.")
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError("export takes a transformers model. For another, save its state_dict().")
+    layers = {k: x for k, x in swap.linear_layers(model).items() if isinstance(x, Linear)}
+    if name := next((k for k, x in layers.items() if is_conv1d(x.plain_class)), None):
+        raise ValueError(
+            f"{name} is a Conv1D, which compressed-tensors does not load. Use save_pretrained."
+        )
+    layers = {k: x for k, x in layers.items() if type(x.weight) is QuantizedWeight}
+    if not layers:
+        raise ValueError("The model has no quantised layer. Call cutegemm.quantize_model first.")
+    return layers
+
+
+def _as_in_a_16_bit_file(
+    model: PreTrainedModel, layers: dict[str, Linear]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The state, with each quantised weight as one tensor; and the layers' names in it."""
+    state = {}
+    for key, value in model.state_dict().items():
+        owner, _, leaf = key.rpartition(".")
+        if owner not in layers or leaf not in (*state_dict.PARTS, state_dict.NOTES):
+            is_away = value.is_meta
+            state[key] = offload.loaded(model.get_submodule(owner), leaf).data if is_away else value
+    state = remove_tied_weights_from_state_dict(state, model)
+    weights = {name: offload.loaded(layer, "weight").detach() for name, layer in layers.items()}
+    state |= {f"{name}.weight": weight for name, weight in weights.items()}
+    renamed = revert_weight_conversion(model, state)
+    keys = {id(x): key for key, x in renamed.items()}
+    if all(id(weight) in keys for weight in weights.values()):
+        return renamed, {name: keys[id(x)].removesuffix(".weight") for name, x in weights.items()}
+    # The file would join or split a quantised weight. transformers reads its own names too.
+    return state, {name: name for name in layers}
+
+
+def _config(targets: dict[str, list[str]], ignore: set[str]) -> dict[str, object]:
+    groups = [
+        json.loads(group) | {"targets": names if len(targets) > 1 else ["Linear"]}
+        for group, names in targets.items()
+    ]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+        "ignore": sorted(ignore),
+    }

@@ -1,0 +1,196 @@
+"""Turns a checkpoint's tensors into a transformers model's layers, as transformers reads them."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import TypeVar, cast
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter, rename_source_key
+from transformers.integrations.accelerate import get_device
+
+from cutegemm.formats.checkpoints import files, schemes, state_dict
+from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.quantized import Quantized
+from cutegemm.hf.config import METHOD, Config
+from cutegemm.nn import swap
+from cutegemm.nn.linear import convert, is_linear, is_transposed, weight_of
+from cutegemm.nn.summary import REASON
+from cutegemm.nn.weight import QuantizedWeight
+
+T = TypeVar("T")
+# The endings of names that only a quantised checkpoint has.
+MARKS = ".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight", ".SCB", "proj_blocks"
+
+
+class Loader(ConversionOps):
+    """One load. transformers calls `convert` with each weight that is quantised, or will be."""
+
+    def __init__(self, model: PreTrainedModel, config: Config) -> None:
+        self.model, self.config, self.reasons = model, config, swap.left_out(model, config.skip)
+        self.layers = {swap.weight_name(name) for name in swap.linear_layers(model)}
+        self.is_saved = (config.checkpoint or {}).get("quant_method") == METHOD
+        for name, layer in swap.linear_layers(model).items():
+            if config.format and not self.is_saved and name not in self.reasons:
+                try:
+                    find_format(config.format).check_k(weight_of(layer).shape[1])
+                except ValueError:
+                    group = find_format(config.format).group
+                    self.reasons[name] = f"{config.format} needs K to be a multiple of {group}"
+        self.chosen = self.layers - set(map(swap.weight_name, self.reasons))
+        self.incoming: set[str] | None = None  # the weights that the checkpoint has quantised
+        self.error: ValueError | None = None
+        self.device_map: dict | None = None
+        self.offload_folder: str | None = None
+        self.offload_index: dict[str, dict[str, str]] = {}
+
+    def handles(self, name: str) -> bool:
+        if self.incoming:
+            return name in self.incoming
+        return bool(self.config.format) and not self.is_saved and name in self.chosen
+
+    def read(self, state: dict[str, Tensor], mapping: list) -> dict[str, Tensor]:
+        """Joins each quantised weight with its scales. transformers then treats it as a tensor."""
+        self.incoming = set()
+        if not any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state):
+            CheckpointConfig(self.config.checkpoint or {}, "config.json").check()
+            return state
+        config = CheckpointConfig(self.config.checkpoint or {}, "config.json")
+        found = files.combine({name: x[...] for name, x in state.items()}, config)
+        rename, known = _renamer(self.model, mapping), self.model.state_dict()
+        result = {}
+        for name, value in found.items():
+            if isinstance(value, Quantized):
+                result[name] = QuantizedWeight(value, torch.float32).detach()
+                if len(value.shape) == 3:  # gpt-oss's experts, which the model holds as [E, K, N]
+                    result[name.removesuffix(".weight")] = result.pop(name).mT
+                    name = name.removesuffix(".weight")
+                self.incoming.add(rename(name))
+            elif rename(name) in known or not schemes.is_cache_scale(name):
+                result[name] = value
+        formats = {x.format for x in found.values() if isinstance(x, Quantized)}
+        if self.config.format and formats and self.config.format not in formats:
+            raise ValueError(
+                f"The checkpoint is in {' and '.join(sorted(formats))} already. Leave out the "
+                f"format, or load the 16-bit model to quantise it to {self.config.format}."
+            )
+        return result
+
+    def convert(
+        self, tensors: dict[str, Tensor | list[Tensor]], missing_keys: set[str], **_: object
+    ) -> dict[str, Tensor]:
+        result = {}
+        for name, value in tensors.items():
+            try:
+                weight = self._place(name, value[0] if isinstance(value, list) else value)
+            except ValueError as error:  # transformers would only log it
+                self.error = self.error or ValueError(f"{name}: {error}")
+                continue
+            if isinstance(weight, QuantizedWeight) and weight.is_meta:
+                missing_keys.discard(name)
+            else:
+                result[name] = weight
+        return result
+
+    def _place(self, name: str, value: Tensor) -> Tensor:
+        """Returns the parameter's new value, after swapping its layer if that is quantised."""
+        layer_name = name.rpartition(".")[0]
+        layer, old = self.model.get_submodule(layer_name), self.model.get_parameter(name)
+        operand = value.operand if isinstance(value, QuantizedWeight) else None
+        if is_transposed(layer) and name in self.layers:
+            value, old = value if operand else value.T, old.T
+        if value.shape != old.shape:
+            raise ValueError(f"It is {list(value.shape)}, but the model has {list(old.shape)}.")
+        self.offload_index.pop(name, None)  # which points at the checkpoint's own file
+        if operand and not operand.transposed and self._can_stay_quantized(name):
+            # The checkpoint's tensors map its file, and would change if it were overwritten.
+            weight: Tensor = QuantizedWeight(operand, value.dtype).map_parts(torch.clone)
+        elif self.config.format and not self.incoming and name in self.chosen:
+            quantized = convert(value, self.config.format, self.config.group_size)
+            weight = QuantizedWeight(cast(Quantized, quantized), value.dtype)
+        else:
+            if is_linear(layer) and layer_name not in self.reasons:
+                self.reasons[layer_name] = "transformers rearranges its weight as it loads"
+            value = value.dequantize() if isinstance(value, QuantizedWeight) else value
+            return (value.T if is_transposed(layer) else value).contiguous()
+        activations = self.config.activations_of(layer_name)
+        new = swap.swapped(layer, weight, value.dtype, activations)
+        self.model.set_submodule(layer_name, new)
+        if self.device_map and get_device(self.device_map, name) == "disk":
+            self._offload(layer_name, new)
+        return new.weight
+
+    def _can_stay_quantized(self, name: str) -> bool:
+        is_skipped = self.reasons.get(name.rpartition(".")[0]) == swap.SKIPPED
+        is_tied = any(name in x and not x <= self.layers for x in swap.tied_names(self.model))
+        return name in self.layers and not is_skipped and not is_tied
+
+    def _offload(self, layer_name: str, layer: Module) -> None:
+        if self.offload_folder is None:
+            raise ValueError("The device map puts it on the disk. Pass offload_folder too.")
+        weight = cast(QuantizedWeight, layer.weight)
+        file = str(Path(self.offload_folder, f"{layer_name}.safetensors"))
+        save_file({name: x.data for name, x in weight.parts.items()}, file)
+        for name in weight.parts:
+            entry = {"safetensors_file": file, "weight_name": name}
+            self.offload_index[f"{layer_name}.{name}"] = entry
+        layer.weight = QuantizedWeight(weight.to("meta"))  # type: ignore[arg-type]
+
+    def finish(self) -> None:
+        """Swaps the layers that transformers has since tied to a quantised one."""
+        for name, layer in swap.linear_layers(self.model).items():
+            weight = layer.weight
+            if isinstance(weight, QuantizedWeight) and not hasattr(layer, "operand"):
+                new = swap.swapped(layer, weight, weight.dtype, self.config.activations_of(name))
+                self.model.set_submodule(name, new)
+            elif not isinstance(weight, QuantizedWeight) and (
+                name in self.reasons or self.incoming
+            ):
+                vars(layer)[REASON] = self.reasons.get(name, swap.IN_CHECKPOINT)
+        for parameter in self.model.parameters():
+            if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
+                parameter.data = parameter.data.clone()  # it may map the checkpoint's file
+
+
+def _renamer(model: PreTrainedModel, mapping: list) -> Callable[[str], str]:
+    """Gives the model's name for a name in a checkpoint."""
+    mapping, state = deepcopy(mapping), model.state_dict()
+    converters = [x for x in mapping if isinstance(x, WeightConverter)]
+    renamings = [x for x in mapping if not isinstance(x, WeightConverter)]
+
+    def rename(name: str) -> str:
+        prefix = model.base_model_prefix
+        new, _ = rename_source_key(name, renamings, converters, prefix, state)
+        return name if new not in state and name in state else str(new)
+
+    return rename
+
+
+def renamed(model: PreTrainedModel, weights: Mapping[str, T]) -> dict[str, T]:
+    """A checkpoint under the model's own names. Those that need converting keep theirs."""
+    mapping = get_model_conversion_mapping(model)
+    rename = _renamer(model, [x for x in mapping if not isinstance(x, WeightConverter)])
+    return {rename(name): value for name, value in weights.items()}
+
+
+def compute_meta_buffers(model: PreTrainedModel) -> None:
+    """Computes the buffers that no checkpoint holds, such as rotary frequencies."""
+    saved = model.state_dict().keys()
+    modules = dict(model.named_modules())
+    # A later model in this order lies inside an earlier one, and knows its own modules best.
+    models = [x for x in modules.values() if isinstance(x, PreTrainedModel)]
+    owners = {module: each for each in models for module in each.modules()}
+    for prefix, module in modules.items():
+        buffers = module.named_buffers(recurse=False)
+        empty = {k: x for k, x in buffers if x.is_meta and f"{prefix}.{k}".lstrip(".") not in saved}
+        for name, buffer in empty.items():
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        if empty:
+            with torch.no_grad():
+                owners[module]._init_weights(module)

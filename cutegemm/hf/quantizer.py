@@ -1,0 +1,207 @@
+"""The quantiser that transformers calls as it loads and saves a model."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from typing import cast
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, modeling_utils
+from transformers.core_model_loading import WeightConverter
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from cutegemm.formats.checkpoints import files, state_dict
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import FLOATS
+from cutegemm.hf.config import METHOD, Config
+from cutegemm.hf.loading import Loader
+from cutegemm.nn import offload, swap
+from cutegemm.nn.linear import Linear, is_conv1d
+from cutegemm.nn.summary import summary, warn_of_unquantized
+from cutegemm.nn.weight import QuantizedWeight
+
+PARALLEL_OPTIONS = {"tp_plan", "tp_size", "device_mesh", "distributed_config"}
+HUB_OPTIONS = "cache_dir", "revision", "subfolder", "token", "local_files_only", "trust_remote_code"
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    quantization_config: Config
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: Config, **options: object) -> None:
+        # Every weight goes through `Loader.convert`, which transformers keeps for 16-bit files.
+        super().__init__(copy(quantization_config), pre_quantized=False)
+        self.loader: Loader | None = None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype in FLOATS else torch.bfloat16
+
+    def param_needs_quantization(self, model: PreTrainedModel, name: str, **_: object) -> bool:
+        return self.loader is not None and self.loader.handles(name)
+
+    def param_element_size(self, model: PreTrainedModel, name: str, parameter: Tensor) -> float:
+        """For `device_map="auto"`. Another quantiser's weights are counted as 8 bits."""
+        config = self.quantization_config
+        if not (
+            self.loader and name in self.loader.chosen and (config.format or config.checkpoint)
+        ):
+            return parameter.element_size()
+        format = find_format(config.format or "fp8_row", config.group_size)
+        has_groups = format.rows == 1 and format.group
+        return 1 / format.packing + (
+            format.scale_dtypes[0].itemsize / format.group if has_groups else 0
+        )
+
+    def get_quantize_ops(self) -> Loader | None:
+        return self.loader
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+        self.loader = Loader(model, self.quantization_config)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+        loader, self.loader = cast(Loader, self.loader), None
+        if loader.incoming is None:
+            raise RuntimeError(
+                f"transformers {transformers.__version__} loads weights in a way that cutegemm "
+                "does not know. Upgrade cutegemm, or use quantize_model(model, weights=load(path))."
+            )
+        loader.finish()
+        config = self.quantization_config
+        formats, config.checkpoint = summary(model).formats, None
+        if formats:
+            config.format = max(formats, key=formats.__getitem__)
+        elif not (config.format or loader.incoming):
+            advice = 'Name a format, such as "fp8_block", to quantise it.'
+            warnings.warn(f"The checkpoint has no quantised weights. {advice}", stacklevel=4)
+            return detach(model)
+        forget_stored_config(model)
+        model.config.quantization_config = config
+        warn_of_unquantized(model)
+
+    def _dequantize(self, model: PreTrainedModel, dtype: object = None) -> PreTrainedModel:
+        return swap.dequantize_layers(model)
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict | None, dict]:
+        """The file has the model's own names, because transformers cannot rearrange stored bits."""
+        state, config = model.state_dict(), self.quantization_config
+        layers = {k: v for k, v in swap.linear_layers(model).items() if isinstance(v, Linear)}
+        activations = {}
+        for name, layer in layers.items():
+            weight = offload.loaded(layer, "weight")
+            if type(weight) is QuantizedWeight:
+                state |= {f"{name}.{k}": x for k, x in state_dict.flattened(weight.whole()).items()}
+                activations[name] = layer.activations
+            elif is_conv1d(layer.plain_class):
+                state[f"{name}.weight"] = state[f"{name}.weight"].T.contiguous()
+        if not activations:
+            return state, {}
+        config.activations = Counter(activations.values()).most_common(1)[0][0]
+        config.layer_activations = {k: v for k, v in activations.items() if v != config.activations}
+        model.config.quantization_config, model._weight_conversions = config, []
+        return _without_second_names(state), {}
+
+
+def _without_second_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses shared memory, and transformers knows only of ties between weights."""
+    seen = set()
+    for prefix in [x.removesuffix(state_dict.NOTES) for x in state if x.endswith(state_dict.NOTES)]:
+        if (address := state[f"{prefix}weight"].data_ptr()) in seen:
+            keys = [prefix + name for name in state_dict.PARTS if prefix + name in state]
+            state |= {key: state[key].clone() for key in keys}
+        seen.add(address)
+    return state
+
+
+def attach(model: PreTrainedModel, format: str | None, group_size: int | None) -> None:
+    """Lets `save_pretrained` write a model that `quantize_model` has changed."""
+    if not any(isinstance(x, Linear) for x in model.modules()):
+        return
+    formats = summary(model).formats
+    usual = max(formats, key=formats.__getitem__, default=None)
+    config = Config(usual, group_size=group_size if usual == format else None)
+    model.hf_quantizer = Quantizer(config)
+
+
+def detach(model: PreTrainedModel) -> None:
+    if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer.remove_quantization_config(model)
+        forget_stored_config(model)
+
+
+def forget_stored_config(model: PreTrainedModel) -> None:
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        vars(config).pop("quantization_config", None)
+
+
+def model_class(name: str, options: dict[str, object]) -> type[PreTrainedModel]:
+    """The class that a checkpoint was saved from, if transformers has it."""
+    hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
+    config = options.get("config") or AutoConfig.from_pretrained(name, **hub_options)
+    is_remote = options.get("trust_remote_code") and getattr(config, "auto_map", None)
+    names = [] if is_remote else getattr(config, "architectures", None) or []
+    return next(
+        (getattr(transformers, x) for x in names if hasattr(transformers, x)), AutoModelForCausalLM
+    )
+
+
+@contextmanager
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """Early versions of transformers 5 read ahead, until the whole 16-bit model is in memory."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
+
+
+_load = modeling_utils.convert_and_load_state_dict_in_model
+
+
+def _load_with_scales(
+    model: PreTrainedModel, state_dict: dict[str, Tensor],
+    load_config: modeling_utils.LoadStateDictConfig, *arguments: object, **options: object,
+) -> object:  # fmt: skip
+    """A quantiser gets one tensor at a time, and has no hook to join a weight with its scales."""
+    quantizer = load_config.hf_quantizer
+    if not isinstance(quantizer, Quantizer) or (loader := quantizer.loader) is None:
+        return _load(model, state_dict, load_config, *arguments, **options)
+    if load_config.device_mesh is not None:
+        raise ValueError(
+            "cutegemm cannot load a model with tp_plan or a device mesh. Use device_map to spread "
+            "its layers over GPUs, or Quantized.shard for your own tensor parallelism."
+        )
+    files.check_listed((load_config.sharded_metadata or {}).get("weight_map", ()), state_dict)
+    mapping = load_config.weight_mapping or []
+    if loader.is_saved and any(name.endswith(".quantization") for name in state_dict):
+        mapping = [x for x in mapping if not isinstance(x, WeightConverter)]
+    loader.device_map, loader.offload_folder = (
+        load_config.device_map,
+        load_config.disk_offload_folder,
+    )
+    if isinstance(index := options.get("disk_offload_index"), dict):
+        loader.offload_index = index
+    state, load_config = (
+        loader.read(state_dict, mapping),
+        replace(load_config, weight_mapping=mapping),
+    )
+    with _one_tensor_at_a_time():
+        result = _load(model, state, load_config, *arguments, **options)
+    if loader.error:
+        raise loader.error
+    return result
+
+
+modeling_utils.convert_and_load_state_dict_in_model = _load_with_scales
