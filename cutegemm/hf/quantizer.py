@@ -77,6 +77,8 @@ class Quantizer(HfQuantizer):
                 "does not know. Upgrade cutegemm, or use quantize_model(model, weights=load(path))."
             )
         loader.finish()
+        for each in filter(swap.is_transformers_model, model.modules()):
+            vars(each.config).pop("_is_quantized", None)  # it makes models avoid reading weights
         config = self.quantization_config
         formats, config.checkpoint = summary(model).formats, None
         if formats:

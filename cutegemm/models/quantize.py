@@ -17,7 +17,6 @@ from cutegemm.nn.linear import Linear, convert, is_transposed, weight_of
 from cutegemm.nn.summary import REASON, warn_of_unquantized
 from cutegemm.nn.swap import Model, weight_name
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.sharded import has_dtensor
 
 
 def quantize_model(
@@ -55,7 +54,7 @@ def quantize_model(
         if name not in reasons and name not in given
         and _needs_converting(layer, format, group_size, activations, fp8_training)
     ]  # fmt: skip
-    _check_placement(model, {name: layers[name] for name in (*given, *chosen)})
+    _check_placement(model, {name: layers[name] for name in (*given, *chosen)}, reasons)
 
     def new_weight(name: str, device: str | None = None) -> Matrix:
         layer = layers[name]
@@ -156,15 +155,15 @@ def _warn_of_second_rounding(layers: list[Module], format: str | None, group: in
         )
 
 
-def _check_placement(model: Module, layers: dict[str, Module]) -> None:
+def _check_placement(model: Module, layers: dict[str, Module], reasons: dict[str, str]) -> None:
     """Refuses weights whose values are not all within reach."""
+    if name := next((name for name, why in reasons.items() if why == swap.SHARDED), None):
+        raise ValueError(
+            f"{name} is sharded, as by tp_plan or fully_shard, and a DTensor cannot be "
+            "quantised. Quantise the whole model first, or use device_map."
+        )
     hooked = [x for x in model.modules() if offload.offload_hooks(getattr(x, "_hf_hook", None))]
     for name, layer in layers.items():
-        if has_dtensor(layer.weight):
-            raise ValueError(
-                f"{name} is sharded, as by tp_plan or fully_shard, and a DTensor cannot be "
-                "quantised. Quantise the whole model first, or use device_map."
-            )
         if hooked and layer not in hooked and cast(Tensor, layer.weight).is_meta:
             raise ValueError(f"{name} is offloaded with its parent. Quantise before offloading.")
 
@@ -200,6 +199,9 @@ def _fill(model: Module, weights: Mapping[str, Matrix], quantised: dict[str, Mod
     # Tied names share one source, and a plain one comes first.
     ordered = sorted(weights.items(), key=lambda item: isinstance(item[1], Tensor))
     sources = {id(state[key]): value for key, value in ordered}
+    for names in swap.tied_names(model):  # a model on the meta device may not be tied yet
+        for source in [weights[key] for key in sorted(names & weights.keys())][:1]:
+            sources = {id(state[key]): source for key in names & state.keys()} | sources
     if missing := [key for key, x in state.items() if id(x) not in sources]:
         raise ValueError(f"The weights lack {missing[0]}, and {len(missing) - 1} more.")
     if any(offload.offload_hooks(getattr(x, "_hf_hook", None)) for x in model.modules()):

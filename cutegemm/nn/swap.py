@@ -13,6 +13,7 @@ from cutegemm.formats.quantized import Matrix
 from cutegemm.nn import offload
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
 from cutegemm.nn.weight import QuantizedWeight
+from cutegemm.ops.sharded import has_dtensor
 
 Model = TypeVar("Model", bound=Module)
 
@@ -20,6 +21,7 @@ Model = TypeVar("Model", bound=Module)
 SKIPPED, HEAD, ROUTER, ADAPTER = "named in skip", "an output head", "a router", "a PEFT adapter"
 IN_CHECKPOINT = "the checkpoint has it unquantised"
 TIED = "tied to a tensor that is not quantised"
+SHARDED = "it is sharded"
 ADAPTER_NAMES = "lora_A", "lora_B", "modules_to_save"
 ROUTER_NAMES = "gate", "router", "shared_expert_gate"
 
@@ -59,6 +61,8 @@ def left_out(model: Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
             reasons[name] = ROUTER
         elif matches(name, in_fp32):
             reasons[name] = "the model requires it in FP32"
+        elif has_dtensor(layer.weight):
+            reasons[name] = SHARDED
         elif not isinstance(layer.weight, Parameter):
             reasons[name] = "its weight is computed by a hook"
         elif "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):

@@ -24,6 +24,7 @@ SIZES = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "decoder_start_token_id"], 0),
     **{"eos_token_id": 1, "num_experts_per_tok": 2, "patch_size": 8, "rotary_dim": 16},
+    "use_mamba_kernels": False,
 }
 MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 8}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
@@ -53,7 +54,7 @@ QUICK = {"gpt_neox", "falcon", "mamba", "jamba", "bert", "t5", "vit", "gemma3"}
 
 def small(name, **options):
     kind = type(default := transformers.AutoConfig.for_model(name))
-    known = {*default.to_dict(), *kind.attribute_map}
+    known = {*default.to_dict(), *kind.attribute_map, "pad_token_id", "bos_token_id"}
     sizes = {key: value for key, value in SIZES.items() if key in known} | options
     return kind(**{key: value for key, value in sizes.items() if value is not None})
 

@@ -113,7 +113,7 @@ def trainable(model):
 
 
 def gradients(model, labels=TOKENS):
-    model.train()(TOKENS, labels=labels).loss.backward()
+    model.train()(TOKENS, labels=labels, use_cache=False).loss.backward()
     return torch.cat([x.grad.flatten().double() for x in trainable(model).values()])
 
 
@@ -143,9 +143,9 @@ def test_a_classification_head_trains(patched):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, patched):
     mine, _ = pair("nvfp4", patched, lora_dropout=0.1)
+    mine.enable_input_require_grads()
     other = deepcopy(mine)
     other.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    other.enable_input_require_grads()
     found = [torch.manual_seed(2) and gradients(model) for model in (mine, other)]
     assert torch.equal(*found)
 
@@ -192,6 +192,7 @@ def test_trainer(patched, tmp_path):
     )  # fmt: skip
     rows, losses = [{"input_ids": row, "labels": row} for row in TOKENS.cpu()], []
     for model in pair("nvfp4", patched, task_type="CAUSAL_LM"):
+        model.enable_input_require_grads()
         before = model(TOKENS, labels=TOKENS).loss.item()
         transformers.Trainer(model, options, train_dataset=rows).train()
         losses.append(before - model(TOKENS, labels=TOKENS).loss.item())
