@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from copy import copy
 
-from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_config
+from transformers import PreTrainedConfig, modeling_utils
+from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
@@ -62,20 +63,29 @@ class Config(QuantizationConfigMixin):
         return self.activations
 
 
-_merge = AutoHfQuantizer.merge_quantization_configs
+def forget_stored_config(config: PreTrainedConfig) -> dict | QuantizationConfigMixin | None:
+    """Takes the `quantization_config` out of a model's config, and returns it."""
+    configs = config, config.get_text_config(decoder=True)
+    outer, inner = (vars(each).pop("quantization_config", None) for each in configs)
+    return outer or inner
 
 
-def _merge_configs(stored: dict | QuantizationConfigMixin, passed: object) -> object:
+_get_quantizer = modeling_utils.get_hf_quantizer
+
+
+def _get_our_quantizer(
+    config: PreTrainedConfig, passed: object, *arguments: object, **options: object
+) -> object:
     """transformers refuses to load one quantiser's checkpoint with another, and has no hook."""
-    if not isinstance(passed, Config):
-        return _merge(stored, passed)
-    scheme, merged = stored if isinstance(stored, dict) else stored.to_dict(), copy(passed)
-    CheckpointConfig(scheme, "config.json").check()
-    merged.checkpoint = scheme
-    if scheme.get("quant_method") == METHOD and passed.activations == "auto":
-        merged.activations = scheme.get("activations", "auto")
-        merged.layer_activations = scheme.get("layer_activations", {})
-    return merged
+    if isinstance(passed, Config) and (stored := forget_stored_config(config)):
+        scheme = stored.to_dict() if isinstance(stored, QuantizationConfigMixin) else stored
+        CheckpointConfig(scheme, "config.json").check()
+        passed = copy(passed)
+        passed.checkpoint = scheme
+        if scheme.get("quant_method") == METHOD and passed.activations == "auto":
+            passed.activations = scheme.get("activations", "auto")
+            passed.layer_activations = scheme.get("layer_activations", {})
+    return _get_quantizer(config, passed, *arguments, **options)
 
 
-AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_configs)
+modeling_utils.get_hf_quantizer = _get_our_quantizer

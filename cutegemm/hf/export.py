@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from cutegemm.formats.checkpoints import compressed, state_dict
-from cutegemm.hf.quantizer import forget_stored_config
+from cutegemm.hf.config import forget_stored_config
 from cutegemm.nn import offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.weight import QuantizedWeight
@@ -49,7 +49,7 @@ def write(model: Module, folder: str) -> None:
         state |= {f"{names[name]}.{k}": x.to("cpu", copy=True) for k, x in tensors.items()}
         targets[json.dumps(group)] += dict.fromkeys([name, names[name]])
 
-    forget_stored_config(twin)
+    forget_stored_config(twin.config)
     twin.config.quantization_config = _config(targets, set(ignore) - {*layers, *names.values()})
     twin.save_pretrained(folder, state_dict=state, save_original_format=False)
 

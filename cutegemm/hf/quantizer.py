@@ -20,7 +20,7 @@ from transformers.quantizers.base import HfQuantizer
 from cutegemm.formats.checkpoints import files, state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.hf.config import METHOD, Config
+from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.loading import Loader
 from cutegemm.nn import offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
@@ -87,7 +87,7 @@ class Quantizer(HfQuantizer):
             advice = 'Name a format, such as "fp8_block", to quantise it.'
             warnings.warn(f"The checkpoint has no quantised weights. {advice}", stacklevel=4)
             return detach(model)
-        forget_stored_config(model)
+        forget_stored_config(model.config)
         model.config.quantization_config = config
         warn_of_unquantized(model)
 
@@ -138,12 +138,7 @@ def attach(model: PreTrainedModel, format: str | None, group_size: int | None) -
 def detach(model: PreTrainedModel) -> None:
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer.remove_quantization_config(model)
-        forget_stored_config(model)
-
-
-def forget_stored_config(model: PreTrainedModel) -> None:
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        vars(config).pop("quantization_config", None)
+        forget_stored_config(model.config)
 
 
 def model_class(name: str, options: dict[str, object]) -> type[PreTrainedModel]:

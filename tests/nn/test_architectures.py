@@ -28,10 +28,12 @@ SIZES = {
 }
 MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 8}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-DECODERS = {
-    **{name: {} for name in "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3".split()},
-    **{name: {} for name in "gpt2 gptj gpt_neox gpt_bigcode opt bloom mpt starcoder2".split()},
-    **{name: {} for name in "olmo2 granite cohere stablelm mixtral qwen3_moe gpt_oss rwkv".split()},
+USUAL = [
+    "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2",
+    "gptj", "gpt_neox", "gpt_bigcode", "opt", "bloom", "mpt", "starcoder2", "olmo2", "granite",
+    "cohere", "stablelm", "mixtral", "qwen3_moe", "gpt_oss", "rwkv",
+]  # fmt: skip
+DECODERS = {name: {} for name in USUAL} | {
     "falcon": {"head_dim": None},
     "deepseek_v3": {
         "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "q_lora_rank": 32,
@@ -47,7 +49,16 @@ DECODERS = {
     "qwen3_next": HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64},
 }  # fmt: skip
-ENCODERS = "bert roberta distilbert albert electra deberta-v2 modernbert mpnet".split()
+ENCODERS = [
+    "bert",
+    "roberta",
+    "distilbert",
+    "albert",
+    "electra",
+    "deberta-v2",
+    "modernbert",
+    "mpnet",
+]
 SEQ2SEQ = ["t5", "bart", "pegasus"]
 QUICK = {"gpt_neox", "falcon", "mamba", "jamba", "bert", "t5", "vit", "gemma3"}
 
@@ -88,8 +99,6 @@ def case(name):
         return vision_language(name, "llama", "clip_vision_model", 16)
     if name == "gemma3":
         return vision_language(name, "gemma3_text", "siglip_vision_model", 4, mm_tokens_per_image=4)
-    if name == "paligemma":
-        return vision_language(name, "gemma", "siglip_vision_model", 16, projection_dim=64)
     return "ImageClassification", small(name, num_labels=16), images
 
 

@@ -300,3 +300,9 @@ def test_a_layer_whose_k_does_not_fit_stays_in_16_bits(tmp_path):
         UserWarning, match="down_proj.weight, because mxfp4 needs K to be a multiple"
     ):
         assert summary(from_pretrained(folder, "mxfp4")).formats == {"mxfp4": 12}
+
+
+def test_a_scheme_that_is_not_read_is_refused(tmp_path):
+    edit(saved(llama(), tmp_path), len, quantization_config={"quant_method": "rotated"})
+    with pytest.raises(ValueError, match="names the scheme 'rotated', which is not read"):
+        from_pretrained(tmp_path, "fp8_row")

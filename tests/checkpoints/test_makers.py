@@ -1,0 +1,49 @@
+"""Checkpoints that llm-compressor and ModelOpt wrote. `make.py` makes them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from exact import DEVICE, relative_error
+from safetensors.torch import load_file
+from tiny import needs_transformers_5, ours
+
+import cutegemm
+
+# The weights' format, the activations' format, and the rounding error of the weights.
+DECLARED = {
+    "llmcompressor-FP8": ("fp8_tensor", "fp8_tensor", 0.03),
+    "llmcompressor-FP8_DYNAMIC": ("fp8_row", None, 0.03),
+    "llmcompressor-FP8_BLOCK": ("fp8_block", None, 0.03),
+    "llmcompressor-W8A8": ("int8_row", "int8_row", 0.01),
+    "llmcompressor-NVFP4": ("nvfp4", "nvfp4", 0.1),
+    "llmcompressor-NVFP4A16": ("nvfp4", None, 0.1),
+    "llmcompressor-MXFP4A16": ("mxfp4", None, 0.13),
+    "llmcompressor-MXFP8A16": ("mxfp8", "none", 0.03),
+    "modelopt-FP8_DEFAULT_CFG": ("fp8_tensor", "fp8_tensor", 0.03),
+    "modelopt-NVFP4_DEFAULT_CFG": ("nvfp4", "nvfp4", 0.1),
+}
+
+
+@needs_transformers_5
+@pytest.mark.parametrize("name", DECLARED)
+@torch.no_grad()
+def test_a_checkpoint_gives_its_makers_weights_and_logits(name):
+    from make import TOKENS, plain_model
+
+    folder, (format, activations, rounding) = Path(__file__).parent / name, DECLARED[name]
+    plain, tokens = plain_model(name.split("-")[1]).to(DEVICE), TOKENS[:1].to(DEVICE)
+    model = cutegemm.from_pretrained(folder)
+    assert len(ours(model)) == 7
+    for layer in ours(model):
+        weight = model.get_submodule(layer).operand
+        is_one_block = format == "fp8_block" and weight.shape == (128, 128)
+        assert weight.format == ("fp8_tensor" if is_one_block else format)
+        assert (weight.inputs and weight.inputs.format) == activations
+        assert relative_error(weight.dequantize(), plain.get_submodule(layer).weight) < rounding
+    got, unquantized = model(tokens).logits, plain(tokens).logits
+    assert relative_error(got, unquantized) < 3 * rounding
+    if (file := folder / "logits.safetensors").exists():
+        theirs = load_file(file, DEVICE)["logits"]
+        # Quantised activations turn any difference in rounding into a whole step.
+        assert relative_error(got, theirs) < (0.015 if "A16" in name else min(4 * rounding, 0.2))
