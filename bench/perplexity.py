@@ -1,7 +1,6 @@
 """A pretrained model's perplexity in each format. With no GPU, the CPU reference computes it."""
 
 import argparse
-from copy import deepcopy
 from math import exp
 from pathlib import Path
 
@@ -38,7 +37,9 @@ def main() -> None:
     for name in (name for name, format in FORMATS.items() if format.scale_dtypes):
         rows.append([name])
         for activations in (None, format_pair(name)[0]):
-            model = cutegemm.quantize_model(deepcopy(plain), name, activations=activations)
+            model = cutegemm.from_pretrained(
+                options.model, name, activations=activations, dtype=torch.bfloat16
+            )
             swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
             assert swapped == options.layers, f"{swapped} layers were swapped"
             found = perplexity(model, windows)
