@@ -2,21 +2,17 @@
 
 import sys
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import cutegemm
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 format = sys.argv[2] if len(sys.argv) > 2 else "fp8_block"
-device = "cuda" if torch.cuda.is_available() else "cpu"
+
+model = cutegemm.from_pretrained(name, format)
+print(cutegemm.summary(model))
 
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
-cutegemm.quantize_model(model, format)
-layers = [layer for layer in model.modules() if isinstance(layer, cutegemm.nn.Linear)]
-print(f"{len(layers)} layers are now {format}")
-
-prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
 tokens = model.generate(**prompt, max_new_tokens=4, do_sample=False)
 print(tokenizer.decode(tokens[0]))

@@ -18,9 +18,18 @@ BLOCKS = [
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 ]
+DOWNLOADING = [block for block in BLOCKS if "SmolLM2" in block.values[0]]
 
 
-@pytest.mark.parametrize("code", BLOCKS)
+@pytest.mark.parametrize("code", DOWNLOADING)
+def test_the_code_generates_with_a_pretrained_model(code, capsys):
+    pytest.importorskip("transformers", "5")
+    exec(code, names := {})
+    assert cutegemm.summary(names["model"]).formats == {"fp8_block": 210}
+    assert "The capital of France is Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("code", [block for block in BLOCKS if block not in DOWNLOADING])
 def test_the_code_runs_and_gives_numbers(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -26,10 +26,10 @@ def test_first_gemm():
     assert "kernel    sm90." in run("first_gemm")
 
 
-@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 def test_generate_with_a_pretrained_model():
+    pytest.importorskip("transformers", "5")
     printed = run("generate")
-    assert "210 layers are now fp8_block" in printed
+    assert "fp8_block     78.9%" in printed
     assert "Paris" in printed
 
 

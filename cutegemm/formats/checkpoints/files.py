@@ -17,7 +17,7 @@ from cutegemm.formats.quantized import Quantized
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
-    """Reads a checkpoint onto the CPU. docs/models.md lists the conventions that it knows.
+    """Reads a checkpoint onto the CPU. docs/checkpoints.md lists the conventions that it knows.
 
     Args:
         path: a safetensors file, or a model folder.

@@ -1,4 +1,4 @@
-"""What the tensors beside a weight mean, in each convention. docs/models.md lists them."""
+"""What the tensors beside a weight mean, in each convention. docs/checkpoints.md lists them."""
 
 import re
 

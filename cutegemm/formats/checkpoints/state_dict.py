@@ -1,4 +1,4 @@
-"""A `Quantized` weight as the tensors of a state dict. docs/models.md has the format.
+"""A `Quantized` weight as the tensors of a state dict. docs/checkpoints.md has the format.
 
 They are integers, so that safetensors takes them all and `module.half()` changes none.
 """
