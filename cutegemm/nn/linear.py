@@ -17,7 +17,7 @@ from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import WEIGHT_ONLY, Matrix, Quantized
 from cutegemm.nn.offload import read_quantized_weights
-from cutegemm.nn.weight import STORED, QuantizedWeight
+from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
 from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
@@ -33,7 +33,21 @@ SHARDED_IN_16_BITS = (
 
 
 def _stored_part(name: str) -> property:
-    return property(lambda layer: getattr(layer.weight, "parts", {}).get(name))
+    """The bits of one of the weight's scales, which can be read and assigned as a buffer can."""
+
+    def read(layer: "Linear") -> Tensor | None:
+        return getattr(layer.weight, "parts", {}).get(name)
+
+    def assign(layer: "Linear", new: Tensor) -> None:
+        old = read(layer)
+        if old is None or (new.dtype, new.shape) != (old.dtype, old.shape):
+            raise ValueError(
+                f"{name} takes only bits with the dtype and shape of those that it has. To change "
+                "the format, make a new layer with Linear.from_weight."
+            )
+        setattr(layer.weight, ATTRIBUTES[name], new)
+
+    return property(read, assign)
 
 
 class Linear(torch.nn.Linear):
@@ -195,7 +209,7 @@ class Linear(torch.nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = self._parameters.get("weight")
         if type(weight) is QuantizedWeight:
-            destination |= {prefix + name: x.data for name, x in weight.parts.items()}
+            destination |= {prefix + k: x if keep_vars else x.data for k, x in weight.parts.items()}
             destination[prefix + state_dict.NOTES] = state_dict.as_tensor(STORED[weight.key].notes)
         elif isinstance(weight, QuantizedWeight):
             destination[prefix + "weight"] = weight.dequantize()

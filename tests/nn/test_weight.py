@@ -207,3 +207,15 @@ def test_an_exported_program_is_saved_and_loaded(strict):
 def test_only_a_scaled_quantized_makes_a_weight():
     with pytest.raises(TypeError, match="takes a Quantized in a scaled format"):
         QuantizedWeight(cutegemm.quantize(torch.ones(32, 32), "mxfp4").T)
+
+
+def test_an_assigned_scale_takes_effect_or_is_refused():
+    layer, values, x = make("fp8_row")
+    before = layer(x) - layer.bias
+    layer.weight_scale = (2 * layer.weight_scale.view(torch.float32)).view(torch.int32)
+    assert torch.equal(layer.weight, 2 * values)
+    assert relative_error(layer(x) - layer.bias, 2 * before) < 0.01
+    for name in ("weight_scale", "weight_scale_2"):
+        with pytest.raises(ValueError, match="takes only bits"):
+            setattr(layer, name, torch.ones(384, 1, device=DEVICE))
+    assert torch.equal(layer.weight, 2 * values)
