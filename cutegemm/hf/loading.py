@@ -34,9 +34,12 @@ class Loader(ConversionOps):
 
     def __init__(self, model: PreTrainedModel, config: Config) -> None:
         self.model, self.config, self.reasons = model, config, swap.left_out(model, config.skip)
-        self.layers = {swap.weight_name(name) for name in swap.linear_layers(model)}
+        layers = swap.linear_layers(model)
+        self.layers = set(map(swap.weight_name, layers))
+        # The weights that are tied to something other than a linear layer.
+        self.tied = {x for tie in swap.tied_names(model) if not tie <= self.layers for x in tie}
         self.is_saved = (config.checkpoint or {}).get("quant_method") == METHOD
-        for name, layer in swap.linear_layers(model).items():
+        for name, layer in layers.items():
             if config.format and not self.is_saved and name not in self.reasons:
                 try:
                     find_format(config.format).check_k(weight_of(layer).shape[1])
@@ -58,10 +61,10 @@ class Loader(ConversionOps):
     def read(self, state: dict[str, Tensor], mapping: list) -> dict[str, Tensor]:
         """Joins each quantised weight with its scales. transformers then treats it as a tensor."""
         self.incoming = set()
-        if not any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state):
-            CheckpointConfig(self.config.checkpoint or {}, "config.json").check()
-            return state
         config = CheckpointConfig(self.config.checkpoint or {}, "config.json")
+        if not any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state):
+            config.check()
+            return state
         found = files.combine({name: x[...] for name, x in state.items()}, config)
         rename, known = _renamer(self.model, mapping), self.model.state_dict()
         result = {}
@@ -128,8 +131,7 @@ class Loader(ConversionOps):
 
     def _can_stay_quantized(self, name: str) -> bool:
         is_skipped = self.reasons.get(name.rpartition(".")[0]) == swap.SKIPPED
-        is_tied = any(name in x and not x <= self.layers for x in swap.tied_names(self.model))
-        return name in self.layers and not is_skipped and not is_tied
+        return name in self.layers and not is_skipped and name not in self.tied
 
     def _offload(self, layer_name: str, layer: Module) -> None:
         if self.offload_folder is None:

@@ -30,7 +30,7 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
     amax = with_dtype(args.amax, torch.float32)
     x, result, format = args.x, args.result, args.result.format
     step = len(x) if x.dim() != 2 or result.swizzled else 128 * ceil_div(SLAB // 128, x.shape[1])
-    if amax is None and step < len(x):
+    if amax is None and step < len(x) and (format.has_global_scale or not format.rows):
         amax = torch.stack([slab.abs().max() for slab in x.split(step)]).max().float()
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):
         part = result if step >= len(x) else take(result, rows, False)

@@ -109,10 +109,9 @@ def _files(path: Path) -> tuple[list[Path], list[str]]:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{index} has no readable weight_map ({error}).") from None
     if files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors")):
-        for shard in filter(
-            None, (re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", x.name) for x in files[:])
-        ):
-            start, number, end, count = shard.groups()
-            files += [path / f"{start}{i:0{len(number)}}{end}" for i in range(1, int(count) + 1)]
+        # One shard's name gives those of its whole series, so that a missing one is noticed.
+        shards = [re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", x.name) for x in files]
+        for start, digits, end, count in {(x[1], len(x[2]), x[3], int(x[4])) for x in shards if x}:
+            files += [path / f"{start}{i:0{digits}}{end}" for i in range(1, count + 1)]
         return sorted(set(files)), []
     raise FileNotFoundError(f"{path} holds no .safetensors file. Pickled ones are never opened.")
