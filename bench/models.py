@@ -16,6 +16,7 @@ from bench.eager import Result
 from bench.overhead import wall_times
 from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
+from examples.cuda_graph import decoder
 
 WIDTHS = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
@@ -28,13 +29,13 @@ BATCH = 2, 2048  # of a training step
 GUARDS = "TorchDynamo Cache Lookup"  # the profiler's name for them
 
 
-def llama(layers: int, format: str | None = None) -> PreTrainedModel:
+def llama(layers: int, format: str | None = None, fuse: bool = True) -> PreTrainedModel:
     """Every model has the same random weights."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         config = LlamaConfig(num_hidden_layers=layers, **WIDTHS)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    return cutegemm.quantize_model(model, format) if format else model
+    return cutegemm.quantize_model(model, format, fuse=fuse) if format else model
 
 
 def tokens(*shape: int) -> Tensor:
@@ -63,26 +64,76 @@ def eager_generate() -> Iterator[Result]:
         yield Result(f"eager generate, 4 layers, {format}", "BF16", own, plain)
 
 
-def compiled_times(format: str | None) -> tuple[list[float], list[float]]:
-    """The milliseconds of a token, and of its guards. A static cache makes `generate` compile."""
+def busy_ms(trace: profile) -> float:
+    """The time during which any kernel runs. Kernels may overlap."""
+    spans = [
+        x.time_range
+        for x in trace.events()
+        if x.device_type == torch.autograd.DeviceType.CUDA and not x.is_user_annotation
+    ]
+    total = end = 0.0
+    for span in sorted(spans, key=lambda span: span.start):
+        total, end = total + max(span.end - max(span.start, end), 0), max(end, span.end)
+    return total / 1e3
+
+
+def compiled_times(format: str | None) -> list[list[float]]:
+    """The milliseconds of a token, of its kernels and of its guards.
+
+    A static cache makes `generate` compile.
+    """
     torch.compiler.reset()
     model = llama(16, format)
     long, short = (generator(model, x * NEW_TOKENS, cache_implementation="static") for x in (3, 1))
     slopes = [
         (x - y) / (2 * NEW_TOKENS) for x, y in zip(*milliseconds([long, short], 5, 1), strict=True)
     ]
+    busy = []
+    for call in (long, short):
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            call()
+        busy.append(busy_ms(trace))
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         short()
     lookups = sorted(x.cpu_time_total / 1e3 for x in trace.events() if x.name == GUARDS)
-    return slopes, [median(lookups[1 - NEW_TOKENS :])]  # the model has one for each later token
+    guards = median(lookups[1 - NEW_TOKENS :])  # the model has one for each later token
+    return [slopes, [(busy[0] - busy[1]) / (2 * NEW_TOKENS)], [guards]]
 
 
 def compiled_generate() -> Iterator[Result]:
     plain = compiled_times(None)
     for format in FORMATS:
-        names = "a token of a compiled generate", "of which Dynamo's guards"
+        names = "a token of a compiled generate", "of which kernels", "of which Dynamo's guards"
         for name, own, theirs in zip(names, compiled_times(format), plain, strict=True):
             yield Result(f"{name}, 16 layers, {format}", "BF16", own, theirs)
+
+
+def graph_decode() -> Iterator[Result]:
+    """The whole step is one CUDA graph, with no compiler."""
+    prompt, rounds, count = tokens(1, PROMPT), 9, 16
+    models = [llama(16, format) for format in (None, *FORMATS)]
+    decoders = [decoder(model, prompt, PROMPT + (rounds + 2) * count) for model in models]
+    plain, *times = milliseconds([step for _, step in decoders], rounds, count)
+    for format, model, (found, _), own in zip(
+        FORMATS, models[1:], decoders[1:], times, strict=True
+    ):
+        with torch.no_grad():  # each token must be among those that one eager pass likes best
+            logits = model(found[:, : PROMPT + count]).logits[:, PROMPT - 1 :]
+        assert (
+            (logits.topk(20).indices == found[:, PROMPT : PROMPT + count + 1, None]).any(-1).all()
+        )
+        yield Result(f"a token in a CUDA graph, 16 layers, {format}", "BF16", own, plain)
+
+
+@torch.no_grad()
+def prefill() -> Iterator[Result]:
+    prompt = tokens(1, 4096)
+    models = [llama(4), llama(4, "fp8_block"), llama(4, "fp8_block", fuse=False)]
+    calls = [partial(model, prompt, logits_to_keep=1, use_cache=False) for model in models]
+    timing.require_close(calls[1]().logits, calls[0]().logits, 0.7)
+    plain, fused, unfused = milliseconds(calls, 9, 3)
+    for peer, times in (("BF16", plain), ("fuse=False", unfused)):
+        yield Result("an eager prefill of 4096 tokens, 4 layers, fp8_block", peer, fused, times)
 
 
 def trainer(format: str | None, is_fused: bool, batch: Tensor) -> Callable[[], Tensor]:
@@ -113,7 +164,10 @@ def peft_step() -> Iterator[Result]:
         yield Result(f"a PEFT step, 2 layers, {format or 'bf16'}", "plain PEFT, BF16", own, plain)
 
 
-CASES = {case.__name__: case for case in (eager_generate, compiled_generate, peft_step)}
+CASES = {
+    case.__name__: case
+    for case in (eager_generate, prefill, compiled_generate, graph_decode, peft_step)
+}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from cutegemm import Quantized
 from cutegemm.core import settings
 from cutegemm.core.build import torch_cuda
 from cutegemm.dispatch import record
+from cutegemm.formats.numeric import as_bytes
 from cutegemm.jit import cache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -105,6 +106,25 @@ def operands(formats, m, n, k, **options):
     return a, weight.T, a_value @ weight_value.T
 
 
+def stacked(operands, *leading):
+    """Tensors or `Quantized`s of one shape, as one with these leading dimensions."""
+
+    def stack(parts):
+        joined = torch.stack([as_bytes(x) for x in parts]).view(*leading, *parts[0].shape)
+        return guarded(joined).view(parts[0].dtype)
+
+    first = operands[0]
+    if not isinstance(first, Quantized):
+        return stack(operands)
+    data, scale = stack([x.data for x in operands]), stack([x.scale for x in operands])
+    return Quantized(data, scale, first.format, group_size=first.group_size)
+
+
+def same_bits(x, y):
+    parts = zip((x.data, x.scale), (y.data, y.scale), strict=True)
+    return x.format == y.format and all(torch.equal(*(as_bytes(t).cpu() for t in p)) for p in parts)
+
+
 def explain(*arguments, **options):
     return cutegemm.explain(*arguments, gpu=CHIP.gpu, **options)
 
@@ -139,13 +159,16 @@ def run(*arguments, runs=None, kernel=None, **options):
     return cutegemm.mm(*arguments, kernel=kernel if DEVICE == "cuda" else None, **options)
 
 
-def check(expected, *arguments, out_dtype=torch.float32, pitch=None, **options):
-    """`mm` writes exactly `expected` into a NaN-filled output, and nothing around it."""
+def check(expected, *arguments, out_dtype=torch.float32, pitch=None, rtol=0.0, **options):
+    """`mm` writes exactly `expected` into a NaN-filled output, and nothing around it.
+
+    Only a smooth activation needs `rtol`.
+    """
     out = guarded(torch.empty(expected.shape, dtype=out_dtype, device=DEVICE), pitch)
     memory = torch.tensor([], dtype=torch.uint8, device=DEVICE).set_(out.untyped_storage())
     memory.fill_(0xFF)
     assert run(*arguments, out=out, **options) is out
-    wrong = (out != expected.to(out_dtype)).nonzero()
+    wrong = (~torch.isclose(out, expected.to(out_dtype), rtol, rtol)).nonzero()
     assert not len(wrong), f"{len(wrong)} wrong, from {wrong[0]} to {wrong[-1]}, with {options}"
     out.view(torch.int32 if out.itemsize == 4 else torch.int16).fill_(-1)
     assert (memory == 0xFF).all(), f"wrote outside the output, with {options}"

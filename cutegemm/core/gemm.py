@@ -6,6 +6,7 @@ dataclasses, so their fields keep their names.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import NamedTuple, cast
 
 import torch
@@ -17,6 +18,9 @@ from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize,
 from cutegemm.formats.scaled import Scaled
 
 PYTHON_FLOAT = "python"  # the dtype of a scale that is passed by value
+GATES = "swiglu", "geglu", "swiglu_oai"  # the activations that multiply two halves of the columns
+OAI_LIMIT, OAI_ALPHA = 7.0, 1.702  # gpt-oss clamps both halves, and steepens the gate's sigmoid
+MAX_INPUT_ROWS = 16  # of an `a` that a GEMM may quantise itself
 FP8_PROMOTION = 128  # the values of K that Ada's and Hopper's FP8 accumulators are trusted with
 
 
@@ -111,6 +115,25 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """An operand's matrices. Product `i` of a batch takes matrix `i // repeats % count`."""
+
+    count: int = 1
+    repeats: int = 1
+    stride: int = 0
+    scale_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Batches:
+    """This many products of M rows each. Their results lie one below another in the output."""
+
+    count: int
+    a: Stack
+    b: Stack
+
+
+@dataclass(frozen=True)
 class GemmProblem(Problem):
     op = "gemm"
 
@@ -129,6 +152,31 @@ class GemmProblem(Problem):
     batch_invariant: bool = False
     low_rank: LowRank | None = None
     experts: Experts | None = None
+    batches: Batches | None = None
+    residual: Operand | None = None  # it is contiguous along N
+    out_format: str | None = None  # the result is quantised, and `out_dtype` is that of its data
+    # `a` arrives as these floats, to be quantised. A calibrated amax takes the place of its scale.
+    unquantized_a: Operand | None = None
+    tf32: bool = False  # FP32 operands may be rounded to TF32
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATES
+
+    @property
+    def batch_count(self) -> int:
+        return self.batches.count if self.batches else 1
+
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        return self.batch_count * self.m, self.n // 2 if self.gated else self.n
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        """Those of `a` and of `b`."""
+        if self.experts:
+            return Stack(), Stack(self.experts.count, 1, *self.experts.strides[:2])
+        return (self.batches.a, self.batches.b) if self.batches else (Stack(), Stack())
 
     @property
     def extension(self) -> str | None:
@@ -148,13 +196,22 @@ class GemmProblem(Problem):
     @property
     def moved_bits(self) -> int:
         """Both operands read once, and the output written once."""
-        inputs = self.k * (self.m * self.a.bits + self.n * self.b.bits)
-        return inputs + 8 * self.m * self.n * itemsize(self.out_dtype)
+        a, b = (self.batches.a.count, self.batches.b.count) if self.batches else (1, 1)
+        inputs = self.k * (a * self.m * self.a.bits + b * self.n * self.b.bits)
+        return inputs + 8 * prod(self.out_shape) * itemsize(self.out_dtype)
+
+    def with_fp32_out(self) -> "GemmProblem":
+        """The same product, into a new FP32 matrix."""
+        strides = matrix_strides(self.out_shape, (self.out_shape[1], 1))
+        return replace(
+            self, out_dtype="float32", out_strides=strides, out_aligned=True, out_format=None
+        )
 
     def without_m(self) -> "GemmProblem":
         """What all the calls of one layer share. The strides of `a` can depend on M."""
         a, scale = self.a, self.a.scale and replace(self.a.scale, strides=(0, 0))
-        return replace(self, m=0, a=replace(a, strides=(0, int(a.is_k_major)), scale=scale))
+        a = replace(a, strides=(0, int(a.is_k_major)), scale=scale)
+        return replace(self, m=0, a=a, unquantized_a=None)
 
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""
@@ -167,12 +224,15 @@ class GemmProblem(Problem):
         return FP8_PROMOTION if is_lossy else 0
 
     def __str__(self) -> str:
-        formats = f"{self.a.format} x {self.b.format} -> {self.out_dtype}"
-        return f"M={self.m} N={self.n} K={self.k}, {formats}"
+        formats = f"{self.a.format} x {self.b.format} -> {self.out_format or self.out_dtype}"
+        batches = f"{self.batch_count} of " * bool(self.batches)
+        return f"{batches}M={self.m} N={self.n} K={self.k}, {formats}"
 
 
 class EpilogueInputs(NamedTuple):
     bias: Tensor | None = None
+    residual: Tensor | None = None
+    out_scale: Tensor | None = None  # receives the scales of a quantised result
 
 
 class LowRankInputs(NamedTuple):
@@ -184,7 +244,7 @@ class LowRankInputs(NamedTuple):
 class GemmArgs(NamedTuple):
     """A kernel uses only the address of `a`, `b` and their scales. The problem describes them."""
 
-    out: Tensor  # [M, N]
+    out: Tensor  # in the problem's `out_shape`
     a: Scaled
     b: Scaled
     epilogue: EpilogueInputs = EpilogueInputs()
@@ -209,6 +269,11 @@ class GroupedOuterArgs(NamedTuple):
 
     def problem(self) -> GroupedOuterProblem:
         return GroupedOuterProblem(dtype_name(self.a.dtype))
+
+
+def allows_tf32() -> bool:
+    """This follows `torch.set_float32_matmul_precision` too."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def range_of(m: int) -> range:

@@ -104,6 +104,13 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
         """The candidate whose `str` is `text`, if there is one."""
         return [config for config in self.candidates(problem, gpu) if str(config) == text]
 
+    def fused(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> ProblemT:
+        """The part of the problem that the kernel does itself. `dispatch/steps.py` does the rest.
+
+        `bind`, `builds`, `copies` and `family` are given this part.
+        """
+        return problem
+
     def builds(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[Build]:
         """What `bind` will ask the kernel cache for."""
         return []

@@ -49,6 +49,29 @@ class QuantizeArgs(NamedTuple):
 
 
 @dataclass(frozen=True)
+class QuantizeBothWaysProblem(Problem):
+    op = "quantize_both_ways"
+
+    dtype: str
+    format: str
+
+
+class QuantizeBothWaysArgs(NamedTuple):
+    """Quantises a matrix and its transpose, both to "fp8_group" or both to "fp8_block"."""
+
+    result: Scaled  # contiguous
+    transposed: Scaled  # contiguous, with its rows padded by zeros to a multiple of 16 values
+    x: Tensor
+
+    @property
+    def out(self) -> Tensor:
+        return self.result.data
+
+    def problem(self) -> QuantizeBothWaysProblem:
+        return QuantizeBothWaysProblem(dtype_name(self.x.dtype), self.result.format.name)
+
+
+@dataclass(frozen=True)
 class DequantizeProblem(Problem):
     op = "dequantize"
 

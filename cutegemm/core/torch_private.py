@@ -14,6 +14,7 @@ from torch._C import _len_torch_dispatch_stack as dispatch_mode_count
 from torch._C._dynamo import eval_frame, guards
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
 __all__ = [
@@ -25,12 +26,14 @@ __all__ = [
     "forward_ad_level",
     "gpu_count",
     "grouped_mm",
+    "has_global_hooks",
     "has_hooks",
     "int_mm",
     "is_any_autocast_enabled",
     "is_plain",
     "make_wrapper",
     "no_torch_function",
+    "only_accumulates_gradient",
     "pytree",
     "raw_stream",
     "reinterpret",
@@ -41,6 +44,7 @@ __all__ = [
     "tensor_requires_grad",
     "trace_as_object",
     "untraced",
+    "version_of",
     "written_by",
 ]
 
@@ -136,6 +140,27 @@ def apply_to_plain(function: type[torch.autograd.Function]) -> Callable[..., Ten
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def only_accumulates_gradient(x: Tensor) -> bool:
+    """In a backward pass: whether autograd would only add a gradient of `x` to its `.grad`.
+
+    A kernel may then add it there itself. Hooks on the tensor must see the gradient, and
+    `torch.autograd.grad` must return it. DDP's hooks read `.grad`, and run either way.
+    """
+    if torch.is_grad_enabled() or not (is_plain([x]) and x.is_leaf) or x.grad is None:
+        return False
+    if (
+        not is_plain([x.grad])
+        or x.grad.is_sparse
+        or x._backward_hooks
+        or x._post_accumulate_grad_hooks
+    ):
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(x).node)
+    except RuntimeError:  # that is its answer under `torch.autograd.grad`
+        return False
+
+
 def untraced(function: Function) -> Function:
     """Keeps Dynamo out of an eager path. It compiles the callees of a frame that it gives up on.
 
@@ -173,6 +198,16 @@ def adopt_hooks(module: torch.nn.Module) -> None:
     for hook in module._load_state_dict_pre_hooks.values():
         if hasattr(hook, "module"):
             hook.module = weakref.ref(module)
+
+
+def has_global_hooks() -> bool:
+    """Whether every module's call has a hook, as under `FlopCounterMode`."""
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+def version_of(x: Tensor) -> int:
+    """It rises with each change in place."""
+    return x._version
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,14 +1,17 @@
 """Turns a plan into a launch: of its own kernel where that can be trusted, or else of Triton's."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
+from typing import cast
+
+import torch
 
 from cutegemm.core import settings
 from cutegemm.core.build import KernelUnavailableError
-from cutegemm.core.kernel import Args, Launch
+from cutegemm.core.kernel import Args, Launch, for_layout
 from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import Plan, choose
-from cutegemm.dispatch.launch_cache import clear_caches
+from cutegemm.dispatch.launch_cache import clear_caches, lazy_step
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.self_check import Trial, Verdict
 
@@ -22,7 +25,7 @@ ADVICE = {
 def bind(plan: Plan, forced: bool) -> Launch:
     settings.log("%s: %s %s, by %s", plan.problem, plan.kernel, plan.config or "", plan.source)
     try:
-        launch = KERNELS[plan.kernel].bind(plan.problem, plan.config, plan.gpu)
+        launch = _with_steps(plan, KERNELS[plan.kernel].bind(plan.fused, plan.config, plan.gpu))
     except KernelUnavailableError as error:
         if forced or settings.strict():
             raise
@@ -40,12 +43,25 @@ def bind(plan: Plan, forced: bool) -> Launch:
     return _guarded(plan, launch, forced)
 
 
+def _with_steps(plan: Plan, launch: Launch) -> Launch:
+    for step in plan.steps:
+        quantize = step.quantizer and bind(choose(step.quantizer, plan.gpu), forced=False)
+        launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, quantize))))
+    return launch
+
+
 def fallback(plan: Plan) -> Plan:
     return choose(plan.problem, plan.gpu, "triton_fallback")
 
 
 def trial_of(plan: Plan) -> Trial:
-    return Trial(KERNELS[plan.kernel], plan.problem, plan.config, plan.gpu)
+    return Trial(KERNELS[plan.kernel], plan.fused, plan.config, plan.gpu)
+
+
+def check_now(plan: Plan, device: torch.device) -> None:
+    """Runs any self-check that is due, so that `bind` can give the kernel's own launch."""
+    if self_check.is_needed(trial := trial_of(plan)):
+        self_check.consult(trial, device)
 
 
 def known_failure(plan: Plan) -> str | None:

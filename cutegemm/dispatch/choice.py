@@ -13,6 +13,7 @@ from cutegemm.core.kernel import Kernel, Problem, ProblemT
 from cutegemm.dispatch import tuned
 from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.dispatch.shape import Shape
+from cutegemm.dispatch.steps import Step, steps_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,19 @@ class Plan(Generic[ProblemT]):
             >>> [build.name for build in cutegemm.explain(a, a.T, gpu="H100").builds()]
             ['sm90.skinny']
         """
-        return list(KERNELS[self.kernel].builds(self.problem, self.config, self.gpu))
+        quantizers = [choose(x.quantizer, self.gpu) for x in self.steps if x.quantizer]
+        own = KERNELS[self.kernel].builds(self.fused, self.config, self.gpu)
+        return [*(build for plan in quantizers for build in plan.builds()), *own]
+
+    @property
+    def fused(self) -> ProblemT:
+        """The part of the problem that the kernel does itself."""
+        return cast(ProblemT, KERNELS[self.kernel].fused(self.problem, self.config, self.gpu))
+
+    @property
+    def steps(self) -> list[Step]:
+        """The separate steps that do the rest."""
+        return steps_of(self.problem, self.fused)
 
     def __str__(self) -> str:
         lines = [f"{self.problem} on {self.gpu.name}", f"  kernel    {self.kernel}"]
@@ -174,7 +187,7 @@ def explained(plan: Plan[ProblemT], forced: str | None = None) -> Plan[ProblemT]
         plan,
         microseconds=chosen.estimate_us(problem, plan.config, gpu),
         rejected={x: reason(KERNELS[x]) for x in matching(None, problem.op) if x != plan.kernel},
-        copies=tuple(chosen.copies(problem, plan.config, gpu)),
+        copies=(*(x.words for x in plan.steps), *chosen.copies(plan.fused, plan.config, gpu)),
     )
 
 
@@ -188,7 +201,8 @@ def _from_tables(
                     continue
             if plan := named(problem, gpu, row.kernel, row.config):
                 return replace(plan, source=tuned.describe(path, row, problem.m))
-            if not named(replace(problem, m=row.key.shape.m), gpu, row.kernel, row.config):
+            as_tuned = replace(problem, m=row.key.shape.m, activation=None)  # gates lack some tiles
+            if not named(as_tuned, gpu, row.kernel, row.config):
                 advice = "`python -m cutegemm.tune --check` lists them; tune their shapes again."
                 tuned.warn_once(path, f"They name configs that no longer exist. {advice}")
     return None

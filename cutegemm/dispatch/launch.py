@@ -48,7 +48,7 @@ def launch_for(problem: Problem, device: torch.device, kernel: KernelOption = No
     if device.type == "meta":
         return partial(_launch_on_meta, problem, forced)
     launch: Launch = do_nothing
-    if not (isinstance(problem, GemmProblem) and problem.m * problem.n == 0):
+    if not (isinstance(problem, GemmProblem) and 0 in problem.out_shape):
         launch = binding.bind(choose(problem, gpu_of(device), forced), forced.kernel is not None)
     record.note(problem, forced)  # a refused call never gets here, so `precompile` can use the file
     return launch

@@ -10,7 +10,8 @@ from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.choice import KernelOption, as_forced
 from cutegemm.dispatch.registry import PROBLEM_TYPES
 
-VERSION = 2  # version 1 had no "op", because it held only GEMMs
+# Version 1 had no "op", because it held only GEMMs. Up to version 2, no GEMM quantised its input.
+VERSION = 3
 
 
 class Entry(NamedTuple):

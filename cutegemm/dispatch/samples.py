@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import singledispatch
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from cutegemm.common.host.limits import has_aligned_out
 from cutegemm.core.attention import (
     AppendKvArgs,
     AppendKvProblem,
@@ -23,6 +24,7 @@ from cutegemm.core.attention import (
 )
 from cutegemm.core.gemm import (
     PYTHON_FLOAT,
+    Batches,
     EpilogueInputs,
     Experts,
     GemmArgs,
@@ -31,6 +33,7 @@ from cutegemm.core.gemm import (
     GroupedOuterProblem,
     LowRankInputs,
     Operand,
+    Stack,
 )
 from cutegemm.core.kernel import Args, Problem, SelfDescribingArgs
 from cutegemm.core.lora import (
@@ -52,16 +55,19 @@ from cutegemm.core.memory_bound import (
     GatedDeltaArgs,
     GatedDeltaProblem,
     QuantizeArgs,
+    QuantizeBothWaysArgs,
+    QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import FORMATS, find_format
 from cutegemm.formats.layouts import swizzle
-from cutegemm.formats.numeric import as_bytes, ceil_div, encode
+from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
 from cutegemm.formats.scaled import Scaled
 from cutegemm.reference.memory_bound import quantized
 
 # These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
 M, N, K, KEYS = 520, 776, 3424, 650
+WHOLE_N = 768  # a fused gate or quantiser needs whole blocks of scales
 GROUP_ENDS = 130, 130, 500  # one group is empty, and some rows are in none
 ROUNDED = 2e-2  # the tolerance for results that no two implementations round alike
 
@@ -85,29 +91,49 @@ def _sample(problem: Problem) -> Sample:
 
 @_sample.register
 def _gemm(like: GemmProblem) -> Sample:
-    stack = [len(GROUP_ENDS)] * bool(like.experts)
-    (a, parts_a), (b, parts_b) = _operand(like.a, [], M), _operand(like.b, stack, N)
-    bias = _integers(like.bias_dtype, *stack, N) if like.bias_dtype else None
-    problem = GemmProblem(
-        M, N, K, a, b, like.out_dtype, (N, 1), bias_dtype=like.bias_dtype,
-        activation=like.activation, accumulate=like.accumulate,
+    count = len(GROUP_ENDS)
+    m, n = like.m if like.unquantized_a else M, WHOLE_N if like.gated or like.out_format else N
+    stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
+    (a, parts_a), (b, parts_b) = _operand(like.a, stacks[0], m), _operand(like.b, stacks[1], n)
+    stack_a, stack_b = (
+        Stack(count, 1, x.data.stride(0), x.scale.stride(0) if isinstance(x.scale, Tensor) else 0)
+        for x in (parts_a, parts_b)
+    )
+    problem = replace(
+        like, m=m, n=n, k=K, a=a, b=b, bias_stride=1, batch_invariant=False,
+        experts=like.experts and Experts(count, (stack_b.stride, stack_b.scale_stride, n)),
+        batches=like.batches and Batches(count, stack_a, stack_b),
     )  # fmt: skip
-    args = GemmArgs(_output(like.out_dtype, M, N), parts_a, parts_b, EpilogueInputs(bias))
-    if like.experts:
-        scale_stride = parts_b.scale.stride(0) if isinstance(parts_b.scale, Tensor) else 0
-        strides = parts_b.data.stride(0), scale_stride, N
-        problem = replace(problem, experts=Experts(len(GROUP_ENDS), strides))
-        args = args._replace(offsets=_indices(GROUP_ENDS))
+    rows, columns = problem.out_shape
+    strides = columns + (not has_aligned_out(like)), 1
+    problem = replace(
+        problem, out_strides=strides, out_aligned=True,
+        residual=like.residual and replace(like.residual, strides=(columns, 1)),
+        unquantized_a=like.unquantized_a and replace(like.unquantized_a, strides=(K, 1)),
+    )  # fmt: skip
+    if like.unquantized_a:  # powers of two keep every scale exact
+        x = _integers(like.unquantized_a.dtype, m, K) * (largest(a.dtypes[0]) / 2)
+        parts_a = Scaled(a.descriptor, x, None if a.descriptor.rows else x.max().float())
+    out = Scaled(FORMATS["fp32"], _output(like.out_dtype, rows, strides[0]))
+    if like.out_format:
+        out = quantized(torch.ones(rows, columns), FORMATS[like.out_format])
+    epilogue = EpilogueInputs(
+        _integers(like.bias_dtype, *[count] * bool(like.experts), n) if like.bias_dtype else None,
+        _integers(like.residual.dtype, rows, columns) if like.residual else None,
+        cast(Tensor | None, out.scale),
+    )
+    offsets = _indices(GROUP_ENDS) if like.experts else None
+    args = GemmArgs(out.data[:, :columns], parts_a, parts_b, epilogue, None, offsets)
     if like.low_rank:
         rank, masked = like.low_rank.rank, like.low_rank.masked
-        up = _integers(a.dtype, N, rank) if b.is_k_major else _integers(a.dtype, rank, N).T
-        mask = torch.randint(-(2**31), 2**31, (M, ceil_div(N, 32)), dtype=torch.int32)
-        problem = replace(problem, low_rank=like.low_rank)
+        up = _integers(a.dtype, n, rank) if b.is_k_major else _integers(a.dtype, rank, n).T
+        mask = torch.randint(-(2**31), 2**31, (M, ceil_div(n, 32)), dtype=torch.int32)
         args = args._replace(
             low_rank=LowRankInputs(_integers(a.dtype, M, rank), up, mask if masked else None)
         )
-    is_rounded = like.activation in ("gelu", "silu")
-    return Sample(problem, args, 1e-2 * is_rounded, 1e-3 * is_rounded)
+    if like.activation in (None, "relu"):
+        return Sample(problem, args)
+    return Sample(problem, args, 1e-2, 1 if like.out_format else 1e-3)  # FP8 is compared as bytes
 
 
 def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scaled]:
@@ -177,6 +203,13 @@ def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
     result = Scaled.empty_like(x, find_format(like.format, like.group or None), like.swizzled)
     return _described(QuantizeArgs(result, x, torch.tensor(3.0) if like.calibrated else None))
+
+
+@_sample.register
+def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
+    x, format = torch.randn(130, 352).to(getattr(torch, like.dtype)), FORMATS[like.format]
+    results = (Scaled.empty_like(each, format) for each in (x, torch.empty(352, 144)))
+    return _described(QuantizeBothWaysArgs(next(results), next(results), x))
 
 
 @_sample.register

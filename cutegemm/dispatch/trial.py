@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,9 +26,7 @@ SMS = 4  # so few that each CTA has several tiles
 def judge(trial: Trial, device: torch.device, seconds: int) -> Verdict:
     """An error before the launch says nothing about the kernel, and is left to the caller."""
     problem, expected, rtol, atol = sample(trial.problem)
-    args = pytree.tree_map_only(
-        Tensor, lambda x: as_bytes(x).to(device, copy=True).view(x.dtype), expected
-    )
+    args = pytree.tree_map_only(Tensor, partial(_moved, device=device), expected)
     KERNELS[f"reference.{problem.op}"].bind(problem, None, CPU)(expected)
     is_gemm = isinstance(problem, GemmProblem)
     launch = trial.kernel.bind(
@@ -53,6 +52,12 @@ def judge(trial: Trial, device: torch.device, seconds: int) -> Verdict:
         if wrong := int((~torch.isclose(result, right, rtol, atol)).sum()):
             return Verdict("failed", f"{wrong} of {result.numel()} values were wrong")
     return Verdict("passed")
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    """`to` would not keep the strides of a tensor with padded rows."""
+    copy = as_bytes(x).new_empty_strided(x.shape, x.stride(), device=device)
+    return copy.copy_(as_bytes(x)).view(x.dtype)
 
 
 def _tensors(args: Args) -> list[Tensor]:

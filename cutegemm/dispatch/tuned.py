@@ -24,10 +24,9 @@ def tables(gpu: Gpu) -> list[Path]:
 
 
 def is_tunable(problem: GemmProblem) -> bool:
-    """Under `batch_invariant`, M must not decide the kernel."""
-    return bool(problem.m * problem.n * problem.k) and not (
-        problem.batch_invariant or problem.extension
-    )
+    """Under `batch_invariant`, M must not decide the kernel. A table's keys lack the rest."""
+    is_unusual = problem.extension or problem.batches or problem.out_format or problem.tf32
+    return bool(problem.m * problem.n * problem.k) and not (problem.batch_invariant or is_unusual)
 
 
 def bucket(m: int) -> int:

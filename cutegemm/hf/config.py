@@ -22,6 +22,7 @@ class Config(QuantizationConfigMixin):
         activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
         skip: glob patterns for the names of layers to leave unquantised.
         group_size: as in `cutegemm.quantize`.
+        fuse: as in `cutegemm.quantize_model`.
 
     Example:
         >>> config = cutegemm.hf.Config("nvfp4", skip=["down_proj"])
@@ -30,7 +31,7 @@ class Config(QuantizationConfigMixin):
 
     def __init__(
         self, format: str | None = None, *, activations: str | None = "auto",
-        skip: str | Iterable[str] = (), group_size: int | None = None,
+        skip: str | Iterable[str] = (), group_size: int | None = None, fuse: bool = True,
     ) -> None:  # fmt: skip
         if format is not None and not find_format(format, group_size).scale_dtypes:
             raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
@@ -38,6 +39,7 @@ class Config(QuantizationConfigMixin):
             find_format(str(activations))
         self.quant_method, self.format, self.activations = METHOD, format, activations
         self.skip, self.group_size = [skip] if isinstance(skip, str) else list(skip), group_size
+        self.fuse = fuse
         self.layer_activations: dict[str, str | None] = {}  # saved layers that differ from the rest
         self.checkpoint: dict | None = None  # the checkpoint's own config, while it loads
 
@@ -46,7 +48,7 @@ class Config(QuantizationConfigMixin):
         cls, config_dict: dict, return_unused_kwargs: bool = False, **kwargs: object
     ) -> "Config | tuple[Config, dict[str, object]]":
         """Reads a saved config. A checkpoint's tensors say which of its layers are quantised."""
-        names = "format", "activations", "group_size"
+        names = "format", "activations", "group_size", "fuse"
         self = cls(**{name: config_dict[name] for name in names if name in config_dict})
         self.layer_activations = config_dict.get("layer_activations", {})
         self.checkpoint = {"quant_method": METHOD}
@@ -82,6 +84,7 @@ def _get_our_quantizer(
         CheckpointConfig(scheme, "config.json").check()
         passed = copy(passed)
         passed.checkpoint = scheme
+        passed.fuse &= scheme.get("fuse") is not False
         if scheme.get("quant_method") == METHOD and passed.activations == "auto":
             passed.activations = scheme.get("activations", "auto")
             passed.layer_activations = scheme.get("layer_activations", {})

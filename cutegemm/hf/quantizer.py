@@ -22,7 +22,7 @@ from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.loading import Loader
-from cutegemm.nn import offload, swap
+from cutegemm.nn import fusion, offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.summary import summary, warn_of_unquantized
 from cutegemm.nn.weight import QuantizedWeight
@@ -89,6 +89,8 @@ class Quantizer(HfQuantizer):
             return detach(model)
         forget_stored_config(model.config)
         model.config.quantization_config = config
+        if config.fuse:
+            fusion.fuse(model)
         warn_of_unquantized(model)
 
     def _dequantize(self, model: PreTrainedModel, dtype: object = None) -> PreTrainedModel:
@@ -125,13 +127,13 @@ def _without_second_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def attach(model: PreTrainedModel, format: str | None, group_size: int | None) -> None:
+def attach(model: PreTrainedModel, format: str | None, group_size: int | None, fuse: bool) -> None:
     """Lets `save_pretrained` write a model that `quantize_model` has changed."""
     if not any(isinstance(x, Linear) for x in model.modules()):
         return
     formats = summary(model).formats
     usual = max(formats, key=formats.__getitem__, default=None)
-    config = Config(usual, group_size=group_size if usual == format else None)
+    config = Config(usual, group_size=group_size if usual == format else None, fuse=fuse)
     model.hf_quantizer = Quantizer(config)
 
 

@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from cutegemm.formats.checkpoints.schemes import is_cache_scale
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.nn import offload, swap
+from cutegemm.nn import fusion, offload, swap
 from cutegemm.nn.linear import Linear, convert, is_transposed, weight_of
 from cutegemm.nn.summary import REASON, warn_of_unquantized
 from cutegemm.nn.swap import Model, weight_name
@@ -22,7 +22,7 @@ from cutegemm.nn.weight import QuantizedWeight
 def quantize_model(
     model: Model, format: str | None = None, *, activations: str | None = "auto",
     skip: str | Iterable[str] = (), weights: Mapping[str, Tensor | Quantized] | None = None,
-    fp8_training: bool = False, group_size: int | None = None,
+    fp8_training: bool = False, group_size: int | None = None, fuse: bool = True,
 ) -> Model:  # fmt: skip
     """Swaps the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md.
 
@@ -34,6 +34,7 @@ def quantize_model(
         weights: a checkpoint from `cutegemm.load`, to fill the model from.
         fp8_training: whether unquantised layers train in block-scaled FP8.
         group_size: as in `cutegemm.quantize`.
+        fuse: whether MLPs get the gated epilogue, and layers with one input share its quantiser.
 
     Returns:
         The same model, or its replacement if it is itself one linear layer.
@@ -93,10 +94,11 @@ def quantize_model(
         vars(layer).pop(REASON, None)
         vars(layer).update({REASON: reasons[name]} if name in reasons else {})
 
+    (fusion.fuse if fuse else fusion.unfuse)(model)
     for each in _transformers_models(model):
         from cutegemm.hf import quantizer
 
-        quantizer.attach(each, format, group_size)
+        quantizer.attach(each, format, group_size, fuse)
     if format is None or find_format(format).scale_dtypes:
         warn_of_unquantized(model)
     return model

@@ -12,12 +12,17 @@ from cutegemm.core.build import torch_cuda
 from cutegemm.core.gemm import GemmProblem, range_of
 from cutegemm.core.gpu import CPU, Gpu, find_gpu, gpu_of
 from cutegemm.dispatch.choice import Plan, choose, rows_with_same_plan
+from cutegemm.dispatch.launch_cache import run_cached
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.jit import compiler
 from cutegemm.jit.pool import build_all, usual_jobs
+from cutegemm.nn.fusion import Fused
+from cutegemm.nn.gated_mlp import fused_layers
 from cutegemm.nn.linear import Linear, compute_dtype, weight_of
 from cutegemm.nn.lora import LoRALinear
+from cutegemm.nn.weight import resolve_activations
 from cutegemm.ops.explain import launches_of
+from cutegemm.ops.gated_linear import prepare_gated_linear
 from cutegemm.ops.library import flatten_operand
 from cutegemm.ops.linear import linear
 from cutegemm.ops.lora import lora_linear
@@ -42,6 +47,7 @@ class Call(NamedTuple):
 
     def key(self) -> Hashable:
         def describe(x: object) -> object:
+            x = x.data if isinstance(x, Quantized) else x
             return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
         declared = self.weight.inputs or () if isinstance(self.weight, Quantized) else ()
@@ -99,6 +105,17 @@ def _calls(model: Module, gpu: str | None) -> Iterator[tuple[Call, Gpu]]:
 
 
 def _calls_of(layer: Module) -> Iterator[Call]:
+    if isinstance(layer, Fused) and layer.gated_mlp:
+        if layers := fused_layers(layer, layer.gated_mlp):
+            gate, up, activation = layers
+            biases = tuple(x.bias for x in (gate, up) if x.bias is not None)
+            options: dict[str, object] = {
+                "activations": gate.activations, "activation": activation,
+                "out_dtype": gate.weight.dtype, "up": None if up is gate else up.operand,
+            }  # fmt: skip
+            yield Call(
+                _gated, gate.operand, biases, options, compute_dtype(gate.weight, gate.operand)
+            )
     if not isinstance(layer, Linear | LoRALinear):
         return
     base = layer if isinstance(layer, Linear) else layer.base_layer
@@ -116,6 +133,22 @@ def _calls_of(layer: Module) -> Iterator[Call]:
         yield Call(
             linear, weight, (), {**options, "bias": base.bias, "out_dtype": like.dtype}, dtype
         )
+
+
+def _gated(
+    x: Tensor, weight: Quantized, *biases: Tensor, up: Quantized | None, activations: str | None,
+    activation: str, out_dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """What a fused MLP runs before its last layer."""
+    bias, up_bias, *_ = *biases, None, None
+    activations = resolve_activations(weight.inputs and weight.inputs.format, activations)
+    if up is None:
+        return linear(
+            x, weight, bias, activations=activations, activation=activation, out_dtype=out_dtype
+        )
+    (*gate_parts, label), (*up_parts, _) = flatten_operand(weight), flatten_operand(up)
+    values = x, *gate_parts, bias, *up_parts, up_bias
+    return run_cached(prepare_gated_linear, values, label, activations, activation, out_dtype)
 
 
 def plans_by_rows(call: Call, gpu: Gpu) -> Iterator[tuple[int, list[Plan]]]:

@@ -15,9 +15,10 @@ from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.quantized import WEIGHT_ONLY, Matrix, Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.nn import shared_input
 from cutegemm.nn.offload import read_quantized_weights
-from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight
+from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, resolve_activations
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
 from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
@@ -133,13 +134,16 @@ class Linear(torch.nn.Linear):
         amax = weight.input_amax if "input_amax" in names else None
         if not is_compiling():
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-            values = input, data, amax, scale, None, global_scale, bias, None
+            if (shared := shared_input.current.get()) and self in shared.layers:
+                if (
+                    result := shared.linear(input, weight, bias, activations, out_dtype)
+                ) is not None:
+                    return result
+            values = input, data, amax, scale, None, global_scale, bias, None, None
             if call := find_call(_prepare, values, (label, declared, activations, out_dtype)):
                 return call(*values)
         # Dynamo sees one op call, and so it has few attributes to guard.
-        if declared and activations == "auto":
-            activations = None if declared == WEIGHT_ONLY else declared
-        is_row = input.dim() == 1
+        activations, is_row = resolve_activations(declared, activations), input.dim() == 1
         result = linear_op(
             input[None] if is_row else input, data, scale, global_scale, label, self.bias,
             activations, None, out_dtype, "fp32", False, None,
@@ -272,7 +276,7 @@ def _as_parameter(x: Tensor) -> Parameter:
 
 def is_linear(module: torch.nn.Module) -> bool:
     """A subclass may do more than multiply, or have its weight read by its parent."""
-    is_falcon = _is_from_transformers(type(module), "FalconLinear")  # which only multiplies
+    is_falcon = is_from_transformers(type(module), "FalconLinear")  # which only multiplies
     return type(module) in (torch.nn.Linear, Linear) or is_falcon or is_transposed(module)
 
 
@@ -282,10 +286,10 @@ def is_transposed(module: torch.nn.Module) -> bool:
 
 
 def is_conv1d(kind: type) -> bool:
-    return _is_from_transformers(kind, "Conv1D")
+    return is_from_transformers(kind, "Conv1D")
 
 
-def _is_from_transformers(kind: type, name: str) -> bool:
+def is_from_transformers(kind: type, name: str) -> bool:
     return kind.__name__ == name and kind.__module__.startswith("transformers.")
 
 

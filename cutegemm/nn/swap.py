@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from cutegemm.core.torch_private import adopt_hooks
 from cutegemm.formats.quantized import Matrix
 from cutegemm.nn import offload
+from cutegemm.nn.fusion import unfuse
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.ops.sharded import has_dtensor
@@ -150,6 +151,7 @@ def replace(model: Model, name: str, layer: Module) -> Model:
 
 def dequantize_layers(model: Model) -> Model:
     """Puts back the layers that were swapped, and leaves no quantised weight anywhere."""
+    unfuse(model)
     values: dict[int, Parameter] = {}  # by the quantised weight's id, so that ties are kept
     parameters = list(model.parameters())  # this keeps their ids from being reused
     # A model with frozen layers of its own, as under PEFT, does not gain trainable ones.

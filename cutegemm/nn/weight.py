@@ -16,7 +16,7 @@ from cutegemm.core.torch_private import OpOverload, pytree
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS, HALVES
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import WEIGHT_ONLY, Quantized
 from cutegemm.ops.library import FlatOperand
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import requantize, values_of
@@ -42,6 +42,13 @@ class Stored(NamedTuple):
         stored = Stored(kind.label, notes["activations"], tuple(notes["dtypes"]), notes)
         STORED.setdefault(key, stored)
         return key
+
+
+def resolve_activations(declared: str | None, activations: str | None) -> str | None:
+    """A layer's `activations`, with what its checkpoint declared in place of "auto"."""
+    if declared and activations == "auto":
+        return None if declared == WEIGHT_ONLY else declared
+    return activations
 
 
 # A weight holds only a key. Dynamo then guards one string for each layer, and each entry once.

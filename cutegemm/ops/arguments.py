@@ -6,16 +6,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import EpilogueInputs, GemmArgs, GemmProblem, Operand, matrix_strides
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name, is_aligned
+from cutegemm.core.gemm import (
+    GATES,
+    EpilogueInputs,
+    GemmArgs,
+    GemmProblem,
+    Operand,
+    allows_tf32,
+    matrix_strides,
+)
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.numeric import FLOATS, dtype_name, is_aligned
 from cutegemm.formats.quantized import Matrix
 from cutegemm.formats.scaled import RawScale, Scaled
+from cutegemm.ops.batches import as_matrix, leading_shape, matrices
 from cutegemm.ops.checks import check_is_float, check_option, check_out, one_device
-from cutegemm.ops.operands import ScaleLayout, read_operands
+from cutegemm.ops.operands import ScaleLayout, read_operand, read_operands
+from cutegemm.reference.activations import ACTIVATIONS
 
-ACTIVATIONS = (None, "relu", "gelu", "silu")
-ACCUMULATIONS = ("fp32", "fast", "fp16")
+ACCUMULATIONS = "fp32", "fast", "fp16"
+OUT_FORMATS = None, "fp8_group", "mxfp8"
 
 
 class Checked(NamedTuple):
@@ -28,6 +38,7 @@ class Checked(NamedTuple):
     device: torch.device
     input_copies: tuple[str, ...]
     stages_out: bool  # the result is computed elsewhere, then copied into `out`
+    copies_residual: bool
 
     def args(self, out: Tensor) -> GemmArgs:
         return GemmArgs(out, self.a, self.b, self.epilogue)
@@ -36,43 +47,94 @@ class Checked(NamedTuple):
 def check(
     a: Matrix, b: Matrix, scale_a: RawScale = None, scale_b: RawScale = None, *,
     scale_layout: ScaleLayout = None, bias: Tensor | None = None, activation: str | None = None,
-    out: Tensor | None = None, out_dtype: torch.dtype | None = None, accumulate: str = "fp32",
-    batch_invariant: bool = False,
+    residual: Tensor | None = None, out: Tensor | None = None, out_dtype: torch.dtype | None = None,
+    out_format: str | None = None, accumulate: str = "fp32", batch_invariant: bool = False,
 ) -> Checked:  # fmt: skip
     parts_a, parts_b = read_operands(a, b, scale_a, scale_b, scale_layout)
-    *batch, k = parts_a.shape
-    m, n = prod(batch), parts_b.shape[0]
-    check_option("activation", activation, ACTIVATIONS)
+    n, k = parts_b.shape[-2:]
+    leading = leading_shape(parts_a.shape, parts_b.shape)
+    shape = *leading, parts_a.shape[-2], out_columns(n, activation)
     check_option("accumulate", accumulate, ACCUMULATIONS)
     _check_bias(bias, n)
+    check_residual(residual, shape)
+    check_out_format(out_format, shape[-1], out, out_dtype)
     if out is not None:
-        check_out(out, (*batch, n), out_dtype)
+        check_out(out, shape, out_dtype)
         _refuse_self_overlap(out)
-    dtype = _result_dtype(parts_a, out_dtype if out is None else out.dtype, bias, activation)
-    device = one_device(
-        a=parts_a.data,
-        b=parts_b.data,
-        scale_a=parts_a.scale,
-        scale_b=parts_b.scale,
-        bias=bias,
-        out=out,
+    has_epilogue = bool(activation) or bias is not None or residual is not None
+    asked = out_dtype if out is None else out.dtype
+    dtype = (
+        FORMATS[out_format].dtypes[0] if out_format else _result_dtype(parts_a, asked, has_epilogue)
     )
+    device = one_device(
+        a=parts_a.data, b=parts_b.data, scale_a=parts_a.scale, scale_b=parts_b.scale, bias=bias,
+        residual=residual, out=out,
+    )  # fmt: skip
 
     # If a misaligned view were left to another kernel, its bits would differ.
-    parts_a, copies = flatten(parts_a, align=batch_invariant)
-    flat_out = None if out is None else as_matrix(out, m, align=batch_invariant)
+    parts_a, parts_b, batches, copies = matrices(parts_a, parts_b, align=batch_invariant)
+    matrix = prod(shape[:-1]), shape[-1]
+    flat_out = None if out is None else as_matrix(out, matrix[0], align=batch_invariant)
+    rows = None if residual is None else as_matrix(residual, matrix[0], align=True)
+    if copies_residual := residual is not None and rows is None:
+        rows = dense_copy(residual).view(matrix)
     problem = GemmProblem(
-        m, n, k, Operand.of(parts_a), Operand.of(parts_b), dtype_name(dtype),
-        matrix_strides((m, n), (n, 1) if flat_out is None else flat_out.stride()),
+        parts_a.shape[0], n, k, Operand.of(parts_a), Operand.of(parts_b), dtype_name(dtype),
+        matrix_strides(matrix, (matrix[1], 1) if flat_out is None else flat_out.stride()),
         flat_out is None or is_aligned(flat_out, 16),
         None if bias is None else dtype_name(bias.dtype),
         1 if bias is None else bias.stride(-1),
-        activation, accumulate, bool(batch_invariant),
+        activation, accumulate, bool(batch_invariant), batches=batches,
+        residual=None if rows is None else float_operand(rows), out_format=out_format,
+        tf32=parts_a.data.dtype == torch.float32 and allows_tf32(),
     )  # fmt: skip
-    stages_out, epilogue = out is not None and flat_out is None, EpilogueInputs(bias)
     return Checked(
-        problem, parts_a, parts_b, epilogue, (*batch, n), dtype, device, copies, stages_out
-    )
+        problem, parts_a, parts_b, EpilogueInputs(bias, rows), shape, dtype, device, copies,
+        out is not None and flat_out is None, copies_residual,
+    )  # fmt: skip
+
+
+def float_operand(x: Tensor) -> Operand:
+    return Operand.of(read_operand(x, None, None, "a"))
+
+
+def dense_copy(x: Tensor | None) -> Tensor:
+    assert x is not None
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def out_columns(n: int, activation: str | None) -> int:
+    check_option("activation", activation, tuple(ACTIVATIONS))
+    if activation in GATES and n % 2:
+        raise ValueError(
+            f"activation={activation!r} needs an even N, but N is {n}. The first half of the "
+            'columns is the gate, and the second half is "up".'
+        )
+    return n // 2 if activation in GATES else n
+
+
+def check_residual(residual: Tensor | None, shape: tuple[int, ...]) -> None:
+    if residual is not None and check_is_float("residual", residual).shape != shape:
+        raise ValueError(
+            f"residual has shape {list(residual.shape)}, but must have the result's, "
+            f"{list(shape)}. For one value for each column, use bias."
+        )
+
+
+def check_out_format(
+    name: str | None, columns: int, out: Tensor | None, out_dtype: torch.dtype | None
+) -> None:
+    check_option("out_format", name, OUT_FORMATS)
+    if name and not (out is None and out_dtype is None):
+        other = "out_dtype" if out is None else "out"
+        raise ValueError(
+            f"out_format gives a new Quantized, so it takes no {other}. Leave one out."
+        )
+    if name and FORMATS[name].microscaled and columns % FORMATS[name].group:
+        raise ValueError(
+            f"out_format={name!r} needs the result's {columns} columns to be a multiple of "
+            f'{FORMATS[name].group}. Pad the weight, or use "fp8_group".'
+        )
 
 
 def _check_bias(bias: Tensor | None, n: int) -> None:
@@ -102,50 +164,17 @@ def usual_dtype(data: Tensor, scale: RawScale) -> torch.dtype:
     return data.dtype if data.dtype in FLOATS else torch.bfloat16
 
 
-def _result_dtype(
-    a: Scaled, asked: torch.dtype | None, bias: Tensor | None, activation: str | None
-) -> torch.dtype:
+def _result_dtype(a: Scaled, asked: torch.dtype | None, has_epilogue: bool) -> torch.dtype:
     integers = a.format.name == "int8"
     dtype: torch.dtype = asked or usual_dtype(a.data, a.scale)
     if dtype not in (*FLOATS, torch.int32):
         raise TypeError(
             f"The output cannot be {dtype!r}. Use torch.bfloat16, torch.float16 or torch.float32, "
-            "or torch.int32 for unscaled int8."
+            "or torch.int32 for unscaled int8. For FP8, pass out_format."
         )
-    if dtype == torch.int32 and (not integers or bias is not None or activation):
+    if dtype == torch.int32 and (not integers or has_epilogue):
         raise ValueError(
-            "int32 output is for unscaled int8, and takes no scale, bias or activation. "
+            "int32 output is for unscaled int8, and takes no scale, bias, activation or residual. "
             "Pass out_dtype=torch.float32 or torch.bfloat16."
         )
     return dtype
-
-
-def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
-    """`a` as one `[M, K]` matrix, and the copies that this took."""
-    if a.format.rows > 1 and prod(a.shape[:-2]) > 1 and a.shape[-2] % a.format.rows:
-        repeated = a.linear_scale().float().repeat_interleave(a.format.rows, -2)
-        repeated = repeated[..., : a.shape[-2], :].contiguous()
-        by_row = find_format("fp8_group", a.format.group)
-        a, copies = flatten(a._replace(format=by_row, scale=repeated), align)
-        return a, (*copies, "scale_a, repeated for each row as its blocks end between batches")
-    matrices: dict[str, Tensor] = {}
-    copies = ()
-    for name, x in a.tensors().items():
-        if name == "data" or x.dim() > 2:
-            rows = prod(x.shape[:-1])
-            if (matrix := as_matrix(x, rows, align and name == "data")) is None:
-                dense = as_bytes(x).clone(memory_format=torch.contiguous_format)
-                matrix = dense.view(rows, x.shape[-1]).view(x.dtype)
-                copies += (f"the {name} of a, whose strides do not make one aligned matrix",)
-            matrices[name] = matrix
-    return a._replace(data=matrices["data"], scale=matrices.get("scale", a.scale)), copies
-
-
-def as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:
-    """A 2-D view, if there is one. With `align`, it must be as well aligned as a new tensor."""
-    try:
-        matrix = x.view(rows, x.shape[-1])
-    except RuntimeError:
-        return None
-    is_dense = matrix.is_contiguous() or (matrix.stride(1) == 1 and matrix.stride(0) % 16 == 0)
-    return matrix if not align or (is_dense and is_aligned(matrix, 16)) else None

@@ -15,6 +15,7 @@ from cutegemm.dispatch.choice import Forced, Plan, as_forced, choose, explained
 from cutegemm.dispatch.launch import Explanation, explanation
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops.arguments import Checked, check
+from cutegemm.ops.batches import Vectors
 from cutegemm.ops.eager_mm import span
 from cutegemm.ops.mm import mm
 
@@ -36,7 +37,7 @@ def explain(
 
     Args:
         a: `[..., M, K]` as in `mm`, or an op such as `cutegemm.attention`.
-        b: `[K, N]` as in `mm`, or the op's first argument.
+        b: `[..., K, N]` as in `mm`, or the op's first argument.
         scale_a: as in `mm`, or the op's second argument.
         scale_b: as in `mm`, or the op's third argument.
         *arguments: the op's further arguments. `grouped_mm`'s scales must be among these.
@@ -60,7 +61,7 @@ def explain(
         if callable(a)
         else (mm, [a, b, scale_a, scale_b, *arguments])
     )
-    while inputs and inputs[-1] is None:
+    while len(inputs) > 2 * (op is mm) and inputs[-1] is None:
         inputs.pop()
     tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
     target = _gpu_of(tensors) if gpu is None else find_gpu(gpu)
@@ -73,12 +74,15 @@ def explain(
         return plan
 
     if op is mm:  # only its own checks know which inputs it copies
+        vectors = Vectors.of(*inputs[:4])
+        inputs[:2] = vectors.operands(*cast(list[Tensor], inputs[:2]))
+        mm_options |= {x: vectors.expand(mm_options.get(x)) for x in ("residual", "out")}
         checked = cast(Callable[..., Checked], check)(*inputs, **mm_options)
         plan = plan_for(checked.problem, as_forced(kernel))
-        staged = ("the result, into an out whose strides do not make one aligned matrix",)
-        return replace(
-            plan, copies=checked.input_copies + plan.copies + staged * checked.stages_out
-        )
+        strides = "whose strides do not make one aligned matrix"
+        before = checked.input_copies + (f"the residual, {strides}",) * checked.copies_residual
+        after = (f"the result, into an out {strides}",) * checked.stages_out
+        return replace(plan, copies=before + plan.copies + after)
 
     if not (calls := launches_of(op, target, *inputs, **mm_options, kernel=kernel)):
         raise ValueError(

@@ -10,26 +10,30 @@ from torch.compiler import is_compiling
 
 from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.gemm import EpilogueInputs, Experts, GemmArgs, GemmProblem, GroupedOuterArgs
-from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
+from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
 from cutegemm.dispatch.launch import launch_for, run_step
 from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops import mm_op
-from cutegemm.ops.arguments import check, usual_dtype
+from cutegemm.ops.arguments import usual_dtype
 from cutegemm.ops.checks import check_float, check_tensor, one_device
+from cutegemm.ops.eager_mm import ProductOptions, as_result, result_allocator
 from cutegemm.ops.library import (
     Arguments,
     Context,
     Gradients,
     OperandKind,
+    Output,
     autocast,
     data_of,
     define_op,
+    define_product,
     flatten_operand,
     restore_operand,
     split_operand,
+    split_output,
 )
 from cutegemm.ops.operands import ScaleLayout
 
@@ -37,8 +41,9 @@ from cutegemm.ops.operands import ScaleLayout
 def grouped_mm(
     a: Tensor | Quantized, b: Tensor | Quantized, offsets: Tensor,
     scale_a: Tensor | float | None = None, scale_b: Tensor | None = None, *,
-    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, kernel: str | Plan | None = None,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None, activation: str | None = None,
+    out_dtype: torch.dtype | None = None, out_format: str | None = None,
+    kernel: str | Plan | None = None,
 ) -> Tensor:  # fmt: skip
     """Multiplies each group of rows of `a` by its own expert of `b`, in one launch.
 
@@ -50,11 +55,13 @@ def grouped_mm(
         scale_b: the scale of a raw `b`. It is 3-D: E, then its shape in `mm`.
         scale_layout: as in `mm`.
         bias: `[E, N]`.
+        activation: as in `mm`.
         out_dtype: as in `mm`.
+        out_format: as in `mm`.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
 
     Returns:
-        `[T, N]`. The rows past the last group are zero.
+        `[T, N]`, or `[T, N / 2]` after a gate. The rows past the last group are zero.
 
     Example:
         >>> x, experts = torch.randn(10, 64), torch.randn(3, 32, 64)
@@ -68,10 +75,14 @@ def grouped_mm(
         kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
         kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
         values = data_a, data_b, own_a, own_b, global_a, global_b, bias, offsets
-        if call := find_call(_prepare, values, (kind_a, kind_b, scale_layout, out_dtype, kernel)):
+        options = kind_a, kind_b, scale_layout, activation, out_dtype, out_format, kernel
+        if call := find_call(_prepare, values, options):
             return call(*values)
     _check(a, b, offsets, scale_b, bias)
-    return _through_op(a, b, offsets, scale_a, scale_b, scale_layout, bias, out_dtype, kernel)
+    output = mm_op.output_of(None, out_dtype, out_format)
+    return _through_op(
+        a, b, offsets, scale_a, scale_b, scale_layout, bias, activation, output, kernel
+    )
 
 
 def _check(
@@ -104,8 +115,8 @@ def _check(
 def _prepare(
     data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: Tensor | None,
     global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
-    kind_a: OperandKind, kind_b: OperandKind, scale_layout: ScaleLayout,
-    out_dtype: torch.dtype | None, kernel: KernelOption,
+    kind_a: OperandKind, kind_b: OperandKind, scale_layout: ScaleLayout, activation: str | None,
+    out_dtype: torch.dtype | None, out_format: str | None, kernel: KernelOption,
 ) -> Callable[..., Tensor]:  # fmt: skip
     a, raw_a = restore_operand(kind_a, data_a, scale_a, global_a)
     b, raw_b = restore_operand(kind_b, data_b, scale_b, global_b)
@@ -114,30 +125,33 @@ def _prepare(
     if isinstance(b, Quantized):
         b.parts.check()
         b = Quantized.wrap(_stacked(b.parts), b.transposed)
-    problem = _problem(a, b, raw_a, raw_b, scale_layout, bias, out_dtype)
+    options = ProductOptions(scale_layout, activation, out_dtype, out_format)
+    problem = _problem(a, b, raw_a, raw_b, bias, options)
     launch = launch_for(problem, offsets.device, kernel)
-    allocate = allocator((problem.m, problem.n), getattr(torch, problem.out_dtype), offsets.device)
+    dtype = getattr(torch, problem.out_dtype)
+    allocate = result_allocator(problem.out_shape, dtype, out_format, offsets.device)
     format_a, format_b = problem.a.descriptor, problem.b.descriptor
 
     def call(
         a: Tensor, b: Tensor, scale_a: RawScale, scale_b: Tensor | None, global_a: Tensor | None,
         global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
     ) -> Tensor:  # fmt: skip
-        out, experts = allocate(), Scaled(format_b, b, scale_b, global_b)
+        (out, out_scale), experts = allocate(), Scaled(format_b, b, scale_b, global_b)
         if is_quantized and scale_b is not None and scale_b.dim() < 3:
             experts = _stacked(
                 cast(Quantized, restore_operand(kind_b, b, scale_b, global_b)[0]).parts
             )
         rows = Scaled(format_a, a, scale_a, global_a)
-        launch(GemmArgs(out, rows, experts, EpilogueInputs(bias), None, offsets.contiguous()))
-        return out
+        epilogue = EpilogueInputs(bias, None, out_scale)
+        launch(GemmArgs(out, rows, experts, epilogue, None, offsets.contiguous()))
+        return as_result(out, out_scale, out_format) if out_format else out
 
     return call
 
 
 def _problem(
-    a: Matrix, b: Matrix, scale_a: RawScale, scale_b: Tensor | None, scale_layout: ScaleLayout,
-    bias: Tensor | None, out_dtype: torch.dtype | None,
+    a: Matrix, b: Matrix, scale_a: RawScale, scale_b: Tensor | None, bias: Tensor | None,
+    options: ProductOptions,
 ) -> GemmProblem:  # fmt: skip
     """The first expert is checked as `mm` checks it. Each other one is a stride further on."""
 
@@ -152,15 +166,7 @@ def _problem(
     if isinstance(b, Quantized):
         scales = cast(Tensor | None, b.parts.scale)
         expert = Quantized.wrap(b.parts._replace(data=data[0], scale=first(scales)), b.transposed)
-    problem = check(
-        a,
-        expert,
-        scale_a,
-        first(scale_b),
-        scale_layout=scale_layout,
-        bias=first(bias),
-        out_dtype=out_dtype,
-    ).problem
+    problem = options.check(a, expert, scale_a, first(scale_b), first(bias), None, None).problem
     weight = problem.b
     if weight.scale and scales is not None and stride(scales) * scales.itemsize % 4:
         weight = replace(weight, scale=replace(weight.scale, aligned=False))
@@ -182,13 +188,15 @@ def _stacked(parts: Scaled) -> Scaled:
 
 def _through_op(
     a: Matrix, b: Matrix, offsets: Tensor, scale_a: RawScale = None, scale_b: Tensor | None = None,
-    scale_layout: ScaleLayout = None, bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, kernel: KernelOption = None,
+    scale_layout: ScaleLayout = None, bias: Tensor | None = None, activation: str | None = None,
+    output: Output | None = None, kernel: KernelOption = None,
 ) -> Tensor:  # fmt: skip
     flat_a, flat_b = flatten_operand(a, scale_a), flatten_operand(b, scale_b)
-    dtype = out_dtype or usual_dtype(data_of(a), flat_a.scale)
-    layouts = mm_op.flatten_layout(scale_layout)
-    return _op(*flat_a, *flat_b, bias, *layouts, offsets, dtype, *as_forced(kernel))
+    inputs = *flat_a, *flat_b, bias, *mm_op.flatten_layout(scale_layout), offsets
+    return mm_op.with_epilogue(
+        lambda activation, output, _: _op(*inputs, output, *as_forced(kernel), activation),
+        inputs, activation, None, output or usual_dtype(data_of(a), flat_a.scale),
+    )  # fmt: skip
 
 
 def _grouped_mm(
@@ -196,11 +204,13 @@ def _grouped_mm(
     b: Tensor, scale_b: Tensor | None, global_b: Tensor | None, label_b: str,
     bias: Tensor | None, layout_a: str | None, layout_b: str | None, one_layout: bool,
     offsets: Tensor, out_dtype: torch.dtype, kernel: str | None, config: str | None = None,
+    activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     return run_cached(
         _prepare, (a, b, scale_a, scale_b, global_a, global_b, bias, offsets),
         OPERAND_TYPES.get(label_a), OPERAND_TYPES.get(label_b),
-        layout_a if one_layout else (layout_a, layout_b), out_dtype, Forced(kernel, config),
+        layout_a if one_layout else (layout_a, layout_b), activation, *split_output(out_dtype),
+        Forced(kernel, config),
     )  # fmt: skip
 
 
@@ -229,5 +239,5 @@ def _fake_outer(op: Arguments) -> Tensor:
     return op.left.new_empty((op.offsets.shape[0], op.left.shape[1], op.right.shape[1]))
 
 
-_op = define_op("grouped_mm", _grouped_mm, mm_op.fake_product, mm_op.save_operands, _backward)
+_op = define_product("grouped_mm", _grouped_mm, mm_op.fake_product, mm_op.save_operands, _backward)
 _outer_op = define_op("grouped_outer", _outer, _fake_outer)

@@ -18,11 +18,11 @@ from torch.compiler import is_compiling
 from cutegemm.core.compat import OPERAND_TYPES, OperandType
 from cutegemm.core.kernel import T
 from cutegemm.core.torch_private import forward_ad_level, pytree, untraced
-from cutegemm.formats.descriptors import Format
+from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, with_dtype
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
-from cutegemm.ops.checks import has_tangent, one_device, refuse_second_scale
+from cutegemm.ops.checks import has_tangent, needs_gradient, one_device, refuse_second_scale
 
 Arguments: TypeAlias = SimpleNamespace  # an op's arguments, as attributes
 Context: TypeAlias = SimpleNamespace  # autograd's `ctx`, which also takes any attribute
@@ -32,6 +32,8 @@ OperandKind: TypeAlias = (
     tuple[torch.dtype | None, torch.dtype | None, Format | None, bool, bool] | None
 )
 Result = TypeVar("Result")
+Output: TypeAlias = torch.dtype | str  # a product's `out_dtype`, or else its `out_format`
+ADDENDS = "bias", "residual"
 
 
 def define_op(
@@ -47,9 +49,11 @@ def define_op(
     keyword, so none of those may be called `kernel`, as one of its own parameters is.
 
     Forward-mode gradients are computed for the factors of a product, which `linear_in` names, and
-    for its bias. torch would silently drop any other tangent, so those are refused.
+    for its bias and residual. torch would silently drop any other tangent, so those are refused.
     """
-    names = list(inspect.signature(function).parameters)
+    parameters = inspect.signature(function).parameters
+    names = list(parameters)
+    defaults = {key: x.default for key, x in parameters.items() if x.default is not x.empty}
     op = torch.library.custom_op(f"cutegemm::{name}", untraced(function), mutates_args=mutates)
 
     def named(values: Sequence[object]) -> dict[str, object]:
@@ -59,14 +63,14 @@ def define_op(
     def checked_fake(*values: object) -> object:
         # One meta tensor among real ones brings a call here, and nothing would fill its result.
         one_device(**{key: x for key, x in named(values).items() if isinstance(x, Tensor)})
-        return fake(Arguments(**named(values)))
+        return fake(Arguments(**defaults | named(values)))
 
     def needed(ctx: Context) -> set[str]:
         return {name for name, needs in named(ctx.needs_input_grad).items() if needs}
 
     def setup_context(ctx: Context, inputs: Sequence[object], output: object) -> None:
         if save:
-            save(ctx, Arguments(**named(inputs), output=output), needed(ctx))
+            save(ctx, Arguments(**defaults | named(inputs), output=output), needed(ctx))
 
     def differentiate(ctx: Context, dy: Tensor, *_: Tensor) -> tuple[object, ...]:
         found = backward(ctx, dy, needed(ctx)) if backward else {}
@@ -84,11 +88,73 @@ def define_op(
     return call
 
 
+def define_product(
+    name: str, function: Callable[..., Tensor], fake: Callable[[Arguments], Tensor],
+    save: Callable[[Context, Arguments, set[str]], None],
+    backward: Callable[[Context, Tensor, set[str]], Gradients], linear_in: tuple[str, ...] = (),
+) -> Callable[..., Tensor]:  # fmt: skip
+    """Registers a product's op, and returns a function that takes an `Output` as `out_dtype`.
+
+    A schema has one type of result, so an `out_format` goes to a second op, `<name>_quantized`.
+    """
+    signature = inspect.signature(function)
+    position = list(signature.parameters).index("out_dtype")
+
+    def quantized(*values: object) -> list[Tensor]:
+        return flat_parts(cast(Quantized, function(*values)).parts)
+
+    def fake_quantized(op: Arguments) -> list[Tensor]:
+        like = fake(Arguments(**vars(op) | {"out_dtype": torch.float32}))
+        return flat_parts(Scaled.empty_like(like, FORMATS[op.out_dtype]))
+
+    parameters = list(signature.parameters.values())
+    parameters[position] = parameters[position].replace(annotation=str)
+    vars(quantized)["__signature__"] = inspect.Signature(parameters, return_annotation=list[Tensor])
+    usual_op = define_op(name, function, fake, save, backward, linear_in=linear_in)
+    quantized_op = define_op(f"{name}_quantized", quantized, fake_quantized)
+
+    def call(*values: object) -> Tensor:
+        if not isinstance(format := values[position], str):
+            return usual_op(*values)
+        if needs_gradient(*values):
+            raise ValueError(
+                "out_format cannot be used with gradients. Use torch.no_grad(), or leave it out."
+            )
+        return cast(Tensor, from_flat(quantized_op(*values), FORMATS[format]))
+
+    return call
+
+
+def addend_gradients(ctx: Context, dy: Tensor, needed: set[str]) -> Gradients:
+    found: Gradients = {"residual": dy if "residual" in needed else None}
+    if "bias" in needed:
+        found["bias"] = dy.flatten(0, -2).sum(0, dtype=torch.float32).view(ctx.bias_shape)
+    return found
+
+
+def split_output(output: Output) -> tuple[torch.dtype | None, str | None]:
+    return (None, output) if isinstance(output, str) else (output, None)
+
+
+def flat_parts(parts: Scaled) -> list[Tensor]:
+    """A quantised result as an op returns it: its data, then any scale and global scale."""
+    return [traceable(x) for x in parts.tensors().values()]
+
+
+def from_flat(parts: Sequence[Tensor], format: Format, swizzled: bool = False) -> Quantized:
+    data, *scales = parts
+    scale = scales[0].view(format.scale_dtypes[0]) if scales else None
+    global_scale = scales[1] if format.has_global_scale else None
+    return Quantized.wrap(
+        Scaled(format, data.view(format.dtypes[0]), scale, global_scale, swizzled)
+    )
+
+
 def _with_tangent(
     op: Callable[..., Tensor], name: str, values: dict[str, object], linear_in: tuple[str, ...]
 ) -> Tensor:
     duals = [key for key, x in values.items() if has_tangent(*pytree.tree_leaves(x))]
-    if refused := [key for key in duals if not linear_in or key not in (*linear_in, "bias")]:
+    if refused := [key for key in duals if not linear_in or key not in linear_in + ADDENDS]:
         raise NotImplementedError(
             f"cutegemm's {name} has no forward-mode gradient for {refused[0]}. Detach it."
         )
@@ -97,8 +163,8 @@ def _with_tangent(
     result = op(*values.values())
     tangent = torch.zeros_like(result, dtype=torch.float32)
     for key, (_, part) in pairs.items():
-        if key != "bias":  # a calibrated scale says nothing about the size of a tangent
-            changes = {key: part, "bias": None, "amax": None, "out_dtype": torch.float32}
+        if key not in ADDENDS:  # a calibrated scale says nothing about the size of a tangent
+            changes = dict.fromkeys((*ADDENDS, "amax")) | {key: part, "out_dtype": torch.float32}
             part = op(*(changes.get(each, x) for each, x in values.items()))
         tangent = tangent + part
     return make_dual(result, tangent.to(result.dtype))

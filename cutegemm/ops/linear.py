@@ -18,9 +18,11 @@ from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops import mm_op
-from cutegemm.ops.checks import copy_out, needs_gradient, refuse_backward, refuse_out
+from cutegemm.ops.arguments import out_columns
+from cutegemm.ops.batches import Vectors
+from cutegemm.ops.checks import copy_out, has_tangent, needs_gradient, refuse_backward, refuse_out
 from cutegemm.ops.eager_linear import activation_format, check_layer, prepare_linear
-from cutegemm.ops.eager_mm import multiply
+from cutegemm.ops.fp8_training import fp8_linear, weight_gradient
 from cutegemm.ops.library import (
     PLAIN_LABELS,
     Arguments,
@@ -28,20 +30,22 @@ from cutegemm.ops.library import (
     FlatOperand,
     Gradients,
     OperandKind,
+    Output,
+    addend_gradients,
     autocast,
-    define_op,
+    define_product,
     flatten_operand,
     split_operand,
 )
 from cutegemm.ops.mm import MmOptions, mm
 from cutegemm.ops.operands import ScaleLayout
 from cutegemm.ops.quantize import quantized_parts, values_of
-from cutegemm.reference.gemm import ACTIVATIONS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 NO_INPUTS = None, None
+TENSOR_OPTIONS = "residual", "out"
 
 
 def linear(
@@ -62,7 +66,8 @@ def linear(
         activations: the format to quantise `x` to; None, to leave it as it is; or "auto", for the
             format that the checkpoint declares, or else FP8 if the weight and the GPU have it.
         fp8_training: whether to run an unquantised product, and its gradients, in block-scaled FP8.
-        **mm_options: the keyword arguments of `mm`. `kernel` applies to the product.
+        **mm_options: the keyword arguments of `mm`, such as `activation`, `residual` and
+            `out_format`. `kernel` applies to the product.
 
     Returns:
         `[..., N]`, in the dtype of `x`.
@@ -73,24 +78,26 @@ def linear(
         >>> cutegemm.linear(x, weight, activations="fp8_group").shape
         torch.Size([2, 16, 256])
     """
-    out = mm_options.get("out")
+    out, residual = mm_options.get("out"), mm_options.get("residual")
     if is_any_autocast_enabled() and out is None:
         x, weight = autocast(x), weight if fp8_training else autocast(weight)
     if not (is_compiling() or fp8_training or isinstance(x, Quantized)):
         kind, data, scale, global_scale = split_operand(weight)
         declared, amax = weight.inputs or NO_INPUTS if isinstance(weight, Quantized) else NO_INPUTS
-        values = x, data, amax, scale, None, global_scale, bias, out
-        options = tuple(x for x in mm_options.items() if x[0] != "out") if mm_options else ()
+        values = x, data, amax, scale, None, global_scale, bias, residual, out
+        options = (
+            tuple(x for x in mm_options.items() if x[0] not in TENSOR_OPTIONS) if mm_options else ()
+        )
         if call := find_call(prepare_linear, values, (kind, declared, activations, options)):
             return call(*values)
 
     check_layer(x, weight)
     if isinstance(x, Tensor) and x.dim() == 1:
-        if isinstance(out, Tensor):
-            mm_options["out"] = out[None]
-        return linear(
+        row = Vectors(a=True)
+        mm_options.update({"out": row.expand(out), "residual": row.expand(residual)})
+        return row.squeeze(linear(
             x[None], weight, bias, activations=activations, fp8_training=fp8_training, **mm_options
-        )[0]
+        ))  # fmt: skip
     format = activation_format(weight, activations)
     if fp8_training:
         if not all(isinstance(each, Tensor) and each.dtype in FLOATS for each in (x, weight)):
@@ -98,9 +105,7 @@ def linear(
     elif format is None or isinstance(x, Quantized):
         return mm(x, weight.T, bias=bias, **mm_options)
     assert isinstance(x, Tensor)
-    refuse_out(out, x, weight, bias)
-    if out is None:
-        mm_options["out_dtype"] = mm_options.get("out_dtype") or x.dtype
+    refuse_out(out, x, weight, bias, residual)
     return _through_op(x, weight, bias, format, **mm_options)
 
 
@@ -111,47 +116,59 @@ def _amax(weight: Matrix, activations: str | None) -> Tensor | None:
 
 def _through_op(
     x: Tensor, weight: Matrix, bias: Tensor | None, activations: str | None, *,
-    scale_layout: ScaleLayout = None, activation: str | None = None, out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, accumulate: str = "fp32", batch_invariant: bool = False,
-    kernel: KernelOption = None,
+    scale_layout: ScaleLayout = None, activation: str | None = None, residual: Tensor | None = None,
+    out: Tensor | None = None, out_dtype: torch.dtype | None = None, out_format: str | None = None,
+    accumulate: str = "fp32", batch_invariant: bool = False, kernel: KernelOption = None,
 ) -> Tensor:  # fmt: skip
     """This can be traced and differentiated. An unquantised weight is quantised to FP8 blocks."""
     if scale_layout not in (None, "linear"):
         raise ValueError(
             "linear quantises x itself here, so it takes no scale_layout. Leave it out."
         )
-    dtype, (name, config) = out_dtype or cast(Tensor, out).dtype, as_forced(kernel)
-    inputs = x, *flatten_operand(weight), bias, activations
+    inputs, (name, config) = (x, *flatten_operand(weight), bias, activations), as_forced(kernel)
     options = accumulate, batch_invariant, name, _amax(weight, activations), config
-    if activation and needs_gradient(*inputs):
-        return ACTIVATIONS[activation](op(*inputs, None, torch.float32, *options)).to(dtype)
-    call: Callable[..., Tensor] = _linear if is_explaining() else op
-    return copy_out(call(*inputs, activation, dtype, *options), out, dtype)
+    trains = (
+        isinstance(weight, Tensor)
+        and needs_gradient(x, weight)
+        and not has_tangent(*inputs, residual)
+    )
+
+    def run(activation: str | None, output: Output, residual: Tensor | None) -> Tensor:
+        if trains and not isinstance(output, str):
+            how = accumulate, batch_invariant, name, config
+            return fp8_linear(x, cast(Tensor, weight), bias, residual, output, *how)
+        call: Callable[..., Tensor] = _linear if is_explaining() else op
+        return call(*inputs, activation, output, *options, residual)
+
+    output = mm_op.output_of(out, out_dtype, out_format) or x.dtype
+    return copy_out(mm_op.with_epilogue(run, inputs, activation, residual, output), out, out_dtype)
 
 
 def _linear(
     x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None, label: str,
     bias: Tensor | None, activations: str | None, activation: str | None, out_dtype: torch.dtype,
     accumulate: str, batch_invariant: bool, kernel: str | None, amax: Tensor | None,
-    config: str | None = None,
+    config: str | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     kind: OperandKind = OPERAND_TYPES.get(label)
     if label in PLAIN_LABELS:
         weight = Quantized.wrap(quantized_parts(data, "fp8_block"))
         (kind, data, block_scale, _), activations = split_operand(weight), "fp8_group"
         scale = cast(Tensor, block_scale)
+    output = "out_format" if isinstance(out_dtype, str) else "out_dtype"
     options = (
-        ("activation", activation), ("out_dtype", out_dtype), ("accumulate", accumulate),
+        ("activation", activation), (output, out_dtype), ("accumulate", accumulate),
         ("batch_invariant", batch_invariant), ("kernel", Forced(kernel, config)),
     )  # fmt: skip
-    values = x, data, amax, scale, None, global_scale, bias, None
+    values = x, data, amax, scale, None, global_scale, bias, residual, None
     declared = None if amax is None else activations
     return run_cached(prepare_linear, values, kind, declared, activations, options)
 
 
 def _fake_linear(op: Arguments) -> Tensor:
     weight, _ = FlatOperand(op.data, op.scale, op.global_scale, op.label).restore()
-    return op.x.new_empty((*op.x.shape[:-1], weight.shape[0]), dtype=op.out_dtype)
+    columns = out_columns(weight.shape[0], op.activation)
+    return op.x.new_empty((*op.x.shape[:-1], columns), dtype=op.out_dtype)
 
 
 def _save(ctx: Context, op: Arguments, needed: set[str]) -> None:
@@ -165,31 +182,16 @@ def _backward(ctx: Context, dy: Tensor, needed: set[str]) -> Gradients:
     weight, rows = FlatOperand(data, scale, global_scale, ctx.label), dy.flatten(0, -2)
     if not weight.is_plain and needed & {"data", "scale", "global_scale"}:
         refuse_backward("linear", "quantised data or scales")
-    found: Gradients = {}
+    found = addend_gradients(ctx, dy, needed)
     if "x" in needed and weight.is_plain:
         found["x"] = _through_op(dy, weight.data.T, None, None, out_dtype=ctx.dtype)
     elif "x" in needed:
         dtype = torch.bfloat16 if ctx.dtype == torch.float32 else ctx.dtype
         values = values_of(weight, None, "a", dtype)
-        found["x"] = mm_op.product(dy.to(dtype).contiguous(), values, out_dtype=ctx.dtype)
+        found["x"] = mm_op.product(dy.to(dtype).contiguous(), values, output=ctx.dtype)
     if "data" in needed:
-        found["data"] = _weight_gradient_op(rows, x.flatten(0, -2), weight.data.dtype)
-    if "bias" in needed:
-        found["bias"] = rows.sum(0, dtype=torch.float32).view(ctx.bias_shape)
+        found["data"] = weight_gradient(rows, x.flatten(0, -2), weight.data.dtype)
     return found
 
 
-def _weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dy.T @ x` in FP8. Each operand has a scale for every 128 rows of a column."""
-    padding = -len(x) % 16  # for TMA
-    padded = (torch.nn.functional.pad(t, (0, 0, 0, padding)) if padding else t for t in (dy, x))
-    a, b = (Quantized.wrap(quantized_parts(t.T, "fp8_group")) for t in padded)
-    return multiply(a, b.T, dtype)
-
-
-def _fake_weight_gradient(op: Arguments) -> Tensor:
-    return op.x.new_empty((op.dy.shape[1], op.x.shape[1]), dtype=op.dtype)
-
-
-op = define_op("linear", _linear, _fake_linear, _save, _backward, linear_in=("x", "data"))
-_weight_gradient_op = define_op("fp8_weight_gradient", _weight_gradient, _fake_weight_gradient)
+op = define_product("linear", _linear, _fake_linear, _save, _backward, linear_in=("x", "data"))

@@ -66,7 +66,7 @@ def prepare_forward(
             s.zero_()
         if is_separate:
             term = multiply(s, shared.T)
-            y = linear(x, data, None, scale, None, global_scale, bias, None)
+            y = linear(x, data, None, scale, None, global_scale, bias, None, None)
             return ForwardResult(y.add_(term.view(y.shape)), s, mask, down, up)
         if is_quantized:
             data = dequantize(data, scale, global_scale)

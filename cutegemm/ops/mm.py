@@ -11,6 +11,7 @@ from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import mm_op
+from cutegemm.ops.batches import Vectors
 from cutegemm.ops.checks import copy_out, refuse_out
 from cutegemm.ops.eager_mm import prepare_mm
 from cutegemm.ops.library import autocast, split_operand, tensors_of
@@ -22,8 +23,10 @@ class MmOptions(TypedDict, total=False):
 
     scale_layout: ScaleLayout
     activation: str | None
+    residual: Tensor | None
     out: Tensor | None
     out_dtype: torch.dtype | None
+    out_format: str | None
     accumulate: str
     batch_invariant: bool
     kernel: str | Plan | None
@@ -38,56 +41,80 @@ def mm(
     scale_layout: str | tuple[str | None, str | None] | None = None,
     bias: Tensor | None = None,
     activation: str | None = None,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
     accumulate: str = "fp32",
     batch_invariant: bool = False,
     kernel: str | Plan | None = None,
 ) -> Tensor:
-    """Computes `activation((a * scale_a) @ (b * scale_b) + bias)` with the fastest kernel.
+    """Computes `activation((a * scale_a) @ (b * scale_b) + bias) + residual`.
 
     Any strides give the right result, and `weight.T` is the fastest layout of `b`.
     docs/formats.md lists the legal pairs of formats and the shapes of their scales.
 
     Args:
         a: `[..., M, K]`, a tensor or a `Quantized`.
-        b: `[K, N]`, a tensor or the `.T` of a `Quantized` weight.
+        b: `[..., K, N]`, a tensor or the `.mT` of a `Quantized` weight. Leading dimensions
+            broadcast, and unscaled 1-D operands work, as in `torch.matmul`.
         scale_a: the scale of a raw `a`: a float, one element, `[M, 1]` or `[M, K / group]`.
         scale_b: the scale of a raw `b`: a float, one element, `[1, N]`, `[K / group, N]` or
-            `[K / 128, N / 128]`.
+            `[K / 128, N / 128]`. A scale with dimensions also has its operand's leading ones.
         scale_layout: "linear", "swizzled" or a pair of them, for raw E8M0 and E4M3 scales.
         bias: `[N]`, in FP32, BF16 or FP16.
-        activation: "relu", "gelu" or "silu".
-        out: `[..., M, N]`, to write the result into. It must not overlap an input.
+        activation: "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu", "geglu" or "swiglu_oai",
+            which gate the second half of the columns by the first, and so halve N.
+        residual: a float tensor of the result's shape, which is added before the one rounding.
+        out: a tensor to write the result into. It may be `residual`, but overlap no other input.
         out_dtype: the result's dtype. The default is that of a float `a`, INT32 for unscaled INT8,
             and otherwise BF16.
+        out_format: "fp8_group" or "mxfp8", to get the result as a `Quantized`.
         accumulate: "fp32"; "fast", to keep FP8 products in the tensor cores' own accumulators; or
             "fp16", to allow FP16 accumulators.
         batch_invariant: whether a row's bits must not depend on M.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
 
     Returns:
-        `[..., M, N]`.
+        `[..., M, N]`, or `[..., M, N / 2]` after a gate.
 
     Example:
         >>> x = torch.randn(16, 512, dtype=torch.bfloat16)
         >>> weight = cutegemm.quantize(torch.randn(256, 512), "nvfp4")
         >>> cutegemm.mm(x, weight.T).shape
         torch.Size([16, 256])
+        >>> cutegemm.mm(x, weight.T, activation="swiglu", out_format="fp8_group").shape
+        torch.Size([16, 128])
     """
     if is_any_autocast_enabled() and out is None:
         a, b = autocast(a), autocast(b)
     if not is_compiling():
         kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
         kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
-        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, out
-        options = scale_layout, activation, out_dtype, accumulate, batch_invariant, kernel
+        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, residual, out
+        options = (
+            scale_layout,
+            activation,
+            out_dtype,
+            out_format,
+            accumulate,
+            batch_invariant,
+            kernel,
+        )
         if call := find_call(prepare_mm, values, (kind_a, kind_b, options)):
             return call(*values)
-    refuse_out(out, *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias)
+    if any(vectors := Vectors.of(a, b, scale_a, scale_b)):
+        result = mm(
+            *vectors.operands(a, b), scale_a, scale_b, scale_layout=scale_layout, bias=bias,
+            activation=activation, residual=vectors.expand(residual), out=vectors.expand(out),
+            out_dtype=out_dtype, out_format=out_format, accumulate=accumulate,
+            batch_invariant=batch_invariant, kernel=kernel,
+        )  # fmt: skip
+        return vectors.squeeze(result) if out is None else out
+    refuse_out(out, *tensors_of(a), *tensors_of(b), scale_a, scale_b, bias, residual)
     result = mm_op.product(
         a, b, scale_a, scale_b, scale_layout=scale_layout, bias=bias, activation=activation,
-        out_dtype=out_dtype if out is None else out.dtype, accumulate=accumulate,
-        batch_invariant=batch_invariant, kernel=kernel,
+        residual=residual, output=mm_op.output_of(out, out_dtype, out_format),
+        accumulate=accumulate, batch_invariant=batch_invariant, kernel=kernel,
     )  # fmt: skip
     return copy_out(result, out, out_dtype)

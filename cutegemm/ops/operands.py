@@ -22,13 +22,21 @@ def read_operands(
     """Both operands as `[..., rows, K]`, so `b` comes back transposed."""
     layout_a, layout_b = layout_pair(layout)
     shapes = _shape(a, "a"), _shape(b, "b")
-    if shapes[0][-1] != shapes[1][0]:
-        fix = " For a weight of [N, K], pass b.T." if shapes[0][-1] == shapes[1][1] else ""
+    if shapes[0][-1] != shapes[1][-2]:
+        flip = "b.T" if len(shapes[1]) == 2 else "b.mT"
+        fix = f" For a weight of [N, K], pass {flip}." if shapes[0][-1] == shapes[1][-1] else ""
         raise ValueError(
             f"a holds {list(shapes[0])} values and b holds {list(shapes[1])}, "
-            f"but they must be [..., M, K] and [K, N].{fix}"
+            f"but they must be [..., M, K] and [..., K, N].{fix}"
         )
     parts = read_operand(a, scale_a, layout_a, "a"), read_operand(b, scale_b, layout_b, "b")
+    for name, given, found in zip("ab", (a, b), parts, strict=True):
+        is_stack = len(shapes[1]) > 2 and prod(found.shape[:-2]) > 1
+        if is_stack and isinstance(given, Tensor) and found.swizzled and found.shape[-2] % 128:
+            raise ValueError(
+                f"scale_{name} is swizzled, but each matrix of {name} ends inside a block of 128 "
+                'rows, so its padding is not clear. Pass the scale in the "linear" layout.'
+            )
     _check_pair(*parts)
     _check_layout_was_used(layout, *parts)
     return parts
@@ -38,12 +46,12 @@ def _shape(x: Matrix, name: str) -> tuple[int, ...]:
     if not isinstance(x, Tensor | Quantized):
         raise TypeError(f"{name} must be a torch.Tensor or a Quantized, not {type(x).__name__}.")
     shape = list(x.shape)
-    if len(shape) < 2 or (name == "b" and len(shape) > 2):
-        fits = "[..., M, K]. Use a[None] for one row" if name == "a" else "[K, N]"
+    if len(shape) < 2:
+        fits = "[..., M, K]. Use a[None]" if name == "a" else "[..., K, N]. Use b[:, None]"
         raise ValueError(f"{name} has shape {shape}, but must be {fits}.")
     if isinstance(x, Tensor):
         _check_data_dtype(x.dtype, name)
-        shape[-1 if name == "a" else 0] *= 2 if x.dtype == FP4 else 1
+        shape[-1 if name == "a" else -2] *= 2 if x.dtype == FP4 else 1
     return tuple(shape)
 
 
@@ -89,7 +97,7 @@ def read_operand(x: Tensor | Quantized, scale: RawScale, layout: str | None, nam
             refuse_second_scale(name)
         x.parts.check()
         return _along_k(x, name)
-    data = x if name == "a" else x.T
+    data = x if name == "a" else x.mT
     if isinstance(scale, bool) or not isinstance(scale, Tensor | float | int | None):
         raise TypeError(f"scale_{name} must be a tensor or a float, not {type(scale).__name__}.")
     formats = _formats(data.dtype, scale, name)
@@ -109,10 +117,10 @@ def _along_k(x: Quantized, name: str) -> Scaled:
     parts = x.parts
     if x.transposed == (name == "b"):
         return parts
-    if parts.format.rows == parts.format.group and parts.data.dim() == 2:
+    if parts.format.rows == parts.format.group:
         # These scales cover squares, so they serve either way round.
         scale = x.T.scale if not x.transposed else x.scale
-        return parts._replace(data=parts.data.T, scale=scale)
+        return parts._replace(data=parts.data.mT, scale=scale)
     fix = "Quantise the weight as [N, K] and pass its .T" if name == "b" else "Quantise a as [M, K]"
     raise ValueError(f"{name} is {x.format} with scales that do not run along K. {fix}.")
 
@@ -161,38 +169,47 @@ def _with_linear_scale(parts: Scaled, given: Tensor, formats: list[Format], name
     if name == "a":  # [1, K/128] would be both a block's and a row's, and M must not matter
         formats = [format for format in formats if format.rows <= 1]
     shapes = {format: format.scale_shape(parts.shape) for format in formats if format.rows}
-    scale = given.T if name == "b" and given.dim() == 2 else given
+    scale = given.mT if name == "b" and given.dim() > 1 else given
+    may_drop_k = name == "a" or given.dim() == 1  # a batch's [B, N] could be read either way
     for format, shape in shapes.items():
-        if scale.shape == shape or (not format.group and scale.shape == shape[:-1]):
+        if scale.shape == shape or (may_drop_k and not format.group and scale.shape == shape[:-1]):
             found = parts._replace(format=format, scale=scale.view(shape))
             if name == "b" and format.group:
                 _refuse_doubtful(found, given)
             return found
 
-    order = 1 if name == "a" else -1
-    fits = [f"{list(shape[::order])} for {format.name}" for format, shape in shapes.items()]
-    fits = fits if formats[0].rows else ["one element", *fits]
+    one_each = *parts.shape[:-2], 1, 1
+    if scale.shape == one_each and not formats[0].rows:  # each row takes its matrix's scale
+        by_row = next(format for format in shapes if not format.group)
+        return parts._replace(format=by_row, scale=scale.expand(shapes[by_row]))
+
+    def as_given(shape: tuple[int, ...]) -> list[int]:
+        return [*shape[:-2], *shape[-2:][:: 1 if name == "a" else -1]]
+
+    fits = [f"{as_given(shape)} for {format.name}" for format, shape in shapes.items()]
+    if not formats[0].rows:
+        fits = ["one element", *[f"{list(one_each)} for each matrix"] * (len(one_each) > 2), *fits]
     fix = "Other scalings, such as groups of 64, go in a Quantized(data, scale, format)"
     if scale.dim() > 1 and scale.mT.shape in shapes.values():
         fix = f"It fits when transposed: pass scale_{name}.{'T' if scale.dim() == 2 else 'mT'}"
     raise ValueError(
-        f"scale_{name} has shape {list(given.shape)}, but {name} of {list(parts.shape[::order])} "
+        f"scale_{name} has shape {list(given.shape)}, but {name} of {as_given(parts.shape)} "
         f"values takes {', or '.join(fits)}. {fix}."
     )
 
 
 def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
     """Refuses a raw `scale_b` whose shape fits, but probably by accident."""
-    (n, k), format = b.shape, b.format.name
-    if n > 1 and scale.shape == (n, 1) and n == ceil_div(k, 128):
+    (n, k), format = b.shape[-2:], b.format.name
+    if n > 1 and scale.shape[-2:] == (n, 1) and n == ceil_div(k, 128):
         raise ValueError(
             f"scale_b of shape [{n}, 1] could be for channels, or for 128x128 blocks. Pass "
             'Quantized(b.T, scale_b, "fp8_row").T or Quantized(b.T, scale_b.T, "fp8_block").T as b.'
         )
-    data_order = b.data.stride(1) - b.data.stride(0)
-    scale_order = scale.stride(0) - scale.stride(1)
-    square = scale.shape[0] == scale.shape[1] > 1
-    if square and data_order * scale_order < 0 and 0 not in scale.stride():
+    data_order = b.data.stride(-1) - b.data.stride(-2)
+    scale_order = scale.stride(-2) - scale.stride(-1)
+    square = scale.shape[-2] == scale.shape[-1] > 1
+    if square and data_order * scale_order < 0 and 0 not in scale.stride()[-2:]:
         raise ValueError(
             f"scale_b is square and its strides {scale.stride()} run the other way from b's, as "
             "when only the weight was transposed. If so, pass as b "

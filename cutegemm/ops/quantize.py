@@ -20,15 +20,16 @@ from cutegemm.formats.layouts import LAYOUTS, check_layout, swizzle
 from cutegemm.formats.numeric import E8M0, FLOATS, FP4, as_bytes, dtype_name, encode, largest
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
-from cutegemm.ops.arguments import as_matrix, flatten
+from cutegemm.ops.batches import as_matrix, flatten
 from cutegemm.ops.library import (
     Arguments,
     FlatOperand,
     OperandKind,
     define_op,
+    flat_parts,
+    from_flat,
     restore_operand,
     split_operand,
-    traceable,
 )
 from cutegemm.ops.operands import read_operand
 from cutegemm.reference.memory_bound import quantized
@@ -61,10 +62,8 @@ def quantize(
             return Quantized.wrap(call(x, None))
     kind = _checked_format(x, format, group_size, layout)
     x, swizzled = x.detach(), layout == "swizzled"
-    data, *scales = _quantize_op(x, format, kind.group, swizzled, *as_forced(kernel))
-    scale = scales[0].view(kind.scale_dtypes[0]) if scales else None
-    global_scale = scales[1] if kind.has_global_scale else None
-    return Quantized.wrap(Scaled(kind, data.view(kind.dtypes[0]), scale, global_scale, swizzled))
+    parts = _quantize_op(x, format, kind.group, swizzled, *as_forced(kernel))
+    return from_flat(parts, kind, swizzled)
 
 
 def _checked_format(x: Tensor, name: str, group_size: int | None, layout: str) -> Format:
@@ -152,16 +151,14 @@ def _quantize(
     config: str | None = None,
 ) -> list[Tensor]:
     """The data, then the scale and the global scale if the format has them."""
-    data, *scales = _flat(quantized_parts(x, name, group, swizzled, Forced(kernel_name, config)))
+    data, *scales = flat_parts(
+        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config))
+    )
     return [data.clone() if data.dtype == x.dtype else data, *scales]
 
 
 def _fake_quantize(op: Arguments) -> list[Tensor]:
-    return _flat(Scaled.empty_like(op.x, find_format(op.name, op.group or None), op.swizzled))
-
-
-def _flat(parts: Scaled) -> list[Tensor]:
-    return [traceable(x) for x in parts.tensors().values()]
+    return flat_parts(Scaled.empty_like(op.x, find_format(op.name, op.group or None), op.swizzled))
 
 
 def requantize(x: Tensor, like: Scaled) -> Scaled:
@@ -227,10 +224,10 @@ def _dequantize(
 ) -> Tensor:  # fmt: skip
     """K is contiguous in the result."""
     x, raw = FlatOperand(data, scale, global_scale, label).restore()
-    if name == "b" and isinstance(x, Tensor) and x.dim() == 3:  # one expert at a time
-        experts = [
-            read_operand(x[i], None if raw is None else raw[i], layout, name) for i in range(len(x))
-        ]
+    is_stack = isinstance(x, Tensor) and raw is not None and x.dim() == raw.dim() == 3
+    if is_stack and name == "b" and raw is not None and 0 < len(raw) == x.shape[0]:
+        # Each expert's scale is swizzled on its own.
+        experts = [read_operand(x[i], scale, layout, name) for i, scale in enumerate(raw)]
         return torch.stack([dequantize(Quantized.wrap(each), dtype) for each in experts]).mT
     if isinstance(x, Tensor):
         x = Quantized.wrap(read_operand(x, raw, layout, name), name == "b")

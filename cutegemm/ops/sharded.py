@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutegemm.ops.arguments import check
 from cutegemm.ops.checks import check_is_float
-from cutegemm.reference.gemm import ACTIVATIONS
+from cutegemm.reference.activations import finish
 
 
 def has_dtensor(*values: object) -> bool:
@@ -18,24 +18,30 @@ def has_dtensor(*values: object) -> bool:
 
 def product(
     local_product: Callable[..., Tensor], a: object, b: object, scales: tuple[object, object],
-    bias: Tensor | None, activation: str | None, out_dtype: torch.dtype | None,
+    bias: Tensor | None, activation: str | None, residual: Tensor | None,
+    output: torch.dtype | str | None,
 ) -> Tensor:  # fmt: skip
     """Along each dimension of the mesh it keeps a split of M, N or K, and gathers any other."""
     from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-    tensors = [a, b] if bias is None else [a, b, bias]
+    tensors = [a, b, *(x for x in (bias, residual) if x is not None)]
     if not all(isinstance(x, DTensor) for x in tensors) or any(x is not None for x in scales):
         raise TypeError(
-            "If one argument is a DTensor, then a, b and bias must all be, with no scales. For a "
-            "quantised product, pass each rank's own part: see Quantized.shard and .to_local()."
+            "If one argument is a DTensor, then a, b, bias and residual must all be, with no "
+            "scales. For a quantised product, pass each rank's own part: see Quantized.shard and "
+            ".to_local()."
         )
     a, b = cast(DTensor, check_is_float("a", a)), cast(DTensor, check_is_float("b", b))
-    like_a, like_b, *like_bias = (
-        torch.empty(x.shape, dtype=x.dtype, device="meta") for x in cast(list[DTensor], tensors)
+    if b.dim() > 2 or isinstance(output, str):
+        raise ValueError("DTensors take no batched b and no out_format. Pass their .to_local().")
+    like_a, like_b, like_bias, like_residual = (
+        cast(Tensor, x if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta"))
+        for x in (a, b, bias, residual)
     )
     checked = check(
-        like_a, like_b, bias=next(iter(like_bias), None), activation=activation, out_dtype=out_dtype
-    )
+        like_a, like_b, bias=like_bias, activation=activation, residual=like_residual,
+        out_dtype=output,
+    )  # fmt: skip
     if a.device_mesh != b.device_mesh:
         raise ValueError("a and b are on different device meshes. Distribute both over one.")
     last, whole, summed = a.dim() - 1, Replicate(), Partial()
@@ -53,13 +59,13 @@ def product(
     for_a, for_b, for_result, for_da, for_db = zip(
         *map(split, a.placements, b.placements), strict=True
     )
-    is_final = bias is None and activation is None and summed not in for_result
+    is_final = len(tensors) == 2 and activation is None and summed not in for_result
     local = local_product(
         a.redistribute(placements=for_a).to_local(grad_placements=for_da),
         b.redistribute(placements=for_b).to_local(grad_placements=for_db),
-        out_dtype=checked.dtype if is_final else torch.float32,
+        output=checked.dtype if is_final else torch.float32,
     )
-    like = torch.empty(checked.shape, device="meta")
+    like = torch.empty(*a.shape[:-1], b.shape[1], device="meta")
     result = DTensor.from_local(
         local, a.device_mesh, for_result, shape=like.shape, stride=like.stride()
     )
@@ -67,4 +73,4 @@ def product(
         return result
     # The parts of K are added in FP32, so that the result is rounded once.
     result = result.redistribute(placements=[whole if x == summed else x for x in for_result])
-    return ACTIVATIONS[activation](result if bias is None else result + bias).to(checked.dtype)
+    return finish(result if bias is None else result + bias, activation, residual).to(checked.dtype)

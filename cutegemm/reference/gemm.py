@@ -1,30 +1,40 @@
 """What `mm` computes, in float64."""
 
-from collections.abc import Callable
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import GemmArgs, GemmProblem, GroupedOuterArgs, GroupedOuterProblem, Operand
+from cutegemm.core.gemm import (
+    GemmArgs,
+    GemmProblem,
+    GroupedOuterArgs,
+    GroupedOuterProblem,
+    Operand,
+    Stack,
+)
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.layouts import swizzled_size
-from cutegemm.formats.numeric import with_dtype
+from cutegemm.formats.numeric import as_bytes, with_dtype
 from cutegemm.formats.scaled import Scaled
+from cutegemm.reference.activations import finish
 from cutegemm.reference.lora import unpack_bits
-
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": torch.relu,
-    "gelu": torch.nn.functional.gelu,
-    "silu": torch.nn.functional.silu,
-}
+from cutegemm.reference.memory_bound import quantized
 
 
 def gemm(problem: GemmProblem, args: GemmArgs) -> None:
-    a, bias = _values(problem.a, (problem.m, problem.k), args.a), args.epilogue.bias
+    (bias, residual, out_scale), (stack_a, stack_b) = args.epilogue, problem.stacks
 
-    def product(rows: Tensor, b: Scaled, bias: Tensor | None) -> Tensor:
-        weight = _values(problem.b, (problem.n, problem.k), b)
+    def a_of(batch: int) -> Tensor:
+        if problem.unquantized_a is None:
+            return _values(problem.a, (problem.m, problem.k), args.a, stack_a, batch)
+        x = args.a.data.as_strided((problem.m, problem.k), problem.unquantized_a.strides)
+        amax = with_dtype(cast(Tensor | None, args.a.scale), torch.float32)
+        return quantized(x, problem.a.descriptor, False, amax).values(torch.float64)
+
+    def product(rows: Tensor, index: int, bias: Tensor | None) -> Tensor:
+        weight = _values(problem.b, (problem.n, problem.k), args.b, stack_b, index)
         if problem.batch_invariant:  # BLAS picks its order of summation by the shape
             result = torch.stack([row.clone() @ weight.T for row in rows])
         else:
@@ -34,20 +44,24 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
         )
 
     if args.offsets is None:
-        result = product(a, args.b, bias)
+        result = torch.cat([product(a_of(i), i, bias) for i in range(problem.batch_count)])
     else:
-        result, scales = a.new_zeros(problem.m, problem.n), args.b.scale
+        result = (a := a_of(0)).new_zeros(problem.m, problem.n)
         for i, rows in enumerate(_groups(args.offsets)):
-            b = args.b._replace(
-                data=args.b.data[i], scale=scales[i] if isinstance(scales, Tensor) else scales
-            )
-            result[rows] = product(a[rows], b, None if bias is None else bias[i])
+            result[rows] = product(a[rows], i, None if bias is None else bias[i])
     if args.low_rank:
         s, up, mask = args.low_rank
         term = s.double() @ up.double().T
         result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
-    result = ACTIVATIONS[problem.activation](result)
-    args.out.copy_(result.long() if args.out.dtype == torch.int32 else result.float())
+    if problem.residual and residual is not None:
+        residual = residual.as_strided(problem.out_shape, problem.residual.strides)
+    result = finish(result, problem.activation, residual)
+    if problem.out_format and out_scale is not None:
+        _, data, scale, *_ = quantized(result, FORMATS[problem.out_format])
+        as_bytes(args.out).copy_(as_bytes(data))
+        as_bytes(out_scale).copy_(as_bytes(cast(Tensor, scale)).view(out_scale.shape))
+    else:
+        args.out.copy_(result.long() if args.out.dtype == torch.int32 else result.float())
 
 
 def grouped_outer(problem: GroupedOuterProblem, args: GroupedOuterArgs) -> None:
@@ -60,19 +74,24 @@ def _groups(offsets: Tensor) -> list[slice]:
     return [slice(*pair) for pair in pairwise([0, *offsets.clamp(min=0).cummax(0)[0].tolist()])]
 
 
-def _values(operand: Operand, shape: tuple[int, int], x: Scaled) -> Tensor:
+def _values(
+    operand: Operand, shape: tuple[int, int], x: Scaled, stack: Stack, batch: int
+) -> Tensor:
     """Like a kernel, this takes only the addresses from `x`, and the layout from the problem."""
     format, (dtype, scale_dtype) = operand.descriptor, operand.dtypes
-    data = x.data.view(dtype).as_strided((shape[0], shape[1] // format.packing), operand.strides)
+    index, size = batch // stack.repeats % stack.count, (shape[0], shape[1] // format.packing)
+    start = x.data.storage_offset() + index * stack.stride
+    data = x.data.view(dtype).as_strided(size, operand.strides, start)
     scale, global_scale = (
         with_dtype(x.scale, scale_dtype),
         with_dtype(x.global_scale, torch.float32),
     )
     swizzled = operand.scale is not None and operand.scale.swizzled
     if operand.scale and isinstance(scale, Tensor):
-        size, strides = format.scale_shape(shape), operand.scale.strides
+        sizes, strides = format.scale_shape(shape), operand.scale.strides
+        start = scale.storage_offset() + index * stack.scale_stride
         if swizzled:
-            scale = scale.as_strided([swizzled_size(*size)], strides[1:])
+            scale = scale.as_strided([swizzled_size(*sizes)], strides[1:], start)
         else:
-            scale = scale.as_strided(size, strides[: len(size)])
+            scale = scale.as_strided(sizes, strides[: len(sizes)], start)
     return Scaled(format, data, scale, global_scale, swizzled).values(torch.float64)

@@ -13,6 +13,7 @@ from cutegemm.core.memory_bound import (
     Conv1dProblem,
     DequantizeProblem,
     GatedDeltaProblem,
+    QuantizeBothWaysProblem,
     QuantizeProblem,
 )
 from cutegemm.reference import attention, gemm, lora, memory_bound
@@ -38,6 +39,7 @@ KERNELS: list[Kernel] = [
     ReferenceKernel(GemmProblem, gemm.gemm),
     ReferenceKernel(GroupedOuterProblem, gemm.grouped_outer),
     ReferenceKernel(QuantizeProblem, memory_bound.quantize),
+    ReferenceKernel(QuantizeBothWaysProblem, memory_bound.quantize_both_ways),
     ReferenceKernel(DequantizeProblem, memory_bound.dequantize),
     ReferenceKernel(LoraDownProblem, lora.down),
     ReferenceKernel(LoraUpBackwardProblem, lora.up_backward),

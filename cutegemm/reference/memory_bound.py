@@ -15,13 +15,15 @@ from cutegemm.core.memory_bound import (
     GatedDeltaArgs,
     GatedDeltaProblem,
     QuantizeArgs,
+    QuantizeBothWaysArgs,
+    QuantizeBothWaysProblem,
     QuantizeProblem,
 )
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, with_dtype
 from cutegemm.formats.scaled import Scaled, take
-from cutegemm.reference.gemm import ACTIVATIONS
+from cutegemm.reference.activations import ACTIVATIONS
 
 SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporaries stay small
 
@@ -37,6 +39,12 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
         found = quantized(x if part is result else x[rows], format, result.swizzled, amax).tensors()
         for name, target in part.tensors().items():
             as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
+
+
+def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysArgs) -> None:
+    padded = pad(args.x.T, (0, args.transposed.shape[1] - len(args.x)))
+    for step in (QuantizeArgs(args.result, args.x), QuantizeArgs(args.transposed, padded)):
+        quantize(QuantizeProblem(problem.dtype, problem.format), step)
 
 
 def quantized(

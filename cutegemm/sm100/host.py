@@ -41,10 +41,14 @@ class Sm100GemmSpec(GemmSpec):
     def load_columns(self) -> int:
         return gcd(self.tile[1], MAX_LOAD_COLUMNS)
 
+    @property
+    def epilogue_columns(self) -> int:
+        return self.tile[1] if self.promote_k else self.load_columns
+
     def can_split(self, splits: int) -> bool:
         """Splits exchange accumulators in registers, so a warp must hold all of its own."""
-        in_registers = self.promote_k or self.load_columns == self.tile[1]
-        return bool(in_registers) and not self.config.pair and super().can_split(splits)
+        in_registers = self.epilogue_columns == self.tile[1]
+        return in_registers and not self.config.pair and super().can_split(splits)
 
     # Tensor memory holds the accumulators, and then one K tile's scales.
 
@@ -98,7 +102,7 @@ class Sm100GemmSpec(GemmSpec):
 
     @property
     def store_buffers(self) -> tuple[int, int]:
-        return 1, min(self.load_columns, 128 // itemsize(self.out_dtype))
+        return 1, min(self.load_columns, self.out_columns, 128 // itemsize(self.out_dtype))
 
     @property
     def stages(self) -> int:

@@ -22,7 +22,7 @@ from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.epilogue import TmaStore, epilogue
+from cutegemm.common.device.epilogue import epilogue
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
@@ -36,6 +36,7 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.device.ptx import Int
 from cutegemm.common.device.scales import BlockScales, KTile
 from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.store import DirectStore, TmaStore, make_store
 from cutegemm.sm100 import tcgen05
 from cutegemm.sm100.host import ATOM_ROWS, Sm100GemmSpec
 from cutegemm.sm100.producer import LEADER, AtomScales, PairProducer
@@ -122,7 +123,9 @@ class Sm100GemmKernel(GemmKernel):
         params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        storage = SharedStorage.allocate(smem, spec, self.boxes, self.scales_type)
+        storage = SharedStorage.allocate(
+            smem, spec, params.extras.workspace, self.boxes, self.scales_type
+        )
         acc_pipeline = Pipeline.allocate(smem, spec.acc_stages)
         relay = Pipeline.allocate(smem, spec.scale_stages)
         tmem_address = ptx.allocate_bytes(smem, 4)
@@ -132,7 +135,8 @@ class Sm100GemmKernel(GemmKernel):
 
         if warp == LOAD_WARP:
             producer.prefetch_tensor_maps()
-            cpasync.prefetch_descriptor(tma_out.atom)
+            if const_expr(tma_out is not None):
+                cpasync.prefetch_descriptor(tma_out.atom)
         if warp == MMA_WARP:
             with cute.arch.elect_one():
                 # A commit frees a stage, and packed scales. The epilogue warps free FP32 scales.
@@ -152,7 +156,7 @@ class Sm100GemmKernel(GemmKernel):
         accs = Accumulators(spec, acc_pipeline, ptx.smem_tensor(tmem_address, Int32)[0])
 
         if warp < LOAD_WARP:
-            store = TmaStore(spec, params.out, storage.store_buffers, warp, tma_out)
+            store = make_store(spec, params.out, storage.store_buffers, warp, tma_out)
             self.store_tiles(scheduler, storage, accs, store, warp)
         elif warp == LOAD_WARP:
             producer.load_tiles()
@@ -267,8 +271,8 @@ class Sm100GemmKernel(GemmKernel):
 
     @cute.jit
     def store_tiles(
-        self, scheduler: TileScheduler, storage: SharedStorage, accs: Accumulators, store: TmaStore,
-        warp: Int32,
+        self, scheduler: TileScheduler, storage: SharedStorage, accs: Accumulators,
+        store: DirectStore, warp: Int32,
     ) -> None:  # fmt: skip
         spec, scales, epilogue_params = self.spec, storage.scales, storage.epilogue_params
         # A warp can read only its own quarter of tensor memory's lanes.

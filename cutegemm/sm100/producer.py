@@ -47,7 +47,8 @@ class AtomScales(BlockScales):
         """Swizzled scales are already in that order, so whole atoms go 16 bytes at a time."""
         spec, scale = self.spec, cast(BlockScaleSpec, self.spec.operands[mode].block_scale)
         in_atoms = Boolean(False)
-        if const_expr(scale.swizzled and scale.aligned_words and spec.tile[mode] % ATOM_ROWS == 0):
+        has_whole_atoms = spec.tile[mode] % ATOM_ROWS == 0 and not spec.operands[mode].gated
+        if const_expr(scale.swizzled and scale.aligned_words and has_whole_atoms):
             # The last atom along K may hold NaN in its padding, which must not be copied.
             inside_k = CHUNK_WORDS * spec.scale_word_k <= params.k - first_k
             in_atoms = inside_k & ((params.operands[mode].scale & 15) == 0)

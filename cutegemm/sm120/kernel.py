@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 from cutlass.memory import SmemAllocator
 
-from cutegemm.common.device.epilogue import DirectStore, epilogue
+from cutegemm.common.device.epilogue import epilogue
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import SmemTile
 from cutegemm.common.device.mma_sync import WarpMma, finish_acc, warp_corner, zero_acc
@@ -27,6 +27,7 @@ from cutegemm.common.device.producer import (
     map_addresses,
 )
 from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.spec import MmaSyncSpec
 
 
@@ -48,7 +49,7 @@ class Sm120GemmKernel(GemmKernel):
     @cute.kernel
     def kernel(self, maps_a: list[TensorMap], maps_b: list[TensorMap], params: GemmParams) -> None:
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        storage = SharedStorage.allocate(smem, spec, self.boxes)
+        storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
         producer = Producer(spec, params, scheduler, storage, self.boxes, maps)

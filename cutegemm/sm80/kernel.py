@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.epilogue import DirectStore, EpilogueParams, epilogue
+from cutegemm.common.device.epilogue import EpilogueParams, epilogue
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
 from cutegemm.common.device.layout import SmemTile
 from cutegemm.common.device.mma_sync import WarpMma, finish_acc, warp_corner, zero_acc
@@ -24,6 +24,7 @@ from cutegemm.common.device.pipeline import CircularBuffer, Pipeline, PipelineSt
 from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile
+from cutegemm.common.device.store import DirectStore
 from cutegemm.sm80.host import Sm80GemmSpec
 
 Copy = Callable[[], None]
@@ -57,12 +58,13 @@ class Sm80GemmKernel(GemmKernel):
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
         start = PipelineState.start()
-        a, b = self.allocate_loaders(smem, params, work)
+        own = params.of_group(spec, work.group)
+        a, b = self.allocate_loaders(smem, own, work)
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes)
         chunks = cast(Pipeline, CircularBuffer(spec.scale_stages))  # nothing here waits on it
         scales = BlockScales(spec, chunks, scale_base)
         epilogue_params = EpilogueParams.allocate(smem, spec)
-        producer = CpAsyncProducer(spec, params, work, a, b, scales)
+        producer = CpAsyncProducer(spec, own, work, a, b, scales)
         stages = CircularBuffer(spec.stages)
 
         # Each K tile commits one group of copies, even past the end, so that they can be counted.
@@ -116,9 +118,8 @@ class Sm80GemmKernel(GemmKernel):
         for mode, gmem in enumerate(params.operands):
             tile = SmemTile.of(self.spec, mode)
             base = ptx.allocate_bytes(smem, self.spec.stages * tile.bytes, 1024)
-            loaders.append(
-                CpAsyncLoader(tile, 32 * self.warps, base, gmem, work.origin[mode], params.k)
-            )
+            place = gmem, params.extras.half_data, work.origin[mode], params.k
+            loaders.append(CpAsyncLoader(tile, 32 * self.warps, base, *place))
         return loaders
 
     def workspace_part(self, params: GemmParams, acc: cute.Tensor, split: Int32) -> cute.Tensor:
@@ -146,6 +147,7 @@ class CpAsyncLoader:
     threads: int
     base: Int32  # the shared address of the stages
     gmem: GmemOperand
+    half_offset: Int64  # in bytes, from one half of a gated weight to the other
     first_row: Int32
     k: Int32
 
@@ -191,14 +193,22 @@ class CpAsyncLoader:
         start = (k_tile * tile.k_elements, self.first_row)[::order]
         end = (self.k // tile.operand.packing, layout.rows)[::order]
         along, across = start[0] + vector * count, start[1] + line
-        gmem = self.gmem.data + (Int64(across) * layout.pitch + Int64(along)) * tile.itemsize
+        gmem = self.gmem.data + self._line_offset(across) + Int64(along) * tile.itemsize
         size = cutlass.max(cutlass.min(end[0] - along, count), 0) * tile.itemsize
         smem = self.base + stage * tile.bytes + tile.offset(line, 16 * vector)
         return smem, gmem, end[1] - across, size
 
     def _lines_down(self, smem: Int32, gmem: Int64, lines: Int) -> tuple[Int32, Int64]:
+        return smem + lines * self.tile.swizzle_bytes, gmem + self._line_offset(lines)
+
+    def _line_offset(self, line: Int) -> Int64:
+        """A gated weight's lines come from each half in turn, 8 at a time."""
         pitch = self.gmem.layout.pitch * self.tile.itemsize
-        return smem + lines * self.tile.swizzle_bytes, gmem + Int64(lines) * pitch
+        if not self.tile.operand.gated:
+            return Int64(line) * pitch
+        return (
+            Int64((line >> 4) * 8 + (line & 7)) * pitch + Int64((line >> 3) & 1) * self.half_offset
+        )
 
 
 @dataclass(frozen=True)

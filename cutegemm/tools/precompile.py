@@ -7,7 +7,14 @@ from typing import cast
 
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import Experts, GemmProblem, GroupedOuterProblem, LowRank
+from cutegemm.core.gemm import (
+    MAX_INPUT_ROWS,
+    Experts,
+    GemmProblem,
+    GroupedOuterProblem,
+    LowRank,
+    Operand,
+)
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Problem
 from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
@@ -16,6 +23,7 @@ from cutegemm.core.memory_bound import (
     Conv1dProblem,
     DequantizeProblem,
     GatedDeltaProblem,
+    QuantizeBothWaysProblem,
     QuantizeProblem,
 )
 from cutegemm.dispatch import choice, record, tuned
@@ -44,7 +52,10 @@ def gemm_plans(formats: str, gpu: Gpu) -> list[Plan]:
 
 def quantizer_plans(formats: str, gpu: Gpu) -> list[Plan]:
     """The plans that `quantize` and `linear` can run on the way to a product of these formats."""
-    return [choice.choose(problem, gpu) for problem in _quantizers_before(_gemms(formats))]
+    gemms = _gemms(formats)
+    inside = [plan for gemm in gemms for x in _quantizing(gemm) for plan in choice.plans(x, gpu)]
+    found = [choice.choose(problem, gpu) for problem in _quantizers_before(gemms)]
+    return found + [plan for plan in inside if plan.fused.unquantized_a]
 
 
 def op_plans(op: str, formats: list[str], gpu: Gpu) -> list[Plan]:
@@ -64,7 +75,13 @@ def builds_of(plans: Iterable[Plan]) -> list[Build]:
 
 
 def builds_for_record(entries: list[record.Entry], gpu: Gpu) -> list[Build]:
-    """Version 1 left out the quantisers, so its GEMMs get each one that could come before them."""
+    """An older record's GEMMs get each quantiser that it left out, before them or inside them."""
+    entries = entries + [
+        entry._replace(problem=problem, version=record.VERSION)
+        for entry in entries
+        if entry.version < 3 and isinstance(entry.problem, GemmProblem)
+        for problem in _quantizing(entry.problem)
+    ]
     unlisted = _quantizers_before([cast(GemmProblem, x.problem) for x in entries if x.version == 1])
     builds = [build for entry in entries for build in builds_for_entry(entry, gpu)]
     return builds + builds_of(choice.choose(problem, gpu) for problem in unlisted)
@@ -81,6 +98,15 @@ def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
 
 def _gemms(formats: str) -> list[GemmProblem]:
     return [check(*example(formats, *shape, "meta")).problem for shape in SHAPES]
+
+
+def _quantizing(gemm: GemmProblem) -> list[GemmProblem]:
+    """The same product as `linear` has it for a few rows, whose dtype is that of its result."""
+    format = gemm.a.descriptor
+    if gemm.m > MAX_INPUT_ROWS or gemm.extension or format.routine != "float" or format.rows > 1:
+        return []
+    name, dtype = ("fp16", "float16") if gemm.out_dtype == "float16" else ("bf16", "bfloat16")
+    return [replace(gemm, unquantized_a=Operand(name, dtype, (gemm.k, 1)))]
 
 
 def _in_tables(kind: str, gpu: Gpu) -> list[str]:
@@ -127,6 +153,7 @@ def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
         yield from _quantizers_to(format)
         yield DequantizeProblem("bfloat16", format.name)
+    yield from (QuantizeBothWaysProblem("bfloat16", name) for name in ("fp8_group", "fp8_block"))
 
 
 def _quantizers_before(gemms: list[GemmProblem]) -> list[Problem]:

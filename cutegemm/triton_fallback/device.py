@@ -3,9 +3,15 @@
 Narrow floats are converted to and from their bytes, because not every Triton knows their types.
 """
 
+from math import pi
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+
+from cutegemm.core.gemm import OAI_ALPHA, OAI_LIMIT
+
+GELU_FACTOR, LIMIT, ALPHA = map(constexpr, ((8 / pi) ** 0.5, OAI_LIMIT, OAI_ALPHA))
 
 
 @triton.jit
@@ -125,6 +131,21 @@ def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
         x = tl.where(x < 0, 0.0, x)  # keeps NaN, as torch does
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        x = x * tl.sigmoid(GELU_FACTOR * x * (1 + 0.044715 * x * x))
     elif ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     return x
+
+
+@triton.jit
+def apply_gate(gate: tensor, up: tensor, ACTIVATION: constexpr) -> tensor:
+    if ACTIVATION == "swiglu_oai":  # these clamps keep NaN, as torch's do
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+    elif ACTIVATION == "geglu":
+        result = activate(gate, "gelu_tanh") * up
+    else:
+        result = activate(gate, "silu") * up
+    return result

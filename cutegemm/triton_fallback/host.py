@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import Operand
+from cutegemm.core.gemm import Operand, allows_tf32
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, LayoutLaunch, ProblemT
 from cutegemm.core.torch_private import gpu_count, raw_stream
@@ -95,7 +95,7 @@ def pdl_option(gpu: Gpu) -> dict[str, bool]:
 def fp32_precision(gpu: Gpu) -> str:
     """How `tl.dot` is to multiply FP32, following torch's setting."""
     has_tf32 = gpu.capability >= 80 or gpu.arch == "gfx942"
-    return "tf32" if has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if has_tf32 and allows_tf32() else "ieee"
 
 
 def argument_dtype(dtype: torch.dtype | None) -> torch.dtype | None:

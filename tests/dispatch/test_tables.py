@@ -71,7 +71,9 @@ def test_a_row_that_kept_the_default_speaks_only_for_its_own_m(path):
 def test_a_row_that_cannot_serve_is_skipped_in_silence(path, monkeypatch):
     table.update(path, [row(64)])
     a, b = example("bf16", 64, N, K + 8, "meta")
-    assert cutegemm.explain(a[:, 1 : K + 1], b[:K], gpu="H100").kernel == "triton_fallback.gemm"
+    unreadable = a[:, 1 : K + 1], b[:K]  # and no copy helps with an output that is column-major
+    out = torch.empty(N, 64, dtype=a.dtype, device="meta").T
+    assert cutegemm.explain(*unreadable, out=out, gpu="H100").kernel == "triton_fallback.gemm"
 
     kernel = type(KERNELS[WIDE[0]])
     usual = kernel.named

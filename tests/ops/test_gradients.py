@@ -6,6 +6,8 @@ from exact import DEVICE, guarded, integers, operand, operands, relative_error
 
 import cutegemm
 from cutegemm import linear, mm
+from cutegemm.ops import fp8_training
+from cutegemm.reference.activations import ACTIVATIONS
 
 
 def leaves(*values, dtype=None):
@@ -88,3 +90,47 @@ def test_fp8_training_runs_all_three_products_in_fp8(rows):
         assert relative_error(got.detach(), in_fp8.detach()) < 3e-3
         assert 0.01 < relative_error(got.detach(), exact.detach()) < 0.05
     assert relative_error(dbias, dy.double().sum(0)) < 3e-3
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu", "geglu", "swiglu_oai", "gelu_tanh"])
+def test_a_batch_with_an_activation_and_a_residual(activation):
+    n = 24 if activation in (None, "gelu_tanh") else 12
+    shapes = (2, 1, 5, 16), (3, 16, 24), (24,), (2, 3, 5, n), (2, 3, 5, n)
+    *ours, dy = leaves(
+        *(integers(*s, seed=i) / 2 for i, s in enumerate(shapes)), dtype=torch.float32
+    )
+    a, b, bias, residual = wide = leaves(*ours)
+    exact = ACTIVATIONS[activation](a @ b + bias) + residual
+    result = mm(*ours[:2], bias=ours[2], activation=activation, residual=ours[3])
+    found = result, *torch.autograd.grad(result, ours, dy)
+    expected = exact, *torch.autograd.grad(exact, wide, dy.double())
+    torch.testing.assert_close([x.double() for x in found], list(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_a_residual_beside_quantised_activations():
+    x, residual = leaves(integers(4, 256), integers(4, 64), dtype=torch.bfloat16)
+    weight, dy = operand("fp8_block", 64, 256)[0], integers(4, 64, seed=1).bfloat16()
+    y = linear(x, weight, activations="fp8_group", residual=residual)
+    assert torch.equal(torch.autograd.grad(y, residual, dy)[0], dy)
+    with pytest.raises(ValueError, match="out_format cannot be used with gradients"):
+        linear(x, weight, activations="fp8_group", out_format="mxfp8")
+
+
+def test_fp8_training_accumulates_in_the_gemm_unless_something_must_see_the_gradient(monkeypatch):
+    x, weight = leaves(448 * integers(128, 128, top=1), integers(64, 128), dtype=torch.float32)
+    dy, residuals, seen = 448 * integers(128, 64, top=1, seed=1).float(), [], []
+    monkeypatch.setattr(
+        fp8_training, "mm", lambda *a, **k: residuals.append(k.get("residual")) or mm(*a, **k)
+    )
+    expected = dy.T @ x.detach()
+    for _ in range(2):
+        linear(x, weight, fp8_training=True).backward(dy)
+    assert [each is weight.grad for each in residuals] == [False, False, False, True]
+    (returned,) = torch.autograd.grad(linear(x, weight, fp8_training=True), weight, dy)
+    linear(x, weight, fp8_training=True).backward(dy, inputs=[x])
+    assert torch.equal(returned, expected)
+    assert torch.equal(weight.grad, 2 * expected)
+    weight.register_hook(seen.append)
+    linear(x, weight, fp8_training=True).backward(dy)
+    assert torch.equal(seen[0], expected)
+    assert torch.equal(weight.grad, 3 * expected)

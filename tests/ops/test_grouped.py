@@ -5,9 +5,9 @@ from itertools import accumulate
 import pytest
 import torch
 from chips import CHIP, INTERPRETED
-from exact import DEVICE, explain, guarded, integers, needs_gpu, operand, prepare
+from exact import DEVICE, explain, guarded, integers, needs_gpu, operand, prepare, same_bits
 
-from cutegemm import Quantized, grouped_mm
+from cutegemm import Quantized, grouped_mm, quantize
 from cutegemm.core.gemm import GemmArgs
 from cutegemm.dispatch import binding, choice
 from cutegemm.formats.descriptors import FORMATS
@@ -59,6 +59,25 @@ class Case:
 def test_formats(formats, rows, kernel):
     case = Case(formats, rows)
     assert torch.equal(case.run(kernel=kernel), case.expected)
+
+
+@pytest.mark.parametrize("kernel", [None, "triton"][: 1 + (DEVICE == "cuda")])
+@pytest.mark.parametrize("rows", [[3, 0, 2100, 700], [1, 0, 2] * 15], ids=["many rows", "few"])
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:mxfp4"])
+def test_a_gate_and_a_quantised_result(formats, rows, kernel):
+    case = Case(formats, rows, n=768, k=160)
+    gate, up = case.expected.chunk(2, -1)
+    result = case.run(kernel=kernel, activation="swiglu")
+    torch.testing.assert_close(result, torch.nn.functional.silu(gate) * up, rtol=1e-5, atol=1e-5)
+    for name in ("fp8_group", "mxfp8"):
+        options = {"bias": case.bias, "activation": "swiglu", "out_format": name, "kernel": kernel}
+        quantized = grouped_mm(case.a, case.b, case.offsets, **options)
+        assert same_bits(quantized, quantize(result.float().cpu(), name))
+
+
+def test_an_n_whose_rows_are_not_aligned():
+    case = Case("bf16", n=131)
+    assert torch.equal(case.run(), case.expected)
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:mxfp4"])

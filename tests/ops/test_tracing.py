@@ -41,6 +41,22 @@ def quantize_then_mm():
     return lambda x: cutegemm.mm(quantize(x, "nvfp4", layout="swizzled"), weight.T)
 
 
+def mm_batched_with_a_residual():
+    weights = values(3, 64, K)
+    return lambda x: cutegemm.mm(x, weights.mT, residual=x[:, :64].expand(3, -1, -1))
+
+
+def gated_mlp():
+    gate_up, down = quantize(values(512, K), "fp8_block"), quantize(values(K, 256), "fp8_block")
+
+    def call(x):
+        options = {"activations": "fp8_group", "activation": "swiglu", "out_format": "fp8_group"}
+        hidden = cutegemm.linear(x.detach(), gate_up, **options)
+        return cutegemm.linear(hidden, down, residual=x)
+
+    return call
+
+
 def linear():
     weight = quantize(values(N, K), "fp8_block")
     return lambda x: cutegemm.linear(x, weight, activations="fp8_group")
@@ -103,6 +119,7 @@ def gated_delta():
 
 
 CALLS = [mm_plain, mm_raw_scales, quantize_then_mm, linear, fp8_training, quantised_layer]
+CALLS += [mm_batched_with_a_residual, gated_mlp]
 CALLS += [grouped_mm, lora_layer, multi_lora, attention, decode, causal_conv1d, gated_delta]
 every_call = pytest.mark.parametrize("make", CALLS)
 

@@ -114,7 +114,8 @@ class AppendKvKernel:
         address = side.new + 2 * (source.offset(layout.new) + channel)
         offset = target.offset(layout.data) + channel
         if const_expr(spec.cache_dtype == spec.dtype):
-            ptx.store_global(side.data + 2 * offset, ptx.load_v4(address, "", is_inside), is_inside)
+            words = ptx.load_words(address, 16, is_inside)
+            ptx.store_global(side.data + 2 * offset, words, is_inside)
         else:
             values = ptx.load_floats(address, spec.dtype, LANE_CHANNELS, is_inside)
             scale, scale_address = side.scale, side.scales + 4 * target.offset(layout.scales)

@@ -6,8 +6,9 @@ TVM-FFI passes flat arguments fastest, so `GemmKernel.__call__` is the one place
 
 from typing import NamedTuple
 
+import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 from cutlass.cutlass_dsl import KernelLauncher
 
 from cutegemm.common.device import ptx
@@ -23,6 +24,16 @@ class OperandLayout(NamedTuple):
     scale_k_stride: Int64
     group_stride: Int64  # between the matrices of two groups
     scale_group_stride: Int64
+    matrices: Int32  # group `i` takes matrix `i // repeats % matrices`
+    repeats: Int32
+
+
+class StreamK(NamedTuple):
+    """See the class of this name in `common/host/grid.py`."""
+
+    whole_waves: Int32
+    splits: Int32
+    k_tiles: Int32
 
 
 class GemmShape(NamedTuple):
@@ -32,23 +43,32 @@ class GemmShape(NamedTuple):
     b: OperandLayout
     k: Int32
     out_pitch: Int64
+    residual_pitch: Int64
     bias_stride: Int64
     bias_group_stride: Int64
-    groups: Int32
+    groups: Int32  # or the products of a batch
     rank: Int32  # of the low-rank term
     ctas: Int32
     split_k: Int32
     raster_group: Int32
+    stream_k: StreamK
 
 
 class Extras(NamedTuple):
     """The addresses that only some kernels use."""
 
-    workspace: Int64
+    residual: Int64
+    out_scale: Int64
     offsets: Int64  # the row that each group ends before
     low_rank_a: Int64  # `s`
     low_rank_b: Int64  # `up`
     mask: Int64
+    workspace: Int64
+    # In bytes, from one half of a gated weight to the other.
+    half_data: Int64
+    half_scale: Int64
+    half_global_scale: Int64
+    half_bias: Int64
 
 
 class GmemOperand(NamedTuple):
@@ -56,6 +76,9 @@ class GmemOperand(NamedTuple):
     data: Int64
     scale: Int64 | Float32  # an address, or the value of a Python float
     global_scale: Int64
+
+    def matrix_of(self, group: Int32) -> Int32:
+        return ptx.div_mod(ptx.div_mod(group, self.layout.repeats)[0], self.layout.matrices)[1]
 
 
 class EpilogueArgs(NamedTuple):
@@ -67,7 +90,11 @@ class EpilogueArgs(NamedTuple):
 class Output(NamedTuple):
     address: Int64
     pitch: Int64
-    columns: Int32  # each row ends on a multiple of 16 bytes
+    columns: Int32
+    scale: Int64  # of a quantised result, which is contiguous
+    residual: Int64
+    residual_pitch: Int64
+    up_is_first: Boolean  # of the two halves of a gated weight
 
 
 class GemmParams(NamedTuple):
@@ -81,21 +108,58 @@ class GemmParams(NamedTuple):
     groups: Int32
     rank: Int32
     extras: Extras
+    stream_k: StreamK
 
     def of_group(self, spec: GemmSpec, group: Int32) -> "GemmParams":
-        """The same parameters, with the scale and the bias of one group's `b`."""
-        if not spec.grouped:
+        """The same parameters, with the matrices, scales and bias of one group or batch."""
+        params = self
+        for mode in range(2) if spec.batched else [1 - spec.m_mode] * spec.grouped:
+            operand, layout = spec.operands[mode], self.operands[mode].layout
+            index = Int64(self.operands[mode].matrix_of(group) if spec.batched else group)
+            dtype = operand.block_scale.dtype if operand.block_scale else operand.row_scale
+            scale_size = 0 if dtype in (None, PYTHON_FLOAT) else itemsize(str(dtype))
+            bias_size = itemsize(operand.bias) if operand.bias and spec.grouped else 0
+            params = params._moved(
+                spec, mode, index * layout.group_stride * itemsize(operand.dtype),
+                index * layout.scale_group_stride * scale_size, 0,
+                index * self.epilogue.bias_group_stride * bias_size,
+            )  # fmt: skip
+        return params
+
+    def of_half(self, spec: GemmSpec, half: ptx.Int) -> "GemmParams":
+        """The same parameters, with the first or the second half of a gated weight."""
+        return self._moved(spec, 1 - spec.m_mode, *(x * Int64(half) for x in self.extras[-4:]))
+
+    def of_row(self, spec: GemmSpec, mode: int, row: Int32) -> tuple["GemmParams", Int32]:
+        """Where a row of a tile's operand is. A gated weight's rows come from each half in turn."""
+        if not spec.operands[mode].gated:
+            return self, row
+        return self.of_half(spec, (row >> 3) & 1), (row >> 4) * 8 + (row & 7)
+
+    def with_lower_half_first(self, spec: GemmSpec) -> "GemmParams":
+        """A tensor map has no negative strides, and "up" may be a tensor at a lower address."""
+        if not spec.gated:
             return self
-        mode, epilogue = 1 - spec.m_mode, self.epilogue
-        weight, b = spec.operands[mode], self.operands[mode]
-        if dtype := weight.block_scale.dtype if weight.block_scale else weight.row_scale:
-            stride = b.layout.scale_group_stride * itemsize(dtype)
-            b = b._replace(scale=b.scale + Int64(group) * stride)
-        if weight.bias:
-            stride = epilogue.bias_group_stride * itemsize(weight.bias)
-            epilogue = epilogue._replace(bias=epilogue.bias + Int64(group) * stride)
-        operands = (self.operands[0], b) if mode else (b, self.operands[1])
-        return self._replace(operands=operands, epilogue=epilogue)
+        is_lower = self.extras.half_data < 0
+        offsets = (cutlass.select_(is_lower, -x, x) for x in self.extras[-4:])
+        return self.of_half(spec, Int32(is_lower))._replace(
+            extras=Extras(*self.extras[:-4], *offsets), out=self.out._replace(up_is_first=is_lower)
+        )
+
+    def _moved(
+        self, spec: GemmSpec, mode: int, data: Int64, scale: Int64, global_scale: Int64, bias: Int64
+    ) -> "GemmParams":
+        """One operand's addresses, moved on by these many bytes."""
+        operand, old, epilogue = spec.operands[mode], self.operands[mode], self.epilogue
+        new = GmemOperand(
+            old.layout, old.data + data,
+            old.scale if operand.row_scale == PYTHON_FLOAT else old.scale + scale,
+            old.global_scale + global_scale,
+        )  # fmt: skip
+        return self._replace(
+            operands=(self.operands[0], new) if mode else (new, self.operands[1]),
+            epilogue=epilogue._replace(bias=epilogue.bias + bias) if operand.bias else epilogue,
+        )
 
 
 class GemmKernel:
@@ -119,20 +183,26 @@ class GemmKernel:
         stream: CUstream,
     ) -> None:  # fmt: skip
         # M comes from `out`, so that one `shape` serves a range of M.
-        layout_a = OperandLayout(Int32(out.shape[0]), *shape.a[1:])
+        m = shape.a.rows if cutlass.const_expr(self.spec.batched) else Int32(out.shape[0])
+        layout_a = OperandLayout(m, *shape.a[1:])
         operand_a = GmemOperand(layout_a, a, scale_a, global_scale_a)
         operand_b = GmemOperand(shape.b, b, scale_b, global_scale_b)
+        output = Output(
+            out.iterator.toint(), shape.out_pitch, shape.b.rows >> int(self.spec.gated),
+            extras.out_scale, extras.residual, shape.residual_pitch, Boolean(False),
+        )  # fmt: skip
         params = GemmParams(
             (operand_b, operand_a) if self.spec.config.swap_ab else (operand_a, operand_b),
             shape.k,
             shape.raster_group,
             EpilogueArgs(bias, shape.bias_stride, shape.bias_group_stride),
-            Output(out.iterator.toint(), shape.out_pitch, shape.b.rows),
+            output,
             shape.groups,
             shape.rank,
             extras,
+            shape.stream_k,
         )
-        self.launch(params, shape, stream)
+        self.launch(params.with_lower_half_first(self.spec), shape, stream)
 
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         raise NotImplementedError

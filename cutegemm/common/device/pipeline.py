@@ -56,7 +56,7 @@ class Pipeline(CircularBuffer):
     def allocate(smem: SmemAllocator, stages: int) -> "Pipeline":
         return Pipeline(stages, smem.allocate_array(Int64, 2 * stages))
 
-    def init(self, producers: int, consumers: int) -> None:
+    def init(self, producers: Int, consumers: int) -> None:
         """Sets how many arrivals fill a stage, and how many free it. One thread calls this."""
         for i in range(2 * self.stages):
             cute.arch.mbarrier_init(self.barriers + i, producers if i < self.stages else consumers)

@@ -16,7 +16,7 @@ from cutlass.experimental.cuda import tensor_map
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.epilogue import PipelinedEpilogueParams, allocate_store_buffers
+from cutegemm.common.device.epilogue import PipelinedEpilogueParams
 from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import SmemTile, allocate_tiles
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
@@ -24,13 +24,18 @@ from cutegemm.common.device.ptx import Bool, Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.split_k import SplitKReducer
+from cutegemm.common.device.store import allocate_store_buffers
+from cutegemm.common.device.stream_k import StreamKReducer
 from cutegemm.common.host.spec import GemmSpec
+from cutegemm.formats.numeric import itemsize
 
 TensorMap: TypeAlias = cutlass.GridConstant[tensor_map.TensorMap]
 
 # L2 policies, as `createpolicy` encodes them.
 EVICT_NORMAL = 0x1000000000000000
 EVICT_FIRST = 0x12F0000000000000
+# By size. TMA only moves the narrow ones, but rounds FP32 to TF32, which the MMA would truncate.
+TMA_DTYPES = {1: cutlass.Int8, 2: cutlass.BFloat16, 4: cutlass.TFloat32}
 
 
 @dataclass(frozen=True)
@@ -49,38 +54,45 @@ class TmaBox:
         return self.tile.lines // self.multicast
 
     def tensor_map(
-        self, address: Int64, sizes: Sequence[Int], strides: Sequence[Int64], height: Int
+        self, address: Int64, sizes: Sequence[Int], strides: Sequence[Int64], box: Sequence[Int]
     ) -> TensorMap:
-        """Runs on the host. The contiguous dimension comes first, and has no stride."""
+        """Runs on the host. The contiguous dimension comes first, and has no stride or box."""
         size = self.tile.itemsize
         return tensor_map.create_tensor_map_tiled(
             address,
-            ptx.DTYPES["bfloat16" if size == 2 else "int8"],  # only its size matters
+            TMA_DTYPES[size],
             list(sizes),
             [stride // (16 // size) for stride in strides],
-            [self.width, height, *[1] * (len(sizes) - 2)],
+            [self.width, *box, *[1] * (len(sizes) - 1 - len(box))],
             swizzle=tensor_map.TensorMapSwizzle.from_name(f"s{self.tile.swizzle_bytes}b"),
             l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
         )
 
     def operand_maps(self, spec: GemmSpec, params: GemmParams, mode: int) -> list[TensorMap]:
         """Runs on the host. An operand's maps for whole boxes and for its last rows, in turn."""
-        operand, k_major = params.operands[mode], self.tile.operand.k_major
-        rows, pitch, is_b = operand.layout.rows, operand.layout.pitch, mode != spec.m_mode
+        (layout, data, *_), operand = params.operands[mode], self.tile.operand
+        rows, is_b = layout.rows, mode != spec.m_mode
 
-        def sizes(k: Int32) -> list[Int32]:
-            return [rows, k // self.tile.operand.packing][:: -1 if k_major else 1]
+        def describe(address: Int64, k: Int32, pitch: Int64, height: Int) -> TensorMap:
+            sizes = [rows, k // operand.packing][:: -1 if operand.k_major else 1]
+            strides, box = [pitch], [height]
+            if operand.gated:
+                sizes, box = [sizes[0], 8, 2, rows // 16], [8, 2, height // 16]
+                strides = [pitch, params.extras.half_data // self.tile.itemsize, 8 * pitch]
+            if spec.batched or (spec.grouped and is_b):
+                sizes, strides = [*sizes, layout.matrices], [*strides, layout.group_stride]
+            return self.tensor_map(address, sizes, strides, box)
 
-        if spec.grouped:  # a group can start on any row, so every box is whole
-            stack = ([params.groups], [operand.layout.group_stride]) if is_b else ([], [])
-            shape, strides = sizes(params.k) + stack[0], [pitch, *stack[1]]
-            return [self.tensor_map(operand.data, shape, strides, self.height)]
-        heights = self.height, div_mod(rows - 1, self.height)[1] + 1 if k_major else self.height
-        maps = [self.tensor_map(operand.data, sizes(params.k), [pitch], h) for h in heights]
+        if operand.input_dtype:
+            return []
+        last = div_mod(rows - 1, self.height)[1] + 1 if operand.k_major else self.height
+        # A group can start on any row, so there every box is whole.
+        heights = [self.height] if spec.grouped else [self.height, last]
+        maps = [describe(data, params.k, layout.pitch, height) for height in heights]
         if spec.low_rank:  # its factor has the operand's orientation, so both fill a stage alike
             factor = params.extras.low_rank_b if is_b else params.extras.low_rank_a
-            pitch = Int64(params.rank if k_major else rows)
-            maps += [self.tensor_map(factor, sizes(params.rank), [pitch], h) for h in heights]
+            pitch = Int64(params.rank if operand.k_major else rows)
+            maps += [describe(factor, params.rank, pitch, height) for height in heights]
         return maps
 
 
@@ -118,7 +130,8 @@ class TmaLoader:
         return TileLoad(map, row, row < rows, size, outer)
 
     def load(self, load: TileLoad, k_tile: Int32, stage: Int32, barrier: Int32) -> None:
-        tile, multicasts, dims = self.box.tile, self.box.multicast > 1, 2 + len(load.outer)
+        tile, multicasts, coords = self.box.tile, self.box.multicast > 1, self._coords(load, k_tile)
+        dims = len(coords[0])
         # On sm120, a copy that names the cluster's memory takes a slow path.
         space = "shared::cluster" if multicasts or self.cta_pair else "shared::cta"
         code = f"cp.async.bulk.tensor.{dims}d" + ".cta_group::2" * self.cta_pair
@@ -128,25 +141,27 @@ class TmaLoader:
         code += f"{{$r{4 + dims}}}, " * multicasts + "{$r3};"
         box_bytes = self.box.height * tile.swizzle_bytes
         first = self.base + stage * tile.bytes + self.multicast_index * box_bytes
-        for strip, coord in enumerate(self._box_coords(load, k_tile)):
+        for strip, coord in enumerate(coords):
             target = first + strip * tile.strip_bytes
-            inputs = [target, load.map, barrier, self.policy, *coord, *load.outer]
+            inputs = [target, load.map, barrier, self.policy, *coord]
             _issue_if(load.in_bounds, code, [*inputs, self.multicast_mask])
 
     def prefetch(self, load: TileLoad, k_tile: Int32) -> None:
         """Brings a K tile into L2 only."""
-        code = "cp.async.bulk.prefetch.tensor.2d.L2.global [{$r0}, {{$r1}, {$r2}}];"
-        for coord in self._box_coords(load, k_tile):
+        for coord in self._coords(load, k_tile):
+            code = f"cp.async.bulk.prefetch.tensor.{len(coord)}d.L2.global "
+            code += f"[{{$r0}}, {ptx.vector('r', 1, len(coord))}];"
             _issue_if(load.in_bounds, code, [load.map, *coord])
 
-    def _box_coords(self, load: TileLoad, k_tile: Int32) -> list[tuple[Int32, Int32]]:
+    def _coords(self, load: TileLoad, k_tile: Int32) -> list[tuple[Int32, ...]]:
         """Where each strip's box starts, with the contiguous dimension first."""
         tile = self.box.tile
         start, line = k_tile * tile.k_elements, load.row
         if not tile.operand.k_major:
             start, line = line, start + self.multicast_index * self.box.height
         offsets = range(0, tile.line_bytes // tile.itemsize, self.box.width)
-        return [(start + offset, line) for offset in offsets]
+        lines = (Int32(0), Int32(0), line >> 4) if tile.operand.gated else (line,)
+        return [(start + offset, *lines, *load.outer) for offset in offsets]
 
 
 @dataclass(frozen=True)
@@ -159,34 +174,41 @@ class SharedStorage:
     scales: BlockScales
     epilogue_params: PipelinedEpilogueParams
     pipeline: Pipeline  # of the operands' stages
-    reducer: SplitKReducer
+    reducer: SplitKReducer | StreamKReducer
 
     @staticmethod
     def allocate(
-        smem: SmemAllocator, spec: GemmSpec, boxes: Sequence[TmaBox],
+        smem: SmemAllocator, spec: GemmSpec, workspace: Int64, boxes: Sequence[TmaBox],
         scales_type: type[BlockScales] = BlockScales,
     ) -> "SharedStorage":  # fmt: skip
         a, b = (
             allocate_tiles(
-                smem, x.operand.dtype, (x.rows, x.k_elements), spec.stages, x.operand.k_major
+                smem, "tfloat32" if x.itemsize == 4 else x.operand.dtype, (x.rows, x.k_elements),
+                spec.stages, x.operand.k_major,
             )
             for x in (box.tile for box in boxes)
-        )
+        )  # fmt: skip
         store_buffers = allocate_store_buffers(smem, spec)
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
         params_base = ptx.allocate_bytes(smem, spec.epilogue_param_bytes)
         pipeline = Pipeline.allocate(smem, spec.stages)
-        scales = scales_type(spec, Pipeline.allocate(smem, spec.scale_stages), scale_base)
+        input_base = ptx.allocate_bytes(smem, size) if (size := spec.input_scale_bytes) else 0
+        chunks = Pipeline.allocate(smem, spec.scale_stages)
+        scales = scales_type(spec, chunks, scale_base, input_base)
         params = PipelinedEpilogueParams(
             spec, params_base, Pipeline.allocate(smem, spec.epilogue_param_stages)
         )
-        reducer = SplitKReducer.allocate(smem, spec, a.iterator.toint())
+        reducer = (
+            StreamKReducer(workspace, spec.acc_warps)
+            if spec.config.stream_k
+            else SplitKReducer.allocate(smem, spec, a.iterator.toint())
+        )
         return SharedStorage(spec, (a, b), store_buffers, scales, params, pipeline, reducer)
 
     def stage_base(self, mode: int) -> Int32:
         return self.stages[mode].iterator.toint()
 
-    def init_barriers(self, producers: int, consumers: int, scale_consumers: int) -> None:
+    def init_barriers(self, producers: Int, consumers: int, scale_consumers: int) -> None:
         """One thread calls this, and then `mbarrier_init_fence`."""
         self.pipeline.init(producers, consumers)
         if self.spec.scale_bytes:
@@ -234,15 +256,31 @@ class Producer:
             for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
                 work = scheduler.work_tile(tile_iter)
                 loads_a, loads_b = self._plan(a, 0, work), self._plan(b, 1, work)
-                stage_bytes = loads_a[0].stage_bytes + loads_b[0].stage_bytes
+                stage_bytes = sum(load.stage_bytes for load in loads_a[:1] + loads_b[:1])
                 for k_tile in cutlass.range(work.k_tiles, unroll=1):
                     pipeline.producer_acquire(state)
                     barrier = self.expect_tx(state, stage_bytes)
                     a.load(*self._select(loads_a, work.k_begin + k_tile), state.index, barrier)
-                    b.load(*self._select(loads_b, work.k_begin + k_tile), state.index, barrier)
+                    if const_expr(not self.spec.mma_b.input_dtype):
+                        b.load(*self._select(loads_b, work.k_begin + k_tile), state.index, barrier)
                     state = pipeline.advance(state)
+                if const_expr(self.spec.residual and self.spec.aligned_out):
+                    self.prefetch_residual(work)
             if const_expr(self.spec.cluster_size > 1):
                 pipeline.producer_tail(state)
+
+    @cute.jit
+    def prefetch_residual(self, work: WorkTile) -> None:
+        """Brings it into L2 while the last stages are multiplied. Earlier, it could be evicted."""
+        spec, out, mode = self.spec, self.params.out, self.spec.m_mode
+        size, column = itemsize(str(spec.residual)), work.origin[1 - mode] >> int(spec.gated)
+        width = cutlass.min(spec.tile[1 - mode] >> int(spec.gated), out.columns - column)
+        rows = cutlass.min(spec.tile[mode], work.m_end - work.origin[mode]) * Int32(width > 0)
+        first = Int64(work.group * work.m_end + work.origin[mode])
+        for row in cutlass.range(rows, unroll=1):
+            address = out.residual + ((first + row) * out.residual_pitch + column) * size
+            code = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
+            inline_ptx(code, read_only_args=[address, width * size])
 
     @cute.jit
     def load_epilogue_params(self) -> None:
@@ -301,7 +339,8 @@ class Producer:
     def l2_policy(self, mode: int) -> Int64:
         """A weight that is read only once should not push anything else out of L2."""
         m_mode = self.spec.m_mode
-        if mode == m_mode or self.spec.grouped:  # a group may turn out to need a second tile
+        # A group may turn out to need a second tile, and the products of a batch may share `b`.
+        if mode == m_mode or self.spec.grouped or self.spec.batched:
             return Int64(EVICT_NORMAL)
         is_read_once = self.scheduler.clusters[m_mode] == 1
         return cutlass.select_(is_read_once, Int64(EVICT_FIRST), Int64(EVICT_NORMAL))
@@ -310,6 +349,8 @@ class Producer:
         """The load of the operand, then the load of its low-rank factor if there is one."""
         maps, rows = self.maps[mode], self.params.operands[mode].layout.rows
         outer = (work.group,) if self.spec.grouped and mode != self.spec.m_mode else ()
+        if self.spec.batched:
+            outer = (self.params.operands[mode].matrix_of(work.group),)
         first_row = self.first_row(mode, work)
         return [
             loader.plan(maps[i : i + 2], first_row, rows, outer) for i in range(0, len(maps), 2)

@@ -10,6 +10,7 @@ from cutlass.memory import SmemAllocator
 
 DTYPES = {
     "float32": cutlass.Float32,
+    "tfloat32": cutlass.TFloat32,
     "int32": cutlass.Int32,
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
@@ -55,7 +56,11 @@ def vector(role: str, first: int, count: int) -> str:
 
 
 def pack(low: Float32, high: Float32, dtype: str) -> Int32:
-    """Rounds two floats into one register of 16-bit floats."""
+    """Rounds two floats into one register of 16-bit floats, or into its low half as FP8."""
+    if dtype in FP8_PAIRS:
+        convert = f"cvt.rn.satfinite.{FP8_PAIRS[dtype]}.f32 pair, {{$r1}}, {{$r0}};"
+        code = f"{{ .reg .b16 pair; {convert} cvt.u32.u16 {{$w0}}, pair; }}"
+        return compute(code, Int32, low, high)
     return compute(f"cvt.rn.{PAIRS[dtype]}.f32 {{$w0}}, {{$r1}}, {{$r0}};", Int32, low, high)
 
 
@@ -91,6 +96,10 @@ def div_rn(x: Float32 | float, y: Float32 | float) -> Float32:
 def max_nan(x: Float32, y: Float32) -> Float32:
     """The larger value, or NaN if either is NaN."""
     return compute("max.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+
+
+def min_nan(x: Float32, y: Float32) -> Float32:
+    return compute("min.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
 
 
 def ordered_fma(x: Float32, y: Float32, acc: Float32) -> Float32:
@@ -151,28 +160,42 @@ def load_global(address: Int64, dtype: type[Numeric], index: Int64 | int = 0) ->
     return cute.make_tensor(pointer + index, 1)[0]
 
 
-def load_v4(address: Int64, hint: str, predicate: Bool | None = None) -> Sequence[Int32]:
-    """Loads 16 bytes, or gives zeros where the predicate is false."""
-    code, inputs = f"ld.global{hint}.v4.b32 {vector('w', 0, 4)}, [{{$r0}}];", [address]
+def load_words(
+    address: Int64, size: int, predicate: Bool | None = None, hint: str = ""
+) -> Sequence[Int32]:
+    """Loads from 2 to 16 bytes, or gives zeros where the predicate is false."""
+    count, inputs = max(size // 4, 1), [address]
+    code = f"ld.global{hint}.{_access_type(size)} {vector('w', 0, count)}, [{{$r0}}];"
     if predicate is not None:
-        zeros = " ".join(f"mov.b32 {{$w{i}}}, 0;" for i in range(4))
+        zeros = " ".join(f"mov.b32 {{$w{i}}}, 0;" for i in range(count))
         code = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros} @p {code} }}"
         inputs.append(Int32(predicate))
-    return inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=inputs)
+    words = inline_ptx(code, write_only_types=[Int32] * count, read_only_args=inputs)
+    return words if count > 1 else [words]
+
+
+def _access_type(size: int) -> str:
+    return f"v{size // 4}.b32" if size > 4 else f"b{8 * size}"
 
 
 def load_floats(address: Int64, dtype: str, count: int, predicate: Boolean) -> list[Float32]:
     """Loads vectors of 16 bytes as FP32 values, or gives zeros where the predicate is false."""
     size = count * DTYPES[dtype].width // 8
-    words = [word for i in range(0, size, 16) for word in load_v4(address + i, "", predicate)]
+    words = [word for i in range(0, size, 16) for word in load_words(address + i, 16, predicate)]
+    return to_floats(words, dtype)
+
+
+def to_floats(words: Sequence[Int32], dtype: str) -> list[Float32]:
     if dtype == "float32":
         return [word.bitcast(Float32) for word in words]
     return [unpack(word, half, dtype) for word in words for half in range(2)]
 
 
-def store_global(address: Int64, words: Sequence[Numeric], predicate: Boolean) -> None:
-    """Stores one, two or four 32-bit values."""
-    kind = f"v{len(words)}.b32" if len(words) > 1 else "b32"
+def store_global(
+    address: Int64, words: Sequence[Numeric], predicate: Boolean | None = None, size: int = 0
+) -> None:
+    """Stores one, two or four 32-bit values, or else the low `size` bytes of one."""
+    kind = _access_type(size or 4 * len(words))
     code = f"st.global.{kind} [{{$r0}}], {vector('r', 1, len(words))};"
     inline_ptx(code, read_only_args=[address, *words], predicate=predicate)
 

@@ -6,7 +6,7 @@ K at a time and well ahead of the MMAs. A word is one FP32 scale, or four MX or 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 import cutlass
@@ -17,7 +17,7 @@ from cutegemm.common.device.launch import GemmParams, GmemOperand, OperandLayout
 from cutegemm.common.device.layout import lane_coord, value_coord
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Int, ceil_div, div_mod
-from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec, GemmSpec
+from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec, GemmSpec, OperandSpec
 from cutegemm.formats.numeric import itemsize
 
 SCALE_THREADS = 64
@@ -37,11 +37,22 @@ class BlockScales:
     spec: GemmSpec
     pipeline: Pipeline  # sm80 has no mbarriers, and passes only a `CircularBuffer`
     base: Int32  # the shared address of [stage][word][scales of mma_a, then those of mma_b]
+    input_base: Int32 = 0  # that of the scales of a `mma_b` that the kernel quantises itself
 
     def address(self, chunk: PipelineState, word: Int, mode: int, index: Int) -> Int32:
         start, pitch = self.spec.scale_row
         row = chunk.index * CHUNK_WORDS + word
         return self.base + 4 * (row * pitch + mode * start + self.position(index))
+
+    def input_address(self, stage: PipelineState, group: Int, row: Int32) -> Int32:
+        """Those scales come with the operands' stages, as [stage][group][row]."""
+        (_, tile_n, tile_k), scale = (
+            self.spec.tile,
+            cast(BlockScaleSpec, self.spec.mma_b.block_scale),
+        )
+        return self.input_base + 4 * (
+            (stage.index * (tile_k // scale.group) + group) * tile_n + row
+        )
 
     def position(self, index: Int) -> Int:
         """Where a scale is among its operand's words."""
@@ -88,7 +99,8 @@ class BlockScales:
         """For the fragment at this place: a function from a value's index to its FP32 scale."""
         spec, lane = self.spec, lane_coord()
         runs = [spec.operands[mode].rows_per_scale(spec.tile[mode]) for mode in range(2)]
-        firsts = (row + lane[0]) // runs[0], column + lane[1] if runs[1] == 1 else column // runs[1]
+        index_a, index_b = (partial(_scale_index, spec.operands[i], runs[i]) for i in range(2))
+        firsts = index_a(row + lane[0]), column + lane[1] if runs[1] == 1 else index_b(column)
 
         @cache
         def read(mode: int, index: int) -> Float32:
@@ -107,13 +119,16 @@ class BlockScales:
             word_k = spec.scale_word_k
             word = k_tile.index_in_chunk * (spec.tile[2] // word_k) + k // word_k
             address = self.address(k_tile.chunk, word, mode, firsts[mode])
+            if spec.operands[mode].input_dtype:
+                group = k // cast(BlockScaleSpec, spec.mma_b.block_scale).group
+                address = self.input_address(k_tile.stage, group, firsts[mode])
             return ptx.smem_tensor(address + 4 * index, Float32, count).load()
 
         @cache
-        def both(index_a: int, index_b: int) -> Float32:
-            return read(0, index_a) * read(1, index_b)
+        def both(of_a: int, of_b: int) -> Float32:
+            return read(0, of_a) * read(1, of_b)
 
-        return lambda i: both(value_coord(i)[0] // runs[0], value_coord(i)[1] // runs[1])
+        return lambda i: both(index_a(value_coord(i)[0]), index_b(value_coord(i)[1]))
 
     # The producers' side.
 
@@ -122,7 +137,7 @@ class BlockScales:
     ) -> None:
         """Starts the copies of the chunk that begins at a K tile."""
         for mode, count in enumerate(self.spec.block_scales):
-            if count:
+            if count and not self.spec.operands[mode].input_dtype:
                 self.load_operand(chunk, params, mode, origin[mode], k_tile * self.spec.tile[2])
 
     @cute.jit
@@ -131,6 +146,7 @@ class BlockScales:
     ) -> None:
         """Each thread copies one word of every eighth row."""
         spec, gmem, operand = self.spec, params.operands[mode], self.spec.operands[mode]
+        halves = 2 if const_expr(operand.gated) else 1
         scale, count = cast(BlockScaleSpec, operand.block_scale), spec.block_scales[mode]
         run, rows = operand.rows_per_scale(spec.tile[mode]), gmem.layout.rows
         first, word = div_mod(cute.arch.thread_idx()[0] & (SCALE_THREADS - 1), CHUNK_WORDS)
@@ -142,17 +158,34 @@ class BlockScales:
             is_interior = (first_row + count <= rows) & (last < columns)
             targets = self._targets(self.address(chunk, word, mode, first), count)
             if is_interior:
-                _copy_interior(scale, gmem, targets, first_row + first, column, columns)
+                for half in cutlass.range_constexpr(halves):
+                    own, row = params.of_row(spec, mode, first_row + 8 * half + first)
+                    own_targets = targets[half::halves]
+                    _copy_interior(scale, own.operands[mode], own_targets, row, column, columns)
         if not is_interior:
             copy = _copy_bytes if const_expr(scale.packed) else _copy_float
             unroll = 2 if const_expr(scale.packed) else 4  # more loads in flight would spill
             for index in cutlass.range(first, count, ROWS_PER_PASS, unroll=unroll):
                 # The data is zero past the edges, so the last row's scale will do there.
-                row, _ = div_mod(cutlass.min(first_row + index * run, rows - 1), scale.rows)
-                copy(scale, gmem, self.address(chunk, word, mode, index), row, column, columns)
+                in_tile = _first_row_under(operand, run, index)
+                source, at = params.of_row(spec, mode, cutlass.min(first_row + in_tile, rows - 1))
+                target, at = self.address(chunk, word, mode, index), div_mod(at, scale.rows)[0]
+                copy(scale, source.operands[mode], target, at, column, columns)
 
     def _targets(self, first: Int32, count: int) -> list[Int32]:
         return [first + 4 * self.position(index) for index in range(0, count, ROWS_PER_PASS)]
+
+
+def _scale_index(operand: OperandSpec, run: int, row: Int) -> Int:
+    """Which of a tile's scales covers one of its rows, where `run` rows share a scale."""
+    if operand.gated and run > 1:  # the two halves' scales alternate
+        return row // (2 * run) * 2 + ((row >> 3) & 1)
+    return row // run
+
+
+def _first_row_under(operand: OperandSpec, run: int, index: Int32) -> Int32:
+    """The inverse of `_scale_index`."""
+    return (index & -2) * run + 8 * (index & 1) if operand.gated and run > 1 else index * run
 
 
 def scale_offset(

@@ -14,19 +14,20 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.launch import GemmParams
+from cutegemm.common.device.launch import GemmParams, StreamK
 from cutegemm.common.device.ptx import ceil_div, div_mod
 from cutegemm.common.host.spec import GROUP_TABLE_BYTES, GemmSpec
 
 
 class WorkTile(NamedTuple):
     origin: tuple[Int32, Int32]  # its first row of `mma_a`, and of `mma_b`
-    group: Int32  # which matrix of a stacked `b` it multiplies
+    group: Int32  # which group of rows, or which product of a batch
     m_end: Int32  # the row of `a` and of the output that its group ends before
     k_begin: Int32  # its first K tile
     k_tiles: Int32
     split: Int32  # which of the CTAs that share this output tile has this part of K
     splits: Int32
+    slot: Int32  # under stream-K, the place of a shared tile in the workspace
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,44 @@ class GroupTable:
         entry[0], entry[1] = row, cluster_row
 
 
+class StreamKPart(NamedTuple):
+    """A cluster's work after the whole waves: the same part of K, of `turns` shared tiles."""
+
+    whole_waves: Int32
+    turns: Int32
+    first: Int32
+    stride: Int32
+    k_begin: Int32
+    k_tiles: Int32
+    split: Int32
+    splits: Int32
+
+    @staticmethod
+    def make(
+        plan: StreamK, total: Int32, cluster: Int32, clusters: Int32, k_tiles: Int32
+    ) -> "StreamKPart":
+        tiles = total - plan.whole_waves * clusters
+        split = cutlass.min(div_mod(cluster, tiles)[0], plan.splits)
+        first, is_spare = cluster - split * tiles, split == plan.splits
+        spares = cutlass.max(clusters - plan.splits * tiles, 1)
+        has_rest = Int32(plan.splits * plan.k_tiles < k_tiles)
+        turns = has_rest * ceil_div(cutlass.max(tiles - first, 0), spares)
+        begin = split * plan.k_tiles
+        end = cutlass.select_(is_spare, k_tiles, cutlass.min(begin + plan.k_tiles, k_tiles))
+        return StreamKPart(
+            plan.whole_waves, cutlass.select_(is_spare, turns, Int32(1)), first, spares, begin,
+            end - begin, split, plan.splits + has_rest,
+        )  # fmt: skip
+
+
 @dataclass(frozen=True)
 class TileScheduler:
     """The grid's x dimension holds the clusters, and its y dimension holds the splits of K.
 
     A cluster takes every `stride`-th block of tiles. The blocks are numbered in raster groups of a
     few rows, back and forth, so that those in flight together share their inputs in L2. In a
-    grouped GEMM, each group's blocks are numbered in that way, after those of the previous group.
+    grouped GEMM, each group's blocks are numbered in that way, after those of the previous group,
+    and likewise in a batch. Under stream-K, all clusters share the blocks of the last wave.
     """
 
     spec: GemmSpec
@@ -96,6 +128,7 @@ class TileScheduler:
     k_begin: Int32
     k_tiles: Int32
     table: GroupTable | None
+    stream_k: "StreamKPart | None"
 
     @staticmethod
     def make(spec: GemmSpec, params: GemmParams, smem: SmemAllocator) -> "TileScheduler":
@@ -106,7 +139,12 @@ class TileScheduler:
         column, row = div_mod(rank, cluster[0])
         extents = [spec.tile[i] * cluster[i] for i in range(2)]
         down, across = (ceil_div(params.operands[i].layout.rows, extents[i]) for i in range(2))
-        num_tiles, table = ceil_div(down * across - first, stride), None
+        total = down * across * params.groups if spec.batched else down * across
+        num_tiles, table, stream_k = ceil_div(total - first, stride), None, None
+        k_begin, k_tiles = _k_range(spec, params)
+        if spec.config.stream_k:
+            stream_k = StreamKPart.make(params.stream_k, total, first, stride, k_tiles)
+            num_tiles = stream_k.whole_waves + stream_k.turns
         if spec.grouped:
             table = GroupTable(ptx.allocate_bytes(smem, GROUP_TABLE_BYTES), params.groups)
             table.fill(params.extras.offsets, m, extents[spec.m_mode])
@@ -116,15 +154,28 @@ class TileScheduler:
             num_tiles = ceil_div(cutlass.max(total - first, 0), stride) * Int32(first < stride)
         return TileScheduler(
             spec, (row, column), (down, across), params.raster_group, first, stride, num_tiles, m,
-            *_k_range(spec, params), table,
+            k_begin, k_tiles, table, stream_k,
         )  # fmt: skip
 
     def work_tile(self, tile_iter: Int32) -> WorkTile:
         """This CTA's tile number `tile_iter`."""
-        index = self.first + tile_iter * self.stride
-        clusters = self.clusters
-        mode = self.spec.m_mode
+        index, slot = self.first + tile_iter * self.stride, Int32(0)
+        part = self.k_begin, self.k_tiles, cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+        if (shared := self.stream_k) is not None:
+            turn, whole = (
+                tile_iter - shared.whole_waves,
+                (Int32(0), self.k_tiles, Int32(0), Int32(1)),
+            )
+            tile = shared.first + turn * shared.stride
+            index = cutlass.select_(turn < 0, index, shared.whole_waves * self.stride + tile)
+            part = tuple(
+                cutlass.select_(turn < 0, *x) for x in zip(whole, shared[-4:], strict=True)
+            )
+            slot = tile * self.spec.cluster_size + cute.arch.block_idx_in_cluster()
+        clusters, mode = self.clusters, self.spec.m_mode
         group, m_begin, m_end = Int32(0), 0, self.m
+        if self.spec.batched:
+            group, index = div_mod(index, clusters[0] * clusters[1])
         if self.table is not None:
             along_n = clusters[1 - mode]
             group = self.table.search(div_mod(index, along_n)[0])
@@ -134,10 +185,7 @@ class TileScheduler:
             index -= this[1] * along_n
         origin = self._rasterize(index, clusters)
         origin[mode] += m_begin
-        split, splits = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-        return WorkTile(
-            (origin[0], origin[1]), group, m_end, self.k_begin, self.k_tiles, split, splits
-        )
+        return WorkTile((origin[0], origin[1]), group, m_end, *part, slot)
 
     def groups_end(self) -> Int32:
         """The row that the last group of a grouped GEMM ends before."""

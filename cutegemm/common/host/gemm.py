@@ -4,11 +4,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
+from math import prod
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from cutegemm.common.host import launch, limits
-from cutegemm.common.host.grid import Clusters, Grid, plan_grid, raster_group
-from cutegemm.common.host.spec import GemmConfig, GemmSpec, MmaSyncConfig, MmaSyncSpec, OperandSpec
+from cutegemm.common.host.grid import Clusters, Grid, plan_grid, plan_stream_k, raster_group
+from cutegemm.common.host.spec import (
+    FLAG_BYTES,
+    GemmConfig,
+    GemmSpec,
+    MmaSyncConfig,
+    MmaSyncSpec,
+    OperandSpec,
+)
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only, range_end
 from cutegemm.core.gpu import Gpu
@@ -17,6 +25,7 @@ from cutegemm.formats.numeric import ceil_div
 
 MAX_CLUSTER = 8
 MAX_MMA_SYNC_STAGES = 6
+STEP_US, STEP_BYTES_PER_US = 2.0, 2.5e6  # of a memory-bound kernel beside the GEMM
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
 Ranking: TypeAlias = dict[int, tuple[float, ConfigT]]  # by M: the lowest estimate, and its config
@@ -38,6 +47,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     also_runs_on: ClassVar[tuple[str, ...]] = ()
     extension: ClassVar[str | None] = None  # of the problems that it serves
     persistent: ClassVar[bool] = True
+    has_tf32: ClassVar[bool] = False
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         """Why this back end cannot serve a problem that the shared rules allow."""
@@ -65,7 +75,15 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def workspace_bytes(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> int:
         """The global memory that one launch needs for partial accumulators."""
-        return 0
+        stream_k, spec = plan_stream_k(problem, config, gpu), self.spec(problem, config, gpu)
+        if stream_k.parts == 1:
+            return 0
+        part_bytes = 4 * config.tile_m * config.tile_n + FLAG_BYTES * spec.acc_warps
+        return stream_k.tiles * spec.cluster_size * stream_k.parts * part_bytes
+
+    def quantizes_a(self, problem: GemmProblem, config: ConfigT) -> bool:
+        """Whether the kernel takes the problem's `unquantized_a` as it is."""
+        return False
 
     def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[ConfigT]:
         """The best config for this M, and for any other ends of ranges that come cheaply."""
@@ -78,7 +96,13 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def family(self, problem: GemmProblem, config: ConfigT) -> str | None:
         formats = f"{problem.a.format} x {problem.b.format}"
-        return f"{self.name}, {formats}" + ", clustered" * (config.cluster != (1, 1))
+        features = {
+            "clustered": config.cluster != (1, 1), "stream-K": config.stream_k,
+            "gated": problem.gated, "residual": problem.residual, "batched": problem.batches,
+            f"to {problem.out_format}": problem.out_format, "quantising a": problem.unquantized_a,
+            "unaligned out": not limits.has_aligned_out(problem),
+        }  # fmt: skip
+        return ", ".join([self.name, formats, *(word for word, x in features.items() if x)])
 
     def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, b = problem.a, problem.b
@@ -86,8 +110,12 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             return f"it needs an {' or '.join(self.native_on)} GPU, not {gpu.arch}"
         if problem.extension != self.extension:
             return f"it serves {self.extension or 'plain'} products only".replace("_", "-")
-        if a.dtype == "float32" or "fnuz" in a.dtype + b.dtype:
+        if a.dtype == "float32" and self.has_tf32 and not problem.tf32:
+            return "it has only TF32, which torch.set_float32_matmul_precision does not allow"
+        if (a.dtype == "float32" and not self.has_tf32) or "fnuz" in a.dtype + b.dtype:
             return f"it has no MMA for {a.dtype} x {b.dtype}"
+        if problem.batches and self._dequantizes_a(problem):
+            return f"it dequantises {a.format} for one product at a time, not for a batch"
         if self.kind == "block_scaled":
             if not problem.has_block_scaled_mma:
                 return "it needs MX or NVFP4 operands of one width"
@@ -96,7 +124,21 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
                 return "it does not dequantise b"
         elif self.kind == "weight_only":
             return "it needs a quantised b to dequantise"
-        return self.mma_refusal(problem, gpu) or limits.refusal(problem)
+        return self.mma_refusal(problem, gpu) or limits.refusal(limits.lowered(problem))
+
+    def fused(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> GemmProblem:
+        problem = limits.lowered(problem)
+        if problem.unquantized_a and not self.quantizes_a(problem, config):
+            problem = replace(problem, unquantized_a=None)
+        if problem.out_format and not self.spec(self.launched(problem), config, gpu).out_format:
+            return problem.with_fp32_out()
+        return problem
+
+    def unfused_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
+        """What the separate quantiser costs, after a tile that cannot quantise its result."""
+        if not problem.out_format or self.spec(problem, config, gpu).out_format:
+            return 0.0
+        return STEP_US + 8 * prod(problem.out_shape) / STEP_BYTES_PER_US
 
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
         problem = self.launched(problem)
@@ -128,7 +170,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def estimate_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
         batch = self.launched(problem)
-        return self.launch_us(batch, config, gpu) * problem.m / batch.m
+        microseconds = self.launch_us(batch, config, gpu) + self.unfused_us(batch, config, gpu)
+        return microseconds * problem.m / batch.m
 
     def grid(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Grid:
         return plan_grid(problem, config, gpu, self.persistent)
@@ -168,11 +211,13 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         return launch.Schedule(
             self.grid(problem, config, gpu).ctas, config.split_k,
             raster_group(problem, config, gpu), self.workspace_bytes(problem, config, gpu),
-            range(end - height + 1, end + 1),
+            range(0) if problem.batches else range(end - height + 1, end + 1),
+            plan_stream_k(problem, config, gpu),
         )  # fmt: skip
 
     def launched(self, problem: GemmProblem) -> GemmProblem:
         """What one launch of the GEMM computes."""
+        problem = limits.lowered(problem)
         return launch.after_dequant(problem) if self._dequantizes_a(problem) else problem
 
     def _dequantizes_a(self, problem: GemmProblem) -> bool:

@@ -17,6 +17,9 @@ from cutegemm.formats.numeric import ceil_div
 # because only speed depends on it.
 GPC_SIZES = (18, 18, 16, 16, 16, 16, 16, 8)
 MAX_SPLIT_WAVES = 7
+# Stream-K: the most equal parts of a tile, the fewest K tiles in one, and how many K tiles'
+# time it takes to hand over a part's accumulators.
+MAX_STREAM_SPLITS, MIN_STREAM_K_TILES, HANDOVER_K_TILES = 4, 8, 4
 
 Number = TypeVar("Number", int, float)
 
@@ -35,6 +38,32 @@ class Grid(NamedTuple):
         return (split_k == 1) | (self.waves <= MAX_SPLIT_WAVES // split_k + 1)
 
 
+class StreamK(NamedTuple):
+    """How all clusters share the tiles that are left after some whole waves.
+
+    Each such tile has `splits` clusters with `k_tiles` each, which move along K together and so
+    share their loads in L2. The spare clusters take the rest of K, of one tile after another.
+    """
+
+    whole_waves: int = 0
+    splits: int = 1
+    k_tiles: int = 0
+    tiles: int = 0  # that are shared
+    parts: int = 1  # of each one
+
+    @staticmethod
+    def of(count: int, capacity: int, k_tiles: int) -> "StreamK":
+        whole_waves = (count - 1) // capacity
+        tiles = count - whole_waves * capacity
+        most = maximum(minimum(k_tiles // MIN_STREAM_K_TILES, MAX_STREAM_SPLITS), 1)
+        splits = minimum(capacity // tiles, most)
+        spare = capacity - splits * tiles
+        turns = splits * ceil_div(tiles, maximum(spare, 1))
+        rest = (k_tiles - turns * HANDOVER_K_TILES) // (turns + 1)
+        each = ceil_div(k_tiles - maximum(rest, 0) * (spare > 0), splits)
+        return StreamK(whole_waves, splits, each, tiles, splits + (splits * each < k_tiles))
+
+
 class Clusters(NamedTuple):
     """How a config's clusters cover the output, and how they fit on a GPU."""
 
@@ -46,6 +75,7 @@ class Clusters(NamedTuple):
     capacity: int  # how many clusters can run at once
     sm_capacity: int  # how many can run with one CTA on each SM
     loops: bool  # a CTA loops over tiles, instead of having one
+    stream_k: bool
 
     @staticmethod
     def of(config: GemmConfig, gpu: Gpu, persistent: bool = True) -> "Clusters":
@@ -56,15 +86,17 @@ class Clusters(NamedTuple):
             m, n, size, splits, config.ctas_per_sm,
             _max_active_clusters(size * splits, config.ctas_per_sm, gpu.sms),
             _max_active_clusters(size * splits, 1, gpu.sms), persistent and splits == 1,
+            config.stream_k,
         )  # fmt: skip
 
-    def grid(self, m: int, n: int, groups: int = 0) -> Grid:
+    def grid(self, m: int, n: int, groups: int = 0, batches: int = 1) -> Grid:
         # Only the GPU knows the groups' sizes, and each group may end on a partial tile.
         along_m = ceil_div(m, self.m) + groups
-        count = along_m * ceil_div(n, self.n)
+        count = batches * along_m * ceil_div(n, self.n)
         waves, active = ceil_div(count, self.capacity), minimum(count, self.capacity)
         if not groups:  # more persistent CTAs would finish no sooner, and would compete for memory
             active = where(self.loops, ceil_div(count, waves), active)
+        active = where(self.stream_k, self.capacity, active)
         return Grid(
             tiles=count * self.size,
             ctas=where(self.loops, active, count) * self.size,
@@ -78,7 +110,16 @@ class Clusters(NamedTuple):
 
 def plan_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu, persistent: bool = True) -> Grid:
     groups = problem.experts.count if problem.experts else 0
-    return Clusters.of(config, gpu, persistent).grid(problem.m, problem.n, groups)
+    clusters = Clusters.of(config, gpu, persistent)
+    return clusters.grid(problem.m, problem.n, groups, problem.batch_count)
+
+
+def plan_stream_k(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> StreamK:
+    if not config.stream_k:
+        return StreamK()
+    clusters = Clusters.of(config, gpu)
+    count = plan_grid(problem, config, gpu).tiles // clusters.size
+    return StreamK.of(count, clusters.capacity, ceil_div(problem.k, config.tile_k))
 
 
 def raster_group(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> int:

@@ -9,16 +9,26 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
+from cutegemm.common.host.grid import StreamK
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import PYTHON_FLOAT, Experts, GemmArgs, GemmProblem, Operand, range_end
+from cutegemm.core.gemm import (
+    PYTHON_FLOAT,
+    EpilogueInputs,
+    GemmArgs,
+    GemmProblem,
+    Operand,
+    Stack,
+    range_end,
+)
 from cutegemm.core.kernel import Launch
 from cutegemm.core.torch_private import allocator
-from cutegemm.formats.numeric import ceil_div
+from cutegemm.formats.layouts import swizzled_size
+from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.jit.cache import load
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
-_NO_EXTRAS = tvm_ffi.convert((0,) * 5), None
+NO_ADDRESSES = (0,) * 6
 
 
 class _Thread(threading.local):
@@ -39,8 +49,10 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-Extension: TypeAlias = tuple[Tensor | None, ...]  # the offsets of groups, then `LowRankInputs`
-# Takes `out`, `a`, `b`, their scales, their global scales and the bias.
+Extension: TypeAlias = tuple[Tensor | None, ...]  # the first of the kernel's `Extras`, in order
+# In bytes, from a gate's data, scale, global scale and bias to those of "up".
+UpOffsets: TypeAlias = tuple[int, ...]
+# Takes `out`, `a`, `b`, their scales, their global scales and the bias, and perhaps an `Extension`.
 FlatLaunch: TypeAlias = Callable[..., object]
 
 
@@ -50,55 +62,64 @@ class Schedule(NamedTuple):
     raster_group: int
     workspace_bytes: int
     rows: range  # each M that has the same tiles, and so the same schedule
+    stream_k: StreamK
 
 
 class FfiGemm:
     """A GEMM's launch, which is one TVM-FFI call. It serves each M in its schedule's `rows`.
 
     The warm path calls `flat`, where every argument is spelled out because that is quickest.
+    Given `UpOffsets`, a gated product takes its two halves from separate weights.
     """
 
     def __init__(self, build: Build, problem: GemmProblem, schedule: Schedule) -> None:
-        self.run, self.schedule = load(build).run, schedule
-        experts = problem.experts or Experts(0, (0, 0, 0))
-        data_stride, scale_stride, bias_stride = experts.strides
+        self.run, self.schedule, stacks = load(build).run, schedule, problem.stacks
         # The kernel's `GemmShape` is converted once, so that each call passes one handle.
         self.shape = tvm_ffi.convert((
-            _layout(problem.a, problem.m), _layout(problem.b, problem.n, data_stride, scale_stride),
-            problem.k, problem.out_strides[0], problem.bias_stride, bias_stride, experts.count,
+            _layout(problem.unquantized_a or problem.a, problem.m, stacks[0]),
+            _layout(problem.b, problem.n, stacks[1]), problem.k, problem.out_strides[0],
+            problem.residual.strides[0] if problem.residual else 0, problem.bias_stride,
+            problem.experts.strides[2] if problem.experts else 0,
+            problem.experts.count if problem.experts else problem.batch_count,
             problem.low_rank.rank if problem.low_rank else 0,
-            schedule.ctas, schedule.split_k, schedule.raster_group,
+            schedule.ctas, schedule.split_k, schedule.raster_group, tuple(schedule.stream_k[:3]),
         ))  # fmt: skip
         self.pass_b = pass_b = _scale_passer(problem.b)
         run, shape, size = self.run, self.shape, schedule.workspace_bytes
-        pass_a = _scale_passer(problem.a)
+        pass_a, own_up = _scale_passer(problem.a), _up_offsets(problem)
+        self.usual = usual = tvm_ffi.convert((*NO_ADDRESSES, 0, *own_up)), None
+
+        def extras(out: Tensor, more: Extension, up: UpOffsets) -> tuple[object, Tensor | None]:
+            """The kernel's `Extras`, and its workspace, which is to be held until the launch."""
+            # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
+            workspace = out.new_empty(size, dtype=torch.uint8) if size else None
+            addresses = *map(address, more), *NO_ADDRESSES[len(more) :], address(workspace)
+            return addresses + (up or own_up), workspace
 
         def flat(
             out: Tensor, a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale,
             global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None,
-            more: Extension | None = None,
+            more: Extension = (), up: UpOffsets = (),
         ) -> None:  # fmt: skip
             if not _thread.has_context:
                 ensure_context()
-            extras, _workspace = _extras(out, size, more) if size or more else _NO_EXTRAS
+            rest, _workspace = extras(out, more, up) if size or more or up else usual
             run(
                 out, a.data_ptr(), b.data_ptr(),
                 0 if scale_a is None else pass_a(scale_a),
                 0 if scale_b is None else pass_b(scale_b),
                 0 if global_a is None else global_a.data_ptr(),
                 0 if global_b is None else global_b.data_ptr(),
-                0 if bias is None else bias.data_ptr(), shape, extras,
+                0 if bias is None else bias.data_ptr(), shape, rest,
             )  # fmt: skip
 
-        self.flat = flat
+        self.flat, self.extras = flat, extras
 
     def __call__(self, args: GemmArgs) -> None:
-        out, a, b, epilogue, low_rank, offsets = args
-        more = None if low_rank is offsets is None else (offsets, *(low_rank or (None,) * 3))
-        self.flat(
-            out, a.data, b.data, a.scale, b.scale, a.global_scale, b.global_scale, epilogue.bias,
-            more,
-        )  # fmt: skip
+        out, a, b, (bias, residual, out_scale), low_rank, offsets = args
+        is_plain = residual is out_scale is low_rank is offsets is None
+        more = () if is_plain else (residual, out_scale, offsets, *(low_rank or ()))
+        self.flat(out, a.data, b.data, a.scale, b.scale, a.global_scale, b.global_scale, bias, more)
 
     def after(self, quantizer: tvm_ffi.Module, pitch: int, like: Scaled) -> FlatLaunch:
         """Quantises `a` in the same TVM-FFI call. A calibrated amax takes the place of its scale.
@@ -107,17 +128,17 @@ class FfiGemm:
         """
         run, shape, pass_b, size = self.run, self.shape, self.pass_b, self.schedule.workspace_bytes
         (m, k), run_before = like.data.shape, quantizer.run_before
-        most = min(self.schedule.rows[-1], range_end(m))
+        most, extras, usual = min(self.schedule.rows[-1], range_end(m)), self.extras, self.usual
         scale_rows = ceil_div(cast(Tensor, like.scale).nbytes * most, m * k)
         allocate = allocator((most + scale_rows, k), like.data.dtype, like.data.device)
 
         def flat(
             out: Tensor, x: Tensor, b: Tensor, amax: Tensor | None, scale_b: RawScale, _: None,
-            global_b: Tensor | None, bias: Tensor | None,
+            global_b: Tensor | None, bias: Tensor | None, more: Extension = (), up: UpOffsets = (),
         ) -> None:  # fmt: skip
             if not _thread.has_context:
                 ensure_context()
-            extras, _workspace = _extras(out, size, None) if size else _NO_EXTRAS
+            rest, _workspace = extras(out, more, up) if size or more or up else usual
             a = (buffer := allocate()).data_ptr()
             scale_a = a + most * k
             run_before(
@@ -125,17 +146,23 @@ class FfiGemm:
                 0 if amax is None else amax.data_ptr(),
                 out, a, b.data_ptr(), scale_a, pass_b(scale_b), 0,
                 0 if global_b is None else global_b.data_ptr(),
-                0 if bias is None else bias.data_ptr(), shape, extras,
+                0 if bias is None else bias.data_ptr(), shape, rest,
             )  # fmt: skip
 
         return flat
 
 
-def _extras(out: Tensor, size: int, more: Extension | None) -> tuple[object, Tensor | None]:
-    """The kernel's `Extras`, and its workspace, which the caller must hold until the launch."""
-    # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
-    workspace = out.new_empty(size, dtype=torch.uint8) if size else None
-    return tuple(map(address, (workspace, *(more or (None,) * 4)))), workspace
+def _up_offsets(problem: GemmProblem) -> UpOffsets:
+    """The second half of the rows of `b` is "up"."""
+    if not problem.gated:
+        return 0, 0, 0, 0
+    b, rows, scale, scale_offset = problem.b, problem.n // 2, problem.b.scale, 0
+    if scale and scale.swizzled:
+        scale_offset = swizzled_size(rows, problem.k // scale.group) * scale.strides[1]
+    elif scale and scale.rows:
+        scale_offset = rows // scale.rows * scale.strides[0] * itemsize(scale.dtype)
+    bias_offset = rows * problem.bias_stride * itemsize(problem.bias_dtype or "float32")
+    return rows * b.pitch * itemsize(b.dtype), scale_offset, 0, bias_offset
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:
@@ -156,7 +183,7 @@ def bind_dequant_then_gemm(
     build: Build, problem: GemmProblem, bind_batch: Callable[[GemmProblem], Launch[GemmArgs]]
 ) -> Launch[GemmArgs]:
     dequant, batch = load(build).run, after_dequant(problem)
-    layout = tvm_ffi.convert(_layout(problem.a, problem.m))
+    layout = tvm_ffi.convert(_layout(problem.a, problem.m, Stack()))
     batch_rows = {first: min(batch.m, problem.m - first) for first in range(0, problem.m, batch.m)}
     gemms = {rows: bind_batch(replace(batch, m=rows)) for rows in set(batch_rows.values())}
 
@@ -168,18 +195,22 @@ def bind_dequant_then_gemm(
             dequant(
                 values, a.data.data_ptr(), cast(Tensor, a.scale).data_ptr(), layout, first, rows
             )
-            part = out if rows == problem.m else out[first : first + rows]
-            gemms[rows](GemmArgs(part, dequantized, args.b, args.epilogue))
+            bias, *by_row = *args.epilogue, out
+            if rows < problem.m:
+                by_row = [
+                    x if x is None else x.view(problem.m, -1)[first : first + rows] for x in by_row
+                ]
+            epilogue = EpilogueInputs(bias, *by_row[:2])
+            gemms[rows](GemmArgs(cast(Tensor, by_row[2]), dequantized, args.b, epilogue))
 
     return launch
 
 
-def _layout(
-    operand: Operand, rows: int, data_stride: int = 0, scale_stride: int = 0
-) -> tuple[int, ...]:
+def _layout(operand: Operand, rows: int, stack: Stack) -> tuple[int, ...]:
     """The fields of the kernel's `OperandLayout`."""
     scale_strides = operand.scale.strides if operand.scale else (0, 0)
-    return rows, operand.pitch, *scale_strides, data_stride, scale_stride
+    strides = stack.stride if stack.count > 1 else operand.pitch, stack.scale_stride
+    return rows, operand.pitch, *scale_strides, *strides, stack.count, stack.repeats
 
 
 def _scale_passer(operand: Operand) -> Callable[[RawScale], float]:

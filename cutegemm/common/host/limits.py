@@ -1,46 +1,93 @@
-"""The sizes, strides and addresses that CuTe kernels take, which are those that TMA can address."""
+"""The sizes, strides and addresses that CuTe kernels take, and how others are brought to them.
 
-from cutegemm.core.gemm import GemmProblem, Operand
-from cutegemm.formats.numeric import itemsize
+An operand must be one that TMA can address. The output need only be contiguous along N.
+"""
+
+from dataclasses import replace
+
+from cutegemm.core.gemm import GemmProblem, Operand, Stack
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.numeric import ceil_div, itemsize
 
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and tiles reach past the edge
+# In a smaller product, or with fewer rows to share the copy of `b`, Triton's loads are quicker.
+MIN_COPY_VOLUME, MIN_COPY_ROWS = 2**27, 32
+GATE_ROWS = 8  # a gated tile takes this many rows from each half of the weight in turn
 
 
 def refusal(problem: GemmProblem) -> str | None:
-    sizes = problem.m, problem.n, problem.k
+    sizes = problem.out_shape[0], problem.n, problem.k
     if min(sizes) == 0 or max(sizes) > MAX_SIZE:
         return "M, N and K must each be above 0 and below 2^31"
-    return (
-        _operand_refusal(problem.a, "a", problem.m, problem.k)
-        or _operand_refusal(problem.b, "b", problem.n, problem.k)
-        or _output_refusal(problem)
-    )
-
-
-def _operand_refusal(operand: Operand, name: str, rows: int, k: int) -> str | None:
-    if not operand.is_k_major and (operand.bits < 16 or operand.strides[0] != 1):
-        return f"{name} must be contiguous along K" + " or along its rows" * (operand.bits == 16)
-    row_bytes = (k if operand.is_k_major else rows) * operand.bits // 8
-    pitch_bytes = operand.pitch * itemsize(operand.dtype)
-    return _alignment_refusal(name, operand.aligned, pitch_bytes, row_bytes)
-
-
-def _output_refusal(problem: GemmProblem) -> str | None:
     if problem.out_strides[1] != 1:
         return "out must be contiguous along N"
-    size = itemsize(problem.out_dtype)
-    if problem.n * size % 16:
-        return f"rows of out must end on 16 bytes, so N must be a multiple of {16 // size}"
     if problem.batch_invariant and problem.k * problem.a.bits % 128:
         # One row could pass where two do not, and M must not decide the kernel.
         return "batch_invariant needs rows of a that are multiples of 16 bytes"
-    pitch_bytes = problem.out_strides[0] * size
-    return _alignment_refusal("out", problem.out_aligned, pitch_bytes, problem.n * size)
+    return _operand_refusal(problem, 0) or _operand_refusal(problem, 1)
 
 
-def _alignment_refusal(name: str, aligned: bool, pitch_bytes: int, row_bytes: int) -> str | None:
-    if not aligned:
+def has_aligned_out(problem: GemmProblem) -> bool:
+    def ends_rows_on_16_bytes(dtype: str, pitch: int) -> bool:
+        return not any(x * itemsize(dtype) % 16 for x in (pitch, problem.out_shape[1]))
+
+    residual = problem.residual
+    if residual and not ends_rows_on_16_bytes(residual.dtype, residual.strides[0]):
+        return False
+    return problem.out_aligned and ends_rows_on_16_bytes(problem.out_dtype, problem.out_strides[0])
+
+
+def lowered(problem: GemmProblem) -> GemmProblem:
+    """What is left for a CuTe kernel, whatever its tile, after the steps that it cannot fuse."""
+    volume = problem.out_shape[0] * problem.n * problem.k
+    if volume >= MIN_COPY_VOLUME and not (problem.batch_invariant or problem.extension):
+        for index in range(2 if problem.out_shape[0] >= MIN_COPY_ROWS else 1):
+            problem = _with_copy(problem, index) if _operand_refusal(problem, index) else problem
+    if problem.gated and not _can_interleave(problem):
+        return replace(problem, activation=None, residual=None).with_fp32_out()
+    if problem.out_format and problem.out_shape[1] % FORMATS[problem.out_format].group:
+        return problem.with_fp32_out()
+    return problem
+
+
+def _can_interleave(problem: GemmProblem) -> bool:
+    """Both halves of a gated weight must have the same layout, scales included."""
+    scale = problem.b.scale
+    rows = GATE_ROWS if scale is None else 128 if scale.swizzled else max(scale.rows, GATE_ROWS)
+    return problem.b.is_k_major and problem.n // 2 % rows == 0
+
+
+def _with_copy(problem: GemmProblem, index: int) -> GemmProblem:
+    """`a` or `b` in a workspace, with a pitch of whole 128-byte lines."""
+    operand, rows = (problem.a, problem.b)[index], (problem.m, problem.n)[index]
+    is_k_major = operand.is_k_major or operand.bits != 16 or operand.strides[0] != 1
+    lines, length = (rows, problem.k // operand.descriptor.packing)[:: 1 if is_k_major else -1]
+    pitch = ceil_div(length * itemsize(operand.dtype), 128) * 128 // itemsize(operand.dtype)
+    copy = replace(operand, strides=(pitch, 1) if is_k_major else (1, pitch), aligned=True)
+    problem = replace(problem, b=copy) if index else replace(problem, a=copy)
+    if batches := problem.batches:
+        stack = replace(problem.stacks[index], stride=lines * pitch)
+        return replace(problem, batches=replace(batches, **{"ab"[index]: stack}))  # type: ignore[arg-type]
+    return problem
+
+
+def _operand_refusal(problem: GemmProblem, index: int) -> str | None:
+    operand: Operand = (problem.a, problem.b)[index]
+    name, rows, stack = "ab"[index], (problem.m, problem.n)[index], problem.stacks[index]
+    is_transposable = operand.bits == 16
+    if not operand.is_k_major and not (is_transposable and operand.strides[0] == 1):
+        return f"{name} must be contiguous along K" + " or along its rows" * is_transposable
+    if not operand.aligned:
         return f"it needs {name} to start on a multiple of 16 bytes"
+    pitch_bytes = operand.pitch * itemsize(operand.dtype)
     if pitch_bytes % 16:
         return f"it needs the pitch of {name}, {pitch_bytes} bytes, to be a multiple of 16"
-    return f"the rows of {name} overlap" if pitch_bytes < row_bytes else None
+    if pitch_bytes < (problem.k if operand.is_k_major else rows) * operand.bits // 8:
+        return f"the rows of {name} overlap"
+    return _stack_refusal(stack, name, operand)
+
+
+def _stack_refusal(stack: Stack, name: str, operand: Operand) -> str | None:
+    if stack.count > 1 and (not stack.stride or stack.stride * itemsize(operand.dtype) % 16):
+        return f"the matrices of {name} must be a multiple of 16 bytes apart"
+    return None

@@ -7,16 +7,20 @@ The MMA's operands are `mma_a` and `mma_b`. They are the GEMM's `a` and `b`, or 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache, cached_property, lru_cache
 from math import gcd
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
+from cutegemm.common.host import limits
 from cutegemm.core.compat import ReleasedConfigNames
-from cutegemm.core.gemm import GemmProblem, Operand, is_weight_only
+from cutegemm.core.gemm import GATES, GemmProblem, Operand, is_weight_only
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
 CHUNK_WORDS = 8  # block scales are copied 8 words of a row at a time, which is one 32-byte sector
 BARRIER_BYTES = 384
+FLAG_BYTES = 128  # in front of each warp's partial accumulators in the stream-K workspace
 MAX_STAGES = 12
 MAX_GROUPS = 1024
+QUANTIZER_WARPS = 4
 GROUP_TABLE_BYTES = 8 * (MAX_GROUPS + 2)  # the scheduler keeps two words for each group
 
 SpecT = TypeVar("SpecT", bound="GemmSpec")
@@ -32,6 +36,7 @@ class GemmConfig(ReleasedConfigNames):
     cluster: tuple[int, int] = (1, 1)  # the CTAs that share loads, along tile_m and tile_n
     ctas_per_sm: int = 1
     split_k: int = 1  # a run-time argument, so a change compiles nothing
+    stream_k: bool = False  # all CTAs share the K tiles of the last wave
 
     @property
     def unsplit(self) -> "GemmConfig":
@@ -47,7 +52,7 @@ class GemmConfig(ReleasedConfigNames):
     @cached_property
     def _text(self) -> str:
         """Tuned tables store this text, so it must not change."""
-        words = {"swapped": self.swap_ab, **self.options()}
+        words = {"swapped": self.swap_ab, **self.options(), "stream-K": self.stream_k}
         words[f"split_k={self.split_k}"] = self.split_k > 1
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
         return " ".join([tile, *(word for word, applies in words.items() if applies)])
@@ -79,6 +84,8 @@ class OperandSpec:
     uniform_scale: bool = False  # the epilogue's scale is the same for every row
     global_scale: bool = False
     bias: str | None = None  # the dtype of a bias that runs along these rows
+    gated: bool = False  # a tile takes 8 rows of the gate's weight, then 8 of "up", and so on
+    input_dtype: str | None = None  # it arrives in this float dtype, and the kernel quantises it
 
     @staticmethod
     def of(operand: Operand, dequantized: bool = False) -> "OperandSpec":
@@ -109,7 +116,9 @@ class OperandSpec:
 
     def rows_per_scale(self, tile_rows: int) -> int:
         """How many of a tile's rows share a block scale, wherever the tile starts."""
-        return gcd(tile_rows, self.block_scale.rows) if self.block_scale else tile_rows
+        if self.block_scale is None:
+            return tile_rows
+        return gcd(tile_rows // 2 if self.gated else tile_rows, self.block_scale.rows)
 
     def block_scales(self, tile_rows: int) -> int:
         """How many block scales a tile needs for one group of K."""
@@ -133,18 +142,32 @@ class GemmSpec:
     grouped: bool
     low_rank: bool
     masked: bool  # a dropout mask applies to the low-rank term
+    batched: bool
+    residual: str | None  # its dtype
+    out_format: str | None
+    aligned_out: bool  # the rows of the output and of the residual start and end on 16 bytes
 
     @classmethod
     def of(
         cls: type[SpecT], problem: GemmProblem, config: GemmConfig, promote_k: int, **extra: bool
     ) -> SpecT:
-        """`extra` holds the fields that a subclass adds."""
-        a, b = _operands(problem.a, problem.b, problem.bias_dtype, config.swap_ab)
+        """`extra` holds the fields that a subclass adds.
+
+        A tile that cannot quantise its result writes FP32 instead.
+        """
+        a, b = _operands(
+            problem.a, problem.b, problem.bias_dtype, problem.gated, problem.unquantized_a,
+            config.swap_ab,
+        )  # fmt: skip
         spec = cls(
             config.unsplit, a, b, problem.out_dtype, problem.activation, promote_k,
             problem.experts is not None, problem.low_rank is not None,
-            problem.low_rank is not None and problem.low_rank.masked, **extra,
+            problem.low_rank is not None and problem.low_rank.masked,
+            problem.batches is not None, problem.residual.dtype if problem.residual else None,
+            problem.out_format, limits.has_aligned_out(problem), **extra,
         )  # fmt: skip
+        if spec.out_format and not spec.can_quantize_out:
+            spec = replace(spec, out_dtype="float32", out_format=None)
         return cast(SpecT, _interned(spec))
 
     @property
@@ -177,6 +200,37 @@ class GemmSpec:
     @property
     def stages(self) -> int:
         raise NotImplementedError
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATES
+
+    @property
+    def epilogue_columns(self) -> int:
+        """The columns of accumulators that a warp gives to the epilogue at a time."""
+        return self.tile[1]
+
+    @property
+    def out_columns(self) -> int:
+        """How many of those are left after the gate."""
+        return self.epilogue_columns // (2 if self.mma_b.gated else 1)
+
+    @property
+    def out_group(self) -> int:
+        """The values of a quantised result that share a scale."""
+        return FORMATS[self.out_format].group if self.out_format else 0
+
+    @property
+    def can_quantize_out(self) -> bool:
+        """A warp must hold whole groups of a row."""
+        return self.has_fp8_cvt and not (self.config.swap_ab or self.out_columns % self.out_group)
+
+    @property
+    def store_policy(self) -> Literal["direct", "smem", "tma"]:
+        """How a kernel with store buffers stores. A swapped gate leaves rows too short for them."""
+        if self.mma_a.gated:
+            return "direct"
+        return "tma" if self.aligned_out and not self.grouped else "smem"
 
     @property
     def dequantizes(self) -> bool:
@@ -244,6 +298,13 @@ class GemmSpec:
         return 4 * self.scale_stages * CHUNK_WORDS * self.scale_row[1] * any(self.block_scales)
 
     @property
+    def input_scale_bytes(self) -> int:
+        """A kernel that quantises `mma_b` keeps the scales of each stage, or each row's maxima."""
+        scale, (_, tile_n, tile_k) = self.mma_b.block_scale, self.tile
+        words = MAX_STAGES * tile_k // scale.group if scale else QUANTIZER_WARPS
+        return 4 * words * tile_n if self.mma_b.input_dtype else 0
+
+    @property
     def epilogue_param_stages(self) -> int:
         return 1
 
@@ -256,7 +317,8 @@ class GemmSpec:
     def other_smem_bytes(self) -> int:
         """All shared memory but the operands' stages and the store buffers."""
         table = GROUP_TABLE_BYTES * self.grouped
-        return BARRIER_BYTES + self.scale_bytes + self.epilogue_param_bytes + table
+        scales = self.scale_bytes + self.input_scale_bytes
+        return BARRIER_BYTES + scales + self.epilogue_param_bytes + table
 
     @property
     def store_buffers(self) -> tuple[int, int]:
@@ -267,7 +329,7 @@ class GemmSpec:
         """A CTA that splits K has one tile, and receives partial accumulators in its stages."""
         parts = ceil_div(self.acc_warps, splits) * (splits - 1)
         received = parts * 4 * self.tile[0] * self.tile[1] // self.acc_warps
-        return received <= self.stages * self.stage_bytes
+        return received <= self.stages * self.stage_bytes and not self.config.stream_k
 
 
 @dataclass(frozen=True)
@@ -299,6 +361,10 @@ class MmaSyncSpec(GemmSpec):
         return self.tile[0] // self.config.warps[0], self.tile[1] // self.config.warps[1]
 
     @property
+    def epilogue_columns(self) -> int:
+        return self.warp_tile[1]
+
+    @property
     def stages(self) -> int:
         return self.config.stages
 
@@ -316,12 +382,16 @@ class MmaSyncSpec(GemmSpec):
 
 @lru_cache(64)  # dispatch asks again for each config
 def _operands(
-    a: Operand, b: Operand, bias: str | None, swap_ab: bool
+    a: Operand, b: Operand, bias: str | None, gated: bool, source: Operand | None, swap_ab: bool
 ) -> tuple[OperandSpec, OperandSpec]:
     # Only a wide `mma_b` gains from a uniform scale. Elsewhere one kernel serves both kinds.
     activations = replace(OperandSpec.of(a), uniform_scale=False)
-    weight = replace(OperandSpec.of(b, dequantized=is_weight_only(a, b)), bias=bias)
-    return (replace(weight, uniform_scale=False), activations) if swap_ab else (activations, weight)
+    if source and swap_ab:  # a uniform scale is then a calibrated one
+        is_uniform = a.scale is not None and not a.scale.rows
+        activations = replace(activations, input_dtype=source.dtype, uniform_scale=is_uniform)
+    weight = replace(OperandSpec.of(b, dequantized=is_weight_only(a, b)), bias=bias, gated=gated)
+    weight = replace(weight, uniform_scale=weight.uniform_scale and not (swap_ab or gated))
+    return (weight, activations) if swap_ab else (activations, weight)
 
 
 @cache

@@ -130,7 +130,7 @@ class Sm90AttentionKernel:
 
     def tensor_map(self, box: TmaBox, x: HeadTensor, shape: AttentionShape) -> TensorMap:
         sizes = HEAD_DIM, shape.keys, shape.kv_heads, shape.batch
-        return box.tensor_map(x.data, sizes, (x.row_stride, x.head_stride, x.batch_stride), BLOCK)
+        return box.tensor_map(x.data, sizes, (x.row_stride, x.head_stride, x.batch_stride), [BLOCK])
 
     @cute.kernel
     def kernel(

@@ -117,7 +117,7 @@ class KvBlock:
     def load_row(self, words: cute.Tensor, start: Int64, stride: int) -> None:
         hint = f".L1::no_allocate.L2::{HEAD_DIM * self.itemsize}B"  # the first load fetches the row
         for vector in range(cute.size(words) // 4):
-            for i, word in enumerate(ptx.load_v4(start + vector * stride, hint)):
+            for i, word in enumerate(ptx.load_words(start + vector * stride, 16, hint=hint)):
                 words[4 * vector + i] = word
 
 
@@ -136,7 +136,7 @@ def load_query(spec: Sm90DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[In
     offsets = [
         2 * (x + y) for x in range(0, HEAD_DIM, 4 * per_vector) for y in range(0, per_vector, 8)
     ]
-    return [word for offset in offsets for word in ptx.load_v4(start + offset, "")]
+    return [word for offset in offsets for word in ptx.load_words(start + offset, 16)]
 
 
 def _load_word_if(condition: Boolean, address: Int64, otherwise: Numeric) -> Numeric:

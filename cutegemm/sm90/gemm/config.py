@@ -100,23 +100,23 @@ class Sm90GemmSpec(GemmSpec):
     def stages(self) -> int:
         def beside(columns: int) -> int:
             """How many stages fit beside store buffers for this many columns."""
-            stores = self._store_column_bytes * min(self.tile[1] * self.fragments, columns)
+            stores = self._store_column_bytes * min(self.out_columns * self.fragments, columns)
             return min((self._available_smem - stores) // self.stage_bytes, MAX_STAGES)
 
-        if self.grouped:
-            return beside(self.store_buffers[1])
+        if self.store_policy != "tma":
+            return beside(self.store_buffers[0] * self.store_buffers[1])
         # Unless ping-pong hides the epilogue, wide store buffers gain more than a fifth stage.
         return beside(32) if self.config.pingpong else max(beside(128), min(beside(32), 4))
 
     @cached_property
     def store_buffers(self) -> tuple[int, int]:
-        tile_n, size = self.tile[1], itemsize(self.out_dtype)
-        widths = [n for n in (64, 32) if tile_n % n == 0 and n * size <= 128]
-        if self.grouped:  # its stores are synchronous, so one buffer is enough
-            return 1, max(widths, default=16)
+        tile_n, size = self.out_columns, itemsize(self.out_dtype)
+        widths = [n for n in (128, 64, 32) if tile_n % n == 0 and n * size <= 128]
+        if self.store_policy != "tma":  # these stores are synchronous, so one buffer is enough
+            return int(self.store_policy == "smem"), max(widths, default=16)
         fit = (self._available_smem - self.stages * self.stage_bytes) // self._store_column_bytes
         fit = min(fit, tile_n * self.fragments)
-        width = next((n for n in widths if fit >= min(2 * n, tile_n)), 16)
+        width = next((n for n in widths if fit >= min(2 * n, tile_n)), max(32 // size, 16))
         return fit // width, width
 
     def can_split(self, splits: int) -> bool:

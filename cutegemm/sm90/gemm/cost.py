@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from cutegemm.common.host.grid import Clusters, maximum, minimum, where
+from cutegemm.common.host.grid import Clusters, StreamK, maximum, minimum, where
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
@@ -32,6 +32,7 @@ class Work(NamedTuple):
     exposed_kb: float  # of its output, unless ping-pong hides that
     stores: float  # by each warp, likewise
     split_kb: float  # sent to the other splits
+    stream_kb: float  # that a shared tile's owner reads from the stream-K workspace
     # The whole grid.
     waves: float
     relaunches: float  # waves that start with an empty pipeline
@@ -64,6 +65,7 @@ class Rates(NamedTuple):
     exposed: float = 0.01
     store: float = 0.05
     split: float = 0.04
+    stream: float = 0.02
     launch: float = 2.0
     pdl_launch: float = 2.0
     cluster: float = 0.3
@@ -107,7 +109,7 @@ def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
     memory = work.memory_mb * (per_mb + rate.padding * work.padding)
     start = work.pdl * rate.pdl_launch + (1 - work.pdl) * rate.launch
     start += work.clustered * rate.cluster + work.relaunches * rate.relaunch
-    reduce = rate.split * work.split_kb * work.waves
+    reduce = rate.split * work.split_kb * work.waves + rate.stream * work.stream_kb
     total = start + soft_max(rate.memory_overlap, work.waves * tile, memory) + reduce
     return total * (correction[1] + (correction[0] - correction[1]) / work.waves)
 
@@ -145,20 +147,24 @@ def work_of(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> Work:
 def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Work:
     """This is plain arithmetic too, so M and the fields of `tile` and `clusters` may be arrays."""
     m, splits = problem.m, clusters.split_k
-    grid = clusters.grid(m, problem.n)
+    grid = clusters.grid(m, problem.n, batches=problem.batch_count)
+    stream_k = StreamK.of(grid.tiles // clusters.size, clusters.capacity, tile.k_tiles)
+    # Under stream-K, a cluster's last tile has only a part of K.
+    saved = clusters.stream_k * (1 - stream_k.k_tiles / tile.k_tiles) / grid.waves
     exposed = where(tile.pingpong, 1 / grid.waves, 1)
     multiplied_rows = ceil_div(m, tile.row_step) * tile.row_step
     return Work(
         *tile.one_k_tile,
         refills=maximum(1 - tile.stages / (tile.k_tiles * grid.waves), 0.01) / (tile.stages - 1),
-        k_tiles=tile.k_tiles,
+        k_tiles=tile.k_tiles * (1 - saved),
         exposed_kb=exposed * tile.accs * itemsize(problem.out_dtype) / 1e3,
         stores=exposed * tile.stores,
         split_kb=tile.accs * 4e-3 * (splits - 1) / splits,
+        stream_kb=clusters.stream_k * tile.accs * 4e-3 * (stream_k.parts - 1),
         waves=grid.waves,
         relaunches=(grid.waves - 1) * (splits > 1) / grid.ctas_per_sm**2,
         ctas_per_sm=grid.ctas_per_sm,
-        busy=grid.fill * grid.active_ctas / (gpu.sms * grid.ctas_per_sm),
+        busy=grid.fill * grid.active_ctas / (gpu.sms * grid.ctas_per_sm * (1 - saved)),
         used_rows=multiplied_rows / (ceil_div(m, tile.rows) * tile.rows),
         readers=minimum(grid.active_ctas / gpu.sms, 1),
         alone=tile.consumers * grid.ctas_per_sm == 1,

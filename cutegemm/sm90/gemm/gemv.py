@@ -33,6 +33,8 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
         a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
         if format.packing != 2 or a.dtype not in format.scales_exactly_in:
             return "it needs NVFP4 weights, or MXFP4 weights with BF16"
+        if problem.batches:
+            return "it serves one product, not a batch"
         if problem.m > 8 or problem.batch_invariant:
             return "it serves up to 8 rows, and so is not batch-invariant"
         if not (a.is_k_major and scale and scale.aligned and scale.strides[1] == 1):

@@ -16,14 +16,15 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant, apply_acc_scale
-from cutegemm.common.device.epilogue import DirectStore, EpilogueParams, epilogue
-from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
+from cutegemm.common.device.epilogue import EpilogueParams, epilogue
+from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
 from cutegemm.common.device.layout import lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scales import scale_offset
 from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
 from cutegemm.sm90.gemm.gemv import CHUNK, LANE_K
 
@@ -82,19 +83,19 @@ class Lane:
 
     def prefetch_weights(self, chunk: Int32) -> None:
         """This CTA may start beside the previous kernel. L2 sees every write, so it is safe."""
-        for row in self._weight_rows():
-            address = self._weight_address(row, self._first_k(chunk)[0])
+        for weight, row in self._weight_rows():
+            address = self._weight_address(weight, row, self._first_k(chunk)[0])
             inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
     def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
         """Adds the products of the chunk that starts at this value of K."""
         x, (k, in_bounds) = self.params.operands[1], self._first_k(chunk)
-        weights = [self._load_weights(row, k, in_bounds) for row in self._weight_rows()]
+        weights = [self._load_weights(*row, k, in_bounds) for row in self._weight_rows()]
         row = cutlass.min(self.origin[1] + lane_coord()[0], x.layout.rows - 1)
         address = x.data + 2 * (row * x.layout.pitch + Int64(k))
         total = [acc[i] for i in range(4)]
         for word in range(4):
-            b = ptx.load_v4(address + 16 * word, "")
+            b = ptx.load_words(address + 16 * word, 16)
             for i in (0, 2):
                 a = [self._dequant(*each, 4 * word + i + j) for j in (0, 1) for each in weights]
                 total = mma_16bit(self.spec.mma_b.dtype, a, b[i : i + 2], total)
@@ -106,25 +107,24 @@ class Lane:
         k = chunk + LANE_K // 2 * lane_coord()[1]
         return cutlass.min(k, self.params.k - LANE_K), k < self.params.k
 
-    def _weight_rows(self) -> list[Int32]:
-        last = self.params.operands[0].layout.rows - 1
-        return [cutlass.min(self.origin[0] + lane_coord()[0] + down, last) for down in (0, 8)]
+    def _weight_rows(self) -> list[tuple[GmemOperand, Int32]]:
+        first, last = self.origin[0] + lane_coord()[0], self.params.operands[0].layout.rows - 1
+        rows = [self.params.of_row(self.spec, 0, cutlass.min(first + x, last)) for x in (0, 8)]
+        return [(params.operands[0], row) for params, row in rows]
 
-    def _weight_address(self, row: Int32, k: Int32) -> Int64:
-        weight = self.params.operands[0]
+    def _weight_address(self, weight: GmemOperand, row: Int32, k: Int32) -> Int64:
         return weight.data + row * weight.layout.pitch + Int64(k >> 1)
 
     def _load_weights(
-        self, row: Int32, k: Int32, in_bounds: Boolean
+        self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Boolean
     ) -> tuple[Sequence[Int32], Int32]:
         """The lane's packed values of one row, and their packed scales."""
-        weight, scale = self.params.operands[0], cast(BlockScaleSpec, self.spec.mma_a.block_scale)
+        scale = cast(BlockScaleSpec, self.spec.mma_a.block_scale)
         columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]
         address = weight.scale + scale_offset(scale, weight.layout, row, *columns)
         scales = ptx.load_global(address, ptx.UINTS[LANE_K // scale.group])
-        return ptx.load_v4(self._weight_address(row, k), ".L1::no_allocate", in_bounds), Int32(
-            scales
-        )
+        address = self._weight_address(weight, row, k)
+        return ptx.load_words(address, 16, in_bounds, ".L1::no_allocate"), Int32(scales)
 
     def _dequant(self, words: Sequence[Int32], scales: Int32, byte: int) -> Int32:
         code = ptx.prmt(words[byte // 4], Int32(0), 0x4440 + byte % 4)

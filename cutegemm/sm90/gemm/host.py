@@ -5,19 +5,28 @@ from math import inf
 
 from cutegemm.common.host.gemm import CuteGemm, Ranking
 from cutegemm.common.host.spec import MAX_GROUPS
-from cutegemm.core.gemm import GemmProblem, range_end
+from cutegemm.core.gemm import MAX_INPUT_ROWS, GemmProblem, range_end
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.numeric import ceil_div, itemsize
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.sm90.gemm import cost, tiles
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.gemv import Sm90Gemv
 
 FEW_ROWS = 256  # in a group
+MAX_ROW_SCALED_INPUT_ROWS = 16
 RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
 
 
 class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
-    module, native_on = "cutegemm.sm90.gemm.kernel", ("sm90",)
+    module, native_on, has_tf32 = "cutegemm.sm90.gemm.kernel", ("sm90",), True
+
+    def quantizes_a(self, problem: GemmProblem, config: Sm90GemmConfig) -> bool:
+        """Each CTA reads all of its part of `a`, and a row's scale needs a pass before that."""
+        scale, is_narrowest = problem.a.scale, config.swap_ab and config.tile_n == 16
+        if self.kind != "skinny" or not is_narrowest or scale is None:
+            return False
+        is_by_row = scale.rows and not scale.group
+        return problem.m <= (MAX_ROW_SCALED_INPUT_ROWS if is_by_row else MAX_INPUT_ROWS)
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
         return tiles.configs(problem, swap_ab=self.kind != "wide")
@@ -31,7 +40,7 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
 
     def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[Sm90GemmConfig]:
         """With arrays, all ranges of M together take little longer than one does without."""
-        if problem.experts or problem.m > RANGE_ENDS[-1]:
+        if problem.experts or problem.batches or problem.out_format or problem.m > RANGE_ENDS[-1]:
             return super().rank(problem, gpu)
         configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
         times = cost.estimates_us(problem, configs, RANGE_ENDS, gpu)
@@ -42,9 +51,11 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
 
 
 class Sm90LowRankGemm(Sm90Gemm):
-    extension = "low_rank"
+    extension, has_tf32 = "low_rank", False
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        if problem.n % 8:
+            return "N must be a multiple of 8, so that TMA can read the low-rank factor"
         return None if problem.a.is_k_major else "a must be contiguous along K, as s is"
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
@@ -56,7 +67,7 @@ class Sm90LowRankGemm(Sm90Gemm):
 
 
 class Sm90GroupedGemm(Sm90Gemm):
-    extension = "grouped"
+    extension, has_tf32 = "grouped", False
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, experts = problem.a, problem.experts
@@ -65,8 +76,6 @@ class Sm90GroupedGemm(Sm90Gemm):
             return f"it takes at most {MAX_GROUPS} experts"
         if a.descriptor.microscaled or (a.scale and a.scale.rows > 1):
             return f"a group may start inside a block of {a.format}'s scales"
-        if not experts.strides[0] or experts.strides[0] * itemsize(problem.b.dtype) % 16:
-            return "the experts' weights must be a multiple of 16 bytes apart"
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:

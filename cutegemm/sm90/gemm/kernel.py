@@ -3,7 +3,8 @@
     warp 0       load_tiles             TMA loads of both operands into the pipeline's stages
     warp 1       load_epilogue_params   row scales and bias
     warps 2, 3   load_scales            block scales
-    the rest     consume_tiles          wgmma, then the epilogue
+    from warp 4  consume_tiles          wgmma, then the epilogue
+    four more    quantize_tiles         only where the kernel quantises a few rows of `a` itself
 
 With `swap_ab`, `b` is the MMA's A operand and the tile is stored transposed. M then runs along
 wgmma's narrow side, and a quantised weight can be dequantised in registers.
@@ -17,14 +18,14 @@ from itertools import product
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, TFloat32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale, dequant_fragment
-from cutegemm.common.device.epilogue import SmemStore, TmaStore, epilogue, zero_rows
+from cutegemm.common.device.epilogue import epilogue, zero_rows
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
@@ -44,8 +45,10 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.device.ptx import Bool, ceil_div
 from cutegemm.common.device.scales import KTile
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
-from cutegemm.common.host.spec import OperandSpec
+from cutegemm.common.device.store import DirectStore, TmaStore, make_store
+from cutegemm.common.host.spec import QUANTIZER_WARPS, OperandSpec
 from cutegemm.sm90.gemm.config import PRODUCER_REGISTERS, Sm90GemmSpec
+from cutegemm.sm90.gemm.quantizer import InputQuantizer
 
 PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
 DEQUANT_K = 64  # weights are dequantised this many values of K at a time, into 16 registers
@@ -59,12 +62,13 @@ class Sm90GemmKernel(GemmKernel):
     spec: Sm90GemmSpec
 
     def __init__(self, spec: Sm90GemmSpec) -> None:
-        super().__init__(spec, warps=4 + spec.consumer_warps)
+        quantizers = QUANTIZER_WARPS if spec.mma_b.input_dtype else 0
+        super().__init__(spec, warps=4 + spec.consumer_warps + quantizers)
         self.boxes = [TmaBox(SmemTile.of(spec, i), spec.config.cluster[1 - i]) for i in range(2)]
 
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
-        tma_out = None if self.spec.grouped else TmaStore.describe(self.spec, params)
+        tma_out = TmaStore.describe(self.spec, params)
         self.launch_clusters(self.kernel(maps_a, maps_b, tma_out, params), shape, stream)
 
     @cute.kernel
@@ -73,12 +77,13 @@ class Sm90GemmKernel(GemmKernel):
         params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        storage = SharedStorage.allocate(smem, spec, self.boxes)
+        storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
         producer = Producer(spec, params, scheduler, storage, self.boxes, maps)
+        quantizer, quantizes = InputQuantizer(spec, params, storage), bool(spec.mma_b.input_dtype)
         if const_expr(spec.grouped):  # the rows past the last group are zero
-            zero_rows(spec, params.out, scheduler.groups_end(), scheduler.m, 32 * self.warps)
+            zero_rows(spec, params.out, scheduler.groups_end(), scheduler.m)
 
         if warp == 0:
             producer.prefetch_tensor_maps()
@@ -86,7 +91,8 @@ class Sm90GemmKernel(GemmKernel):
                 cpasync.prefetch_descriptor(tma_out.atom)
         if warp == 1:
             with cute.arch.elect_one():
-                storage.init_barriers(1, spec.acc_warps * spec.cluster_size, spec.acc_warps)
+                producers = 1 + quantizer.passes if const_expr(quantizes) else 1
+                storage.init_barriers(producers, spec.acc_warps * spec.cluster_size, spec.acc_warps)
                 cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if const_expr(spec.cluster_size > 1):  # the other CTAs arrive on these barriers too
@@ -102,19 +108,18 @@ class Sm90GemmKernel(GemmKernel):
                 producer.load_epilogue_params()
             else:
                 producer.load_scales()
-        else:
+        elif not quantizes or warp < 4 + spec.consumer_warps:
             if const_expr(spec.config.consumers > 1):
                 cute.arch.setmaxregister_increase(spec.consumer_registers)
-            if const_expr(spec.grouped):
-                store = SmemStore(spec, params.out, storage.store_buffers, warp - 4)
-            else:
-                store = TmaStore(spec, params.out, storage.store_buffers, warp - 4, tma_out)
+            store = make_store(spec, params.out, storage.store_buffers, warp - 4, tma_out)
             self.consume_tiles(params, scheduler, storage, store, warp)
+        elif const_expr(quantizes):
+            quantizer.quantize_tiles(scheduler, warp - 4 - spec.consumer_warps)
 
     @cute.jit
     def consume_tiles(
         self, params: GemmParams, scheduler: TileScheduler, storage: SharedStorage,
-        store: SmemStore, warp: Int32,
+        store: DirectStore, warp: Int32,
     ) -> None:  # fmt: skip
         spec, pingpong, warpgroup_index = self.spec, self.spec.config.pingpong, (warp >> 2) - 1
         pipeline, epilogue_params = storage.pipeline, storage.epilogue_params
@@ -161,6 +166,15 @@ class Sm90GemmKernel(GemmKernel):
                 stage = pipeline.advance_by(stage, scheduler.work_tile(tile_iter + 1).k_tiles)
 
         store.tail()
+
+
+class Tf32MmaOp(warpgroup.MmaF16BF16Op):
+    """The DSL's compiler has this wgmma, but its Python classes lack it."""
+
+    def __init__(self, mma_n: int) -> None:
+        dtypes, source = (TFloat32, TFloat32, Float32), warpgroup.OperandSource.SMEM
+        majors = OperandMajorMode.K, OperandMajorMode.K
+        warpgroup.mma.MmaOp.__init__(self, *dtypes, (64, mma_n, 8), source, *majors)
 
 
 @dataclass(frozen=True)
@@ -339,6 +353,8 @@ class Mainloop:
         a, b = spec.operands
         if spec.dequantizes:  # registers hold the dequantised weight, and are always K-major
             a, source = OperandSpec(b.dtype), warpgroup.OperandSource.RMEM
+        if b.dtype == "float32":
+            return cute.make_tiled_mma(Tf32MmaOp(spec.mma_n))
         dtypes = ptx.DTYPES[a.dtype], ptx.DTYPES[b.dtype]
         majors = [OperandMajorMode.K if x.k_major else OperandMajorMode.MN for x in (a, b)]
         return make_trivial_tiled_mma(

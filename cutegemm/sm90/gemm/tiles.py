@@ -74,6 +74,26 @@ MANY_ROW_TILES = {
         Config(128, 224, 128, cluster=ALONG_M),
     ],
 }
+# Stream-K lets a few efficient tiles fill the GPU whatever their count is.
+streamed = partial(Config, stream_k=True)
+STREAM_K_TILES = {
+    "plain": [
+        *(streamed(128, 256, 128, cluster=c) for c in ((1, 1), ALONG_M)),
+        streamed(128, 128, 128, cluster=ALONG_M),
+        streamed(192, 192, 128, 3, cluster=ALONG_N),
+        *(streamed(256, n, 128, swap_ab=True) for n in (96, 160)),
+    ],
+    "promoted": [
+        *(streamed(128, n, 128) for n in (128, 256)),
+        *(streamed(128, n, 128, cluster=ALONG_M) for n in (128, 256)),
+        streamed(192, 128, 128, 3, cluster=ALONG_N),
+        *(streamed(128, n, 128, swap_ab=True, cluster=ALONG_M) for n in (144, 176)),
+    ],
+    "block_scaled": [
+        *(streamed(128, n, 128, cluster=c) for n in (128, 192, 256) for c in ((1, 1), ALONG_M)),
+        streamed(192, 128, 128, 3, cluster=ALONG_N),
+    ],
+}
 # Here `tile_k` counts values.
 WEIGHT_ONLY = [
     *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
@@ -91,10 +111,14 @@ PROMOTED_WEIGHT_ONLY = [
 def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     kind = mainloop_kind(problem)
     if kind != "weight_only":
-        found = _for_bits(kind, problem.a.bits)
+        found = _for_bits((*TILES[kind], *MANY_ROW_TILES[kind]), problem.a.bits)
     else:  # a stage holds at most one swizzle's width of the weight
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
         found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
+    if kind in STREAM_K_TILES and not (problem.batch_invariant or problem.extension):
+        found = found + _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)
+    if problem.gated and not swap_ab:  # the gate must leave whole store buffers
+        found = [config for config in found if config.tile_n % 32 == 0]
     mma_b = problem.a if swap_ab else problem.b
     # An operand that is contiguous along its rows loads slowly in strips of under 128 bytes.
     return [
@@ -111,10 +135,9 @@ def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:
 
 def many_row_configs(problem: GemmProblem) -> list[Sm90GemmConfig]:
     kind = mainloop_kind(problem)
-    return [] if kind == "weight_only" else _for_bits(kind, problem.a.bits)[len(TILES[kind]) :]
+    return _for_bits(tuple(MANY_ROW_TILES.get(kind, ())), problem.a.bits)
 
 
 @cache
-def _for_bits(kind: str, bits: int) -> list[Sm90GemmConfig]:
-    found = TILES[kind] + MANY_ROW_TILES[kind]
+def _for_bits(found: tuple[Sm90GemmConfig, ...], bits: int) -> list[Sm90GemmConfig]:
     return [replace(config, tile_k=config.tile_k * 8 // bits) for config in found]

@@ -99,7 +99,8 @@ def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, s
 def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
     """Each group of rows may end on a partial tile."""
     ragged = min(problem.experts.count, problem.m) if problem.experts else 0
-    return (ceil_div(problem.m, config.tile_m) + ragged) * ceil_div(problem.n, config.tile_n)
+    along_m = problem.batch_count * ceil_div(problem.m, config.tile_m) + ragged
+    return along_m * ceil_div(problem.n, config.tile_n)
 
 
 def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
@@ -116,7 +117,7 @@ def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     best = next(filter(suits, found), found[-1 if rows <= 32 else -2])
     k_tiles = ceil_div(problem.k, best.tile_k)
     splits = min(2 * gpu.sms // max(tile_count(problem, best), 1), k_tiles // 8, MAX_SPLITS)
-    if splits > 1 and not (suits(best) or problem.experts):
+    if splits > 1 and not (suits(best) or problem.experts or problem.batches):
         return [replace(best, split_k=splits), *found]
     return [best, *(config for config in found if config != best)]
 

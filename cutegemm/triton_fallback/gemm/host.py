@@ -1,6 +1,6 @@
 """The Triton GEMM, and the gradient of grouped weights, as dispatch sees them."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
@@ -52,6 +52,7 @@ class TritonGemmSpec:
     promote_k: int | None  # the values of K between additions of FP8 accumulators into FP32
     xcds: int
     activation: str | None
+    gated: bool
     extension: str | None
     groups: int  # a power of two above the number of experts
 
@@ -69,6 +70,10 @@ class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
         return configs(problem, gpu)
 
+    def fused(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> GemmProblem:
+        problem = replace(problem, unquantized_a=None)
+        return problem.with_fp32_out() if problem.out_format else problem
+
     def copies(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> list[str]:
         size = 4 * config.split_k * problem.m * problem.n / 2**20
         return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
@@ -84,8 +89,10 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
 
     tiles, splits, spec = tile_count(problem, config), config.split_k, _spec(problem, config, gpu)
     spec_a, spec_b = operand_specs(problem, gpu)
+    # The residual's pitch follows the output's strides.
+    out_strides = *problem.out_strides, problem.residual.strides[0] if problem.residual else 0
     shared = (
-        strides_of(problem.a), strides_of(problem.b), problem.out_strides, problem.bias_stride,
+        strides_of(problem.a), strides_of(problem.b), out_strides, problem.bias_stride,
         spec_a, spec_b, spec,
     )  # fmt: skip
     (dtype_a, scale_a), (dtype_b, scale_b) = (
@@ -93,7 +100,8 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
     )
     scale_dtypes = scale_a, scale_b, torch.float32, torch.float32
     multiply = Launcher(
-        gemm, (tiles, splits), problem.m, problem.n, problem.k, _k_tiles(problem, config), *shared,
+        gemm, (tiles, splits), problem.batches and tuple(map(astuple, problem.stacks)),
+        problem.m, problem.n, problem.k, _k_tiles(problem, config), *shared,
         fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee",
         **compiler_options(config, gpu),
     ).taking(None, dtype_a, dtype_b, *scale_dtypes)  # fmt: skip
@@ -117,16 +125,17 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
                 describe(b, problem.b, problem.n, config.tile_n),
             )
         scales = as_argument(a.scale), as_argument(b.scale), a.global_scale, b.global_scale
-        workspace = out.new_empty((splits, *out.shape), dtype=acc_dtype) if splits > 1 else None
+        parts, (bias, residual, _) = (splits, problem.m, problem.n), args.epilogue
+        workspace = out.new_empty(parts, dtype=acc_dtype) if splits > 1 else None
         low_rank = experts = None
         if problem.low_rank and args.low_rank:
             rank = problem.low_rank.rank
             low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
         if problem.experts:
             experts = args.offsets, problem.experts.count, problem.experts.strides
-        multiply(out, *data, *scales, *args.epilogue, workspace, low_rank, experts)
+        multiply(out, *data, *scales, bias, residual, workspace, low_rank, experts)
         if splits > 1:
-            reduce(out, *scales, *args.epilogue, workspace)
+            reduce(out, *scales, bias, residual, workspace)
 
     return launch
 
@@ -148,6 +157,7 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         promote_k=min(FP8_PROMOTION, config.tile_k) if promotes else None,
         xcds=XCDS.get(gpu.arch, 1),
         activation=problem.activation,
+        gated=problem.gated,
         extension=problem.extension,
         groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
     )  # fmt: skip
@@ -155,7 +165,9 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
 
 def _uses_tma(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> bool:
     """TMA loads large tiles of operands that reach the dot just as they are stored."""
-    if gpu.capability < 90 or config.tile_m < 64 or problem.a.dtype == "float32" or problem.experts:
+    if gpu.capability < 90 or config.tile_m < 64 or problem.a.dtype == "float32":
+        return False
+    if problem.experts or problem.batches or problem.gated:
         return False
     direct = all(
         x.values != "dequantized" and x.scales_in != "dot" for x in operand_specs(problem, gpu)

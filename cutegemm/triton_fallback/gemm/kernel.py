@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.triton_fallback.device import activate, load_block
+from cutegemm.triton_fallback.device import activate, apply_gate, load_block
 from cutegemm.triton_fallback.gemm.loads import (
     epilogue_scales,
     k_tile_scales,
@@ -19,20 +19,34 @@ RASTER_GROUP = constexpr(8)  # the rows of tiles that run together, to share `b`
 @triton.jit(do_not_specialize=["m", "k_tiles"])
 def gemm(
     out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
-    global_a: tensor, global_b: tensor, bias: tensor, workspace: tensor,
-    low_rank: tl.tuple, experts: tl.tuple, m: int, n: int, k: int, k_tiles: int,
+    global_a: tensor, global_b: tensor, bias: tensor, residual: tensor, workspace: tensor,
+    low_rank: tl.tuple, experts: tl.tuple, batches: tl.tuple, m: int, n: int, k: int, k_tiles: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
 ) -> None:  # fmt: skip
     if SPEC.extension != "grouped":
-        first_m, first_n, rows, columns = tile_coord(tl.program_id(0), 0, m, n, SPEC)
+        tile = tl.program_id(0)
+        if batches is not None:
+            tiles = tl.cdiv(m, SPEC.tile_m) * tl.cdiv(n, SPEC.tile_n)
+            batch, tile = (tile // tiles).to(tl.int64), tile % tiles
+            stack_a, stack_b = batches  # the fields of each `Stack`
+            index_a, index_b = batch // stack_a[1] % stack_a[0], batch // stack_b[1] % stack_b[0]
+            a, b = a + index_a * stack_a[2], b + index_b * stack_b[2]
+            if A.scales_in != "none" and A.scale != "python":
+                scale_a += index_a * stack_a[3]
+            if B.scales_in != "none" and B.scale != "python":
+                scale_b += index_b * stack_b[3]
+            out += batch * m * out_strides[0]
+            if residual is not None:
+                residual += batch * m * out_strides[2]
+        first_m, first_n, rows, columns = tile_coord(tile, 0, m, n, SPEC)
     else:
         offsets, count, strides = experts
         expert, tile, first_row, m = find_group(offsets, count, m, n, SPEC)
         first_m, first_n, rows, columns = tile_coord(tile, first_row, m, n, SPEC)
         if expert >= count:  # rows past the last group are zero, and a spare program has an M of 0
             target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
-            tl.store(target, 0, (rows < m)[:, None] & (columns < n)[None, :])
+            tl.store(target, 0, (rows < m)[:, None] & (columns < n // (1 + SPEC.gated))[None, :])
             return
         b += expert * strides[0]
         if B.scales_in != "none":
@@ -76,7 +90,7 @@ def gemm(
 
     if workspace is None:
         epilogue(
-            out, acc, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+            out, acc, scale_a, scale_b, global_a, global_b, bias, residual, rows, columns, m, n,
             a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
         )  # fmt: skip
     else:
@@ -87,7 +101,7 @@ def gemm(
 @triton.jit(do_not_specialize=["m", "splits"])
 def reduce_splits(
     out: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor, global_b: tensor,
-    bias: tensor, workspace: tensor, splits: int, m: int, n: int,
+    bias: tensor, residual: tensor, workspace: tensor, splits: int, m: int, n: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +112,7 @@ def reduce_splits(
     for split in range(splits):
         acc += tl.load(workspace + (split * m + rows)[:, None] * n + columns[None, :], in_bounds, 0)
     epilogue(
-        out, acc, scale_a, scale_b, global_a, global_b, bias, rows, columns, m, n,
+        out, acc, scale_a, scale_b, global_a, global_b, bias, residual, rows, columns, m, n,
         a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
     )  # fmt: skip
 
@@ -128,7 +142,7 @@ def low_rank_product(
 @triton.jit
 def epilogue(
     out: tensor, acc: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor,
-    global_b: tensor, bias: tensor, rows: tensor, columns: tensor, m: int, n: int,
+    global_b: tensor, bias: tensor, residual: tensor, rows: tensor, columns: tensor, m: int, n: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
@@ -138,9 +152,19 @@ def epilogue(
         acc = acc.to(tl.float32) * (scales_a[:, None] * scales_b[None, :])
         if bias is not None:
             acc += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]
-        acc = activate(acc, constexpr(SPEC.activation))
-    target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
-    tl.store(target, acc, (rows < m)[:, None] & (columns < n)[None, :])
+        if SPEC.gated:
+            gate, up = acc.reshape(SPEC.tile_m, SPEC.tile_n // 2, 2).split()
+            acc, n = apply_gate(gate, up, constexpr(SPEC.activation)), n // 2
+            columns = tl.min(columns) + tl.arange(0, SPEC.tile_n // 2)
+        else:
+            acc = activate(acc, constexpr(SPEC.activation))
+    in_bounds = (rows < m)[:, None] & (columns < n)[None, :]
+    if residual is not None:
+        source = residual + rows[:, None] * out_strides[2] + columns[None, :]
+        acc += tl.load(source, in_bounds, 0).to(tl.float32)
+    tl.store(
+        out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1], acc, in_bounds
+    )
 
 
 @triton.jit
@@ -157,6 +181,8 @@ def tile_coord(tile: tensor, start: int, end: int, n: int, SPEC: constexpr) -> t
     row, column = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, RASTER_GROUP)
     rows = start + row.to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
     columns = column.to(tl.int64) * SPEC.tile_n + tl.arange(0, SPEC.tile_n)
+    if SPEC.gated:  # the tile takes a column from each half in turn, and N stands for none
+        columns = tl.where(columns < n, columns // 2 + columns % 2 * (n // 2), n)
     return start + row * SPEC.tile_m, column * SPEC.tile_n, rows, columns
 
 

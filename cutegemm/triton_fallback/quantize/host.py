@@ -12,6 +12,8 @@ from cutegemm.core.memory_bound import (
     DequantizeArgs,
     DequantizeProblem,
     QuantizeArgs,
+    QuantizeBothWaysArgs,
+    QuantizeBothWaysProblem,
     QuantizeProblem,
 )
 from cutegemm.formats.numeric import ceil_div, dtype_name, next_power_of_two
@@ -71,6 +73,17 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     return launch
 
 
+def quantize_both_ways(like: QuantizeBothWaysArgs, gpu: Gpu) -> Launch[QuantizeBothWaysArgs]:
+    from cutegemm.triton_fallback.quantize import kernel
+
+    (height, k), is_square = like.x.shape, like.result.format.rows > 1
+    run = Launcher(
+        kernel.quantize_both_ways, (ceil_div(height, 128) * ceil_div(k, 128),), height,
+        like.transposed.shape[1], k, like.x.stride(), is_square, gpu.capability >= 89, num_warps=8,
+    ).taking(None, torch.uint8, None, torch.uint8)  # fmt: skip
+    return lambda args: run(args.x, *args.result[1:3], *args.transposed[1:3])
+
+
 @dataclass(frozen=True)
 class DequantizeSpec:
     tile_m: int
@@ -92,5 +105,6 @@ def dequantize(like: DequantizeArgs, gpu: Gpu) -> Launch[DequantizeArgs]:
 
 KERNELS: list[Kernel] = [
     TritonKernel(QuantizeProblem, quantize),
+    TritonKernel(QuantizeBothWaysProblem, quantize_both_ways),
     TritonKernel(DequantizeProblem, dequantize),
 ]

@@ -44,13 +44,13 @@ def shape(request, monkeypatch, formats):
 every_shape = pytest.mark.parametrize("shape", SHAPES, indirect=True)
 
 
-def check_every_config(expected, a, b, **options):
+def check_every_config(expected, a, b, rtol=0.0, **options):
     default = explain(a, b, out_dtype=torch.bfloat16, **options)
     skip_unless_tested_here(default)
     plans = choice.plans(default.problem, default.gpu, CHIP.folder)
     assert len(plans) > 2
     for plan in plans if DEVICE == "cuda" else plans[:1]:  # the CPU would repeat the same sum
-        check(expected, a, b, out_dtype=torch.bfloat16, kernel=plan, **options)
+        check(expected, a, b, out_dtype=torch.bfloat16, rtol=rtol, kernel=plan, **options)
     for plan in plans:
         prepare(plan, plan)
 
@@ -68,6 +68,15 @@ def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     a, b, product = operands(formats, *shape, layout="swizzled")
     bias = integers(shape[1], top=50).float()
     check_every_config(product + bias, a, b, bias=bias)
+
+
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4", *SCALED_MMA[-1:]])
+def test_every_config_with_a_gate_and_a_residual(formats):
+    a, b, product = operands(formats, 300, 768, 1184)
+    bias, residual = integers(768, top=50).float(), guarded(integers(300, 384, top=50).bfloat16())
+    gate, up = (product + bias).chunk(2, -1)
+    expected = torch.nn.functional.silu(gate) * up + residual
+    check_every_config(expected, a, b, 2**-7, bias=bias, activation="swiglu", residual=residual)
 
 
 @pytest.mark.parametrize("layout", ["linear", "swizzled"])

@@ -50,7 +50,7 @@ def test_batch_invariant_rows_do_not_depend_on_alignment():
     shifted = torch.cat([a[:, :1], a], 1)[:, 1:]
     assert torch.equal(run(shifted, b, batch_invariant=True), run(a, b, batch_invariant=True))
     a, b = example("bf16", 2, 67, 256, DEVICE)  # one row of this output would suit TMA
-    one, two = (run(x, b, batch_invariant=True, runs="triton") for x in (a[:1], a))
+    one, two = (run(x, b, batch_invariant=True) for x in (a[:1], a))
     assert torch.equal(one, two[:1])
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from chips import CHIP
 from exact import (
     DEVICE,
     E5M2,
@@ -131,11 +132,23 @@ def test_other_accumulations(formats, backend, accumulate):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("precision", "expected"), [("ieee", 1 + 2**-16), ("tf32", 1)])
-def test_fp32_follows_torchs_tf32_setting(monkeypatch, precision, expected):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-    a, b = torch.full((64, 64), 1 + 2**-16, device=DEVICE), torch.eye(64, device=DEVICE)
-    assert (run(a, b, runs="triton") == expected).all()
+def test_fp32_follows_torchs_tf32_setting(monkeypatch):
+    a, b = torch.full((64, 64), 1 + 2**-16, device=DEVICE), torch.eye(64, device=DEVICE).T
+    for precision, expected in (("ieee", 1 + 2**-16), ("tf32", 1), ("ieee", 1 + 2**-16)):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        runs = "sm90" if precision == "tf32" and CHIP.folder == "sm90" else "triton"
+        assert (run(a, b, runs=runs) == expected).all()
+
+
+@needs_gpu
+@pytest.mark.skipif(CHIP.folder != "sm90", reason="only Hopper's GEMM has TF32")
+@pytest.mark.parametrize("m", [5, 1100])
+def test_tf32_rounds_to_nearest(monkeypatch, m):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    a, b, expected = operands("fp32", m, 1032, 420)
+    check(expected, a * (1 - 2**-16), b)  # truncation would lose a step of each value
+    if m > 1000:
+        check(expected, a, guarded(b))
 
 
 @on_each_backend("fp16")

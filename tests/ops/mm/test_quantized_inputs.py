@@ -1,4 +1,4 @@
-"""The CuTe quantiser, alone and in front of a GEMM."""
+"""The CuTe quantiser, alone, in front of a GEMM and inside one."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def test_nan_and_infinity_stay_in_their_rows(name, value):
 def test_a_layer_gives_the_bits_of_the_two_steps(name):
     skip_without_conversion(name)
     weight, _ = operand(name.replace("group", "block"), 136, 384)
-    x, amax = integers(2, 5, 384, top=100).bfloat16(), None
+    x, amax = integers(2, 15, 384, top=100).bfloat16(), None
     if name == "fp8_tensor":  # calibrated, so that the larger values saturate
         weight.inputs = Inputs(name, amax := torch.tensor(56.0, device=DEVICE))
     plan = explain(cutegemm.linear, x, weight, activations=name)
@@ -58,3 +58,34 @@ def test_a_layer_gives_the_bits_of_the_two_steps(name):
     a = cutegemm.Quantized.wrap(quantized(x, find_format(name), False, amax))
     for _ in range(2):
         assert torch.equal(cutegemm.linear(x, weight, activations=name), cutegemm.mm(a, weight.T))
+
+
+INSIDE = [("fp8_row", None), ("int8_row", None), ("fp8_tensor", None), ("fp8_group", None)]
+
+
+@pytest.mark.skipif(CHIP.folder != "sm90", reason="only Hopper's GEMM quantises its input")
+@pytest.mark.parametrize(("name", "group"), [*INSIDE, ("fp8_group", 64)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gemm_that_quantises_few_rows_itself_gives_the_same_bits(name, group, dtype):
+    format, amax, fused = find_format(name, group), None, 0
+    for n, k in ((136, 352), (328, 8192 + 2080), (40000, 1296)):  # the last has many waves
+        weight, _ = operand(name.replace("group", "block"), n, k, group=group)
+        if name == "fp8_tensor":
+            weight.inputs = Inputs(name, amax := torch.tensor(2.0, device=DEVICE))
+        for m in (1, 2, 3, 7, 16):
+            x, options = hard_values(dtype, k)[m % 2, :m], {"out_dtype": torch.float32}
+            plan = explain(cutegemm.linear, x, weight, activations=name, **options)
+            if plan.problem.unquantized_a:
+                assert not plan.preceded_by
+                a, fused = cutegemm.Quantized.wrap(quantized(x, format, False, amax)), fused + 1
+                result = cutegemm.linear(x, weight, activations=name, **options)
+                assert torch.equal(result, cutegemm.mm(a, weight.T, **options)), plan
+    assert fused >= 4
+
+
+def test_out_may_be_the_input_that_is_quantised():
+    skip_without_conversion("fp8")
+    weight, _ = operand("fp8_block", 8192, 8192)
+    x = integers(2, 8192, top=100).bfloat16()
+    expected = cutegemm.linear(x, weight)
+    assert torch.equal(cutegemm.linear(x, weight, out=x), expected)

@@ -6,6 +6,7 @@ from chips import CHIP
 from exact import (
     DEVICE,
     check,
+    explain,
     forced,
     guarded,
     integers,
@@ -63,9 +64,25 @@ def test_odd_sizes_in_padded_buffers(formats, backend, dtype):
     check(expected, a, b, *scales, out_dtype=dtype, pitch=144, **forced(backend))
 
 
-def test_the_padding_beside_an_odd_n_is_left_alone():
-    a, b, expected = operands("bf16", 67, 131, 128)
-    check(expected, a, b, pitch=144, runs="triton_fallback")
+@on_each_backend("bf16", "bf16:nvfp4")
+@pytest.mark.parametrize(("dtype", "pitch"), [(torch.float32, 144), (torch.bfloat16, None)])
+def test_an_odd_n_writes_nothing_beside_its_rows(formats, backend, dtype, pitch):
+    a, b, expected = operands(formats, 67, 131, 128)
+    check(expected, a, b, out_dtype=dtype, pitch=pitch, **forced(backend))
+
+
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block"])
+def test_large_operands_that_tma_cannot_read_are_copied(formats):
+    a, b, expected = operands(formats, 300, 521, 1028)
+    copies = explain(a, b).copies
+    assert [words.split(",")[0] for words in copies[:2]] == ["a", "b"]
+    for _ in range(2):  # the second call is warm, and must copy again
+        check(expected, a, b, out_dtype=torch.bfloat16)
+
+
+def test_a_large_8_bit_b_that_is_contiguous_along_n_is_transposed():
+    a, b, expected = operands("fp8_row", 300, 520, 1024)
+    check(expected, a, guarded(b.data), None, b.scale)
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_block"])
