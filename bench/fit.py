@@ -19,6 +19,7 @@ from cutegemm.tools.cases import example
 from cutegemm.tools.tables import markdown_table
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
+KEPT_PULL = 2.0  # toward values that earlier surveys gave
 
 
 class Timing(NamedTuple):
@@ -43,7 +44,8 @@ def read(path: Path) -> dict[str, list[list[Timing]]]:
     return kinds
 
 
-def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, list[float]]]:
+def fit(shapes: list[list[Timing]], prior: dict) -> tuple[cost.Rates, dict[str, list[float]]]:
+    """It starts from the values in `prior`, and is pulled toward them."""
     rows = [timing for shape in shapes for timing in shape]
     tiles, tile_of = np.unique([cost.tile_name(row.config) for row in rows], return_inverse=True)
     shape_of = np.repeat(range(len(shapes)), [len(shape) for shape in shapes])
@@ -52,20 +54,25 @@ def fit(shapes: list[list[Timing]]) -> tuple[cost.Rates, dict[str, list[float]]]
     best = np.log([min(row.microseconds for row in shape) for shape in shapes])
     weight = 1 / (1 + 8 * (measured - best[shape_of]))  # errors matter most near the best
     weight *= 1 + np.minimum(np.exp(best[shape_of]) / 500, 1)  # and in long calls
-    first = np.concatenate([np.log(cost.Rates()), np.zeros(2 * len(tiles))])
-    count = len(cost.Rates._fields)
+    known, count = prior["corrections"], len(cost.Rates._fields)
+    first = np.log(
+        [*cost.Rates(**prior["rates"]), *(x for y in tiles for x in known.get(y, [1, 1]))]
+    )
+    strength = [KEPT_PULL if name in prior["rates"] else 0.02 for name in cost.Rates._fields]
+    strength += [KEPT_PULL if tile in known else 0.6 for tile in tiles for _ in range(2)]
 
     def residuals(x: np.ndarray) -> np.ndarray:
         rates, corrections = cost.Rates(*np.exp(x[:count])), np.exp(x[count:]).reshape(-1, 2)
         error = np.log(cost.model_us(work, rates, corrections[tile_of].T)) - measured
         # The clock differs from shape to shape, and only the order within one counts.
         common = np.bincount(shape_of, weight**2 * error) / np.bincount(shape_of, weight**2)
-        pull = (x - first) * np.where(np.arange(len(x)) < count, 0.02, 0.6)
+        pull = (x - first) * strength
         return np.concatenate([weight * (error - 0.8 * common[shape_of]), pull])
 
     x = np.exp(least_squares(residuals, first, loss="soft_l1", f_scale=0.03, max_nfev=40).x)
     rates = cost.Rates(*(float(f"{rate:.4g}") for rate in x[:count]))
-    return rates, dict(zip(tiles.tolist(), x[count:].reshape(-1, 2).round(3).tolist(), strict=True))
+    found = zip(tiles.tolist(), x[count:].reshape(-1, 2).round(3).tolist(), strict=True)
+    return rates, known | dict(found)
 
 
 def losses(
@@ -83,12 +90,14 @@ def losses(
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.fit", description=__doc__)
     parser.add_argument("survey", type=Path)
-    fitted, report = json.loads(cost.FITTED.read_text()), []
-    for kind, shapes in read(parser.parse_args().survey).items():
+    parser.add_argument("--afresh", action="store_true", help="forget the present rates")
+    options, fitted, report = parser.parse_args(), json.loads(cost.FITTED.read_text()), []
+    for kind, shapes in read(options.survey).items():
+        prior = {"rates": {}, "corrections": {}} if options.afresh else fitted[kind]
         seen = [shape for number, shape in enumerate(shapes) if number % HELD_OUT]
-        loss = 100 * (losses(shapes[::HELD_OUT], *fit(seen)) - 1)
+        loss = 100 * (losses(shapes[::HELD_OUT], *fit(seen, prior)) - 1)
         report.append((kind, len(shapes), len(loss), float(loss.mean()), float(loss.max())))
-        rates, corrections = fit(shapes)
+        rates, corrections = fit(shapes, prior)
         fitted[kind] = {"rates": rates._asdict(), "corrections": corrections}
     text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(fitted, indent=1))
     cost.FITTED.write_text(text + "\n")

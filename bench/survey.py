@@ -25,7 +25,10 @@ def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
     sets = [check(*operands) for operands in timing.input_sets(a, b)]
     plans = choice.plans(sets[0].problem, gpu_of(a.device), "sm90")
     plans = [plan for plan in plans if plan.kernel != "sm90.gemv"]  # which is not fitted
-    plans = [plan for plan in plans[:most] if plan.microseconds < 1.5 * plans[0].microseconds]
+    # Neither schedule may crowd out the other, or the fit could not compare them.
+    streamed = [plan for plan in plans if plan.config.stream_k][: most // 3]
+    chosen = streamed + [plan for plan in plans if not plan.config.stream_k][: most - len(streamed)]
+    plans = [plan for plan in chosen if plan.microseconds < 1.5 * plans[0].microseconds]
     out = torch.empty(shape[:2], dtype=sets[0].dtype, device="cuda")
     expected = values(a) @ values(b)
     contenders = []
@@ -50,8 +53,10 @@ def main() -> None:
     add("--formats", default="bf16,fp8_row,fp8_block,bf16:nvfp4", help="one for each main loop")
     add("--seed", type=int, default=1)
     add("--configs", type=int, default=12, help="the most to time for one shape")
+    add("--least-m", type=int, default=1, help="leave out the shapes with fewer rows")
     options = parser.parse_args()
     shapes = GEMM_SUITE + model_suite(options.seed, 13) + assorted(options.seed, 40)
+    shapes = [shape for shape in shapes if shape[0] >= options.least_m]
     with options.file.open("a", newline="") as file:
         for formats in parse_formats(options.formats):
             for shape in tqdm(shapes, formats):

@@ -15,7 +15,7 @@ from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_auto
 from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.quantized import Quantized
 from cutegemm.nn.linear import Linear, is_from_transformers
-from cutegemm.nn.weight import STORED, QuantizedWeight, resolve_activations
+from cutegemm.nn.weight import STORED, QuantizedWeight, is_whole, resolve_activations
 from cutegemm.ops import gated_linear
 from cutegemm.ops.checks import needs_gradient
 from cutegemm.ops.library import autocast, restore_operand
@@ -90,7 +90,7 @@ def recognize(forward: Callable[..., object], children: set[str]) -> GatedMlp | 
 
 
 def gate_of(activation: Module | None) -> str | None:
-    kind = type(activation)
+    kind = activation.__class__
     if kind is torch.nn.SiLU:
         return "swiglu"
     if kind is torch.nn.GELU:
@@ -102,7 +102,11 @@ def fused_layers(mlp: Module, names: GatedMlp) -> tuple[Linear, Linear, str] | N
     """The gate and up layers and the gate's name, unless something would miss their own calls."""
     children = mlp._modules
     gate, up, activation = children[names.gate], children[names.up], children[names.activation]
-    if type(gate) is not Linear or type(up) is not Linear or not (name := gate_of(activation)):
+    if (
+        gate.__class__ is not Linear
+        or up.__class__ is not Linear
+        or not (name := gate_of(activation))
+    ):
         return None
     if (
         has_hooks(gate)
@@ -112,7 +116,7 @@ def fused_layers(mlp: Module, names: GatedMlp) -> tuple[Linear, Linear, str] | N
     ):
         return None
     weight, other = gate._parameters.get("weight"), up._parameters.get("weight")
-    if type(weight) is not QuantizedWeight or type(other) is not QuantizedWeight:
+    if not (is_whole(weight) and is_whole(other)):
         return None
     if (gate is up) != (names.gate == names.up):  # one layer under both names is no pair of halves
         return None

@@ -18,7 +18,7 @@ from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.nn import shared_input
 from cutegemm.nn.offload import read_quantized_weights
-from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, resolve_activations
+from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, is_whole, resolve_activations
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
 from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
@@ -122,7 +122,7 @@ class Linear(torch.nn.Linear):
         """It reads the weight's tensors on each call, so nothing outlives a change to one."""
         parameters = self._parameters  # torch's `__getattr__` is slow
         weight = parameters.get("weight")
-        if type(weight) is not QuantizedWeight:
+        if not is_whole(weight):
             return self._forward_unquantized(input)
         if is_any_autocast_enabled():
             input = autocast(input)

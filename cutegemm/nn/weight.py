@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy
 import torch
@@ -279,6 +279,11 @@ def _geometry_of(x: Tensor) -> Geometry:
 
 
 @torch_private.untraced
+def is_whole(x: object) -> TypeGuard[QuantizedWeight]:
+    """Whether it is a quantised weight and no view of one. Dynamo guards `type` more slowly."""
+    return isinstance(x, QuantizedWeight) and not isinstance(x, QuantizedView)
+
+
 def _wrap(
     key: str, parts: Mapping[str, Tensor], dtype: torch.dtype, geometry: Geometry | None = None
 ) -> QuantizedWeight:

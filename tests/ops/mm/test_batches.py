@@ -38,8 +38,8 @@ def test_each_product_has_its_own_matrices_and_scales(formats, backend):
     a, b, product = batches(formats, [5], [5], 141, 264, 416)
     bias, residual = integers(264, top=9).float(), integers(5, 141, 264, top=9).bfloat16()
     options = {"bias": bias, "residual": residual, "out_dtype": torch.bfloat16}
-    assert not [words for words in explain(a, b, kernel=backend).copies if "partial" not in words]
     check(product + bias + residual, a, b, **options, **forced(backend))
+    assert all("partial sums" in words for words in explain(a, b, kernel=backend).copies)
 
 
 @pytest.mark.parametrize("backend", [None, "triton_fallback"])

@@ -52,8 +52,8 @@ def test_each_activation_on_values_from_minus_12_to_12(formats, backend, name):
 def test_a_gate_takes_each_half_with_its_own_scales_and_bias(formats, backend):
     a, b, product = operands(formats, 141, 768, 416)
     options = {"bias": guarded(integers(768, top=9).half()), "activation": "swiglu"}
-    assert is_fused(a, b, kernel=backend, **options)
     check(gated(product + options["bias"]), a, b, rtol=1e-5, **options, **forced(backend))
+    assert is_fused(a, b, kernel=backend, **options)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,7 @@ def test_out_format_after_a_gate_with_zeros_and_nan(out_format, n):
     torch.testing.assert_close(result.dequantize().cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.skipif(CHIP.stands_in, reason="needs Hopper's dispatch")
 def test_explain_says_whether_the_tile_quantises():
     def words(m):
         a, weight = (torch.empty(rows, 4096, dtype=BF16, device="meta") for rows in (m, 8192))
