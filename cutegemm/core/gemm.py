@@ -124,6 +124,9 @@ class Stack:
     scale_stride: int = 0
 
 
+ONE_MATRIX = Stack()
+
+
 @dataclass(frozen=True)
 class Batches:
     """This many products of M rows each. Their results lie one below another in the output."""
@@ -175,8 +178,8 @@ class GemmProblem(Problem):
     def stacks(self) -> tuple[Stack, Stack]:
         """Those of `a` and of `b`."""
         if self.experts:
-            return Stack(), Stack(self.experts.count, 1, *self.experts.strides[:2])
-        return (self.batches.a, self.batches.b) if self.batches else (Stack(), Stack())
+            return ONE_MATRIX, Stack(self.experts.count, 1, *self.experts.strides[:2])
+        return (self.batches.a, self.batches.b) if self.batches else (ONE_MATRIX, ONE_MATRIX)
 
     @property
     def extension(self) -> str | None:
@@ -210,8 +213,8 @@ class GemmProblem(Problem):
     def without_m(self) -> "GemmProblem":
         """What all the calls of one layer share. The strides of `a` can depend on M."""
         a, scale = self.a, self.a.scale and replace(self.a.scale, strides=(0, 0))
-        a = replace(a, strides=(0, int(a.is_k_major)), scale=scale)
-        return replace(self, m=0, a=a, unquantized_a=None)
+        a = Operand(a.format, a.dtype, (0, int(a.is_k_major)), a.aligned, scale, a.global_scale)
+        return GemmProblem(**vars(self) | {"m": 0, "a": a, "unquantized_a": None})
 
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""

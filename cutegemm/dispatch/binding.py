@@ -14,6 +14,7 @@ from cutegemm.dispatch.choice import Plan, choose
 from cutegemm.dispatch.launch_cache import clear_caches, lazy_step
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.self_check import Trial, Verdict
+from cutegemm.dispatch.steps import steps_of
 
 ADVICE = {
     "failed": "Please report the output of `python -m cutegemm.doctor`.",
@@ -24,14 +25,14 @@ ADVICE = {
 
 def bind(plan: Plan, forced: bool) -> Launch:
     settings.log("%s: %s %s, by %s", plan.problem, plan.kernel, plan.config or "", plan.source)
+    trial = trial_of(plan)
     try:
-        launch = _with_steps(plan, KERNELS[plan.kernel].bind(plan.fused, plan.config, plan.gpu))
+        launch = _with_steps(plan, trial, trial.kernel.bind(trial.problem, plan.config, plan.gpu))
     except KernelUnavailableError as error:
         if forced or settings.strict():
             raise
         _warn_once(error.reason)
         return bind(fallback(plan), forced=True)
-    trial = trial_of(plan)
     if not self_check.is_needed(trial):
         return launch
     verdict = self_check.recall(trial)
@@ -43,8 +44,8 @@ def bind(plan: Plan, forced: bool) -> Launch:
     return _guarded(plan, launch, forced)
 
 
-def _with_steps(plan: Plan, launch: Launch) -> Launch:
-    for step in plan.steps:
+def _with_steps(plan: Plan, trial: Trial, launch: Launch) -> Launch:
+    for step in steps_of(plan.problem, trial.problem):
         quantize = step.quantizer and bind(choose(step.quantizer, plan.gpu), forced=False)
         launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, quantize))))
     return launch

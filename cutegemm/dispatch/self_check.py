@@ -73,7 +73,7 @@ _verdicts: dict[Path, tuple[Verdict, float]] = {}  # with the time at which each
 
 
 def is_needed(trial: Trial) -> bool:
-    return trial.family is not None and not trial.gpu.is_tested and settings.self_check()
+    return not trial.gpu.is_tested and trial.family is not None and settings.self_check()
 
 
 def recall(trial: Trial) -> Verdict | None:

@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 def steps_of(problem: Problem, fused: Problem) -> list[Step]:
     """They are in order from the kernel outwards."""
-    if fused == problem or not (
+    if fused is problem or not (
         isinstance(problem, GemmProblem) and isinstance(fused, GemmProblem)
     ):
         return []

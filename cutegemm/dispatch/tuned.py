@@ -18,9 +18,13 @@ from cutegemm.formats.numeric import ceil_div
 
 def tables(gpu: Gpu) -> list[Path]:
     """The user's table, then the shipped one. The CPU has neither."""
-    user, shipped = settings.tuned_table(), table.SHIPPED / f"{gpu.arch}.csv"
-    found = [user] if user and gpu.vendor != "cpu" else []
-    return [*found, shipped] if shipped.exists() else found
+    user = settings.tuned_table() if gpu.vendor != "cpu" else None
+    return [path for path in (user, _shipped(table.SHIPPED, gpu.arch)) if path]
+
+
+@cache
+def _shipped(folder: Path, arch: str) -> Path | None:
+    return path if (path := folder / f"{arch}.csv").exists() else None
 
 
 def is_tunable(problem: GemmProblem) -> bool:

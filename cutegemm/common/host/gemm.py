@@ -75,9 +75,9 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def workspace_bytes(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> int:
         """The global memory that one launch needs for partial accumulators."""
-        stream_k, spec = plan_stream_k(problem, config, gpu), self.spec(problem, config, gpu)
-        if stream_k.parts == 1:
+        if (stream_k := plan_stream_k(problem, config, gpu)).parts == 1:
             return 0
+        spec = self.spec(problem, config, gpu)
         part_bytes = 4 * config.tile_m * config.tile_n + FLAG_BYTES * spec.acc_warps
         return stream_k.tiles * spec.cluster_size * stream_k.parts * part_bytes
 

@@ -5,7 +5,7 @@ An operand must be one that TMA can address. The output need only be contiguous 
 
 from dataclasses import replace
 
-from cutegemm.core.gemm import GemmProblem, Operand, Stack
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
@@ -72,22 +72,18 @@ def _with_copy(problem: GemmProblem, index: int) -> GemmProblem:
 
 
 def _operand_refusal(problem: GemmProblem, index: int) -> str | None:
-    operand: Operand = (problem.a, problem.b)[index]
-    name, rows, stack = "ab"[index], (problem.m, problem.n)[index], problem.stacks[index]
-    is_transposable = operand.bits == 16
-    if not operand.is_k_major and not (is_transposable and operand.strides[0] == 1):
-        return f"{name} must be contiguous along K" + " or along its rows" * is_transposable
+    operand, name, rows = (problem.b, "b", problem.n) if index else (problem.a, "a", problem.m)
+    is_k_major, size = operand.is_k_major, itemsize(operand.dtype)
+    if not is_k_major and not (size == 2 and operand.strides[0] == 1):
+        return f"{name} must be contiguous along K" + " or along its rows" * (size == 2)
     if not operand.aligned:
         return f"it needs {name} to start on a multiple of 16 bytes"
-    pitch_bytes = operand.pitch * itemsize(operand.dtype)
-    if pitch_bytes % 16:
-        return f"it needs the pitch of {name}, {pitch_bytes} bytes, to be a multiple of 16"
-    if pitch_bytes < (problem.k if operand.is_k_major else rows) * operand.bits // 8:
+    pitch = operand.strides[not is_k_major]
+    if pitch * size % 16:
+        return f"it needs the pitch of {name}, {pitch * size} bytes, to be a multiple of 16"
+    if pitch * FORMATS[operand.format].packing < (problem.k if is_k_major else rows):
         return f"the rows of {name} overlap"
-    return _stack_refusal(stack, name, operand)
-
-
-def _stack_refusal(stack: Stack, name: str, operand: Operand) -> str | None:
-    if stack.count > 1 and (not stack.stride or stack.stride * itemsize(operand.dtype) % 16):
+    stack = problem.stacks[index]
+    if stack.count > 1 and (not stack.stride or stack.stride * size % 16):
         return f"the matrices of {name} must be a multiple of 16 bytes apart"
     return None

@@ -188,7 +188,8 @@ def estimates_us(
     rates, corrections = _fitted(mainloop_kind(problem))
     m, clusters = np.array(sizes), [Clusters.of(config, gpu) for config in configs]
     each = Clusters._make(map(np.array, zip(*clusters, strict=True)))
-    suits = each.grid(cast(int, m[:, None]), problem.n).suits_split(each.split_k)
+    grids = each.grid(cast(int, m[:, None]), problem.n, batches=problem.batch_count)
+    suits = grids.suits_split(each.split_k)
     rows, columns = np.nonzero(np.asarray(suits))
 
     def spread(by_config: Sequence[object]) -> np.ndarray:

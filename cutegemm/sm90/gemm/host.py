@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 from math import inf
+from typing import cast
+
+import numpy as np
 
 from cutegemm.common.host.gemm import CuteGemm, Ranking
 from cutegemm.common.host.spec import MAX_GROUPS
@@ -40,10 +43,14 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
 
     def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[Sm90GemmConfig]:
         """With arrays, all ranges of M together take little longer than one does without."""
-        if problem.experts or problem.batches or problem.out_format or problem.m > RANGE_ENDS[-1]:
+        if problem.experts or problem.m > RANGE_ENDS[-1]:
             return super().rank(problem, gpu)
         configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
         times = cost.estimates_us(problem, configs, RANGE_ENDS, gpu)
+        if problem.out_format:
+            every_m = replace(problem, m=cast(int, np.array(RANGE_ENDS)))
+            for column, config in zip(times.T, configs, strict=True):
+                column += self.unfused_us(every_m, config, gpu)
         costly = set(tiles.many_row_configs(problem))
         times[: RANGE_ENDS.index(tiles.MANY_ROWS) + 1, [x.unsplit in costly for x in configs]] = inf
         best = zip(RANGE_ENDS, times.min(1).tolist(), times.argmin(1).tolist(), strict=True)
