@@ -214,7 +214,7 @@ class GemmProblem(Problem):
         """What all the calls of one layer share. The strides of `a` can depend on M."""
         a, scale = self.a, self.a.scale and replace(self.a.scale, strides=(0, 0))
         a = Operand(a.format, a.dtype, (0, int(a.is_k_major)), a.aligned, scale, a.global_scale)
-        return GemmProblem(**vars(self) | {"m": 0, "a": a, "unquantized_a": None})
+        return replace(self, m=0, a=a, unquantized_a=None)
 
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""

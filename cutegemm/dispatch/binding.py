@@ -8,7 +8,7 @@ import torch
 
 from cutegemm.core import settings
 from cutegemm.core.build import KernelUnavailableError
-from cutegemm.core.kernel import Args, Launch, for_layout
+from cutegemm.core.kernel import Args, Launch, Problem, for_layout
 from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import Plan, choose
 from cutegemm.dispatch.launch_cache import clear_caches, lazy_step
@@ -27,7 +27,7 @@ def bind(plan: Plan, forced: bool) -> Launch:
     settings.log("%s: %s %s, by %s", plan.problem, plan.kernel, plan.config or "", plan.source)
     trial = trial_of(plan)
     try:
-        launch = _with_steps(plan, trial, trial.kernel.bind(trial.problem, plan.config, plan.gpu))
+        launch = with_steps(plan.problem, trial)
     except KernelUnavailableError as error:
         if forced or settings.strict():
             raise
@@ -44,9 +44,11 @@ def bind(plan: Plan, forced: bool) -> Launch:
     return _guarded(plan, launch, forced)
 
 
-def _with_steps(plan: Plan, trial: Trial, launch: Launch) -> Launch:
-    for step in steps_of(plan.problem, trial.problem):
-        quantize = step.quantizer and bind(choose(step.quantizer, plan.gpu), forced=False)
+def with_steps(problem: Problem, fused: Trial) -> Launch:
+    """The launch of a kernel for its own part of a problem, inside the steps that do the rest."""
+    launch = fused.kernel.bind(fused.problem, fused.config, fused.gpu)
+    for step in steps_of(problem, fused.problem):
+        quantize = step.quantizer and bind(choose(step.quantizer, fused.gpu), forced=False)
         launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, quantize))))
     return launch
 

@@ -101,6 +101,19 @@ def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
         compiled(other, tmp_path / "dequant")
 
 
+@needs_dsl
+@pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090"])
+def test_a_batch_with_every_part_of_the_epilogue_has_no_spills(gpu, tmp_path):
+    a, weights, residual = (
+        torch.empty(4, *shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((2048, 4096), (8192, 4096), (2048, 4096))
+    )
+    options = {"activation": "swiglu", "residual": residual, "out_format": "mxfp8"}
+    build = cutegemm.explain(a, weights.mT, gpu=gpu, **options).builds()[-1]
+    assert "MUFU.EX2" in compiled(build, tmp_path)[1]
+    assert build.spec.out_format == (None if gpu == "A100" else "mxfp8")
+
+
 def memory_bound_plans():
     x = torch.empty(2, 8, 2, 128, dtype=torch.bfloat16, device="meta")
     caches, lengths = [x.to(torch.float8_e4m3fn)] * 2, x.new_empty(2, dtype=torch.int32)

@@ -259,3 +259,27 @@ def test_doctor_fails_with_a_check_or_a_bad_format(capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         doctor.main(["--formats", "fp7"])
     assert "Unknown format 'fp7'" in capsys.readouterr().err
+
+
+def fused_calls():
+    def t(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    gated = {"activation": "swiglu", "residual": t(2048, 2048), "out_format": "mxfp8"}
+    yield (t(2048, 512), t(4096, 512).T), gated
+    yield (t(4, 300, 512), t(4, 131, 512).mT), {"residual": t(4, 300, 131)}
+    for format in ("fp8_block", "fp8_row"):
+        yield (cutegemm.linear, t(2, 4096), cutegemm.quantize(t(4096, 4096), format)), {}
+
+
+@pytest.mark.parametrize("gpu", ["H200", "RTX4090", "B200"])
+@pytest.mark.parametrize(("arguments", "options"), list(fused_calls()))
+def test_a_trial_has_all_that_the_call_fuses(gpu, arguments, options):
+    plan = cutegemm.explain(*arguments, gpu=gpu, **options)
+    trial = binding.trial_of(plan)
+    small, args, *_ = samples.sample(trial.problem)
+    assert trial.kernel.builds(small, plan.config, plan.gpu) == plan.builds()[-1:]
+    assert trial._replace(problem=small).family == trial.family
+    REFERENCE.bind(small, None, CPU)(args)
+    assert args.out.float().isfinite().all()
+    assert len(args.out.float().unique()) > 50

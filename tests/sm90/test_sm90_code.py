@@ -54,11 +54,18 @@ def other_sm90_builds():
     )
     extensions = {"low_rank": LowRank(16, True)}, {"experts": Experts(8, (4096 * 4096, 0, 0))}
     problems = weights, *(replace(plain, **each) for each in extensions)
+    block, residual = problem_of(Shape(4096, 8192, 4096, "fp8_group", "fp8_block")), plain.a
+    problems += (
+        replace(block, activation="swiglu", out_format="fp8_group", out_dtype="float8_e4m3fn"),
+        replace(block, residual=replace(residual, strides=(8192, 1))),
+        replace(block, m=1, unquantized_a=plain.a),
+        replace(problem_of(Shape(4096, 4096, 4096, "fp32", "fp32", "float32")), tf32=True),
+    )
     problems += tuple(AttentionProblem("bfloat16", 128, qk) for qk in (None, "int8"))
     # These batches get two CTAs on an SM, and one.
     for dtype, cache, batch in (("float16", "float16", 80), ("bfloat16", "float8_e4m3fn", 132)):
         problems += (DecodeProblem(dtype, cache, 128, batch, 1, 8),)
-    yield from (choice.choose(problem, NAMED["H100"]).builds()[0] for problem in problems)
+    yield from (choice.choose(problem, NAMED["H100"]).builds()[-1] for problem in problems)
 
 
 @needs_dsl

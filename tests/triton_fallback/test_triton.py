@@ -10,11 +10,18 @@ import torch
 import triton
 import triton.language as tl
 from chips import INTERPRETED
-from exact import DEVICE, E4M3, hard_values, integers, operands
+from exact import DEVICE, E4M3, hard_values, integers, operand, operands, same_bits, stacked
 from ops.test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
+from cutegemm import Quantized
 from cutegemm.core.gpu import NAMED
-from cutegemm.core.memory_bound import Conv1dArgs, Conv1dBackwardArgs, GatedDeltaArgs, QuantizeArgs
+from cutegemm.core.memory_bound import (
+    Conv1dArgs,
+    Conv1dBackwardArgs,
+    GatedDeltaArgs,
+    QuantizeArgs,
+    QuantizeBothWaysArgs,
+)
 from cutegemm.formats.descriptors import FORMATS, find_format
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes
@@ -53,6 +60,34 @@ def test_every_config_of_another_gpu(gpu, formats, monkeypatch):
         out = torch.full_like(expected, torch.nan, dtype=torch.float32)
         kernel.bind(checked.problem, config, gpu)(checked.args(out))
         assert torch.equal(out.double(), expected + bias), config
+
+
+@runs_triton
+@pytest.mark.parametrize("count", [0, 3], ids=["split K", "a batch"])
+def test_a_gate_and_a_residual(count):
+    each = [operand("int8_row", 72, 416, seed=i) for i in range(count or 1)]
+    weights, values = (stacked(x, *[count] * bool(count)) for x in zip(*each, strict=True))
+    a, a_values = operand("int8_row", 70, 416, seed=9)
+    gate, up = (a_values @ values.mT).chunk(2, -1)
+    residual = integers(*gate.shape, top=9).float()
+    checked = check(a, weights.mT, activation="swiglu", residual=residual, out_dtype=torch.float32)
+    kernel, gpu = gemm.TritonGemm(), NAMED["A10"]
+    config = replace(kernel.candidates(checked.problem, gpu)[0], split_k=1 if count else 2)
+    out = torch.full_like(residual, torch.nan)
+    kernel.bind(checked.problem, config, gpu)(checked.args(out.flatten(0, -2)))
+    torch.testing.assert_close(out, (gate * gate.sigmoid() * up + residual).float())
+
+
+@runs_triton
+@pytest.mark.parametrize("name", ["fp8_group", "fp8_block"])
+def test_quantising_both_ways_agrees_with_the_reference_bit_for_bit(name):
+    x, format = hard_values(torch.float32, 331)[0], FORMATS[name]
+    sources = x, torch.nn.functional.pad(x.T, (0, 13))
+    results = [Scaled.empty_like(each, format) for each in sources]
+    launch(quantize.quantize_both_ways, QuantizeBothWaysArgs(*results, x), NAMED["A100"])
+    for result, source in zip(results, sources, strict=True):
+        expected = reference.quantized(source.cpu(), format)
+        assert same_bits(*map(Quantized.wrap, (result, expected)))
 
 
 @triton.jit

@@ -12,7 +12,12 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
-from cutegemm.core.memory_bound import Conv1dBackwardArgs, GatedDeltaArgs, QuantizeArgs
+from cutegemm.core.memory_bound import (
+    Conv1dBackwardArgs,
+    GatedDeltaArgs,
+    QuantizeArgs,
+    QuantizeBothWaysArgs,
+)
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.scaled import Scaled
@@ -87,6 +92,17 @@ def test_the_gemm(gpu, formats, compiled):
         kernel.bind(checked.problem, config, gpu)(checked.args(out))
     assert len(compiled) == 3
     assert re.search(MMAS[gpu.name][formats], compiled[0])
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
+def test_a_gated_batch_and_quantising_both_ways(gpu, compiled):
+    options = {"activation": "swiglu_oai", "residual": empty(3, 512, 256)}
+    checked, kernel = check(empty(3, 512, 256), empty(3, 512, 256).mT, **options), TritonGemm()
+    config = kernel.candidates(checked.problem, gpu)[0]
+    kernel.bind(checked.problem, config, gpu)(checked.args(empty(1536, 256)))
+    parts = Scaled.empty_like(x := empty(512, 512), find_format("fp8_group"))
+    launch(QuantizeBothWaysArgs(parts, parts, x), gpu)
+    assert len(compiled) == 2
 
 
 @pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)

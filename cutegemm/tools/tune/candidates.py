@@ -16,6 +16,7 @@ from cutegemm.core.kernel import Kernel
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.registry import KERNELS, matching
+from cutegemm.dispatch.self_check import Trial
 from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.pool import build_all
 from cutegemm.ops.arguments import check
@@ -46,10 +47,14 @@ class Job(NamedTuple):
     gpu: Gpu
     candidates: list[Candidate]  # the first is dispatch's own choice
 
+    def trial(self, candidate: Candidate) -> Trial:
+        """The candidate, with the part of the problem that its kernel does itself."""
+        kernel, config = candidate.kernel, candidate.config
+        return Trial(kernel, kernel.fused(self.problem, config, self.gpu), config, self.gpu)
+
     def builds(self) -> list[Build]:
-        return [
-            b for c in self.candidates for b in c.kernel.builds(self.problem, c.config, self.gpu)
-        ]
+        trials = map(self.trial, self.candidates)
+        return [build for x in trials for build in x.kernel.builds(x.problem, x.config, x.gpu)]
 
 
 def job_for(shape: Shape, gpu: Gpu, tables: Sequence[Path], count: int = USUAL_COUNT) -> Job:

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from cutegemm.dispatch import binding
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
 from cutegemm.formats.quantized import Matrix
@@ -43,7 +44,7 @@ class Bench:
         self.largest = _largest(self.expected)
 
     def calls(self, candidate: Candidate) -> timing.Calls:
-        launch = candidate.kernel.bind(self.job.problem, candidate.config, self.job.gpu)
+        launch = binding.with_steps(self.job.problem, self.job.trial(candidate))
         return [partial(launch, args) for args in self.args]
 
     def checked_error(self, call: Callable[[], object]) -> float:
