@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 import cutegemm
+from cutegemm.core.gemm import MAX_INPUT_ROWS
 from cutegemm.formats.quantized import Matrix
 from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
@@ -56,7 +57,7 @@ def mlp() -> Iterator[Timing]:
 
     def ours(x: Tensor, residual: Tensor, gate_up: Matrix, down: Matrix, *_: Tensor) -> Tensor:
         # With few rows, the second product quantises its input itself.
-        out_format = "fp8_group" if len(x) > 16 else None
+        out_format = "fp8_group" if len(x) > MAX_INPUT_ROWS else None
         hidden = cutegemm.linear(x, gate_up, activation="swiglu", out_format=out_format)
         return cutegemm.linear(hidden, down, residual=residual)
 

@@ -20,7 +20,7 @@ from cutegemm.formats.scaled import Scaled
 PYTHON_FLOAT = "python"  # the dtype of a scale that is passed by value
 GATES = "swiglu", "geglu", "swiglu_oai"  # the activations that multiply two halves of the columns
 OAI_LIMIT, OAI_ALPHA = 7.0, 1.702  # gpt-oss clamps both halves, and steepens the gate's sigmoid
-MAX_INPUT_ROWS = 16  # of an `a` that a GEMM may quantise itself
+MAX_INPUT_ROWS = 8  # of an `a` that a GEMM may quantise itself
 FP8_PROMOTION = 128  # the values of K that Ada's and Hopper's FP8 accumulators are trusted with
 
 

@@ -42,7 +42,9 @@ def test_a_checkpoint_gives_its_makers_weights_and_logits(name):
         assert (weight.inputs and weight.inputs.format) == activations
         assert relative_error(weight.dequantize(), plain.get_submodule(layer).weight) < rounding
     got, unquantized = model(tokens).logits, plain(tokens).logits
-    assert relative_error(got, unquantized) < 3 * rounding
+    # Activations that the checkpoint does not declare are rounded on some GPUs, and not on others.
+    as_declared = model if activations else cutegemm.from_pretrained(folder, activations=None)
+    assert relative_error(as_declared(tokens).logits, unquantized) < 3 * rounding
     if (file := folder / "logits.safetensors").exists():
         theirs = load_file(file, DEVICE)["logits"]
         # Quantised activations turn any difference in rounding into a whole step.

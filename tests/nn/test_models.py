@@ -150,7 +150,7 @@ def test_a_second_format_replaces_the_first():
 @pytest.mark.parametrize("where", ["cpu", "disk"])
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_an_offloaded_model(make, where, quantize_first, tmp_path):
-    expected = logits(quantize_model(make(), "nvfp4"))
+    expected = logits(quantize_model(make(), "nvfp4", fuse=False))  # offloading's hooks rule it out
     model = quantize_model(make(), "nvfp4") if quantize_first else make()
     if where == "cpu":
         accelerate.cpu_offload(model, torch.device(DEVICE))

@@ -238,7 +238,8 @@ def test_a_device_map_with_the_disk(source, route, tmp_path):
     places |= {"lm_head": DEVICE, "model.layers.0": "cpu", "model.layers.1": "disk"}
     spread = route(tmp_path / source, "nvfp4", device_map=places, offload_folder=tmp_path / "disk")
     assert spread.model.layers[1].mlp.up_proj.weight.is_meta
-    assert torch.equal(logits(spread), logits(model))
+    unfused = from_pretrained(tmp_path / "ours", fuse=False)  # offloading's hooks rule fusions out
+    assert torch.equal(logits(spread), logits(unfused))
     with pytest.warns(UserWarning, match="offloaded modules"):
         saved(spread, tmp_path / "again")
     export(spread, tmp_path / "exported")

@@ -192,7 +192,7 @@ class SharedStorage:
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
         params_base = ptx.allocate_bytes(smem, spec.epilogue_param_bytes)
         pipeline = Pipeline.allocate(smem, spec.stages)
-        input_base = ptx.allocate_bytes(smem, size) if (size := spec.input_scale_bytes) else 0
+        input_base = ptx.allocate_bytes(smem, size, 32) if (size := spec.input_scale_bytes) else 0
         chunks = Pipeline.allocate(smem, spec.scale_stages)
         scales = scales_type(spec, chunks, scale_base, input_base)
         params = PipelinedEpilogueParams(

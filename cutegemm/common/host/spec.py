@@ -20,7 +20,7 @@ BARRIER_BYTES = 384
 FLAG_BYTES = 128  # in front of each warp's partial accumulators in the stream-K workspace
 MAX_STAGES = 12
 MAX_GROUPS = 1024
-QUANTIZER_WARPS = 4
+QUANTIZER_WARPS = 8
 GROUP_TABLE_BYTES = 8 * (MAX_GROUPS + 2)  # the scheduler keeps two words for each group
 
 SpecT = TypeVar("SpecT", bound="GemmSpec")

@@ -4,7 +4,7 @@
     warp 1       load_epilogue_params   row scales and bias
     warps 2, 3   load_scales            block scales
     from warp 4  consume_tiles          wgmma, then the epilogue
-    four more    quantize_tiles         only where the kernel quantises a few rows of `a` itself
+    eight more   quantize_tiles         only where the kernel quantises a few rows of `a` itself
 
 With `swap_ab`, `b` is the MMA's A operand and the tile is stored transposed. M then runs along
 wgmma's narrow side, and a quantised weight can be dequantised in registers.

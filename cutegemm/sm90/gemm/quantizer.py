@@ -24,7 +24,7 @@ from cutegemm.common.host.spec import QUANTIZER_WARPS, BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
 
 MAXIMA_BARRIER = 3
-ROW_LOADS = 4  # that each thread has in flight while it looks for a row's largest magnitude
+ROW_LOADS = 2  # that each thread has in flight while it looks for a row's largest magnitude
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,21 @@ class InputQuantizer:
 
     @cute.jit
     def quantize_tiles(self, scheduler: TileScheduler, warp: Int32) -> None:
-        # With fewer stages, a warp could be two phases ahead of a barrier that it waits on.
-        assert self.spec.stages >= QUANTIZER_WARPS
         operand, pipeline, passes = self.spec.mma_b, self.storage.pipeline, self.passes
+        # A warp that skipped more stages than there are could be two phases ahead of a barrier.
+        assert self.spec.stages >= QUANTIZER_WARPS // 2
+        warps = cutlass.select_(passes == 1, Int32(QUANTIZER_WARPS // 2), Int32(QUANTIZER_WARPS))
         words = cute.make_rmem_tensor(THREAD_K * itemsize(self.dtype) // 4, Int32)
         start, first = PipelineState.start(), warp
         cute.arch.griddepcontrol_wait()
         if const_expr(not (operand.block_scale or operand.uniform_scale)):
             self.find_row_maxima(warp)
-        for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
+        for tile_iter in cutlass.range(scheduler.num_tiles * Int32(warp < warps), unroll=1):
             work = scheduler.work_tile(tile_iter)
             self.load_pass(words, work, first)
-            for i in cutlass.range(first, work.k_tiles * passes, QUANTIZER_WARPS, unroll=1):
+            for i in cutlass.range(first, work.k_tiles * passes, warps, unroll=1):
                 values = ptx.to_floats([words[j] for j in range(cute.size(words))], self.dtype)
-                self.load_pass(words, work, i + QUANTIZER_WARPS)
+                self.load_pass(words, work, i + warps)
                 k_tile, row, k = self.place(i)
                 scale, quotients = self.scale_down(values, row)
                 stage = pipeline.advance_by(start, k_tile)
@@ -80,7 +81,7 @@ class InputQuantizer:
                 with cute.arch.elect_one():
                     pipeline.producer_commit(stage)
             start = pipeline.advance_by(start, work.k_tiles)
-            first = (first - work.k_tiles * passes) & (QUANTIZER_WARPS - 1)
+            first = (first - work.k_tiles * passes) & (warps - 1)
 
     @cute.jit
     def find_row_maxima(self, warp: Int32) -> None:

@@ -72,7 +72,7 @@ def test_a_gemm_that_quantises_few_rows_itself_gives_the_same_bits(name, group, 
         weight, _ = operand(name.replace("group", "block"), n, k, group=group)
         if name == "fp8_tensor":
             weight.inputs = Inputs(name, amax := torch.tensor(2.0, device=DEVICE))
-        for m in (1, 2, 3, 7, 16):
+        for m in (1, 2, 3, 5, 8):
             x, options = hard_values(dtype, k)[m % 2, :m], {"out_dtype": torch.float32}
             plan = explain(cutegemm.linear, x, weight, activations=name, **options)
             if plan.problem.unquantized_a:
