@@ -47,8 +47,9 @@ def stand_in(name):
     if name == "sm120":  # an H100 would prefer its own kernels
         for other in matching("sm90") + matching("sm80"):
             del KERNELS[other]
-        for own in ("sm120.quantize", "sm120.append_kv"):  # these refuse every other GPU
-            KERNELS[own] = replace(KERNELS[own], native_on=(CHIP.gpu.arch,))
+        for own in ("quantize", "quantize_both_ways", "append_kv"):  # these refuse other GPUs
+            key = f"sm120.{own}"
+            KERNELS[key] = replace(KERNELS[key], native_on=(CHIP.gpu.arch,))
     if CHIP.emulated:  # these builds must never be taken for the real ones
         if not settings.cache_dir().name.startswith("emulated-"):  # as it is in xdist's workers
             folder = settings.cache_dir() / f"emulated-{link.version()}"

@@ -54,10 +54,12 @@ class QuantizeBothWaysProblem(Problem):
 
     dtype: str
     format: str
+    transposed_format: str
+    aligned: bool = True  # as in `QuantizeProblem`, and the rows are contiguous
 
 
 class QuantizeBothWaysArgs(NamedTuple):
-    """Quantises a matrix and its transpose, both to "fp8_group" or both to "fp8_block"."""
+    """Quantises a matrix and its transpose, each to "fp8_group" or to "fp8_block"."""
 
     result: Scaled  # contiguous
     transposed: Scaled  # contiguous, with its rows padded by zeros to a multiple of 16 values
@@ -68,7 +70,28 @@ class QuantizeBothWaysArgs(NamedTuple):
         return self.result.data
 
     def problem(self) -> QuantizeBothWaysProblem:
-        return QuantizeBothWaysProblem(dtype_name(self.x.dtype), self.result.format.name)
+        x, formats = self.x, (self.result.format.name, self.transposed.format.name)
+        has_vectors = x.stride(1) == 1 and x.stride(0) * x.itemsize % 16 == x.shape[1] % 16 == 0
+        return QuantizeBothWaysProblem(
+            dtype_name(x.dtype), *formats, has_vectors and is_aligned(x, 16)
+        )
+
+
+@dataclass(frozen=True)
+class CopyProblem(Problem):
+    op = "copy"
+
+    dtype: str
+
+
+class CopyArgs(NamedTuple):
+    """Copies matrices of any strides into aligned ones, and fills the rest of each row with 0."""
+
+    out: Tensor  # [B, rows, pitch], contiguous
+    x: Tensor  # [B, rows, columns], in a dtype that every kernel knows
+
+    def problem(self) -> CopyProblem:
+        return CopyProblem(dtype_name(self.x.dtype))
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,8 @@ def with_steps(problem: Problem, fused: Trial) -> Launch:
     """The launch of a kernel for its own part of a problem, inside the steps that do the rest."""
     launch = fused.kernel.bind(fused.problem, fused.config, fused.gpu)
     for step in steps_of(problem, fused.problem):
-        quantize = step.quantizer and bind(choose(step.quantizer, fused.gpu), forced=False)
-        launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, quantize))))
+        own = step.problem and bind(choose(step.problem, fused.gpu), forced=False)
+        launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, own))))
     return launch
 
 

@@ -56,9 +56,9 @@ class Plan(Generic[ProblemT]):
             >>> [build.name for build in cutegemm.explain(a, a.T, gpu="H100").builds()]
             ['sm90.skinny']
         """
-        quantizers = [choose(x.quantizer, self.gpu) for x in self.steps if x.quantizer]
+        steps = [choose(x.problem, self.gpu) for x in self.steps if x.problem]
         own = KERNELS[self.kernel].builds(self.fused, self.config, self.gpu)
-        return [*(build for plan in quantizers for build in plan.builds()), *own]
+        return [*(build for plan in steps for build in plan.builds()), *own]
 
     @property
     def fused(self) -> ProblemT:

@@ -50,6 +50,8 @@ from cutegemm.core.memory_bound import (
     Conv1dBackwardArgs,
     Conv1dBackwardProblem,
     Conv1dProblem,
+    CopyArgs,
+    CopyProblem,
     DequantizeArgs,
     DequantizeProblem,
     GatedDeltaArgs,
@@ -207,9 +209,18 @@ def _quantize(like: QuantizeProblem) -> Sample:
 
 @_sample.register
 def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
-    x, format = torch.randn(130, 352).to(getattr(torch, like.dtype)), FORMATS[like.format]
-    results = (Scaled.empty_like(each, format) for each in (x, torch.empty(352, 144)))
-    return _described(QuantizeBothWaysArgs(next(results), next(results), x))
+    x = torch.randn(130, 352).to(getattr(torch, like.dtype))
+    transposed = Scaled.empty_like(torch.empty(352, 144), FORMATS[like.transposed_format])
+    return _described(
+        QuantizeBothWaysArgs(Scaled.empty_like(x, FORMATS[like.format]), transposed, x)
+    )
+
+
+@_sample.register
+def _copy(like: CopyProblem) -> Sample:
+    return _described(
+        CopyArgs(_output(like.dtype, 2, 70, 192), _integers(like.dtype, 2, 131, 70).mT)
+    )
 
 
 @_sample.register

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cutegemm.core.gemm import EpilogueInputs, GemmArgs, GemmProblem, Operand, Stack
 from cutegemm.core.kernel import Launch, Problem
-from cutegemm.core.memory_bound import QuantizeArgs, QuantizeProblem
+from cutegemm.core.memory_bound import CopyArgs, CopyProblem, QuantizeArgs, QuantizeProblem
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import as_bytes, itemsize
 from cutegemm.formats.scaled import Scaled
@@ -25,9 +25,9 @@ GemmLaunch = Launch[GemmArgs]
 
 class Step(NamedTuple):
     words: str  # for `explain`
-    # From the launch that it surrounds and that of its quantiser, to the launch of them all.
-    wrap: Callable[[GemmLaunch, Launch[QuantizeArgs]], GemmLaunch]
-    quantizer: QuantizeProblem | None = None
+    # From the launch that it surrounds and that of its own problem, to the launch of them all.
+    wrap: Callable[[GemmLaunch, Launch], GemmLaunch]
+    problem: Problem | None = None
 
 
 def steps_of(problem: Problem, fused: Problem) -> list[Step]:
@@ -36,14 +36,14 @@ def steps_of(problem: Problem, fused: Problem) -> list[Step]:
         isinstance(problem, GemmProblem) and isinstance(fused, GemmProblem)
     ):
         return []
-    operands = zip(
-        (problem.a, problem.b), problem.stacks, (fused.a, fused.b), fused.stacks, strict=True
-    )
     steps = [
-        _copy("ab"[i], (problem.m, problem.n)[i], problem.k, *each)
-        for i, each in enumerate(operands)
-        if each[:2] != each[2:]
-    ]
+        _copy(name, rows, problem.k, old, stack, new)
+        for name, rows, old, new, stack, new_stack in zip(
+            "ab", (problem.m, problem.n), (problem.a, problem.b), (fused.a, fused.b),
+            problem.stacks, fused.stacks, strict=True,
+        )
+        if (old, stack) != (new, new_stack)
+    ]  # fmt: skip
     if problem.unquantized_a and not fused.unquantized_a:
         steps.append(_quantize_a(problem, problem.unquantized_a))
     if problem.activation != fused.activation:
@@ -57,23 +57,24 @@ def _workspace(size: int) -> str:
     return f"a workspace of {size / 2**20:.1f} MiB"
 
 
-def _copy(
-    name: str, rows: int, k: int, old: Operand, old_stack: Stack, new: Operand, new_stack: Stack
-) -> Step:
-    shape = old_stack.count, rows, k // old.descriptor.packing
-    old_strides, strides = (old_stack.stride, *old.strides), (new_stack.stride, *new.strides)
+def _copy(name: str, rows: int, k: int, old: Operand, old_stack: Stack, new: Operand) -> Step:
+    order = 1 if new.is_k_major else -1  # the copy's contiguous dimension comes last
+    shape = old_stack.count, *(rows, k // old.descriptor.packing)[::order]
+    strides, padded = (old_stack.stride, *old.strides[::order]), (*shape[:2], new.pitch)
 
-    def wrap(gemm: GemmLaunch, _: object) -> GemmLaunch:
+    def wrap(gemm: GemmLaunch, copy: Launch[CopyArgs]) -> GemmLaunch:
         def launch(args: GemmArgs) -> None:
             x: Scaled = getattr(args, name)
-            source = as_bytes(x.data).as_strided(shape, old_strides)
-            copy = x._replace(data=source.new_empty_strided(shape, strides).copy_(source))
-            gemm(args._replace(a=copy) if name == "a" else args._replace(b=copy))
+            source = as_bytes(x.data).as_strided(shape, strides)
+            copy(CopyArgs(data := source.new_empty(padded), source))
+            x = x._replace(data=data)
+            gemm(args._replace(a=x) if name == "a" else args._replace(b=x))
 
         return launch
 
-    size = _workspace(prod(shape) * itemsize(old.dtype))
-    return Step(f"{name}, into {size} with a layout that TMA can read", wrap)
+    size = itemsize(old.dtype)
+    words = f"{name}, into {_workspace(prod(padded) * size)} with a layout that TMA can read"
+    return Step(words, wrap, CopyProblem("uint8" if size == 1 else old.dtype))
 
 
 def _quantize_a(problem: GemmProblem, source: Operand) -> Step:

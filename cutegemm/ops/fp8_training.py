@@ -4,17 +4,14 @@ Each tensor is a factor of two products, along different dimensions. So it is qu
 in one pass, and the backward pass keeps the transposes of `x` and of the weight in FP8.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from cutegemm.core.memory_bound import QuantizeBothWaysArgs
 from cutegemm.core.torch_private import only_accumulates_gradient
 from cutegemm.dispatch.choice import Forced
-from cutegemm.dispatch.launch import lazy_launch
-from cutegemm.dispatch.launch_cache import run_cached
-from cutegemm.formats.descriptors import FORMATS
+from cutegemm.dispatch.launch import run_step
+from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.scaled import Scaled
 from cutegemm.ops.eager_mm import multiply
@@ -31,6 +28,8 @@ from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize, quantized_parts
 
 GROUPS, BLOCKS = FORMATS["fp8_group"], FORMATS["fp8_block"]
+# The format of each tensor, and that of its transpose.
+RECIPE = {"x": (GROUPS, GROUPS), "weight": (BLOCKS, BLOCKS), "dy": (GROUPS, GROUPS)}
 PITCH = 16  # the rows of a transpose are padded to a multiple of this, for TMA
 
 
@@ -38,45 +37,41 @@ def fp8_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *options: object
 ) -> Tensor:
     """`options` are the last arguments of `_forward`."""
-    return _forward_op(x, weight, bias, residual, x.requires_grad, weight.requires_grad, *options)[
-        0
-    ]
+    wanted = x.requires_grad, weight.requires_grad
+    return _forward_op(x, weight, bias, residual, *wanted, *options)[0]
 
 
-def _transposed_like(x: Tensor) -> Tensor:
-    rows, columns = x.flatten(0, -2).shape
-    return x.new_empty(()).expand(columns, PITCH * ceil_div(rows, PITCH))
+def _allocate(x: Tensor, role: str) -> tuple[Scaled, Scaled]:
+    (rows, columns), (format, other) = x.flatten(0, -2).shape, RECIPE[role]
+    transposed = x.new_empty(()).expand(columns, PITCH * ceil_div(rows, PITCH))
+    return Scaled.empty_like(x, format), Scaled.empty_like(transposed, other)
 
 
-def _both_ways(x: Tensor, name: str) -> list[Tensor]:
+def _both_ways(x: Tensor, role: str) -> list[Tensor]:
     """The data and scale of `x`, and then those of the transpose of all its rows."""
-    return run_cached(_prepare_both_ways, (x.flatten(0, -2), None), name, x.shape)
+    result, transposed = _allocate(x, role)
+    if x.numel():
+        parts = result.data.flatten(0, -2), result.scale, transposed.data, transposed.scale
+        run_step(_both_ways_args, (x.flatten(0, -2), *parts), *RECIPE[role])
+    return flat_parts(result) + flat_parts(transposed)
 
 
-def _prepare_both_ways(
-    like: Tensor, _: None, name: str, shape: torch.Size
-) -> Callable[..., list[Tensor]]:
-    format, launch = FORMATS[name], lazy_launch()
-
-    def call(x: Tensor, _: None) -> list[Tensor]:
-        result, transposed = (Scaled.empty_like(each, format) for each in (x, _transposed_like(x)))
-        if x.numel():
-            launch(QuantizeBothWaysArgs(result, transposed, x))
-        data, scale = flat_parts(result)
-        return [data.view(shape), scale.view(format.scale_shape(shape)), *flat_parts(transposed)]
-
-    return call
+def _both_ways_args(
+    x: Tensor, data: Tensor, scale: Tensor, data_t: Tensor, scale_t: Tensor, *formats: Format
+) -> QuantizeBothWaysArgs:
+    return QuantizeBothWaysArgs(
+        Scaled(formats[0], data, scale), Scaled(formats[1], data_t, scale_t), x
+    )
 
 
 def _fake_both_ways(op: Arguments) -> list[Tensor]:
-    likes = op.x, _transposed_like(op.x)
-    return [part for x in likes for part in flat_parts(Scaled.empty_like(x, FORMATS[op.name]))]
+    return [part for result in _allocate(op.x, op.role) for part in flat_parts(result)]
 
 
-def _quantized(x: Tensor, name: str, both_ways: bool) -> list[Tensor]:
-    if both_ways:
-        return _both_ways(x, name)
-    return flat_parts(quantized_parts(x, name))
+def _quantized(x: Tensor, role: str, both_ways: bool) -> list[Tensor]:
+    return (
+        _both_ways(x, role) if both_ways else flat_parts(quantized_parts(x, RECIPE[role][0].name))
+    )
 
 
 def _forward(
@@ -85,7 +80,7 @@ def _forward(
     kernel_name: str | None, config: str | None,
 ) -> list[Tensor]:  # fmt: skip
     """The result, then the data and scale of each transpose that a gradient needs."""
-    a, b = _quantized(x, GROUPS.name, wants_dw), _quantized(weight, BLOCKS.name, wants_dx)
+    a, b = _quantized(x, "x", wants_dw), _quantized(weight, "weight", wants_dx)
     result = multiply(
         from_flat(a[:2], GROUPS), from_flat(b[:2], BLOCKS).T, bias, residual, out_dtype=out_dtype,
         accumulate=accumulate, batch_invariant=batch_invariant, kernel=Forced(kernel_name, config),
@@ -94,10 +89,9 @@ def _forward(
 
 
 def _fake_forward(op: Arguments) -> list[Tensor]:
-    kept = [(op.x, GROUPS)] * op.wants_dw + [(op.weight, BLOCKS)] * op.wants_dx
-    transposes = [flat_parts(Scaled.empty_like(_transposed_like(x), format)) for x, format in kept]
+    kept = [(op.x, "x")] * op.wants_dw + [(op.weight, "weight")] * op.wants_dx
     result = op.x.new_empty((*op.x.shape[:-1], op.weight.shape[0]), dtype=op.out_dtype)
-    return [result, *(part for parts in transposes for part in parts)]
+    return [result, *(part for x, role in kept for part in flat_parts(_allocate(x, role)[1]))]
 
 
 def _save(ctx: Context, op: Arguments, needed: set[str]) -> None:
@@ -112,7 +106,7 @@ def _backward(ctx: Context, gradients: Tensor, needed: set[str]) -> Gradients:
     if dy is None:
         return {}
     found = addend_gradients(ctx, dy, needed)
-    parts = _both_ways_op(dy.detach(), GROUPS.name) if "weight" in needed else []
+    parts = _both_ways_op(dy.detach(), "dy") if "weight" in needed else []
     if "x" in needed and torch.is_grad_enabled():  # this gradient may be differentiated in turn
         found["x"] = fp8_linear(dy, weight.T, None, None, ctx.dtype, "fp32", False, None, None)
     elif "x" in needed:
@@ -120,7 +114,7 @@ def _backward(ctx: Context, gradients: Tensor, needed: set[str]) -> Gradients:
         b = from_flat([kept[-2][:, : weight.shape[0]], kept[-1]], BLOCKS)
         found["x"] = mm(a, b.T, out_dtype=ctx.dtype)
     if "weight" in needed:
-        a, b = from_flat(parts[2:], GROUPS), from_flat(kept[:2], GROUPS)
+        a, b = from_flat(parts[2:], GROUPS), from_flat(kept[:2], RECIPE["x"][1])
         if only_accumulates_gradient(weight):
             mm(a, b.T, residual=weight.grad, out=weight.grad)
         else:
@@ -130,7 +124,7 @@ def _backward(ctx: Context, gradients: Tensor, needed: set[str]) -> Gradients:
 
 def _weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """`dy.T @ x` in FP8. Each operand has a scale for every 128 rows of a column."""
-    a, b = (from_flat(_both_ways(each, GROUPS.name)[2:], GROUPS) for each in (dy, x))
+    a, b = (from_flat(_both_ways(each, "dy")[2:], GROUPS) for each in (dy, x))
     return multiply(a, b.T, out_dtype=dtype)
 
 

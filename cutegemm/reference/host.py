@@ -11,6 +11,7 @@ from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpB
 from cutegemm.core.memory_bound import (
     Conv1dBackwardProblem,
     Conv1dProblem,
+    CopyProblem,
     DequantizeProblem,
     GatedDeltaProblem,
     QuantizeBothWaysProblem,
@@ -40,6 +41,7 @@ KERNELS: list[Kernel] = [
     ReferenceKernel(GroupedOuterProblem, gemm.grouped_outer),
     ReferenceKernel(QuantizeProblem, memory_bound.quantize),
     ReferenceKernel(QuantizeBothWaysProblem, memory_bound.quantize_both_ways),
+    ReferenceKernel(CopyProblem, memory_bound.copy),
     ReferenceKernel(DequantizeProblem, memory_bound.dequantize),
     ReferenceKernel(LoraDownProblem, lora.down),
     ReferenceKernel(LoraUpBackwardProblem, lora.up_backward),

@@ -10,6 +10,8 @@ from cutegemm.core.memory_bound import (
     Conv1dBackwardArgs,
     Conv1dBackwardProblem,
     Conv1dProblem,
+    CopyArgs,
+    CopyProblem,
     DequantizeArgs,
     DequantizeProblem,
     GatedDeltaArgs,
@@ -44,7 +46,7 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
 def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysArgs) -> None:
     padded = pad(args.x.T, (0, args.transposed.shape[1] - len(args.x)))
     for step in (QuantizeArgs(args.result, args.x), QuantizeArgs(args.transposed, padded)):
-        quantize(QuantizeProblem(problem.dtype, problem.format), step)
+        quantize(QuantizeProblem(problem.dtype, step.result.format.name), step)
 
 
 def quantized(
@@ -73,6 +75,10 @@ def _amax(x: Tensor, format: Format) -> Tensor:
 def _block_maxima(x: Tensor, block: int) -> Tensor:
     padded = pad(x, (0, -x.shape[-1] % block))
     return padded.unflatten(-1, (-1, block)).amax(-1)
+
+
+def copy(problem: CopyProblem, args: CopyArgs) -> None:
+    args.out.copy_(pad(args.x, (0, args.out.shape[2] - args.x.shape[2])))
 
 
 def dequantize(problem: DequantizeProblem, args: DequantizeArgs) -> None:

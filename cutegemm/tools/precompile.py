@@ -21,6 +21,7 @@ from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpB
 from cutegemm.core.memory_bound import (
     Conv1dBackwardProblem,
     Conv1dProblem,
+    CopyProblem,
     DequantizeProblem,
     GatedDeltaProblem,
     QuantizeBothWaysProblem,
@@ -33,6 +34,7 @@ from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.ops.arguments import check
+from cutegemm.ops.fp8_training import RECIPE
 from cutegemm.tools.cases import example, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
@@ -153,7 +155,9 @@ def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
         yield from _quantizers_to(format)
         yield DequantizeProblem("bfloat16", format.name)
-    yield from (QuantizeBothWaysProblem("bfloat16", name) for name in ("fp8_group", "fp8_block"))
+    pairs = dict.fromkeys((x.name, y.name) for x, y in RECIPE.values())
+    yield from (QuantizeBothWaysProblem(dtype_name(x), *pair) for x in FLOATS for pair in pairs)
+    yield CopyProblem("bfloat16")
 
 
 def _quantizers_before(gemms: list[GemmProblem]) -> list[Problem]:

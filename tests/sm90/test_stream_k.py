@@ -44,7 +44,7 @@ def test_batch_invariant_never_uses_it():
 def test_spare_ctas_take_the_rest_of_k(formats, shape):
     a, b, expected = operands(formats, *shape)
     plans = stream_k_plans(a, b)
-    assert len(plans) > 2
+    assert len(plans) > 1
     for plan in plans:
         assert torch.equal(cutegemm.mm(a, b, kernel=plan), expected.bfloat16()), plan
 

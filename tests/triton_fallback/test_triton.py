@@ -18,6 +18,7 @@ from cutegemm.core.gpu import NAMED
 from cutegemm.core.memory_bound import (
     Conv1dArgs,
     Conv1dBackwardArgs,
+    CopyArgs,
     GatedDeltaArgs,
     QuantizeArgs,
     QuantizeBothWaysArgs,
@@ -79,15 +80,24 @@ def test_a_gate_and_a_residual(count):
 
 
 @runs_triton
-@pytest.mark.parametrize("name", ["fp8_group", "fp8_block"])
-def test_quantising_both_ways_agrees_with_the_reference_bit_for_bit(name):
-    x, format = hard_values(torch.float32, 331)[0], FORMATS[name]
+@pytest.mark.parametrize("names", [("fp8_group", "fp8_block"), ("fp8_block", "fp8_group")])
+def test_quantising_both_ways_agrees_with_the_reference_bit_for_bit(names):
+    x, formats = hard_values(torch.float32, 331)[0], [FORMATS[name] for name in names]
     sources = x, torch.nn.functional.pad(x.T, (0, 13))
-    results = [Scaled.empty_like(each, format) for each in sources]
+    results = list(map(Scaled.empty_like, sources, formats))
     launch(quantize.quantize_both_ways, QuantizeBothWaysArgs(*results, x), NAMED["A100"])
     for result, source in zip(results, sources, strict=True):
-        expected = reference.quantized(source.cpu(), format)
+        expected = reference.quantized(source.cpu(), result.format)
         assert same_bits(*map(Quantized.wrap, (result, expected)))
+
+
+@runs_triton
+def test_a_copy_pads_and_transposes():
+    x = integers(3, 131, 70).float()
+    for source in (x, x.mT):
+        out = torch.full((*source.shape[:2], 160), torch.nan, device=DEVICE)
+        launch(gemm.copy, CopyArgs(out, source), NAMED["H100"])
+        assert torch.equal(out, torch.nn.functional.pad(source, (0, 160 - source.shape[2])))
 
 
 @triton.jit

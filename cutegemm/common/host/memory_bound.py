@@ -1,9 +1,9 @@
-"""The CuTe quantiser and `append_kv` as dispatch sees them. Every NVIDIA back end has both."""
+"""The CuTe quantisers and `append_kv` as dispatch sees them. Every NVIDIA back end has them."""
 
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import tvm_ffi
 from torch import Tensor
@@ -13,7 +13,12 @@ from cutegemm.core.attention import AppendKvArgs, AppendKvProblem, KvCache
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, LayoutLaunch, ProblemT
-from cutegemm.core.memory_bound import QuantizeArgs, QuantizeProblem
+from cutegemm.core.memory_bound import (
+    QuantizeArgs,
+    QuantizeBothWaysArgs,
+    QuantizeBothWaysProblem,
+    QuantizeProblem,
+)
 from cutegemm.core.torch_private import reinterpret
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import dtype_name
@@ -96,6 +101,44 @@ class FfiQuantize:
 
 
 @dataclass(frozen=True)
+class BothWaysSpec:
+    dtype: str
+    squares: tuple[bool, bool]  # whether a scale covers a square block, in each of the results
+
+
+class CuteQuantizeBothWays(MemoryBoundKernel[QuantizeBothWaysProblem, QuantizeBothWaysArgs]):
+    problem_type, module = QuantizeBothWaysProblem, "cutegemm.common.device.transpose_kernel"
+
+    def refusal(self, problem: QuantizeBothWaysProblem, gpu: Gpu) -> str | None:
+        if reason := self.gpu_refusal("float8_e4m3fn", gpu):
+            return reason
+        return None if problem.aligned else "it needs rows that are aligned to 16 bytes and values"
+
+    def family(self, problem: QuantizeBothWaysProblem, config: None) -> str:
+        return f"{self.name}, {problem.dtype} to {problem.format} and {problem.transposed_format}"
+
+    def builds(self, problem: QuantizeBothWaysProblem, config: None, gpu: Gpu) -> list[Build]:
+        first, second = (
+            find_format(x).rows > 1 for x in (problem.format, problem.transposed_format)
+        )
+        return [
+            Build(self.name, self.module, BothWaysSpec(problem.dtype, (first, second)), gpu.target)
+        ]
+
+    def bind(
+        self, problem: QuantizeBothWaysProblem, config: None, gpu: Gpu
+    ) -> Launch[QuantizeBothWaysArgs]:
+        run = load(*self.builds(problem, config, gpu)).run
+
+        def launch(args: QuantizeBothWaysArgs) -> None:
+            result, transposed, x = args
+            tensors = cast(tuple[Tensor, ...], (result.scale, transposed.data, transposed.scale, x))
+            run(result.data, *map(address, tensors), x.stride(0), transposed.shape[1])
+
+        return launch
+
+
+@dataclass(frozen=True)
 class AppendKvSpec:
     dtype: str
     cache_dtype: str
@@ -165,5 +208,6 @@ def scale_arguments(cache: KvCache) -> tuple[int, float]:
 def kernels(back_end: str, native_on: tuple[str, ...]) -> tuple[Kernel, ...]:
     return (
         CuteQuantize(f"{back_end}.quantize", native_on),
+        CuteQuantizeBothWays(f"{back_end}.quantize_both_ways", native_on),
         CuteAppendKv(f"{back_end}.append_kv", native_on),
     )

@@ -74,23 +74,18 @@ MANY_ROW_TILES = {
         Config(128, 224, 128, cluster=ALONG_M),
     ],
 }
-# Stream-K lets a few efficient tiles fill the GPU whatever their count is.
+# These also need many rows. With few, splitting K in a cluster hands over accumulators faster.
 streamed = partial(Config, stream_k=True)
 STREAM_K_TILES = {
-    "plain": [
-        *(streamed(128, 256, 128, cluster=c) for c in ((1, 1), ALONG_M)),
-        streamed(128, 128, 128, cluster=ALONG_M),
-        streamed(192, 192, 128, 3, cluster=ALONG_N),
-        *(streamed(256, n, 128, swap_ab=True) for n in (96, 160)),
-    ],
+    "plain": [streamed(128, 256, 128, cluster=ALONG_M), streamed(256, 160, 128, swap_ab=True)],
     "promoted": [
-        *(streamed(128, n, 128) for n in (128, 256)),
-        *(streamed(128, n, 128, cluster=ALONG_M) for n in (128, 256)),
+        streamed(128, 256, 128, cluster=ALONG_M),
         streamed(192, 128, 128, 3, cluster=ALONG_N),
-        *(streamed(128, n, 128, swap_ab=True, cluster=ALONG_M) for n in (144, 176)),
+        streamed(128, 176, 128, swap_ab=True, cluster=ALONG_M),
     ],
     "block_scaled": [
-        *(streamed(128, n, 128, cluster=c) for n in (128, 192, 256) for c in ((1, 1), ALONG_M)),
+        streamed(128, 256, 128),
+        streamed(128, 192, 128),
         streamed(192, 128, 128, 3, cluster=ALONG_N),
     ],
 }
@@ -135,7 +130,8 @@ def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:
 
 def many_row_configs(problem: GemmProblem) -> list[Sm90GemmConfig]:
     kind = mainloop_kind(problem)
-    return _for_bits(tuple(MANY_ROW_TILES.get(kind, ())), problem.a.bits)
+    found = *MANY_ROW_TILES.get(kind, ()), *STREAM_K_TILES.get(kind, ())
+    return _for_bits(found, problem.a.bits)
 
 
 @cache

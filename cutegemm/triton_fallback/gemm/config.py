@@ -4,6 +4,7 @@ Nothing is tuned at run time, so no call waits for that.
 """
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Literal
 
 from cutegemm.core.compat import ReleasedConfigNames
@@ -39,6 +40,7 @@ class TritonOperandSpec:
     scale_rows: int  # the rows that share a scale
     group: int
     swizzled: bool
+    pitch_multiple: int  # a power of two that divides the stride between its rows
 
     @staticmethod
     def of(operand: Operand, values: Values, element: str | None) -> "TritonOperandSpec":
@@ -54,6 +56,7 @@ class TritonOperandSpec:
             values, element, scales_in, operand.dtype, format.packing,
             scale.dtype if scale else None,
             max(scale.rows, 1) if scale else 1, operand.group, bool(scale and scale.swizzled),
+            gcd(operand.strides[0], 16),
         )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
-"""The Triton GEMM, and the gradient of grouped weights, as dispatch sees them."""
+"""The Triton GEMM, the gradient of grouped weights and an operand's copy, for dispatch."""
 
 from dataclasses import astuple, dataclass, replace
+from math import gcd
 
 import torch
 
@@ -16,6 +17,7 @@ from cutegemm.core.gemm import (
 )
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.core.memory_bound import CopyArgs, CopyProblem
 from cutegemm.formats.numeric import ceil_div, next_power_of_two, with_dtype
 from cutegemm.formats.scaled import Scaled
 from cutegemm.triton_fallback.gemm.config import (
@@ -36,7 +38,7 @@ from cutegemm.triton_fallback.host import (
 )
 
 XCDS = {"gfx942": 8, "gfx950": 8}  # the dies of an AMD GPU
-OUTER_TILE = 128
+OUTER_TILE, COPY_TILE = 128, 64
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class TritonGemmSpec:
     tile_k: int
     tma: bool
     ragged: bool  # the last K tile reaches past K
+    k_multiple: int  # a power of two that divides K
     acc_dtype: str
     promote_k: int | None  # the values of K between additions of FP8 accumulators into FP32
     xcds: int
@@ -153,6 +156,7 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         config.tile_m, config.tile_n, config.tile_k,
         tma=_uses_tma(problem, config, gpu),
         ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
+        k_multiple=gcd(problem.k, 16),
         acc_dtype="int32" if problem.a.dtype == "int8" else float_acc,
         promote_k=min(FP8_PROMOTION, config.tile_k) if promotes else None,
         xcds=XCDS.get(gpu.arch, 1),
@@ -193,4 +197,21 @@ def grouped_outer(like: GroupedOuterArgs, gpu: Gpu) -> Launch[GroupedOuterArgs]:
     return lambda args: run(*args)
 
 
-KERNELS: list[Kernel] = [TritonGemm(), TritonKernel(GroupedOuterProblem, grouped_outer)]
+def copy(like: CopyArgs, gpu: Gpu) -> Launch[CopyArgs]:
+    from cutegemm.triton_fallback.gemm import kernel
+
+    (count, height, width), pitch, (stride, *strides) = (
+        like.x.shape,
+        like.out.shape[2],
+        like.x.stride(),
+    )
+    tiles = count * ceil_div(height, COPY_TILE) * ceil_div(pitch, COPY_TILE)
+    run = Launcher(kernel.copy, (tiles,), height, width, pitch, stride, tuple(strides), COPY_TILE)
+    return lambda args: run(*args)
+
+
+KERNELS: list[Kernel] = [
+    TritonGemm(),
+    TritonKernel(GroupedOuterProblem, grouped_outer),
+    TritonKernel(CopyProblem, copy),
+]

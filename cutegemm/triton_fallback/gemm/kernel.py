@@ -54,6 +54,7 @@ def gemm(
         if bias is not None:
             bias += expert * strides[2]
     first = tl.program_id(1) * k_tiles * SPEC.tile_k
+    k = k // SPEC.k_multiple * SPEC.k_multiple  # so that Triton keeps vectors whole at the edge
     if not SPEC.tma:
         a = tile_pointers(a, rows, first, a_strides, A, SPEC.tile_k)
         b = tile_pointers(b, columns, first, b_strides, B, SPEC.tile_k)
@@ -213,6 +214,21 @@ def running_end(offsets: tensor, m: int) -> tensor:
 @triton.jit
 def maximum(x: tensor, y: tensor) -> tensor:
     return tl.maximum(x, y)
+
+
+@triton.jit(do_not_specialize=["height"])
+def copy(
+    out: tensor, x: tensor, height: int, width: int, pitch: int, matrix_stride: int,
+    strides: tl.tuple, TILE: constexpr,
+) -> None:  # fmt: skip
+    """It works in square tiles, so that both sides of a transposing copy are coalesced."""
+    down, across, tile = tl.cdiv(height, TILE), tl.cdiv(pitch, TILE), tl.program_id(0)
+    matrix = (tile // (down * across)).to(tl.int64)
+    rows = tile // across % down * TILE + tl.arange(0, TILE)
+    columns = tile % across * TILE + tl.arange(0, TILE)
+    values = load_block(x + matrix * matrix_stride, strides, rows, height, columns, width)
+    target = out + (matrix * height + rows)[:, None] * pitch + columns[None, :]
+    tl.store(target, values, (rows < height)[:, None] & (columns < pitch)[None, :])
 
 
 @triton.jit(do_not_specialize=["m"])

@@ -18,7 +18,9 @@ def tile_pointers(
     if X.values == "cast":  # casting the values instead would send them through registers
         data = data.to(tl.pointer_type(tl.dtype(X.element)))
     ks = start // TILE_K * (TILE_K // X.packing) + tl.arange(0, TILE_K // X.packing)
-    return data + rows[:, None] * strides[0] + ks.to(tl.int64)[None, :] * strides[1]
+    # Triton itself notices only multiples of 16, and would load any other pitch a value at a time.
+    pitch = strides[0] // X.pitch_multiple * X.pitch_multiple
+    return data + rows[:, None] * pitch + ks.to(tl.int64)[None, :] * strides[1]
 
 
 @triton.jit

@@ -76,10 +76,10 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
 def quantize_both_ways(like: QuantizeBothWaysArgs, gpu: Gpu) -> Launch[QuantizeBothWaysArgs]:
     from cutegemm.triton_fallback.quantize import kernel
 
-    (height, k), is_square = like.x.shape, like.result.format.rows > 1
+    (height, k), squares = like.x.shape, [result.format.rows > 1 for result in like[:2]]
     run = Launcher(
         kernel.quantize_both_ways, (ceil_div(height, 128) * ceil_div(k, 128),), height,
-        like.transposed.shape[1], k, like.x.stride(), is_square, gpu.capability >= 89, num_warps=8,
+        like.transposed.shape[1], k, like.x.stride(), *squares, gpu.capability >= 89, num_warps=8,
     ).taking(None, torch.uint8, None, torch.uint8)  # fmt: skip
     return lambda args: run(args.x, *args.result[1:3], *args.transposed[1:3])
 

@@ -89,31 +89,33 @@ def quantize_blocks(
 @triton.jit(do_not_specialize=["height"])
 def quantize_both_ways(
     x: tensor, data: tensor, scale: tensor, data_t: tensor, scale_t: tensor, height: int,
-    padded_height: int, k: int, strides: tl.tuple, SQUARE: constexpr, HAS_FP8_CVT: constexpr,
+    padded_height: int, k: int, strides: tl.tuple, SQUARE: constexpr, SQUARE_T: constexpr,
+    HAS_FP8_CVT: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes 128 x 128 values. A square block has the same scale and codes both ways."""
-    across, down = tl.cdiv(k, 128), tl.cdiv(height, 128)
-    block_row, block_column = tl.program_id(0) // across, tl.program_id(0) % across
-    rows = block_row.to(tl.int64) * 128 + tl.arange(0, 128)
-    columns = block_column.to(tl.int64) * 128 + tl.arange(0, 128)
+    """A program takes 128 x 128 values."""
+    down, across = tl.program_id(0) // tl.cdiv(k, 128), tl.program_id(0) % tl.cdiv(k, 128)
+    rows, columns = down * 128 + tl.arange(0, 128), across * 128 + tl.arange(0, 128)
     values = load_block(x, strides, rows, height, columns, k).to(tl.float32)
+    store_block(values, data, scale, down, across, height, k, SQUARE, HAS_FP8_CVT)
+    store_block(values.T, data_t, scale_t, across, down, k, padded_height, SQUARE_T, HAS_FP8_CVT)
+
+
+@triton.jit
+def store_block(
+    values: tensor, data: tensor, scale: tensor, down: tensor, across: tensor, height: int, k: int,
+    SQUARE: constexpr, HAS_FP8_CVT: constexpr,
+) -> None:  # fmt: skip
+    rows, columns = down.to(tl.int64) * 128 + tl.arange(0, 128), across * 128 + tl.arange(0, 128)
     if SQUARE:
         divisor = float_scale(tl.max(magnitudes(values)), "float8_e4m3fn")
-        tl.store(scale + block_row * across + block_column, divisor)
-        tl.store(scale_t + block_column * down + block_row, divisor)
+        tl.store(scale + down * tl.cdiv(k, 128) + across, divisor)
     else:
         by_row = float_scale(tl.max(magnitudes(values), 1), "float8_e4m3fn")
-        tl.store(scale + rows * across + block_column, by_row, rows < height)
+        tl.store(scale + rows * tl.cdiv(k, 128) + across, by_row, rows < height)
         divisor = by_row[:, None]
     codes = encode(divide(values, divisor), "float8_e4m3fn", HAS_FP8_CVT)
     in_bounds = (rows < height)[:, None] & (columns < k)[None, :]
     tl.store(data + rows[:, None] * k + columns[None, :], codes, in_bounds)
-    if not SQUARE:
-        by_column = float_scale(tl.max(magnitudes(values), 0), "float8_e4m3fn")
-        tl.store(scale_t + columns * down + block_row, by_column, columns < k)
-        codes = encode(divide(values, by_column[None, :]), "float8_e4m3fn", HAS_FP8_CVT)
-    in_bounds = (rows < padded_height)[None, :] & (columns < k)[:, None]
-    tl.store(data_t + columns[:, None] * padded_height + rows[None, :], codes.T, in_bounds)
 
 
 @triton.jit

@@ -6,9 +6,12 @@ from chips import CHIP
 from exact import DEVICE, explain, guarded, hard_values, integers, needs_gpu, operand
 
 import cutegemm
+from cutegemm.core.memory_bound import QuantizeBothWaysProblem
+from cutegemm.dispatch import choice
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import as_bytes
 from cutegemm.formats.quantized import Inputs
+from cutegemm.ops.fp8_training import RECIPE
 from cutegemm.reference.memory_bound import quantized
 
 pytestmark = needs_gpu
@@ -34,6 +37,20 @@ def test_the_bits_are_those_of_the_reference(name, options, dtype):
         expected = quantized(x.cpu().contiguous(), format, "layout" in options)
         assert torch.equal(as_bytes(result.scale).cpu(), as_bytes(expected.scale))
         assert torch.equal(as_bytes(result.data).cpu(), as_bytes(expected.data))
+
+
+@pytest.mark.parametrize("role", RECIPE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_matrix_and_its_transpose_in_one_pass(role, dtype):
+    skip_without_conversion("fp8")
+    x, op = hard_values(dtype, 352)[0], torch.ops.cutegemm.quantize_both_ways
+    problem = QuantizeBothWaysProblem(str(dtype)[6:], *(format.name for format in RECIPE[role]))
+    assert choice.choose(problem, CHIP.gpu).kernel == f"{CHIP.folder}.quantize_both_ways"
+    sources = x.cpu(), torch.nn.functional.pad(x.cpu().T, (0, 13))
+    expected = [y for each in map(quantized, sources, RECIPE[role]) for y in each[1:3]]
+    assert all(
+        torch.equal(y.cpu(), as_bytes(z)) for y, z in zip(op(x, role), expected, strict=True)
+    )
 
 
 @pytest.mark.parametrize("name", ["fp8_row", "int8_row", "fp8_group", "mxfp8"])
