@@ -76,9 +76,9 @@ def test_a_gate_that_cannot_be_fused_is_a_second_step(case):
     formats, n = ("fp8_block", 384) if "block" in case else ("bf16", 24 if "12" in case else 64)
     a, b, product = operands(formats, 20, n, 256)
     b, residual = guarded(b) if case == "b along N" else b, integers(20, n // 2).float()
-    assert not is_fused(a, b, activation="swiglu")
     options = {"activation": "swiglu", "residual": residual, "rtol": 1e-5}
     check(gated(product) + residual, a, b, **options)
+    assert not is_fused(a, b, activation="swiglu")
     check(gated(product) + residual, a, b, **options, **forced("triton_fallback"))
 
 

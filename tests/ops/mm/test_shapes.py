@@ -74,10 +74,9 @@ def test_an_odd_n_writes_nothing_beside_its_rows(formats, backend, dtype, pitch)
 @pytest.mark.parametrize("formats", ["bf16", "fp8_block"])
 def test_large_operands_that_tma_cannot_read_are_copied(formats):
     a, b, expected = operands(formats, 300, 521, 1028)
-    copies = explain(a, b).copies
-    assert [words.split(",")[0] for words in copies[:2]] == ["a", "b"]
     for _ in range(2):  # the second call is warm, and must copy again
         check(expected, a, b, out_dtype=torch.bfloat16)
+    assert [words.split(",")[0] for words in explain(a, b).copies[:2]] == ["a", "b"]
 
 
 def test_a_large_8_bit_b_that_is_contiguous_along_n_is_transposed():
