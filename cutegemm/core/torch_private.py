@@ -26,10 +26,12 @@ __all__ = [
     "forward_ad_level",
     "gpu_count",
     "grouped_mm",
+    "guard_as_builtin",
     "has_global_hooks",
     "has_hooks",
     "int_mm",
     "is_any_autocast_enabled",
+    "is_exporting",
     "is_plain",
     "make_wrapper",
     "no_torch_function",
@@ -159,6 +161,21 @@ def only_accumulates_gradient(x: Tensor) -> bool:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(x).node)
     except RuntimeError:  # that is its answer under `torch.autograd.grad`
         return False
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+# This is `assume_constant_result`, without the slow import of Dynamo.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def guard_as_builtin(kind: Function) -> Function:
+    """Dynamo then spares this module's tensors its check for aliases, as it does `nn.Linear`'s."""
+    kind._dynamo_marked_static = True  # type: ignore[attr-defined]
+    return kind
 
 
 def untraced(function: Function) -> Function:

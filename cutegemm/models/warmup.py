@@ -105,13 +105,14 @@ def _calls(model: Module, gpu: str | None) -> Iterator[tuple[Call, Gpu]]:
 
 
 def _calls_of(layer: Module) -> Iterator[Call]:
-    if isinstance(layer, Fused) and layer.gated_mlp:
-        if layers := fused_layers(layer, layer.gated_mlp):
-            gate, up, activation = layers
+    if isinstance(layer, Fused) and (names := layer.gated_mlp):
+        if found := fused_layers(layer, names):
+            gate, up = (cast(Linear, layer.get_submodule(x)) for x in (names.gate, names.up))
             biases = tuple(x.bias for x in (gate, up) if x.bias is not None)
             options: dict[str, object] = {
-                "activations": gate.activations, "activation": activation,
-                "out_dtype": gate.weight.dtype, "up": None if up is gate else up.operand,
+                "activations": gate.activations, "activation": found[2],
+                "out_dtype": gate.weight.dtype,
+                "up": None if names.gate == names.up else up.operand,
             }  # fmt: skip
             yield Call(
                 _gated, gate.operand, biases, options, compute_dtype(gate.weight, gate.operand)

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from cutegemm.core.torch_private import has_hooks
 from cutegemm.nn import shared_input
-from cutegemm.nn.gated_mlp import GatedMlp, fused_layers, gate_of, hidden_states, recognize
+from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize
 from cutegemm.nn.linear import Linear, is_from_transformers
 from cutegemm.nn.weight import STORED, QuantizedWeight, resolve_activations
 from cutegemm.ops.eager_linear import activation_format
@@ -70,8 +70,7 @@ def _make_class(
     @wraps(proved)
     def forward(self: Module, *args: Tensor, **kwargs: object) -> object:
         if mlp and len(args) == 1 and not kwargs and kind.forward is proved:
-            layers = fused_layers(self, mlp)
-            if layers and (hidden := hidden_states(args[0], *layers)) is not None:
+            if (hidden := hidden_states(self, mlp, args[0])) is not None:
                 return cast(Module, self._modules[mlp.down])(hidden)
         if is_compiling() or not siblings:
             return kind.forward(self, *args, **kwargs)

@@ -5,17 +5,17 @@ from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
-import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch.compiler import is_compiling
-from torch.nn import Module
+from torch.nn import GELU, Module, SiLU
 
 from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
 from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.quantized import Quantized
 from cutegemm.nn.linear import Linear, is_from_transformers
-from cutegemm.nn.weight import STORED, QuantizedWeight, is_whole, resolve_activations
+from cutegemm.nn.parameters import LayerTensors, layer_tensors
+from cutegemm.nn.weight import resolve_activations
 from cutegemm.ops import gated_linear
 from cutegemm.ops.checks import needs_gradient
 from cutegemm.ops.library import autocast, restore_operand
@@ -91,63 +91,55 @@ def recognize(forward: Callable[..., object], children: set[str]) -> GatedMlp | 
 
 def gate_of(activation: Module | None) -> str | None:
     kind = activation.__class__
-    if kind is torch.nn.SiLU:
+    if kind is SiLU:
         return "swiglu"
-    if kind is torch.nn.GELU:
-        return "geglu" if cast(torch.nn.GELU, activation).approximate == "tanh" else None
+    if kind is GELU:
+        return "geglu" if cast(GELU, activation).approximate == "tanh" else None
     return GATES.get(kind.__name__) if is_from_transformers(kind, kind.__name__) else None
 
 
-def fused_layers(mlp: Module, names: GatedMlp) -> tuple[Linear, Linear, str] | None:
-    """The gate and up layers and the gate's name, unless something would miss their own calls."""
+def fused_layers(mlp: Module, names: GatedMlp) -> tuple[LayerTensors, LayerTensors, str] | None:
+    """The gate and up layers' tensors and the gate's name, unless the layers need their own calls.
+
+    It does not ask whether two layers are the same object, which would slow Dynamo's guards.
+    """
     children = mlp._modules
-    gate, up, activation = children[names.gate], children[names.up], children[names.activation]
-    if (
-        gate.__class__ is not Linear
-        or up.__class__ is not Linear
-        or not (name := gate_of(activation))
-    ):
+    gate, up, function = children[names.gate], children[names.up], children[names.activation]
+    if gate.__class__ is not Linear or up.__class__ is not Linear or has_global_hooks():
         return None
-    if (
-        has_hooks(gate)
-        or has_hooks(up)
-        or has_hooks(cast(Module, activation))
-        or has_global_hooks()
-    ):
+    activation = gate_of(function)
+    if not activation or has_hooks(gate) or has_hooks(up) or has_hooks(cast(Module, function)):
         return None
-    weight, other = gate._parameters.get("weight"), up._parameters.get("weight")
-    if not (is_whole(weight) and is_whole(other)):
+    if not ((first := layer_tensors(gate)) and (second := layer_tensors(up))):
         return None
-    if (gate is up) != (names.gate == names.up):  # one layer under both names is no pair of halves
-        return None
-    is_alike = weight.key == other.key and gate.activations == up.activations
-    return (gate, up, name) if is_alike and "input_amax" not in STORED[weight.key].parts else None
+    stored, _, _, _, amax, _ = first
+    is_alike = stored[:3] == second[0][:3] and gate.activations == up.activations
+    return (first, second, activation) if is_alike and amax is None else None
 
 
-def hidden_states(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor | None:
+def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     """`activation(gate(x)) * up(x)`, or None where the layers must be called one by one."""
-    weights = cast(
-        tuple[QuantizedWeight, ...], (gate._parameters["weight"], up._parameters["weight"])
-    )
-    label, declared, names, _ = STORED[weights[0].key]
-    first, second = (
-        (w.bits, w.scale, w.global_scale if "weight_scale_2" in names else None, layer.bias)
-        for w, layer in zip(weights, (gate, up), strict=True)
-    )
-    if type(x) is not Tensor or x.dim() < 2 or needs_gradient(x, first[3], second[3]):
+    if not (found := fused_layers(mlp, names)):
+        return None
+    own, other, activation = found
+    (label, declared, _, _), first, bias = own[0], own[1:4], own[5]
+    second, up_bias = other[1:4], other[5]
+    gate = cast(Linear, mlp._modules[names.gate])
+    if type(x) is not Tensor or x.dim() < 2 or needs_gradient(x, bias, up_bias):
         return None
     x = autocast(x) if is_any_autocast_enabled() else x
     activations, out_dtype = resolve_activations(declared, gate.activations), x.dtype
-    x = x.bfloat16() if out_dtype is torch.float32 else x
-    if gate is up:
+    x = x.bfloat16() if out_dtype is float32 else x
+    if names.gate == names.up:
         if is_compiling():
             options = activations, activation, out_dtype, "fp32", False, None, None
-            return linear_op(x, *first[:3], label, first[3], *options)
-        weight = cast(Quantized, restore_operand(OPERAND_TYPES[label], *first[:3])[0])
+            return linear_op(x, *first, label, bias, *options)
+        weight = cast(Quantized, restore_operand(OPERAND_TYPES[label], *first)[0])
         return linear(
-            x, weight, first[3], activations=activations, activation=activation, out_dtype=out_dtype
+            x, weight, bias, activations=activations, activation=activation, out_dtype=out_dtype
         )
-    values, choices = (x, *first, *second), (label, activations, activation, out_dtype)
+    values = x, *first, bias, *second, up_bias
+    choices = label, activations, activation, out_dtype
     if not is_compiling() and (
         call := find_call(gated_linear.prepare_gated_linear, values, choices)
     ):

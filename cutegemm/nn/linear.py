@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from cutegemm.core.compat import OPERAND_TYPES
-from cutegemm.core.torch_private import is_any_autocast_enabled
+from cutegemm.core.torch_private import guard_as_builtin, is_any_autocast_enabled
 from cutegemm.dispatch.launch_cache import find_call
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
@@ -18,7 +18,8 @@ from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.nn import shared_input
 from cutegemm.nn.offload import read_quantized_weights
-from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, is_whole, resolve_activations
+from cutegemm.nn.parameters import Parameters, layer_tensors
+from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, resolve_activations
 from cutegemm.ops.eager_linear import activation_format, prepare_linear
 from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
@@ -51,6 +52,7 @@ def _stored_part(name: str) -> property:
     return property(read, assign)
 
 
+@guard_as_builtin
 class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` that runs `cutegemm.linear`, and maps `[..., K]` to `[..., N]`.
 
@@ -80,6 +82,7 @@ class Linear(torch.nn.Linear):
         format: str | None = None, activations: str | None = "auto", fp8_training: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(in_features, out_features, bias, device, dtype)
+        self._parameters = self._parameters  # see `__setattr__`
         self.activations, self.fp8_training = activations, fp8_training
         self.hold(
             self.weight if format is None else convert(self.weight, format), self.weight.dtype
@@ -120,24 +123,17 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """It reads the weight's tensors on each call, so nothing outlives a change to one."""
-        parameters = self._parameters  # torch's `__getattr__` is slow
-        weight = parameters.get("weight")
-        if not is_whole(weight):
+        if (tensors := layer_tensors(self)) is None:
             return self._forward_unquantized(input)
+        (label, declared, _, _), data, scale, global_scale, amax, bias = tensors
         if is_any_autocast_enabled():
             input = autocast(input)
-        out_dtype, (label, declared, names, _) = input.dtype, STORED[weight.key]
-        if out_dtype is torch.float32:
+        out_dtype, activations = input.dtype, self.activations
+        if out_dtype is float32:
             input = input.bfloat16()
-        data, scale, activations = weight.bits, weight.scale, self.activations
-        global_scale = weight.global_scale if "weight_scale_2" in names else None
-        amax = weight.input_amax if "input_amax" in names else None
         if not is_compiling():
-            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             if (shared := shared_input.current.get()) and self in shared.layers:
-                if (
-                    result := shared.linear(input, weight, bias, activations, out_dtype)
-                ) is not None:
+                if (result := shared.linear(input, tensors, activations, out_dtype)) is not None:
                     return result
             values = input, data, amax, scale, None, global_scale, bias, None, None
             if call := find_call(_prepare, values, (label, declared, activations, out_dtype)):
@@ -145,7 +141,7 @@ class Linear(torch.nn.Linear):
         # Dynamo sees one op call, and so it has few attributes to guard.
         activations, is_row = resolve_activations(declared, activations), input.dim() == 1
         result = linear_op(
-            input[None] if is_row else input, data, scale, global_scale, label, self.bias,
+            input[None] if is_row else input, data, scale, global_scale, label, bias,
             activations, None, out_dtype, "fp32", False, None,
             amax if activations == declared else None,
         )  # fmt: skip
@@ -178,6 +174,9 @@ class Linear(torch.nn.Linear):
             warnings.warn(SHARDED_IN_16_BITS, stacklevel=1)
         elif name == "_hf_hook":
             read_quantized_weights(value, self)
+        elif name == "_parameters":
+            value = value if isinstance(value, Parameters) else Parameters(cast(dict, value))
+            self._mirror = value.mirror
         super().__setattr__(name, value)  # type: ignore[arg-type]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
@@ -198,10 +197,14 @@ class Linear(torch.nn.Linear):
         finally:
             self._parameters["weight"] = weight  # type: ignore[assignment]
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_mirror"}
+
     def __setstate__(self, state: dict[str, object]) -> None:
         """Release 71e3fea pickled a weight as notes and buffers, with no dtype."""
         notes, _ = state.pop("_notes", None), state.pop("_stored", None)
         super().__setstate__(state)
+        self._parameters = self._parameters
         if notes:
             parts = {name: self._buffers.pop(name) for name in state_dict.PARTS}
             weight = state_dict.assemble(cast(state_dict.Notes, notes), parts)

@@ -13,7 +13,8 @@ from cutegemm.core.torch_private import is_plain, version_of
 from cutegemm.dispatch.launch import gpu_for
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.weight import STORED, QuantizedWeight, resolve_activations
+from cutegemm.nn.parameters import LayerTensors
+from cutegemm.nn.weight import resolve_activations
 from cutegemm.ops.checks import needs_gradient
 from cutegemm.ops.eager_linear import activation_format, input_format
 from cutegemm.ops.eager_mm import multiply
@@ -31,18 +32,16 @@ class SharedInput:
     quantized: Quantized | None = None
 
     def linear(
-        self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, activations: str | None,
-        out_dtype: torch.dtype,
-    ) -> Tensor | None:  # fmt: skip
+        self, x: Tensor, tensors: LayerTensors, activations: str | None, out_dtype: torch.dtype
+    ) -> Tensor | None:
         """A layer's result, or None if the layer is to quantise its input as it usually does."""
+        (label, declared, _, _), data, scale, global_scale, amax, bias = tensors
         if x.dim() < 2 or x.numel() <= MAX_INPUT_ROWS * x.shape[-1] or needs_gradient(x, bias):
             return None
-        label, declared, names, _ = STORED[weight.key]
         # An inference tensor has no version, so a change to it could not be seen.
-        if "input_amax" in names or not is_plain([x, bias]) or x.is_inference():
+        if amax is not None or not is_plain([x, bias]) or x.is_inference():
             return None
-        global_scale = weight.global_scale if "weight_scale_2" in names else None
-        b, _ = restore_operand(OPERAND_TYPES[label], weight.bits, weight.scale, global_scale)
+        b, _ = restore_operand(OPERAND_TYPES[label], data, scale, global_scale)
         name = activation_format(b, resolve_activations(declared, activations))
         format, swizzled = input_format(b, name, gpu_for(x.device))
         if format is None or x.shape[-1] != b.shape[1]:

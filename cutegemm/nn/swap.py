@@ -127,7 +127,7 @@ def swapped(
 
 def _inherit(old: Module, new: Module, but: tuple[str, ...]) -> None:
     """The dictionaries of hooks are shared, so that the handles of hooks still remove them."""
-    dropped = *but, "_parameters", "_compiled_call_impl", *offload.HOOK_ATTRIBUTES
+    dropped = *but, "_parameters", "_mirror", "_compiled_call_impl", *offload.HOOK_ATTRIBUTES
     vars(new).update({k: v for k, v in vars(old).items() if k not in dropped})
     for name, parameter in old.named_parameters(recurse=False):
         if name not in ("weight", "bias"):

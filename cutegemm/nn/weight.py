@@ -57,6 +57,8 @@ STORED: dict[str, Stored] = {}
 ATTRIBUTES = dict(
     zip(state_dict.PARTS, ("bits", "scale", "global_scale", "input_amax"), strict=True)
 )
+# An attribute that a weight has while its `__dict__` is the one that a layer's mirror refers to.
+MIRRORED = "_is_mirrored"
 
 
 class QuantizedWeight(Tensor):
@@ -100,6 +102,12 @@ class QuantizedWeight(Tensor):
 
     def __init__(self, *arguments: object, **options: object) -> None:
         """`__new__` has done all the work."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "__dict__":  # `torch.utils.swap_tensors` exchanges those of two tensors
+            for attributes in (vars(self), cast(dict, value)):
+                attributes.pop(MIRRORED, None)
+        super().__setattr__(name, value)
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -231,7 +239,8 @@ class QuantizedWeight(Tensor):
 
     def _extras(self) -> dict[str, object]:
         """What others have set on it, such as torch's mark of a parameter."""
-        return {k: v for k, v in vars(self).items() if k not in ("key", *ATTRIBUTES.values())}
+        own = "key", MIRRORED, *ATTRIBUTES.values()
+        return {k: v for k, v in vars(self).items() if k not in own}
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         names = [ATTRIBUTES[name] for name in STORED[self.key].parts]

@@ -15,6 +15,7 @@ from cutegemm.dispatch import record
 from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.nn import gated_mlp, shared_input
 from cutegemm.nn.fusion import Fused
+from cutegemm.nn.parameters import layer_tensors
 
 
 class Mlp(torch.nn.Module):
@@ -71,6 +72,14 @@ def test_gate_and_up_are_one_launch(format, monkeypatch):
     model(rows(300))
     gemms = [(x.n, x.activation) for x, _ in problems if x.op == "gemm"]
     assert gemms == [(768, "swiglu"), (256, None)] or CHIP.folder == "triton"
+
+
+@torch.no_grad()
+def test_one_layer_can_be_both_gate_and_up():
+    fused, plain = mlp("nvfp4"), mlp("nvfp4", fuse=False)
+    fused.w3, plain.w3 = fused.w1, plain.w1
+    for model in (fused, torch.compile(fused, backend="eager", fullgraph=True)):
+        assert relative_error(model(rows(70)), plain(rows(70)).double()) < 0.03
 
 
 class Scaled(Mlp):
@@ -187,8 +196,8 @@ def test_q_k_and_v_share_one_quantiser(monkeypatch):
 def test_an_input_that_changes_between_two_layers_is_quantised_again():
     layer = cutegemm.nn.Linear(256, 64, False, DEVICE, format="int8_row", activations="int8_row")
     x, shared = rows(20), shared_input.SharedInput([layer])
-    first = shared.linear(x, layer.weight, None, "int8_row", x.dtype)
-    assert torch.equal(shared.linear(x.neg_(), layer.weight, None, "int8_row", x.dtype), -first)
+    first = shared.linear(x, layer_tensors(layer), "int8_row", x.dtype)
+    assert torch.equal(shared.linear(x.neg_(), layer_tensors(layer), "int8_row", x.dtype), -first)
 
 
 @needs_transformers_5

@@ -8,6 +8,7 @@ import pytest
 import torch
 from exact import DEVICE, relative_error
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import cutegemm
 from cutegemm.nn import Linear, QuantizedWeight
@@ -194,6 +195,51 @@ def test_compiled_code_sees_a_new_weight():
     assert torch.equal(compiled(x), layer(x))
     reads = torch.compile(lambda x: x @ layer.weight.T + 1, backend="aot_eager")
     assert torch.equal(reads(x), x @ layer.weight.T + 1)
+
+
+CHANGES = {
+    "attribute": lambda layer, other: setattr(layer, "weight", other.weight),
+    "item": lambda layer, other: layer._parameters.__setitem__("weight", other.weight),
+    "update": lambda layer, other: layer._parameters.update(other._parameters),
+    "dictionary": lambda layer, other: setattr(layer, "_parameters", dict(other._parameters)),
+    "swap": lambda layer, other: torch.utils.swap_tensors(layer.weight, other.weight),
+    "assigned state": lambda layer, other: layer.load_state_dict(other.state_dict(), assign=True),
+    "copied state": lambda layer, other: layer.load_state_dict(other.state_dict()),
+    "bias": lambda layer, other: setattr(layer, "bias", other.bias),
+    "no bias": lambda layer, other: setattr(layer, "bias", None),
+    "pruned bias": lambda layer, other: prune.l1_unstructured(layer, "bias", 0.5),
+    "format": lambda layer, other: setattr(layer, "weight", make("fp8_row")[0].weight),
+    "16 bits": lambda layer, other: setattr(layer, "weight", torch.nn.Parameter(other.weight + 0)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("copy", [lambda x: x, deepcopy], ids=["original", "copy"])
+@torch.no_grad()
+def test_compiled_code_sees_each_change_to_a_layer(change, copy):
+    (layer, _, x), (other, _, _) = make(), make(seed=1)
+    layer = copy(layer)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    before = [compiled(x) for _ in range(3)][-1]  # later calls skip the guards that they can
+    CHANGES[change](layer, other)
+    assert not torch.equal(layer(x), before)
+    assert torch.equal(compiled(x), layer(x))
+
+
+@torch.no_grad()
+def test_a_functional_call_takes_the_given_weight_when_compiled():
+    (layer, _, x), (other, _, _) = make(), make(seed=1)
+    given, own = dict(other.named_parameters()), layer(x)
+    torch.compiler.reset()
+    outside = torch.compile(
+        lambda x: torch.func.functional_call(layer, given, x), backend="eager", fullgraph=True
+    )
+    assert torch.equal(outside(x), other(x))
+    layer.compile(backend="eager")
+    assert torch.equal(layer(x), own)
+    assert torch.equal(torch.func.functional_call(layer, given, x), other(x))
+    assert torch.equal(layer(x), own)
 
 
 @pytest.mark.parametrize("strict", [False, True])
