@@ -41,7 +41,7 @@ def compare(work: str, peer: str, ours: Call, theirs: Call, count: int = 300) ->
 def layers() -> Iterator[Result]:
     x = timing.random(1, 512)
     plain = torch.nn.Linear(512, 512, False, x.device, x.dtype)
-    for format in ("fp8_block", "fp8_row", "nvfp4"):
+    for format in ("fp8_block", "fp8_row", "nvfp4", "int4_group"):
         layer = cutegemm.nn.Linear.from_weight(cutegemm.quantize(plain.weight, format))
         timing.require_close(layer(x), plain(x), 0.15)
         work = f"a 512 x 512 layer on one token, {format}"

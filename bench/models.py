@@ -23,7 +23,7 @@ WIDTHS = {
     "num_key_value_heads": 8, "vocab_size": 8192,
 }  # fmt: skip
 DEVICE = "cuda"
-FORMATS = "fp8_block", "nvfp4"
+FORMATS = "fp8_block", "nvfp4", "int4_group"
 PROMPT, NEW_TOKENS = 64, 32
 BATCH = 2, 2048  # of a training step
 GUARDS = "TorchDynamo Cache Lookup"  # the profiler's name for them

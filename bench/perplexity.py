@@ -27,25 +27,35 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--layers", type=int, default=210, help="how many must be swapped")
     add("--windows", type=int, default=4, help=f"of {WINDOW} tokens, from the start of the text")
+    add("--formats", nargs="+", default=[name for name, x in FORMATS.items() if x.scale_dtypes])
+    add("--group-size", type=int, help="as in cutegemm.quantize")
+    add("--zero-points", action="store_true", help="for int4_group")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()).input_ids
     windows = torch.tensor(tokens[: options.windows * WINDOW], device=device).view(-1, WINDOW)
     plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
     base = perplexity(plain, windows)
-    rows = [["bf16", f"{base:.2f}", None]]
-    for name in (name for name, format in FORMATS.items() if format.scale_dtypes):
+    rows = [["bf16", f"{base:.2f}", None, None]]
+    for name in options.formats:
         rows.append([name])
-        for activations in (None, format_pair(name)[0]):
+        own = None if FORMATS[name].has_zero_point else format_pair(name)[0]
+        for i, activations in enumerate(
+            (None, own, "fp8_row" if FORMATS[name].takes_fp8 else None)
+        ):
+            if i and activations is None:
+                rows[-1].append(None)
+                continue
             model = cutegemm.from_pretrained(
-                options.model, name, activations=activations, dtype=torch.bfloat16
-            )
+                options.model, name, activations=activations, group_size=options.group_size,
+                symmetric=not options.zero_points, dtype=torch.bfloat16,
+            )  # fmt: skip
             swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
             assert swapped == options.layers, f"{swapped} layers were swapped"
             found = perplexity(model, windows)
             rows[-1].append(f"{found:.2f} ({found / base - 1:+.1%})")
         print(*rows[-1], flush=True)
-    print(markdown_table(["format", "weights only", "activations too"], rows))
+    print(markdown_table(["format", "weights only", "activations too", "FP8 activations"], rows))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from cutegemm.tools.cases import parse_formats
 from cutegemm.tools.tables import markdown_table
 
 FORMATS = "bf16,fp16,int8_row,fp8_tensor,fp8_row,fp8_block,mxfp8,mxfp4,nvfp4"
-FORMATS += ",bf16:fp8_block,bf16:mxfp4,bf16:nvfp4"
+FORMATS += ",bf16:fp8_block,bf16:mxfp4,bf16:nvfp4,int4_group"
 PACKAGES = "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"
 
 

@@ -73,6 +73,8 @@ def operand(
     format, rows, k, *, seed=0, fp8=E4M3, scale_dtype=torch.float32, group=None, layout="linear"
 ):
     """A `[rows, k]` tensor or Quantized, and its float64 value."""
+    if format.startswith("int4"):
+        return int4_operand(format, rows, k, seed, scale_dtype)
     value = integers(rows, k, seed=seed)
     if format.endswith("fp4"):
         codes = (integers(rows, k, top=8, seed=seed) % 16).to(torch.uint8)
@@ -97,6 +99,22 @@ def operand(
     return Quantized(data, scale, format, layout=layout, group_size=group or None), value
 
 
+def int4_operand(name, rows, k, seed, scale_dtype):
+    """A name such as "int4-64z" gives the group, or "K", and then a "z" for zero points."""
+    size = name.partition("-")[2].removesuffix("z") or 128
+    group = k if size == "K" else int(size)
+    codes, shape = integers(rows, k, top=8, seed=seed) % 16, (rows, -(-k // group))
+    scale = 2 ** integers(*shape, top=1, seed=seed + 1)
+    zeros = integers(*shape, top=8, seed=seed + 2) % 16 if name.endswith("z") else 0 * scale + 8
+    value = codes - zeros.repeat_interleave(group, 1)[:, :k]
+    weight = Quantized(
+        guarded((codes[:, 0::2] + 16 * codes[:, 1::2]).byte()), guarded(scale.to(scale_dtype)),
+        "int4_group", group_size=group,
+        zero_point=guarded(zeros.byte()) if name.endswith("z") else None,
+    )  # fmt: skip
+    return weight, value * scale.repeat_interleave(group, 1)[:, :k]
+
+
 def operands(formats, m, n, k, **options):
     """`a`, `weight.T` and their exact product. `formats` is as the commands take it."""
     left, _, right = formats.partition(":")
@@ -117,11 +135,12 @@ def stacked(operands, *leading):
     if not isinstance(first, Quantized):
         return stack(operands)
     data, scale = stack([x.data for x in operands]), stack([x.scale for x in operands])
-    return Quantized(data, scale, first.format, group_size=first.group_size)
+    zeros = None if first.zero_point is None else stack([x.zero_point for x in operands])
+    return Quantized(data, scale, first.format, group_size=first.group_size, zero_point=zeros)
 
 
 def same_bits(x, y):
-    parts = zip((x.data, x.scale), (y.data, y.scale), strict=True)
+    parts = zip(x.parts.tensors().values(), y.parts.tensors().values(), strict=True)
     return x.format == y.format and all(torch.equal(*(as_bytes(t).cpu() for t in p)) for p in parts)
 
 
@@ -188,7 +207,7 @@ def backends(formats):
         names = []
     elif micro and has_scaled_mma and right in ("", left):
         names = [f"{folder}.block_scaled"]
-    elif micro or (left in PLAIN and right):
+    elif micro or (left in PLAIN and right) or right.startswith(("int4", "mxfp4")):
         names = [] if folder == "sm100" else [f"{folder}.weight_only"]
     else:
         names = [

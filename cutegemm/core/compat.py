@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.torch_private import pytree
-from cutegemm.formats.descriptors import FORMATS, Format, find_format
+from cutegemm.formats.descriptors import FORMATS, Format, find_format, with_group
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.scaled import Scaled
@@ -92,22 +92,27 @@ _Context = list[str | int | None]
 _LEAVES = "data", "scale", "global_scale", "input_amax"
 
 
+def _leaves(x: Quantized) -> tuple[str, ...]:
+    """Exported programs hold the number of leaves, so only the later formats have more."""
+    return (*_LEAVES, "zero_point", "order") if x.parts.format.has_zero_point else _LEAVES
+
+
 def _flatten(x: Quantized) -> tuple[list[Tensor | None], _Context]:
     format, declared = x.parts.format, None if x.inputs is None else x.inputs.format
     context: _Context = [format.name, format.group, x.parts.swizzled, x.transposed, declared]
-    return [getattr(x, name) for name in _LEAVES], context
+    return [getattr(x, name) for name in _leaves(x)], context
 
 
 def _flatten_with_keys(x: Quantized) -> tuple[list[tuple[pytree.KeyEntry, object]], _Context]:
-    return [(pytree.GetAttrKey(name), getattr(x, name)) for name in _LEAVES], _flatten(x)[1]
+    return [(pytree.GetAttrKey(name), getattr(x, name)) for name in _leaves(x)], _flatten(x)[1]
 
 
 def _unflatten(leaves: Iterable[Tensor], context: tuple[str, int, bool, bool, str]) -> Quantized:
-    (*tensors, amax), (name, group, swizzled, transposed, declared) = leaves, context
-    data, scale, global_scale = (
-        x.mT if transposed and isinstance(x, Tensor) and x.dim() > 1 else x for x in tensors
+    name, group, swizzled, transposed, declared = context
+    data, scale, global_scale, amax, *rest = (
+        x.mT if transposed and isinstance(x, Tensor) and x.dim() > 1 else x for x in leaves
     )
-    parts = Scaled(find_format(name, group or None), data, scale, global_scale, swizzled)
+    parts = Scaled(with_group(name, group), data, scale, global_scale, swizzled, *rest)
     return Quantized.wrap(parts, transposed, Inputs(declared, amax) if declared else None)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
-from cutegemm.formats.descriptors import FORMATS, Format, find_format
+from cutegemm.formats.descriptors import FORMATS, Format, with_group
 from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize, next_power_of_two
 from cutegemm.formats.scaled import Scaled
 
@@ -44,6 +44,7 @@ class Operand:
     aligned: bool = True  # it starts on a 16-byte boundary
     scale: Scale | None = None
     global_scale: bool = False
+    zero_point: bool = False  # it has the strides of the scale
 
     @staticmethod
     def of(x: Scaled) -> "Operand":
@@ -53,11 +54,14 @@ class Operand:
             *_, down, across = 0, 0, *x.scale.stride()
             dtype, aligned = dtype_name(x.scale.dtype), is_aligned(x.scale, 4)
             scale = Scale(dtype, format.rows, format.group, (down, across), x.swizzled, aligned)
+            if x.zero_point is not None and not format.group:
+                # Kernels read zero points by the group, so a row's one is repeated along K.
+                scale = replace(scale, group=FORMATS[format.name].group, strides=(down, 0))
         elif x.scale is not None:
             scale = Scale(PYTHON_FLOAT, 0, 0)
         return Operand(
             format.name, dtype_name(x.data.dtype), matrix_strides(x.data.shape, x.data.stride()),
-            is_aligned(x.data, 16), scale, x.global_scale is not None,
+            is_aligned(x.data, 16), scale, x.global_scale is not None, x.zero_point is not None,
         )  # fmt: skip
 
     @property
@@ -68,8 +72,12 @@ class Operand:
         return getattr(torch, self.dtype), scale
 
     @property
+    def aux_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.zero_point else torch.float32
+
+    @property
     def descriptor(self) -> Format:
-        return find_format(self.format, self.group or None)
+        return with_group(self.format, self.group)
 
     @property
     def bits(self) -> int:
@@ -191,6 +199,11 @@ class GemmProblem(Problem):
         return self.accumulate == "fp16" and self.a.dtype == self.b.dtype == "float16"
 
     @property
+    def has_fp8_a(self) -> bool:
+        """Whether `a` is FP8 that only an FP8 MMA takes. MXFP8 can be dequantised instead."""
+        return "float8" in self.a.dtype and not self.a.descriptor.microscaled
+
+    @property
     def has_block_scaled_mma(self) -> bool:
         """Whether one kind of block-scaled MMA takes both operands, on a GPU that has it."""
         kind = self.a.descriptor.mma_kind
@@ -221,6 +234,8 @@ class GemmProblem(Problem):
         a, b = self.a, self.b
         if a.descriptor.microscaled or a.dtype in b.descriptor.scales_exactly_in:
             return 0  # the MMA applies the scale, or it is multiplied into the weight exactly
+        if b.descriptor.microscaled and self.has_fp8_a:
+            return FP8_PROMOTION  # the weight takes its scales relative to the largest of these
         if groups := [operand.group for operand in (a, b) if operand.group]:
             return min(groups)
         is_lossy = fp8_acc_is_lossy and "float8" in a.dtype and self.accumulate != "fast"
@@ -294,8 +309,8 @@ def range_end(m: int) -> int:
 
 
 def is_weight_only(a: Operand, b: Operand) -> bool:
-    """Whether `a` is a plain float, so that `b` must be dequantised for the MMA."""
-    return not a.descriptor.scale_dtypes and bool(b.descriptor.scale_dtypes)
+    """Whether `b` must be dequantised for the MMA, to the 16 or 8 bits of `a`."""
+    return FORMATS[a.format].family != FORMATS[b.format].family
 
 
 def matrix_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:

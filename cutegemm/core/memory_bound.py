@@ -22,6 +22,7 @@ class QuantizeProblem(Problem):
     swizzled: bool = False
     calibrated: bool = False  # an `amax` is given
     aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
+    symmetric: bool = True
 
 
 class QuantizeArgs(NamedTuple):
@@ -45,6 +46,7 @@ class QuantizeArgs(NamedTuple):
             dtype_name(x.dtype), format.name, format.group, self.result.swizzled,
             self.amax is not None,
             is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
+            self.result.zero_point is None,
         )  # fmt: skip
 
 

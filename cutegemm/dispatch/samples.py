@@ -61,7 +61,7 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.formats.descriptors import FORMATS, find_format
+from cutegemm.formats.descriptors import FORMATS, with_group
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
 from cutegemm.formats.scaled import Scaled
@@ -139,7 +139,11 @@ def _gemm(like: GemmProblem) -> Sample:
 
 
 def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scaled]:
-    format, data = like.descriptor, _integers(like.dtype, *stack, rows, K)
+    format = like.descriptor
+    if format.has_zero_point:
+        data = torch.randint(256, (*stack, rows, K // 2), dtype=torch.uint8)
+    else:
+        data = _integers(like.dtype, *stack, rows, K)
     if not like.is_k_major and format.packing == 1:
         data = data.mT.contiguous().mT
     operand = replace(like, strides=(data.stride(-2), data.stride(-1)))
@@ -155,7 +159,9 @@ def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scale
         swizzled = torch.stack([as_bytes(swizzle(each)) for each in scale])
         scale, strides = swizzled.view(scale.dtype), (0, 1)
     layout = replace(like.scale, strides=strides, aligned=like.has_aligned_scale_words)
-    return replace(operand, scale=layout), parts._replace(scale=scale if stack else scale[0])
+    scale = scale if stack else scale[0]
+    zero_point = torch.randint(16, scale.shape, dtype=torch.uint8) if like.zero_point else None
+    return replace(operand, scale=layout), parts._replace(scale=scale, zero_point=zero_point)
 
 
 @_sample.register
@@ -203,7 +209,9 @@ def _cache(x: Tensor, dtype: str) -> KvCache:
 @_sample.register
 def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
-    result = Scaled.empty_like(x, find_format(like.format, like.group or None), like.swizzled)
+    result = Scaled.empty_like(
+        x, with_group(like.format, like.group), like.swizzled, like.symmetric
+    )
     return _described(QuantizeArgs(result, x, torch.tensor(3.0) if like.calibrated else None))
 
 
@@ -225,9 +233,7 @@ def _copy(like: CopyProblem) -> Sample:
 
 @_sample.register
 def _dequantize(like: DequantizeProblem) -> Sample:
-    x = quantized(
-        torch.randn(130, 352), find_format(like.format, like.group or None), like.swizzled
-    )
+    x = quantized(torch.randn(130, 352), with_group(like.format, like.group), like.swizzled)
     return _described(DequantizeArgs(_output(like.dtype, 130, 352), x), ROUNDED)
 
 

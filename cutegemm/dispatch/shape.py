@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from cutegemm.core.gemm import GemmProblem
 
-OPTIONS = ("a_column_major", "b_row_major", "group64", "fast_sums", "fp16_sums")
+OPTIONS = (
+    "a_column_major",
+    "b_row_major",
+    "group64",
+    "fast_sums",
+    "fp16_sums",
+    "group32",
+    "whole_row",
+)
+USUAL_A = {"fp8_block": "fp8_group", "int4_group": "bf16"}  # where only the format of `b` is named
 
 
 class Shape(NamedTuple):
@@ -23,7 +32,8 @@ class Shape(NamedTuple):
         a, b = problem.a, problem.b
         fast = problem.accumulate == "fast" and "float8" in a.dtype and not (a.group or b.group)
         holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
-        words = zip(OPTIONS, (*holds, problem.has_fp16_acc), strict=True)
+        int4 = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]
+        words = zip(OPTIONS, (*holds, problem.has_fp16_acc, *int4), strict=True)
         return Shape(
             problem.m, problem.n, problem.k, a.format, b.format, problem.out_dtype,
             problem.bias_dtype is not None, " ".join(word for word, held in words if held),
@@ -33,7 +43,7 @@ class Shape(NamedTuple):
     def formats(self) -> str:
         """As `--formats` names the pair."""
         a, b = self.format_a, self.format_b
-        return b if a == ("fp8_group" if b == "fp8_block" else b) else f"{a}:{b}"
+        return b if a == USUAL_A.get(b, b) else f"{a}:{b}"
 
     @property
     def kind(self) -> str:

@@ -12,9 +12,22 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.formats.numeric import E4M3, E8M0, FLOATS, FP4, FP8, ceil_div, decode, encode, largest
+from cutegemm.formats.numeric import (
+    E4M3,
+    E8M0,
+    FLOATS,
+    FP4,
+    FP8,
+    ceil_div,
+    decode,
+    encode,
+    largest,
+    pack_nibbles,
+    unpack_nibbles,
+)
 
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+WHOLE_ROW = -1  # as a `group_size`, it stands for K, as it does in GPTQ
 
 
 class Scaling(NamedTuple):
@@ -23,6 +36,7 @@ class Scaling(NamedTuple):
     scale: Tensor
     divisor: Tensor
     global_scale: Tensor | None = None
+    zero_point: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,15 +56,34 @@ class Format:
     packing: int = 1  # values in one element of the data
     mma_kind: str | None = None  # PTX's name for the block-scaled MMA that takes this format
     auto_activations: str | None = None  # what `linear` quantises `x` to, if the GPU has the MMA
+    takes_fp8: bool = False  # whether a weight in this other family can be multiplied by scaled FP8
 
     # The name of its routines in `common/device/dequant.py` and in the Triton quantiser.
     routine: ClassVar[str] = "plain"
     # Whether each scale is one byte. Such scales may be swizzled, and need whole groups.
     microscaled: ClassVar[bool] = False
     has_global_scale: ClassVar[bool] = False  # whether `quantize` gives it one
+    # Whether its codes are offset by a zero point. Only weights can be, and with no global scale.
+    has_zero_point: ClassVar[bool] = False
     # The dtypes that hold a value times its block scale exactly. A kernel that dequantises to any
     # other dtype must apply the scale to its accumulators instead.
     scales_exactly_in: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def group_size(self) -> int | None:
+        """What `find_format` takes to give this format."""
+        return self.group or (WHOLE_ROW if self.group_sizes else None)
+
+    @property
+    def k_multiple(self) -> int:
+        return self.group if self.microscaled else self.packing
+
+    def pairs_with(self, activations: "Format") -> bool:
+        """Whether a weight in this format can be multiplied by activations in that one."""
+        if activations.family == self.family:
+            return not self.has_zero_point
+        is_half = activations.name in ("bf16", "fp16") and bool(self.scale_dtypes)
+        return is_half or (self.takes_fp8 and activations.family == "scaled fp8")
 
     def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
         """The reference scales, from the largest magnitude under each scale.
@@ -59,10 +92,17 @@ class Format:
         """
         raise NotImplementedError(f"{self.name} has no scale.")
 
-    def dequantize(self, data: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """The reference values of `[..., rows, K]` data under a linear scale."""
-        values = decode(data, dtype)
-        return values if scale is None else values * self.broadcast(scale.to(dtype), values.shape)
+    def choose_range(self, below: Tensor, above: Tensor) -> Scaling:
+        """Scales and zero points, from how far the values under each reach below and above 0."""
+        raise NotImplementedError(f"{self.name} has no zero point.")
+
+    def encode(self, x: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
+        """The data for values that have been divided by their scales."""
+        return encode(x, dtype)
+
+    def decode(self, data: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
+        """The values of `[..., rows, K]` data, before their scales."""
+        return decode(data, dtype)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the linear scale of a `[..., rows, K]` tensor."""
@@ -82,10 +122,10 @@ class Format:
         return scale
 
     def check_k(self, k: int) -> None:
-        if self.microscaled and k % self.group:
+        if k % (step := self.k_multiple):
             raise ValueError(
-                f"{self.name} needs K to be a multiple of {self.group}, but K is {k}. "
-                f"Pad K with zeros to {ceil_div(k, self.group) * self.group}."
+                f"{self.name} needs K to be a multiple of {step}, but K is {k}. "
+                f"Pad K with zeros to {ceil_div(k, step) * step}."
             )
 
     def __hash__(self) -> int:
@@ -94,7 +134,7 @@ class Format:
 
     def __reduce__(self) -> tuple[Callable[..., "Format"], tuple[str, int | None]]:
         """A pickle holds only the name and the group size, so these classes are free to change."""
-        return find_format, (self.name, self.group or None)
+        return find_format, (self.name, self.group_size)
 
 
 class FloatScaled(Format):
@@ -137,6 +177,36 @@ class Nvfp4(Format):
         return Scaling(scale, divisor.masked_fill(divisor == 0, torch.inf), global_scale)
 
 
+class Int4(Format):
+    """Codes from 0 to 15, with a float scale and a zero point for each group."""
+
+    routine, has_zero_point = "int4", True
+    SYMMETRIC_ZERO_POINT, MIN_RANGE = 8, 1e-30
+
+    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+        scale = _divide(amax.clamp(min=self.MIN_RANGE), 7)
+        return Scaling(scale, scale)
+
+    def choose_range(self, below: Tensor, above: Tensor) -> Scaling:
+        half_range = below / 2 + above / 2  # the whole one could overflow
+        scale = _divide(half_range.clamp(min=self.MIN_RANGE), 7.5)
+        zero_point = (below / scale).nan_to_num(0).round().to(torch.uint8)
+        return Scaling(scale, scale, zero_point=zero_point)
+
+    def encode(self, x: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
+        codes = x.nan_to_num(0).round() + self._offsets(zero_point, x.shape)
+        return pack_nibbles(codes.clamp(0, 15).to(dtype))
+
+    def decode(self, data: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
+        codes = unpack_nibbles(data).to(dtype)
+        return codes - self._offsets(zero_point, codes.shape)
+
+    def _offsets(self, zero_point: Tensor | None, shape: Sequence[int]) -> Tensor | int:
+        return (
+            self.SYMMETRIC_ZERO_POINT if zero_point is None else self.broadcast(zero_point, shape)
+        )
+
+
 _fp8 = partial(FloatScaled, family="scaled fp8", dtypes=FP8)
 _fp8_groups = partial(_fp8, scale_dtypes=(*FLOATS, E8M0), group=128, group_sizes=(64, 128))
 FORMATS: dict[str, Format] = {
@@ -154,25 +224,48 @@ FORMATS: dict[str, Format] = {
         FloatScaled("int8_tensor", "scaled int8", (torch.int8,), FLOATS),
         FloatScaled("int8_row", "scaled int8", (torch.int8,), FLOATS, rows=1),
         Mx("mxfp8", "mx", FP8, (E8M0,), 1, 32, mma_kind="mxf8f6f4", auto_activations="mxfp8"),
-        Mx("mxfp4", "mx", (FP4,), (E8M0,), 1, 32, packing=2, mma_kind="mxf4"),
+        Mx("mxfp4", "mx", (FP4,), (E8M0,), 1, 32, packing=2, mma_kind="mxf4", takes_fp8=True),
         Nvfp4("nvfp4", "nvfp4", (FP4,), (E4M3,), 1, 16, packing=2, mma_kind="mxf4nvf4"),
+        Int4(
+            "int4_group",
+            "int4",
+            (torch.uint8,),
+            FLOATS,
+            1,
+            128,
+            (32, 64, 128, WHOLE_ROW),
+            packing=2,
+            takes_fp8=True,
+        ),
     )
 }
 
 
-def find_format(name: str, group_size: int | None = None) -> Format:
+def find_format(name: str, group_size: int | None = None, k: int | None = None) -> Format:
+    """Where a format may have one group in each row, a `group_size` of `k` asks for that."""
     if not isinstance(name, str) or name not in FORMATS:
         raise ValueError(f"Unknown format {name!r}. Use one of: {', '.join(FORMATS)}.")
     format = FORMATS[name]
     if group_size is None or (format.group and group_size == format.group):
         return format
+    if WHOLE_ROW in format.group_sizes and group_size in (WHOLE_ROW, k):
+        if group_size == WHOLE_ROW or group_size not in format.group_sizes:
+            return replace(format, group=0)
     if group_size in format.group_sizes:  # square blocks stay square
         return replace(format, rows=min(format.rows, int(group_size)), group=int(group_size))
     if format.group_sizes:
-        fits = f"takes {' or '.join(map(str, format.group_sizes))}"
+        sizes = (f"K ({x} for any K)" if x == WHOLE_ROW else str(x) for x in format.group_sizes)
+        fits = f"takes {' or '.join(sizes)}"
     else:
         fits = f"has {format.group or 'no groups'}"
     raise ValueError(f"group_size={group_size!r} does not fit {name}, which {fits}. Leave it out.")
+
+
+def with_group(name: str, group: int) -> Format:
+    """The format whose `group` field has this value."""
+    return find_format(
+        name, group or (WHOLE_ROW if WHOLE_ROW in FORMATS[name].group_sizes else None)
+    )
 
 
 def _divide(x: Tensor, number: float) -> Tensor:

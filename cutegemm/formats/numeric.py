@@ -48,8 +48,7 @@ def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts stored elements to `dtype`. FP4 is unpacked along the last dimension."""
     if data.dtype != FP4:
         return data.to(dtype)
-    pairs = data.view(torch.uint8)
-    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    codes = unpack_nibbles(data.view(torch.uint8))
     steps = (codes & 7).to(dtype)
     # The codes step by 0.5 up to 2, by 1 up to 4, then by 2.
     magnitudes = torch.maximum(steps / 2, torch.maximum(steps - 2, 2 * steps - 8))
@@ -68,7 +67,16 @@ def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
     steps = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
     steps = torch.where(size < 2, (2 * size).round(), steps).clamp(max=7)
     codes = steps.to(torch.uint8) | (x.signbit().to(torch.uint8) << 3)
-    return (codes[..., 0::2] | (codes[..., 1::2] << 4)).view(FP4)
+    return pack_nibbles(codes).view(FP4)
+
+
+def unpack_nibbles(pairs: Tensor) -> Tensor:
+    """Two bytes from each one along the last dimension, with the low nibble first."""
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
 def ceil_div(x: int, y: int) -> int:

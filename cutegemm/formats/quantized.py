@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats import layouts
-from cutegemm.formats.descriptors import Format, find_format
+from cutegemm.formats.descriptors import WHOLE_ROW, Format, find_format
 from cutegemm.formats.numeric import dtype_name
-from cutegemm.formats.scaled import Index, Scaled, shard_index, take
+from cutegemm.formats.scaled import Index, Scaled, have_one_layout, shard_index, take
 
 WEIGHT_ONLY = "none"  # as the format of `Inputs`, it says that the activations stay as they are
 
@@ -23,19 +23,22 @@ class Inputs(NamedTuple):
 
 
 class Quantized:
-    """The value `data * scale * global_scale`, quantised along the last dimension.
+    """The value `(data - zero_point) * scale * global_scale`, quantised along the last dimension.
 
     A weight is `[N, K]`, as checkpoints store it, and `weight.T` is the `b` of `mm`.
-    The tensors are held as they are: nothing is copied.
+    The tensors are held as they are, unless a zero point has other strides than the scale.
 
     Args:
-        data: `[..., rows, K]` in one of the format's dtypes. FP4 is `[..., rows, K / 2]` bytes.
+        data: `[..., rows, K]` in one of the format's dtypes. 4-bit data has K / 2 bytes.
         scale: a tensor in the format's scale shape (see docs/formats.md), a Python float for a
             per-tensor format, or None for an unscaled one.
         format: a format's name, such as "fp8_block" or "nvfp4".
         global_scale: one float that multiplies every value.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
-        group_size: 64 or 128 for "fp8_group" and "fp8_block". The default follows from the scale.
+        group_size: as in `cutegemm.quantize`. The default follows from the scale.
+        zero_point: for "int4_group": `uint8` from 0 to 15, in the scale's shape. None means 8.
+        order: for "int4_group" with activation ordering: `[K]` in INT32, where stored column `j`
+            is the weight's column `order[j]`.
 
     Example:
         >>> data = torch.ones(256, 512).to(torch.float8_e4m3fn)
@@ -57,18 +60,29 @@ class Quantized:
         global_scale: Tensor | float | None = None,
         layout: str = "linear",
         group_size: int | None = None,
+        zero_point: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> None:
-        kind = find_format(format, group_size)
+        kind = find_format(format)
         layouts.check_layout(layout, kind)
         data = _with_dtype(data, "data", kind.dtypes, kind)
         if data.dim() < (2 if kind.rows > 1 else 1):
             raise ValueError(f"data has shape {list(data.shape)}; {format} needs [..., rows, K].")
+        kind = find_format(format, group_size, data.shape[-1] * kind.packing)
         parts = Scaled(kind, data, swizzled=layout == "swizzled")
         kind.check_k(parts.shape[-1])
         if not kind.scale_dtypes and (scale is not None or global_scale is not None):
             raise ValueError(f"{format} has no scale. Pass None, or name a scaled format.")
         if kind.scale_dtypes:
             parts = _with_scale(parts, scale, infer_group=group_size is None)
+        if kind.has_zero_point and global_scale is not None:
+            raise ValueError(f"{format} has no global scale. Multiply the scale by it.")
+        if not kind.has_zero_point and (zero_point is not None or order is not None):
+            raise ValueError(f"{format} has no zero_point or order. Leave them out.")
+        if zero_point is not None:
+            parts = _with_zero_point(parts, zero_point)
+        if order is not None:
+            parts = _with_order(parts, order)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
         self.parts, self.transposed, self.inputs = parts, False, None
@@ -97,6 +111,16 @@ class Quantized:
         return self.parts.global_scale
 
     @property
+    def zero_point(self) -> Tensor | None:
+        """It has the same orientation as the scale."""
+        zero_point = self.parts.zero_point
+        return zero_point.mT if self.transposed and zero_point is not None else zero_point
+
+    @property
+    def order(self) -> Tensor | None:
+        return self.parts.order
+
+    @property
     def input_amax(self) -> Tensor | None:
         return None if self.inputs is None else self.inputs.amax
 
@@ -115,7 +139,8 @@ class Quantized:
 
     @property
     def group_size(self) -> int | None:
-        return self.parts.format.group or None
+        size = self.parts.format.group_size
+        return self.parts.shape[-1] if size == WHOLE_ROW else size
 
     @property
     def device(self) -> torch.device:
@@ -174,7 +199,7 @@ class Quantized:
         return Quantized.wrap(dense, self.transposed, self.inputs)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Returns `data * scale * global_scale` as a plain tensor of this object's `shape`.
+        """Returns the values as a plain tensor of this object's `shape`.
 
         Args:
             dtype: the float dtype of the result.
@@ -229,6 +254,9 @@ def _with_scale(parts: Scaled, scale: object, infer_group: bool) -> Scaled:
     if parts.swizzled:
         flat = layouts.flatten_swizzled(scale, prod(wanted[:-1]), wanted[-1], "scale")
         return parts._replace(scale=flat)
+    if infer_group and format.has_zero_point:
+        format = _int4_groups(format, shape[-1], scale)
+        parts, wanted, infer_group = parts._replace(format=format), format.scale_shape(shape), False
     if scale.shape == wanted:
         return parts._replace(scale=scale)
     if not format.group and (scale.shape == wanted[:-1] or scale.numel() == prod(wanted) == 1):
@@ -246,6 +274,54 @@ def _with_scale(parts: Scaled, scale: object, infer_group: bool) -> Scaled:
         f"scale has shape {list(scale.shape)}, but {format.name} data of {list(shape)} values "
         f"needs {list(wanted) or 'one element'}. {fix}."
     )
+
+
+def _int4_groups(usual: Format, k: int, scale: Tensor) -> Format:
+    """Only whole groups are inferred, because ragged ones could be those of another size."""
+    columns = scale.shape[-1] if scale.dim() > 1 else 1
+    if k == 0 or columns * usual.group == k:
+        return usual
+    if columns == 1 or (columns and k % columns == 0 and k // columns in usual.group_sizes):
+        return find_format(usual.name, k // columns, k)
+    raise ValueError(
+        f"scale has shape {list(scale.shape)}, but its last dimension must divide K={k} into "
+        "groups of 32, 64, 128 or K. If the last group is shorter, pass group_size."
+    )
+
+
+def _with_zero_point(parts: Scaled, zero_point: Tensor) -> Scaled:
+    scale = cast(Tensor, parts.scale)
+    _check_integers("zero_point", zero_point, torch.uint8, scale.shape, scale.device)
+    if _is_readable(zero_point) and (zero_point > 15).any():
+        raise ValueError("A zero_point must be from 0 to 15. Unpack it to one for each byte.")
+    if not have_one_layout(scale, zero_point):  # a kernel finds both by one offset
+        scale, zero_point = scale.contiguous(), zero_point.contiguous()
+    return parts._replace(scale=scale, zero_point=zero_point)
+
+
+def _with_order(parts: Scaled, order: Tensor) -> Scaled:
+    k = parts.shape[-1]
+    _check_integers("order", order, torch.int32, (k,), parts.data.device)
+    if _is_readable(order) and not order.sort().values.equal(torch.arange(k, device="cpu").int()):
+        raise ValueError(f"order must hold each of 0 to {k - 1} once. Pass g_idx.argsort().int().")
+    return parts._replace(order=order)
+
+
+def _check_integers(
+    name: str, x: object, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if not isinstance(x, Tensor) or x.dtype != dtype:
+        given = dtype_name(x.dtype) if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a tensor of {dtype_name(dtype)}, not {given}. Convert it.")
+    if x.shape != shape or x.device != device:
+        raise ValueError(
+            f"{name} is {list(x.shape)} on {x.device}, but must be {list(shape)} on {device}."
+        )
+
+
+def _is_readable(x: Tensor) -> bool:
+    """Whether its values can be checked with no wait for a GPU, and no break in a graph."""
+    return x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling()
 
 
 def _one_float(value: object, device: torch.device) -> Tensor:

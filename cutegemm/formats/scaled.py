@@ -1,6 +1,6 @@
 """An operand's tensors as one named bundle, and the slicing of its data and scales together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import lcm, prod
 from operator import index as as_integer
 from types import EllipsisType
@@ -20,7 +20,8 @@ Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
 class Scaled(NamedTuple):
     """Checked data with its scales, seen as `[..., rows, K]`. It goes from `ops` to the kernel.
 
-    A linear scale has the shape `format.scale_shape`, and a swizzled one is 1-D.
+    A linear scale has the shape `format.scale_shape`, and a swizzled one is 1-D. A zero point has
+    the shape and the strides of the scale.
     """
 
     format: Format
@@ -28,9 +29,26 @@ class Scaled(NamedTuple):
     scale: Tensor | float | None = None
     global_scale: Tensor | None = None
     swizzled: bool = False
+    zero_point: Tensor | None = None
+    order: Tensor | None = None  # the index along K of each stored column. No kernel takes it
 
     @staticmethod
-    def empty_like(x: Tensor, format: Format, swizzled: bool = False) -> "Scaled":
+    def of(
+        format: Format, data: Tensor, scale: RawScale, aux: Tensor | None, swizzled: bool = False
+    ) -> "Scaled":
+        if format.has_zero_point:
+            return Scaled(format, data, scale, zero_point=aux)
+        return Scaled(format, data, scale, aux, swizzled)
+
+    @property
+    def aux(self) -> Tensor | None:
+        """The global scale or the zero point, which share one place among flat arguments."""
+        return self.global_scale if self.zero_point is None else self.zero_point
+
+    @staticmethod
+    def empty_like(
+        x: Tensor, format: Format, swizzled: bool = False, symmetric: bool = True
+    ) -> "Scaled":
         """Allocates what a quantiser fills for `x`."""
         data = x.new_empty((*x.shape[:-1], x.shape[-1] // format.packing), dtype=format.dtypes[0])
         shape, scale = format.scale_shape(x.shape), None
@@ -41,7 +59,8 @@ class Scaled(NamedTuple):
         elif format.scale_dtypes:
             scale = x.new_empty(shape, dtype=format.scale_dtypes[0])
         global_scale = x.new_empty((), dtype=torch.float32) if format.has_global_scale else None
-        return Scaled(format, data, scale, global_scale, swizzled)
+        zero_point = None if symmetric else x.new_empty(shape, dtype=torch.uint8)
+        return Scaled(format, data, scale, global_scale, swizzled, zero_point)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +69,7 @@ class Scaled(NamedTuple):
 
     def check(self) -> None:
         """Parts that were checked once can change, as when a tensor's `.data` is assigned."""
-        format, data, scale, global_scale, swizzled = self
+        format, data, scale, global_scale, swizzled, zero_point, _ = self
         fits = data.dtype in format.dtypes and isinstance(scale, Tensor) == bool(
             format.scale_dtypes
         )
@@ -58,6 +77,8 @@ class Scaled(NamedTuple):
             shape = format.scale_shape(self.shape)
             shape = (swizzled_size(prod(shape[:-1]), shape[-1]),) if swizzled else shape
             fits = scale.shape == shape and scale.dtype in format.scale_dtypes
+            if zero_point is not None:
+                fits &= zero_point.dtype == torch.uint8 and have_one_layout(scale, zero_point)
         if global_scale is not None:
             fits &= global_scale.dtype == torch.float32 and global_scale.numel() == 1
         if not fits:
@@ -71,14 +92,17 @@ class Scaled(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         """The fields that hold a tensor, by name."""
-        fields = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale}
-        return {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+        return {
+            name: x for name, x in zip(self._fields, self, strict=True) if isinstance(x, Tensor)
+        }
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "Scaled":
         """The same operand, with `copy` applied to each tensor."""
         new = {name: copy(as_bytes(x)).view(x.dtype) for name, x in self.tensors().items()}
-        scale = new.get("scale", self.scale)
-        return Scaled(self.format, new["data"], scale, new.get("global_scale"), self.swizzled)
+        return self.with_tensors(new)
+
+    def with_tensors(self, new: Mapping[str, Tensor]) -> "Scaled":
+        return self._replace(**new)  # type: ignore[arg-type]
 
     def linear_scale(self) -> Tensor:
         assert isinstance(self.scale, Tensor)
@@ -89,11 +113,22 @@ class Scaled(NamedTuple):
 
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantised values, computed in plain PyTorch."""
-        scale = self.linear_scale() if isinstance(self.scale, Tensor) else None
-        values = self.format.dequantize(self.data, scale, dtype)
-        if isinstance(self.scale, float | int):  # kernels receive it as FP32
+        values = self.format.decode(self.data, dtype, self.zero_point)
+        if isinstance(self.scale, Tensor):
+            values = values * self.format.broadcast(self.linear_scale().to(dtype), values.shape)
+        elif isinstance(self.scale, float | int):  # kernels receive it as FP32
             values = values * torch.tensor(self.scale, dtype=torch.float32).item()
+        values = in_original_order(values, self.order)
         return values if self.global_scale is None else values * self.global_scale.to(dtype)
+
+
+def have_one_layout(x: Tensor, y: Tensor) -> bool:
+    strides = zip(x.shape, x.stride(), y.stride(), strict=False)
+    return x.shape == y.shape and all(size < 2 or a == b for size, a, b in strides)
+
+
+def in_original_order(columns: Tensor, order: Tensor | None) -> Tensor:
+    return columns if order is None else columns.index_select(-1, order.argsort())
 
 
 def take(parts: Scaled, index: Index, transposed: bool) -> Scaled:
@@ -112,6 +147,11 @@ def take(parts: Scaled, index: Index, transposed: bool) -> Scaled:
             continue
         packing = format.packing if is_k else 1
         start, stop = _whole_blocks(item, size, lcm(block, packing), format.name)
+        if is_k and parts.order is not None and stop - start != size:
+            raise ValueError(
+                "A weight with activation ordering has its groups scattered along K, so it cannot "
+                "be cut there. Slice or shard it along N."
+            )
         data_index.append(slice(start // packing, stop // packing))
         scales = slice(start // block, ceil_div(stop, block) if stop > start else start // block)
         scale_index.append(slice(None) if is_k and not format.group else scales)
@@ -120,7 +160,8 @@ def take(parts: Scaled, index: Index, transposed: bool) -> Scaled:
     if isinstance(scale, Tensor) and format.rows:
         scale = parts.linear_scale()[tuple(scale_index)]
         scale = swizzle(scale.flatten(0, -2)) if parts.swizzled else scale
-    return parts._replace(data=parts.data[tuple(data_index)], scale=scale)
+    zero_point = None if parts.zero_point is None else parts.zero_point[tuple(scale_index)]
+    return parts._replace(data=parts.data[tuple(data_index)], scale=scale, zero_point=zero_point)
 
 
 def shard_index(parts: Scaled, transposed: bool, dim: int, rank: int, ranks: int) -> Index:

@@ -9,6 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
 from cutegemm.formats.descriptors import find_format
+from cutegemm.ops.quantize import check_symmetric
 
 METHOD = "cutegemm"
 
@@ -22,6 +23,7 @@ class Config(QuantizationConfigMixin):
         activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
         skip: glob patterns for the names of layers to leave unquantised.
         group_size: as in `cutegemm.quantize`.
+        symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
 
     Example:
@@ -31,15 +33,18 @@ class Config(QuantizationConfigMixin):
 
     def __init__(
         self, format: str | None = None, *, activations: str | None = "auto",
-        skip: str | Iterable[str] = (), group_size: int | None = None, fuse: bool = True,
+        skip: str | Iterable[str] = (), group_size: int | None = None, symmetric: bool = True,
+        fuse: bool = True,
     ) -> None:  # fmt: skip
         if format is not None and not find_format(format, group_size).scale_dtypes:
             raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
+        if format is not None:
+            check_symmetric(find_format(format), symmetric)
         if activations not in ("auto", None):
             find_format(str(activations))
         self.quant_method, self.format, self.activations = METHOD, format, activations
         self.skip, self.group_size = [skip] if isinstance(skip, str) else list(skip), group_size
-        self.fuse = fuse
+        self.symmetric, self.fuse = symmetric, fuse
         self.layer_activations: dict[str, str | None] = {}  # saved layers that differ from the rest
         self.checkpoint: dict | None = None  # the checkpoint's own config, while it loads
 
@@ -48,7 +53,7 @@ class Config(QuantizationConfigMixin):
         cls, config_dict: dict, return_unused_kwargs: bool = False, **kwargs: object
     ) -> "Config | tuple[Config, dict[str, object]]":
         """Reads a saved config. A checkpoint's tensors say which of its layers are quantised."""
-        names = "format", "activations", "group_size", "fuse"
+        names = "format", "activations", "group_size", "symmetric", "fuse"
         self = cls(**{name: config_dict[name] for name in names if name in config_dict})
         self.layer_activations = config_dict.get("layer_activations", {})
         self.checkpoint = {"quant_method": METHOD}

@@ -44,7 +44,7 @@ class Loader(ConversionOps):
                 try:
                     find_format(config.format).check_k(weight_of(layer).shape[1])
                 except ValueError:
-                    group = find_format(config.format).group
+                    group = find_format(config.format).k_multiple
                     self.reasons[name] = f"{config.format} needs K to be a multiple of {group}"
         self.chosen = self.layers - set(map(swap.weight_name, self.reasons))
         self.incoming: set[str] | None = None  # the weights that the checkpoint has quantised
@@ -75,7 +75,7 @@ class Loader(ConversionOps):
                     result[name.removesuffix(".weight")] = result.pop(name).mT
                     name = name.removesuffix(".weight")
                 self.incoming.add(rename(name))
-            elif rename(name) in known or not schemes.is_cache_scale(name):
+            elif rename(name) in known or not schemes.is_spare(name, value):
                 result[name] = value
         formats = {x.format for x in found.values() if isinstance(x, Quantized)}
         if self.config.format and formats and self.config.format not in formats:
@@ -115,7 +115,8 @@ class Loader(ConversionOps):
             # The checkpoint's tensors map its file, and would change if it were overwritten.
             weight: Tensor = QuantizedWeight(operand, value.dtype).map_parts(torch.clone)
         elif self.config.format and not self.incoming and name in self.chosen:
-            quantized = convert(value, self.config.format, self.config.group_size)
+            config = self.config
+            quantized = convert(value, self.config.format, config.group_size, config.symmetric)
             weight = QuantizedWeight(cast(Quantized, quantized), value.dtype)
         else:
             if is_linear(layer) and layer_name not in self.reasons:

@@ -18,7 +18,7 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from cutegemm.formats.checkpoints import files, state_dict
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.loading import Loader
@@ -51,13 +51,15 @@ class Quantizer(HfQuantizer):
         return self.loader is not None and self.loader.handles(name)
 
     def param_element_size(self, model: PreTrainedModel, name: str, parameter: Tensor) -> float:
-        """For `device_map="auto"`. Another quantiser's weights are counted as 8 bits."""
+        """For `device_map="auto"`. Other weights than GPTQ's and AWQ's are counted as 8 bits."""
         config = self.quantization_config
         if not (
             self.loader and name in self.loader.chosen and (config.format or config.checkpoint)
         ):
             return parameter.element_size()
-        format = find_format(config.format or "fp8_row", config.group_size)
+        is_int4 = (config.checkpoint or {}).get("quant_method") in ("gptq", "awq")
+        name = config.format or ("int4_group" if is_int4 else "fp8_row")
+        format = find_format(name, config.group_size)
         has_groups = format.rows == 1 and format.group
         return 1 / format.packing + (
             format.scale_dtypes[0].itemsize / format.group if has_groups else 0
@@ -127,13 +129,18 @@ def _without_second_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def attach(model: PreTrainedModel, format: str | None, group_size: int | None, fuse: bool) -> None:
+def attach(
+    model: PreTrainedModel, format: str | None, group_size: int | None, symmetric: bool, fuse: bool
+) -> None:
     """Lets `save_pretrained` write a model that `quantize_model` has changed."""
     if not any(isinstance(x, Linear) for x in model.modules()):
         return
     formats = summary(model).formats
     usual = max(formats, key=formats.__getitem__, default=None)
-    config = Config(usual, group_size=group_size if usual == format else None, fuse=fuse)
+    config = Config(usual, fuse=fuse)
+    if usual and usual == format:
+        is_k = group_size not in (None, find_format(usual).group, *find_format(usual).group_sizes)
+        config.group_size, config.symmetric = WHOLE_ROW if is_k else group_size, symmetric
     model.hf_quantizer = Quantizer(config)
 
 

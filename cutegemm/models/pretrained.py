@@ -10,8 +10,8 @@ from torch.nn import Module
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], format: str | None = None, *,
     device: torch.device | str | int | None = None, activations: str | None = "auto",
-    skip: str | Iterable[str] = (), group_size: int | None = None, fuse: bool = True,
-    **transformers_options: object,
+    skip: str | Iterable[str] = (), group_size: int | None = None, symmetric: bool = True,
+    fuse: bool = True, **transformers_options: object,
 ) -> Module:  # fmt: skip
     """Loads a quantised transformers model, or quantises a 16-bit one as it loads.
 
@@ -22,6 +22,7 @@ def from_pretrained(
         activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
         skip: glob patterns for the names of layers to leave unquantised.
         group_size: as in `cutegemm.quantize`.
+        symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
         **transformers_options: those of transformers' `from_pretrained`, such as `device_map`.
 
@@ -45,7 +46,14 @@ def from_pretrained(
         where = torch.device(usual if device is None else device)
         options["device_map"] = None if where.type == "cpu" else where
     name = os.path.expanduser(name_or_folder)
-    config = Config(format, activations=activations, skip=skip, group_size=group_size, fuse=fuse)
+    config = Config(
+        format,
+        activations=activations,
+        skip=skip,
+        group_size=group_size,
+        symmetric=symmetric,
+        fuse=fuse,
+    )
     kind = quantizer.model_class(name, options)
     return kind.from_pretrained(name, quantization_config=config, **options)
 

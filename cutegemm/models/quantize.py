@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from cutegemm.formats.checkpoints.schemes import is_cache_scale
+from cutegemm.formats.checkpoints.schemes import is_spare
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.nn import fusion, offload, swap
@@ -19,10 +19,25 @@ from cutegemm.nn.swap import Model, weight_name
 from cutegemm.nn.weight import QuantizedWeight
 
 
+class Target(NamedTuple):
+    """What the weights are to be quantised to."""
+
+    format: str | None
+    group_size: int | None
+    symmetric: bool
+
+    def holds(self, weight: QuantizedWeight) -> bool:
+        parts = weight.whole().parts
+        if self.format is None or self.symmetric != (parts.zero_point is None):
+            return False
+        return parts.format == find_format(self.format, self.group_size, parts.shape[-1])
+
+
 def quantize_model(
     model: Model, format: str | None = None, *, activations: str | None = "auto",
     skip: str | Iterable[str] = (), weights: Mapping[str, Tensor | Quantized] | None = None,
-    fp8_training: bool = False, group_size: int | None = None, fuse: bool = True,
+    fp8_training: bool = False, group_size: int | None = None, symmetric: bool = True,
+    fuse: bool = True,
 ) -> Model:  # fmt: skip
     """Swaps the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md.
 
@@ -34,6 +49,7 @@ def quantize_model(
         weights: a checkpoint from `cutegemm.load`, to fill the model from.
         fp8_training: whether unquantised layers train in block-scaled FP8.
         group_size: as in `cutegemm.quantize`.
+        symmetric: as in `cutegemm.quantize`.
         fuse: whether MLPs get the gated epilogue, and layers with one input share its quantiser.
 
     Returns:
@@ -50,10 +66,11 @@ def quantize_model(
         weights = _named_as_in(model, weights)
     stored = {k: v for k, v in (weights or {}).items() if isinstance(v, Quantized)}
     given = {name: stored[weight_name(name)] for name in layers if weight_name(name) in stored}
+    target = Target(format, group_size, symmetric)
     chosen = [
         name for name, layer in layers.items()
         if name not in reasons and name not in given
-        and _needs_converting(layer, format, group_size, activations, fp8_training)
+        and _needs_converting(layer, target, activations, fp8_training)
     ]  # fmt: skip
     _check_placement(model, {name: layers[name] for name in (*given, *chosen)}, reasons)
 
@@ -63,9 +80,9 @@ def quantize_model(
         if name in given:
             return given[name].to(device or (given[name] if weight.is_meta else weight).device)
         weight = (weight.T if is_transposed(layer) else weight).to(device or weight.device)
-        if isinstance(weight, QuantizedWeight) and _has_format(weight, format, group_size):
+        if isinstance(weight, QuantizedWeight) and target.holds(weight):
             return weight
-        return convert(weight, format, group_size) if format else weight
+        return convert(weight, format, group_size, symmetric) if format else weight
 
     for name in (*given, *chosen):  # on meta tensors first, so that an error changes nothing
         try:
@@ -75,7 +92,7 @@ def quantize_model(
             raise ValueError(f"{name}: {error} Or leave it out with skip=[{name!r}].") from None
     if weights is not None:
         _fill(model, weights, {name: layers[name] for name in given})
-    _warn_of_second_rounding([layers[name] for name in chosen], format, group_size)
+    _warn_of_second_rounding([layers[name] for name in chosen], target)
 
     # A layer may have several names, and a weight several layers. Ids do not keep the old alive.
     ids = {name: (id(layer), id(layer.weight)) for name, layer in layers.items()}
@@ -98,7 +115,7 @@ def quantize_model(
     for each in _transformers_models(model):
         from cutegemm.hf import quantizer
 
-        quantizer.attach(each, format, group_size, fuse)
+        quantizer.attach(each, format, group_size, symmetric, fuse)
     if format is None or find_format(format).scale_dtypes:
         warn_of_unquantized(model)
     return model
@@ -131,25 +148,23 @@ def _transformers_models(model: Module) -> list[Module]:
     return found if found and int(version("transformers").split(".")[0]) >= 5 else []
 
 
-def _has_format(weight: QuantizedWeight, format: str | None, group_size: int | None) -> bool:
-    return format is not None and weight.whole().parts.format == find_format(format, group_size)
-
-
 def _needs_converting(
-    layer: Module, format: str | None, group_size: int | None, activations: str | None,
-    fp8_training: bool,
-) -> bool:  # fmt: skip
+    layer: Module, target: Target, activations: str | None, fp8_training: bool
+) -> bool:
     if not isinstance(layer.weight, QuantizedWeight):
-        return bool(format or fp8_training)
-    is_same = _has_format(layer.weight, format, group_size)
-    return bool(format) and not (
+        return bool(target.format or fp8_training)
+    is_same = target.holds(layer.weight)
+    return bool(target.format) and not (
         is_same and activations in ("auto", getattr(layer, "activations", 0))
     )
 
 
-def _warn_of_second_rounding(layers: list[Module], format: str | None, group: int | None) -> None:
-    weights = [x.weight for x in layers if isinstance(x.weight, QuantizedWeight)]
-    if formats := {x.whole().format for x in weights if not _has_format(x, format, group)}:
+def _warn_of_second_rounding(layers: list[Module], target: Target) -> None:
+    weights, format = (
+        [x.weight for x in layers if isinstance(x.weight, QuantizedWeight)],
+        target.format,
+    )
+    if formats := {x.whole().format for x in weights if not target.holds(x)}:
         warnings.warn(
             f"Layers in {' and '.join(sorted(formats))} are rounded a second time, to {format}. "
             "Start from the 16-bit model for the best accuracy, or name them in skip to keep them.",
@@ -171,9 +186,8 @@ def _check_placement(model: Module, layers: dict[str, Module], reasons: dict[str
 
 
 def _named_as_in(model: Module, weights: Mapping[str, Matrix]) -> dict[str, Matrix]:
-    """The model's KV cache is not quantised, so it has no use for a checkpoint's scales of one."""
     names = model.state_dict().keys()
-    found = {k: v for k, v in weights.items() if k in names or not is_cache_scale(k)}
+    found = {k: v for k, v in weights.items() if k in names or not is_spare(k, v)}
     if model in _transformers_models(model) and not found.keys() <= names:
         from cutegemm.hf import loading
 

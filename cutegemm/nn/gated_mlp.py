@@ -112,9 +112,9 @@ def fused_layers(mlp: Module, names: GatedMlp) -> tuple[LayerTensors, LayerTenso
         return None
     if not ((first := layer_tensors(gate)) and (second := layer_tensors(up))):
         return None
-    stored, _, _, _, amax, _ = first
+    stored, _, _, _, amax, order, _ = first
     is_alike = stored[:3] == second[0][:3] and gate.activations == up.activations
-    return (first, second, activation) if is_alike and amax is None else None
+    return (first, second, activation) if is_alike and amax is order is None else None
 
 
 def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
@@ -122,8 +122,8 @@ def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     if not (found := fused_layers(mlp, names)):
         return None
     own, other, activation = found
-    (label, declared, _, _), first, bias = own[0], own[1:4], own[5]
-    second, up_bias = other[1:4], other[5]
+    (label, declared, _, _, _), first, bias = own[0], own[1:4], own[-1]
+    second, up_bias = other[1:4], other[-1]
     gate = cast(Linear, mlp._modules[names.gate])
     if type(x) is not Tensor or x.dim() < 2 or needs_gradient(x, bias, up_bias):
         return None

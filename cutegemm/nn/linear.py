@@ -25,7 +25,8 @@ from cutegemm.ops.eager_mm import Product
 from cutegemm.ops.library import autocast
 from cutegemm.ops.linear import linear
 from cutegemm.ops.linear import op as linear_op
-from cutegemm.ops.quantize import quantize
+from cutegemm.ops.ordering import gather
+from cutegemm.ops.quantize import check_symmetric, quantize
 from cutegemm.ops.sharded import has_dtensor
 
 SHARDED_IN_16_BITS = (
@@ -72,7 +73,8 @@ class Linear(torch.nn.Linear):
         torch.Size([16, 256])
     """
 
-    weight_scale, weight_scale_2, input_amax = map(_stored_part, state_dict.PARTS[1:])
+    weight_scale, weight_scale_2, input_amax = map(_stored_part, state_dict.PARTS[1:4])
+    weight_zero_point, weight_order = map(_stored_part, state_dict.PARTS[4:])
     # The class that `quantize_model` replaced, and that `dequantize_model` restores.
     plain_class: type[torch.nn.Module] = torch.nn.Linear
 
@@ -125,7 +127,9 @@ class Linear(torch.nn.Linear):
         """It reads the weight's tensors on each call, so nothing outlives a change to one."""
         if (tensors := layer_tensors(self)) is None:
             return self._forward_unquantized(input)
-        (label, declared, _, _), data, scale, global_scale, amax, bias = tensors
+        (label, declared, _, _, _), data, scale, aux, amax, order, bias = tensors
+        if order is not None:
+            input = gather(input, order)
         if is_any_autocast_enabled():
             input = autocast(input)
         out_dtype, activations = input.dtype, self.activations
@@ -135,13 +139,13 @@ class Linear(torch.nn.Linear):
             if (shared := shared_input.current.get()) and self in shared.layers:
                 if (result := shared.linear(input, tensors, activations, out_dtype)) is not None:
                     return result
-            values = input, data, amax, scale, None, global_scale, bias, None, None
+            values = input, data, amax, scale, None, aux, bias, None, None
             if call := find_call(_prepare, values, (label, declared, activations, out_dtype)):
                 return call(*values)
         # Dynamo sees one op call, and so it has few attributes to guard.
         activations, is_row = resolve_activations(declared, activations), input.dim() == 1
         result = linear_op(
-            input[None] if is_row else input, data, scale, global_scale, label, bias,
+            input[None] if is_row else input, data, scale, aux, label, bias,
             activations, None, out_dtype, "fp32", False, None,
             amax if activations == declared else None,
         )  # fmt: skip
@@ -206,7 +210,7 @@ class Linear(torch.nn.Linear):
         super().__setstate__(state)
         self._parameters = self._parameters
         if notes:
-            parts = {name: self._buffers.pop(name) for name in state_dict.PARTS}
+            parts = {name: self._buffers.pop(name) for name in state_dict.PARTS[:4]}
             weight = state_dict.assemble(cast(state_dict.Notes, notes), parts)
             self.weight = QuantizedWeight(weight, getattr(self.bias, "dtype", torch.bfloat16))  # type: ignore[assignment]
 
@@ -254,12 +258,15 @@ def _prepare(*arguments: object) -> Product:
     return cast(Callable[..., Product], prepare_linear)(*values, *options)
 
 
-def convert(weight: Tensor, format: str, group_size: int | None = None) -> Tensor | Quantized:
+def convert(
+    weight: Tensor, format: str, group_size: int | None = None, symmetric: bool = True
+) -> Tensor | Quantized:
     """A weight in a scaled format, or in a plain float one."""
-    kind = find_format(format, group_size)
+    kind = find_format(format, group_size, weight.shape[-1])
+    check_symmetric(kind, symmetric)
     weight = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     if kind.scale_dtypes:
-        return quantize(weight, format, group_size=group_size)
+        return quantize(weight, format, group_size=group_size, symmetric=symmetric)
     if kind.dtypes[0] not in FLOATS:
         raise ValueError(f"{format} has no scale, which a weight needs. Use {format}_row.")
     return weight.to(kind.dtypes[0])

@@ -15,8 +15,10 @@ from torch.nn import Module
 from cutegemm.core.torch_private import is_exporting
 from cutegemm.nn.weight import MIRRORED, STORED, Stored, is_whole
 
-# A quantised weight's description, bits, scale, global scale and input amax, and the layer's bias.
-LayerTensors = tuple[Stored, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
+# A quantised weight's description, bits, scale, aux, input amax and order, and the layer's bias.
+LayerTensors = tuple[
+    Stored, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]
 
 
 class Mirror(TypedDict, total=False):
@@ -62,19 +64,19 @@ def layer_tensors(layer: Module) -> LayerTensors | None:
     if is_dynamo_compiling() and not is_exporting():
         mirror: Mirror = layer._mirror  # type: ignore[assignment]
         if (found := mirror["weight"]) is not None and MIRRORED in found:
-            names = (stored := STORED[found["key"]]).parts
+            _, _, names, _, aux = stored = STORED[found["key"]]
             return (
-                stored, found["bits"], found["scale"],
-                found["global_scale"] if "weight_scale_2" in names else None,
-                found["input_amax"] if "input_amax" in names else None, mirror["bias"],
+                stored, found["bits"], found["scale"], found[aux] if aux else None,
+                found["input_amax"] if "input_amax" in names else None,
+                found["order"] if "weight_order" in names else None, mirror["bias"],
             )  # fmt: skip
     parameters = layer._parameters  # torch's `__getattr__` is slow
     if not is_whole(weight := parameters.get("weight")):
         return None
-    names = (stored := STORED[weight.key]).parts
+    _, _, names, _, aux = stored = STORED[weight.key]
     return (
-        stored, weight.bits, weight.scale,
-        weight.global_scale if "weight_scale_2" in names else None,
+        stored, weight.bits, weight.scale, getattr(weight, aux) if aux else None,
         weight.input_amax if "input_amax" in names else None,
+        weight.order if "weight_order" in names else None,
         parameters["bias"] if "bias" in parameters else layer.bias,  # type: ignore[return-value]  # noqa: SIM401
     )  # fmt: skip

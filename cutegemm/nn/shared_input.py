@@ -35,13 +35,13 @@ class SharedInput:
         self, x: Tensor, tensors: LayerTensors, activations: str | None, out_dtype: torch.dtype
     ) -> Tensor | None:
         """A layer's result, or None if the layer is to quantise its input as it usually does."""
-        (label, declared, _, _), data, scale, global_scale, amax, bias = tensors
+        (label, declared, _, _, _), data, scale, aux, amax, _, bias = tensors
         if x.dim() < 2 or x.numel() <= MAX_INPUT_ROWS * x.shape[-1] or needs_gradient(x, bias):
             return None
         # An inference tensor has no version, so a change to it could not be seen.
         if amax is not None or not is_plain([x, bias]) or x.is_inference():
             return None
-        b, _ = restore_operand(OPERAND_TYPES[label], data, scale, global_scale)
+        b, _ = restore_operand(OPERAND_TYPES[label], data, scale, aux)
         name = activation_format(b, resolve_activations(declared, activations))
         format, swizzled = input_format(b, name, gpu_for(x.device))
         if format is None or x.shape[-1] != b.shape[1]:

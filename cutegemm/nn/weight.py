@@ -17,6 +17,7 @@ from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS, HALVES
 from cutegemm.formats.quantized import WEIGHT_ONLY, Quantized
+from cutegemm.formats.scaled import in_original_order
 from cutegemm.ops.library import FlatOperand
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import requantize, values_of
@@ -31,6 +32,7 @@ class Stored(NamedTuple):
     declared: str | None  # the format of the activations, if a checkpoint named one
     parts: tuple[str, ...]  # those of `state_dict.PARTS` that it has
     notes: state_dict.Notes
+    aux: str | None  # the attribute that holds `Scaled.aux`
 
     @staticmethod
     def register(notes: state_dict.Notes) -> str:
@@ -39,8 +41,11 @@ class Stored(NamedTuple):
         format = find_format(notes["format"], notes["group_size"])
         kind = OperandType(data, scale, format, notes["layout"] != "linear")
         key = json.dumps(notes)
-        stored = Stored(kind.label, notes["activations"], tuple(notes["dtypes"]), notes)
-        STORED.setdefault(key, stored)
+        parts = tuple(notes["dtypes"])
+        aux = next(
+            (ATTRIBUTES[x] for x in ("weight_scale_2", "weight_zero_point") if x in parts), None
+        )
+        STORED.setdefault(key, Stored(kind.label, notes["activations"], parts, notes, aux))
         return key
 
 
@@ -54,9 +59,8 @@ def resolve_activations(declared: str | None, activations: str | None) -> str | 
 # A weight holds only a key. Dynamo then guards one string for each layer, and each entry once.
 STORED: dict[str, Stored] = {}
 # The attribute that holds each of `state_dict.PARTS`.
-ATTRIBUTES = dict(
-    zip(state_dict.PARTS, ("bits", "scale", "global_scale", "input_amax"), strict=True)
-)
+_NAMES = "bits", "scale", "global_scale", "input_amax", "zero_point", "order"
+ATTRIBUTES = dict(zip(state_dict.PARTS, _NAMES, strict=True))
 # An attribute that a weight has while its `__dict__` is the one that a layer's mirror refers to.
 MIRRORED = "_is_mirrored"
 
@@ -81,6 +85,8 @@ class QuantizedWeight(Tensor):
     scale: Tensor
     global_scale: Tensor
     input_amax: Tensor
+    zero_point: Tensor
+    order: Tensor
 
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
@@ -149,9 +155,10 @@ class QuantizedWeight(Tensor):
 
     def _all_values(self, dtype: torch.dtype) -> Tensor:
         """Those of the whole weight, even if this is a view."""
-        global_scale = self.parts.get("weight_scale_2")
-        flat = FlatOperand(self.bits, self.scale, global_scale, STORED[self.key].label)
-        return values_of(flat, None, "a", dtype if dtype in FLOATS else torch.float32).to(dtype)
+        label, *_, aux = STORED[self.key]
+        flat = FlatOperand(self.bits, self.scale, getattr(self, aux) if aux else None, label)
+        values = values_of(flat, None, "a", dtype if dtype in FLOATS else torch.float32)
+        return in_original_order(values, self.parts.get("weight_order")).to(dtype)
 
     def _view_of(self, values: Tensor) -> Tensor:
         geometry = self._geometry()

@@ -110,7 +110,7 @@ def _as_stack(
     data, scale = stacks["data"], stacks.get("scale")
     strides = data.stride(0), 0 if scale is None else scale.stride(0)
     layout = Stack(count, prod(leading[end:]), *strides) if count != 1 and any(strides) else Stack()
-    return x._replace(data=data[0], scale=x.scale if scale is None else scale[0]), layout, copies
+    return x.with_tensors({part: stack[0] for part, stack in stacks.items()}), layout, copies
 
 
 def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
@@ -131,7 +131,7 @@ def flatten(a: Scaled, align: bool) -> tuple[Scaled, tuple[str, ...]]:
                 matrix = dense.view(rows, x.shape[-1]).view(x.dtype)
                 copies += (f"the {name} of a, whose strides do not make one aligned matrix",)
             found[name] = matrix
-    return a._replace(data=found["data"], scale=found.get("scale", a.scale)), copies
+    return a.with_tensors(found), copies
 
 
 def as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:

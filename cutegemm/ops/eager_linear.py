@@ -35,7 +35,7 @@ from cutegemm.ops.quantize import check_input, prepare_quantizer
 
 def prepare_linear(
     x: Tensor, data: Tensor, amax: Tensor | None, scale: RawScale, _: None,
-    global_scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, out: Tensor | None,
+    aux: Tensor | None, bias: Tensor | None, residual: Tensor | None, out: Tensor | None,
     kind: OperandKind, declared: str | None, activations: str | None, named_options: tuple,
 ) -> Product:  # fmt: skip
     """The values are those of `mm`, with a calibrated `amax` in place of the scale of `a`.
@@ -43,12 +43,12 @@ def prepare_linear(
     `declared` is the format that a checkpoint names for the activations, and `named_options` has
     pairs of a name and a value from `ProductOptions`.
     """
-    weight, _scale = restore_operand(kind, data, scale, global_scale)
+    weight, _scale = restore_operand(kind, data, scale, aux)
     check_layer(x, weight)
     if x.dim() == 1:
         row = Vectors(a=True)
         on_row = prepare_linear(
-            x[None], data, amax, scale, None, global_scale, bias, row.expand(residual),
+            x[None], data, amax, scale, None, aux, bias, row.expand(residual),
             row.expand(out), kind, declared, activations, named_options,
         )  # fmt: skip
         return lambda x, *rest: row.squeeze(
@@ -62,7 +62,7 @@ def prepare_linear(
     found = linear_launch(x, weight, used_amax, bias, residual, out, activations, options)
     # Where `x` is quantised, `out` may overlap it, as if that were a step of its own.
     checks_x = out is None or not found.quantizes
-    inputs = x if checks_x else None, data, None, scale, None, global_scale, bias, residual
+    inputs = x if checks_x else None, data, None, scale, None, aux, bias, residual
     call = product_call(found.checked, found.launch, inputs, out, found.rows)
     if amax is None or (used_amax is not None and found.quantizes):
         return call
@@ -154,7 +154,7 @@ def _in_turn(
         *rest: object,
     ) -> None:  # fmt: skip
         quantize(QuantizeArgs(a := allocate(x), x, amax))
-        gemm(out, a.data, b, a.scale, scale_b, a.global_scale, *rest)
+        gemm(out, a.data, b, a.scale, scale_b, a.aux, *rest)
 
     return launch
 
@@ -190,12 +190,13 @@ def activation_format(weight: Matrix, activations: str | None) -> str | None:
         return "auto" if stored is not None and stored.auto_activations else None
     if activations is None:
         return None
-    family = find_format(activations).family
-    if stored is None or not stored.scale_dtypes or family != stored.family:
+    format = find_format(activations)
+    if stored is None or not (format.scale_dtypes and stored.pairs_with(format)):
         given = "not quantised" if stored is None else stored.name
+        fix = 'Pass "fp8_row"' if stored and stored.takes_fp8 else "Quantise both to one kind"
         raise ValueError(
             f"activations={activations!r} does not pair with a weight that is {given}. "
-            "Quantise the weight to a format of that kind, or pass activations=None."
+            f"{fix}, or pass activations=None."
         )
     return activations
 

@@ -39,14 +39,12 @@ class LoraPlan(NamedTuple):
     dtypes: tuple[torch.dtype, torch.dtype]  # of their gradients
 
     def run(
-        self, x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
+        self, x: Tensor, data: Tensor, scale: Tensor | None, aux: Tensor | None,
         bias: Tensor | None, *matrices: Tensor,
     ) -> ForwardResult:  # fmt: skip
         """`matrices` has the A matrices, then the B matrices."""
         seed, count = draw_seed(x) if self.has_dropout else None, len(matrices) // 2
-        return self.forward(
-            x, data, scale, global_scale, bias, seed, matrices[:count], matrices[count:]
-        )
+        return self.forward(x, data, scale, aux, bias, seed, matrices[:count], matrices[count:])
 
 
 def draw_seed(x: Tensor) -> Tensor:
@@ -69,8 +67,8 @@ class LoraFunction(torch.autograd.Function):
 
 def _gradients(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     plan, values = ctx.plan, (dy, *ctx.saved_tensors)
-    _, wants_dx, wants_data, wants_scale, wants_global, wants_bias, *_ = ctx.needs_input_grad
-    if plan.kind and (wants_data or wants_scale or wants_global):
+    _, wants_dx, wants_data, wants_scale, wants_aux, wants_bias, *_ = ctx.needs_input_grad
+    if plan.kind and (wants_data or wants_scale or wants_aux):
         refuse_backward("lora_linear", "quantised data or scales")
     call = find_call(prepare_backward, values, (plan.kind, plan.batch, plan.dtypes, wants_dx))
     dx, da, db = call(*values) if call else _gradients_through_op(plan, wants_dx, *values)
@@ -86,13 +84,13 @@ apply_lora = apply_to_plain(LoraFunction)
 
 def _gradients_through_op(
     plan: LoraPlan, wants_dx: bool, dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None,
-    global_scale: Tensor | None, s: Tensor, mask: Tensor | None, down: Tensor, up: Tensor,
+    aux: Tensor | None, s: Tensor, mask: Tensor | None, down: Tensor, up: Tensor,
 ) -> tuple[Tensor | None, Tensor, Tensor]:  # fmt: skip
     """For a backward pass that is traced, or has an unusual `dy`, after a plain forward pass."""
     ranks = plan.batch.ranks
     a = down[: sum(ranks)].to(plan.dtypes[0]).split(ranks)
     b = up[:, : sum(ranks)].to(plan.dtypes[1]).split(ranks, 1)
-    weight = flatten_operand(restore_operand(plan.kind, data, scale, global_scale)[0])
+    weight = flatten_operand(restore_operand(plan.kind, data, scale, aux)[0])
     dx, da, db = lora_op.gradients_op(
         _rows(dy), _rows(x), *weight, a, b, s, mask, *plan.adapters, wants_dx
     )

@@ -24,7 +24,8 @@ from cutegemm.ops.library import OperandKind, restore_operand, split_operand
 from cutegemm.ops.operands import ScaleLayout, layout_pair, read_operand
 
 INPUT_NAMES = (
-    "a", "b", "scale_a", "scale_b", "a's global scale", "b's global scale", "bias", "residual",
+    "a", "b", "scale_a", "scale_b", "a's global scale", "b's global scale or zero point", "bias",
+    "residual",
 )  # fmt: skip
 
 # It takes the inputs in the order of INPUT_NAMES, and then `out`.
@@ -60,31 +61,31 @@ def multiply(
     **options: object,
 ) -> Tensor:  # fmt: skip
     """`mm` as a step of another op. `options` are fields of `ProductOptions`."""
-    kind_a, data_a, scale_a, global_a = split_operand(a)
-    kind_b, data_b, scale_b, global_b = split_operand(b)
-    values = data_a, data_b, scale_a, scale_b, global_a, global_b, bias, residual, None
+    kind_a, data_a, scale_a, aux_a = split_operand(a)
+    kind_b, data_b, scale_b, aux_b = split_operand(b)
+    values = data_a, data_b, scale_a, scale_b, aux_a, aux_b, bias, residual, None
     fields = cast(Callable[..., tuple], ProductOptions)(**options) if options else ()
     return run_cached(prepare_mm, values, kind_a, kind_b, fields)
 
 
 def prepare_mm(
-    data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
-    global_b: Tensor | None, bias: Tensor | None, residual: Tensor | None, out: Tensor | None,
+    data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: RawScale, aux_a: Tensor | None,
+    aux_b: Tensor | None, bias: Tensor | None, residual: Tensor | None, out: Tensor | None,
     kind_a: OperandKind, kind_b: OperandKind, fields: tuple,
 ) -> Product:  # fmt: skip
     """`fields` are those of `ProductOptions`."""
     options = ProductOptions(*fields)
-    a, raw_a = restore_operand(kind_a, data_a, scale_a, global_a)
-    b, raw_b = restore_operand(kind_b, data_b, scale_b, global_b)
+    a, raw_a = restore_operand(kind_a, data_a, scale_a, aux_a)
+    b, raw_b = restore_operand(kind_b, data_b, scale_b, aux_b)
     if any(Vectors.of(a, b, raw_a, raw_b)):
         return cast(Product, None)  # `mm` makes a matrix of it first
     checked = options.check(a, b, raw_a, raw_b, bias, residual, out)
 
     def read(x: Scaled, index: int) -> Scaled:
-        operand = restore_operand((kind_a, kind_b)[index], x.data, x.scale, x.global_scale)
+        operand = restore_operand((kind_a, kind_b)[index], x.data, x.scale, x.aux)
         return read_operand(*operand, layout_pair(options.scale_layout)[index], "ab"[index])
 
-    inputs = data_a, data_b, scale_a, scale_b, global_a, global_b, bias, residual
+    inputs = data_a, data_b, scale_a, scale_b, aux_a, aux_b, bias, residual
     launch = gemm_launch(checked, options.kernel, read)
     # A scale's shape would depend on M, and a stack of `b` adds to the result's dimensions.
     is_plain = isinstance(a, Tensor) and raw_a is None and len(b.shape) == 2
@@ -126,8 +127,8 @@ def flat_launch(launch: Launch[GemmArgs], checked: Checked) -> FlatLaunch:
     if isinstance(launch, FfiGemm):
         return launch.flat
     format_a, format_b = checked.a.format, checked.b.format
-    return lambda out, a, b, scale_a, scale_b, global_a, global_b, bias, more=(): launch(GemmArgs(
-        out, Scaled(format_a, a, scale_a, global_a), Scaled(format_b, b, scale_b, global_b),
+    return lambda out, a, b, scale_a, scale_b, aux_a, aux_b, bias, more=(): launch(GemmArgs(
+        out, Scaled(format_a, a, scale_a, aux_a), Scaled.of(format_b, b, scale_b, aux_b),
         EpilogueInputs(bias, *more),
     ))  # fmt: skip
 
@@ -162,15 +163,15 @@ def product_call(
         is_matrix = len(leading) == 1
 
         def call(
-            a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale, global_a: Tensor | None,
-            global_b: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+            a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale, aux_a: Tensor | None,
+            aux_b: Tensor | None, bias: Tensor | None, residual: Tensor | None,
             out: Tensor | None,
         ) -> Tensor:  # fmt: skip
             if out is None:
                 out = allocate()
             target = out if is_matrix else reinterpret(out, matrix, strides)
             more = () if residual is None else (residual,)
-            launch(target, a, b, scale_a, scale_b, global_a, global_b, bias, more)
+            launch(target, a, b, scale_a, scale_b, aux_a, aux_b, bias, more)
             return out
 
         if (out_format := problem.out_format) is None:

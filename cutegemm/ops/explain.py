@@ -18,6 +18,7 @@ from cutegemm.ops.arguments import Checked, check
 from cutegemm.ops.batches import Vectors
 from cutegemm.ops.eager_mm import span
 from cutegemm.ops.mm import mm
+from cutegemm.ops.ordering import has_order
 
 
 def explain(
@@ -74,6 +75,7 @@ def explain(
         return plan
 
     if op is mm:  # only its own checks know which inputs it copies
+        gathers = ("a, gathered into the weight's order",) * has_order(inputs[1])
         vectors = Vectors.of(*inputs[:4])
         inputs[:2] = vectors.operands(*cast(list[Tensor], inputs[:2]))
         mm_options |= {x: vectors.expand(mm_options.get(x)) for x in ("residual", "out")}
@@ -82,7 +84,7 @@ def explain(
         strides = "whose strides do not make one aligned matrix"
         before = checked.input_copies + (f"the residual, {strides}",) * checked.copies_residual
         after = (f"the result, into an out {strides}",) * checked.stages_out
-        return replace(plan, copies=before + plan.copies + after)
+        return replace(plan, copies=gathers + before + plan.copies + after)
 
     if not (calls := launches_of(op, target, *inputs, **mm_options, kernel=kernel)):
         raise ValueError(

@@ -21,7 +21,7 @@ from cutegemm.reference.activations import GATE_FUNCTIONS
 
 MAX_STRIDE = 2**40  # of a tensor map, in bytes
 
-Half = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # data, scale, global scale and bias
+Half = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # data, scale, aux and bias
 
 
 def prepare_gated_linear(x: Tensor, *arguments: object) -> Callable[..., Tensor]:
@@ -62,16 +62,16 @@ def prepare_gated_linear(x: Tensor, *arguments: object) -> Callable[..., Tensor]
         allocate, matrix = allocator((*leading, n), dtype, device), (prod(leading), n)
 
         def call(x: Tensor, *parts: Tensor) -> Tensor:
-            data, scale, global_scale, bias, up_data, up_scale, up_global_scale, up_bias = parts
+            data, scale, aux, bias, up_data, up_scale, up_aux, up_bias = parts
             offsets = (
                 up_data.data_ptr() - data.data_ptr(), up_scale.data_ptr() - scale.data_ptr(),
-                0 if global_scale is None else up_global_scale.data_ptr() - global_scale.data_ptr(),
+                0 if aux is None else up_aux.data_ptr() - aux.data_ptr(),
                 0 if bias is None else up_bias.data_ptr() - bias.data_ptr(),
             )  # fmt: skip
             if not 0 < abs(offsets[0]) < MAX_STRIDE:
                 return in_steps(x, *parts)
             rows = reinterpret(out := allocate(), matrix, (n, 1))
-            launch(rows, x, data, None, scale, None, global_scale, bias, (), offsets)
+            launch(rows, x, data, None, scale, None, aux, bias, (), offsets)
             return out
 
         return call
@@ -97,11 +97,11 @@ def _layouts(half: Half) -> list[object]:
 
 
 def _gated_linear(
-    x: Tensor, data: Tensor, scale: Tensor, global_scale: Tensor | None, bias: Tensor | None,
-    up_data: Tensor, up_scale: Tensor, up_global_scale: Tensor | None, up_bias: Tensor | None,
+    x: Tensor, data: Tensor, scale: Tensor, aux: Tensor | None, bias: Tensor | None,
+    up_data: Tensor, up_scale: Tensor, up_aux: Tensor | None, up_bias: Tensor | None,
     label: str, activations: str | None, activation: str, out_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    values = x, data, scale, global_scale, bias, up_data, up_scale, up_global_scale, up_bias
+    values = x, data, scale, aux, bias, up_data, up_scale, up_aux, up_bias
     return run_cached(prepare_gated_linear, values, label, activations, activation, out_dtype)
 
 

@@ -36,6 +36,7 @@ from cutegemm.ops.library import (
     split_output,
 )
 from cutegemm.ops.operands import ScaleLayout
+from cutegemm.ops.ordering import has_order, without_order
 
 
 def grouped_mm(
@@ -69,12 +70,14 @@ def grouped_mm(
         >>> cutegemm.grouped_mm(x, experts.mT, offsets).shape
         torch.Size([10, 32])
     """
+    if has_order(b):
+        a, b = without_order(a, b, scale_a)
     if is_any_autocast_enabled():
         a, b = autocast(a), autocast(b)
     if not is_compiling():
-        kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
-        kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
-        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, offsets
+        kind_a, data_a, own_a, aux_a = split_operand(a, scale_a, "a")
+        kind_b, data_b, own_b, aux_b = split_operand(b, scale_b, "b")
+        values = data_a, data_b, own_a, own_b, aux_a, aux_b, bias, offsets
         options = kind_a, kind_b, scale_layout, activation, out_dtype, out_format, kernel
         if call := find_call(_prepare, values, options):
             return call(*values)
@@ -114,12 +117,12 @@ def _check(
 
 def _prepare(
     data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: Tensor | None,
-    global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
+    aux_a: Tensor | None, aux_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
     kind_a: OperandKind, kind_b: OperandKind, scale_layout: ScaleLayout, activation: str | None,
     out_dtype: torch.dtype | None, out_format: str | None, kernel: KernelOption,
 ) -> Callable[..., Tensor]:  # fmt: skip
-    a, raw_a = restore_operand(kind_a, data_a, scale_a, global_a)
-    b, raw_b = restore_operand(kind_b, data_b, scale_b, global_b)
+    a, raw_a = restore_operand(kind_a, data_a, scale_a, aux_a)
+    b, raw_b = restore_operand(kind_b, data_b, scale_b, aux_b)
     _check(a, b, offsets, raw_b, bias)
     is_quantized = isinstance(b, Quantized)
     if isinstance(b, Quantized):
@@ -133,15 +136,13 @@ def _prepare(
     format_a, format_b = problem.a.descriptor, problem.b.descriptor
 
     def call(
-        a: Tensor, b: Tensor, scale_a: RawScale, scale_b: Tensor | None, global_a: Tensor | None,
-        global_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
+        a: Tensor, b: Tensor, scale_a: RawScale, scale_b: Tensor | None, aux_a: Tensor | None,
+        aux_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
     ) -> Tensor:  # fmt: skip
-        (out, out_scale), experts = allocate(), Scaled(format_b, b, scale_b, global_b)
+        (out, out_scale), experts = allocate(), Scaled.of(format_b, b, scale_b, aux_b)
         if is_quantized and scale_b is not None and scale_b.dim() < 3:
-            experts = _stacked(
-                cast(Quantized, restore_operand(kind_b, b, scale_b, global_b)[0]).parts
-            )
-        rows = Scaled(format_a, a, scale_a, global_a)
+            experts = _stacked(cast(Quantized, restore_operand(kind_b, b, scale_b, aux_b)[0]).parts)
+        rows = Scaled(format_a, a, scale_a, aux_a)
         epilogue = EpilogueInputs(bias, None, out_scale)
         launch(GemmArgs(out, rows, experts, epilogue, None, offsets.contiguous()))
         return as_result(out, out_scale, out_format) if out_format else out
@@ -165,7 +166,10 @@ def _problem(
     expert: Matrix = data[0]
     if isinstance(b, Quantized):
         scales = cast(Tensor | None, b.parts.scale)
-        expert = Quantized.wrap(b.parts._replace(data=data[0], scale=first(scales)), b.transposed)
+        parts = b.parts._replace(
+            data=data[0], scale=first(scales), zero_point=first(b.parts.zero_point)
+        )
+        expert = Quantized.wrap(parts, b.transposed)
     problem = options.check(a, expert, scale_a, first(scale_b), first(bias), None, None).problem
     weight = problem.b
     if weight.scale and scales is not None and stride(scales) * scales.itemsize % 4:

@@ -8,7 +8,7 @@ op's arguments by name.
 import inspect
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -137,17 +137,15 @@ def split_output(output: Output) -> tuple[torch.dtype | None, str | None]:
 
 
 def flat_parts(parts: Scaled) -> list[Tensor]:
-    """A quantised result as an op returns it: its data, then any scale and global scale."""
+    """A quantised result as an op returns it: its data, then any scale and `Scaled.aux`."""
     return [traceable(x) for x in parts.tensors().values()]
 
 
 def from_flat(parts: Sequence[Tensor], format: Format, swizzled: bool = False) -> Quantized:
     data, *scales = parts
     scale = scales[0].view(format.scale_dtypes[0]) if scales else None
-    global_scale = scales[1] if format.has_global_scale else None
-    return Quantized.wrap(
-        Scaled(format, data.view(format.dtypes[0]), scale, global_scale, swizzled)
-    )
+    aux = scales[1] if len(scales) > 1 else None
+    return Quantized.wrap(Scaled.of(format, data.view(format.dtypes[0]), scale, aux, swizzled))
 
 
 def _with_tangent(
@@ -174,12 +172,13 @@ class FlatOperand(NamedTuple):
     """An operand as an op takes it. `label` names its entry in `OPERAND_TYPES`.
 
     Narrow floats are passed as bytes, because torch's tracing tools lack kernels for them. Any
-    other part may come as integers too, which is how a layer holds it.
+    other part may come as integers too, which is how a layer holds it. Released schemas call `aux`
+    the global scale, but it may be the zero point: see `Scaled.aux`.
     """
 
     data: Tensor
     scale: Tensor | None
-    global_scale: Tensor | None
+    aux: Tensor | None
     label: str
 
     @property
@@ -193,23 +192,30 @@ class FlatOperand(NamedTuple):
         return OPERAND_TYPES.get(self.label)
 
     def restore(self) -> tuple[Matrix, Tensor | None]:
-        return restore_operand(self.kind, self.data, self.scale, self.global_scale)
+        return restore_operand(self.kind, self.data, self.scale, self.aux)
 
 
 def split_operand(
     x: Matrix, scale: RawScale = None, name: str = "a"
 ) -> tuple[OperandKind, Tensor, RawScale, Tensor | None]:
-    """An operand as a prepared call takes it: its kind, data, scale and global scale."""
+    """An operand as a prepared call takes it: its kind, data, scale and `Scaled.aux`."""
     if not isinstance(x, Quantized):
         return None, x, scale, None
     if scale is not None:
         refuse_second_scale(name)
-    format, data, scale, global_scale, swizzled = x.parts
-    return (None, None, format, swizzled, x.transposed), data, scale, global_scale
+    format, data, scale, aux, swizzled, zero_point, order = x.parts
+    if order is not None:
+        _refuse_order(name)
+    kind = None, None, format, swizzled, x.transposed
+    return kind, data, scale, aux if zero_point is None else zero_point
+
+
+def _refuse_order(name: str) -> NoReturn:
+    raise ValueError(f"{name} has activation ordering, so it must be the weight. Pass its .T as b.")
 
 
 def restore_operand(
-    kind: OperandKind, data: Tensor, scale: T, global_scale: Tensor | None
+    kind: OperandKind, data: Tensor, scale: T, aux: Tensor | None
 ) -> tuple[Matrix, T | None]:
     """The operand as `mm` takes it, and its scale if that is a raw one."""
     if kind is None:
@@ -218,8 +224,8 @@ def restore_operand(
     data, scale = from_bits(data, dtype), from_bits(scale, scale_dtype)
     if format is None:
         return data, scale
-    global_scale = from_bits(global_scale, dtype and torch.float32)
-    parts = Scaled(format, data, cast(RawScale, scale), global_scale, swizzled)
+    aux = from_bits(aux, dtype and (torch.uint8 if format.has_zero_point else torch.float32))
+    parts = Scaled.of(format, data, cast(RawScale, scale), aux, swizzled)
     return Quantized.wrap(parts, transposed), None
 
 
@@ -230,18 +236,20 @@ def flatten_operand(x: Matrix, scale: RawScale = None) -> FlatOperand:
     if isinstance(x, Quantized):
         if scale is not None:
             raise ValueError("An operand is a Quantized, which has its scale. Leave out the other.")
-        format, data, scale, global_scale, swizzled = x.parts
+        if x.parts.order is not None:
+            _refuse_order("An operand")
+        (format, data, scale, _, swizzled, *_), aux = x.parts, x.parts.aux
         kind = OperandType(data.dtype, None, format, swizzled, x.transposed)
     elif isinstance(x, Tensor):
-        data, global_scale, kind = x, None, OperandType(x.dtype)
+        data, aux, kind = x, None, OperandType(x.dtype)
     else:
         raise TypeError(f"An operand must be a tensor or a Quantized, not {type(x).__name__}.")
     if isinstance(scale, int | float):
         scale = data.new_full((), scale, dtype=torch.float32)
     if scale is None:
-        return FlatOperand(traceable(data), None, global_scale, kind.label)
+        return FlatOperand(traceable(data), None, aux, kind.label)
     label = OperandType(data.dtype, scale.dtype, kind.format, kind.swizzled, kind.transposed).label
-    return FlatOperand(traceable(data), traceable(scale), global_scale, label)
+    return FlatOperand(traceable(data), traceable(scale), aux, label)
 
 
 def data_of(x: Matrix) -> Tensor:
@@ -250,7 +258,7 @@ def data_of(x: Matrix) -> Tensor:
 
 def tensors_of(x: object) -> tuple[object, ...]:
     """Whatever in an operand could need a gradient."""
-    return (x.parts.data, x.parts.scale, x.parts.global_scale) if isinstance(x, Quantized) else (x,)
+    return (x.parts.data, x.parts.scale, x.parts.aux) if isinstance(x, Quantized) else (x,)
 
 
 def traceable(x: Tensor) -> Tensor:

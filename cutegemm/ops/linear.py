@@ -39,6 +39,7 @@ from cutegemm.ops.library import (
 )
 from cutegemm.ops.mm import MmOptions, mm
 from cutegemm.ops.operands import ScaleLayout
+from cutegemm.ops.ordering import has_order, without_order
 from cutegemm.ops.quantize import quantized_parts, values_of
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ def linear(
         bias: `[N]`.
         activations: the format to quantise `x` to; None, to leave it as it is; or "auto", for the
             format that the checkpoint declares, or else FP8 if the weight and the GPU have it.
+            INT4 and MXFP4 weights take FP8 where it is named, as in "fp8_row".
         fp8_training: whether to run an unquantised product, and its gradients, in block-scaled FP8.
         **mm_options: the keyword arguments of `mm`, such as `activation`, `residual` and
             `out_format`. `kernel` applies to the product.
@@ -79,12 +81,14 @@ def linear(
         torch.Size([2, 16, 256])
     """
     out, residual = mm_options.get("out"), mm_options.get("residual")
+    if has_order(weight):
+        x, weight = without_order(x, weight)
     if is_any_autocast_enabled() and out is None:
         x, weight = autocast(x), weight if fp8_training else autocast(weight)
     if not (is_compiling() or fp8_training or isinstance(x, Quantized)):
-        kind, data, scale, global_scale = split_operand(weight)
+        kind, data, scale, aux = split_operand(weight)
         declared, amax = weight.inputs or NO_INPUTS if isinstance(weight, Quantized) else NO_INPUTS
-        values = x, data, amax, scale, None, global_scale, bias, residual, out
+        values = x, data, amax, scale, None, aux, bias, residual, out
         options = (
             tuple(x for x in mm_options.items() if x[0] not in TENSOR_OPTIONS) if mm_options else ()
         )

@@ -21,6 +21,7 @@ from cutegemm.ops.eager_linear import activation_format, check_layer
 from cutegemm.ops.eager_lora import Adapters, LoraPlan, apply_lora, draw_seed
 from cutegemm.ops.library import autocast, data_of, flatten_operand, restore_operand, split_operand
 from cutegemm.ops.lora_passes import gradient_dtype, prepare_forward
+from cutegemm.ops.ordering import gather, has_order, without_order
 
 
 class LoRA(NamedTuple):
@@ -102,6 +103,12 @@ def multi_lora_linear(
         >>> cutegemm.multi_lora_linear(x, weight, [adapter], [(0, 10), (None, 6)]).shape
         torch.Size([16, 256])
     """
+    if has_order(weight):
+        order = cast(Tensor, cast(Quantized, weight).order)
+        adapters = [
+            y._replace(a=gather(y.a, order)) if isinstance(y, LoRA) else y for y in adapters
+        ]
+        x, weight = cast(tuple[Tensor, Quantized], without_order(x, weight))
     if is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if isinstance(x, Tensor) and x.dtype is torch.float16:
@@ -143,16 +150,16 @@ def _scaled_in_b(adapter: LoRA) -> LoRA:
 def _prepare(*arguments: Tensor) -> Callable[..., Tensor]:
     """It takes the values of `LoraPlan.run`, and then all the options as one tuple."""
     *values, options = arguments
-    x, data, scale, global_scale, bias, *matrices = values
+    x, data, scale, aux, bias, *matrices = values
     kind, scalings, dropouts, segments, activations, kernel = cast(tuple, options)
     a, b = matrices[: len(scalings)], matrices[len(scalings) :]
-    weight, _ = restore_operand(kind, data, scale, global_scale)
+    weight, _ = restore_operand(kind, data, scale, aux)
     adapters = list(map(LoRA, a, b, scalings, dropouts))
     activations, settings = _check(x, weight, bias, adapters, segments, activations)
     batch, has_dropout = Batch.make([len(each) for each in a], *settings), settings.has_dropout
     seed = x.new_empty((), dtype=torch.int64) if has_dropout else None
     forward = prepare_forward(
-        x, data, scale, global_scale, bias, seed, weight.shape[0], kind, batch, activations, kernel
+        x, data, scale, aux, bias, seed, weight.shape[0], kind, batch, activations, kernel
     )
     shapes = [each.shape for each in a], [each.shape for each in b]
     dtypes = gradient_dtype(a), gradient_dtype(b)

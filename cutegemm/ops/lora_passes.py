@@ -37,7 +37,7 @@ class ForwardResult(NamedTuple):
 
 
 def prepare_forward(
-    x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
+    x: Tensor, data: Tensor, scale: Tensor | None, aux: Tensor | None,
     bias: Tensor | None, seed: Tensor | None, n: int, kind: OperandKind, batch: Batch,
     activations: str | None, kernel: KernelOption,
 ) -> Callable[..., ForwardResult]:  # fmt: skip
@@ -53,7 +53,7 @@ def prepare_forward(
     is_mixed = batch.is_mixed
 
     def forward(
-        x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
+        x: Tensor, data: Tensor, scale: Tensor | None, aux: Tensor | None,
         bias: Tensor | None, seed: Tensor | None, a: Sequence[Tensor], b: Sequence[Tensor],
     ) -> ForwardResult:  # fmt: skip
         s, mask = allocate_s(), allocate_mask()
@@ -66,17 +66,17 @@ def prepare_forward(
             s.zero_()
         if is_separate:
             term = multiply(s, shared.T)
-            y = linear(x, data, None, scale, None, global_scale, bias, None, None)
+            y = linear(x, data, None, scale, None, aux, bias, None, None)
             return ForwardResult(y.add_(term.view(y.shape)), s, mask, down, up)
         if is_quantized:
-            data = dequantize(data, scale, global_scale)
+            data = dequantize(data, scale, aux)
         return ForwardResult(product(rows, data, bias, s, shared, None), s, mask, down, up)
 
     return forward
 
 
 def prepare_backward(
-    dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
+    dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, aux: Tensor | None,
     s: Tensor, mask: Tensor | None, down: Tensor, up: Tensor, kind: OperandKind, batch: Batch,
     dtypes: tuple[torch.dtype, torch.dtype], wants_dx: bool,
 ) -> Callable[..., tuple[Tensor | None, Tensor, Tensor]]:  # fmt: skip
@@ -91,7 +91,7 @@ def prepare_backward(
     is_mixed = batch.is_mixed
 
     def backward(
-        dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, global_scale: Tensor | None,
+        dy: Tensor, x: Tensor, data: Tensor, scale: Tensor | None, aux: Tensor | None,
         s: Tensor, mask: Tensor | None, down: Tensor, up: Tensor,
     ) -> tuple[Tensor | None, Tensor, Tensor]:  # fmt: skip
         dy, rows = dy.contiguous(), x
@@ -108,7 +108,7 @@ def prepare_backward(
         if not wants_dx:
             return None, da, db
         if is_quantized:
-            data = dequantize(data, scale, global_scale)
+            data = dequantize(data, scale, aux)
         return product(dy, data, None, ds, down.T, mask), da, db
 
     return backward

@@ -16,6 +16,7 @@ from cutegemm.ops.checks import copy_out, refuse_out
 from cutegemm.ops.eager_mm import prepare_mm
 from cutegemm.ops.library import autocast, split_operand, tensors_of
 from cutegemm.ops.operands import ScaleLayout
+from cutegemm.ops.ordering import has_order, without_order
 
 
 class MmOptions(TypedDict, total=False):
@@ -86,12 +87,14 @@ def mm(
         >>> cutegemm.mm(x, weight.T, activation="swiglu", out_format="fp8_group").shape
         torch.Size([16, 128])
     """
+    if has_order(b):
+        a, b = without_order(a, b, scale_a)
     if is_any_autocast_enabled() and out is None:
         a, b = autocast(a), autocast(b)
     if not is_compiling():
-        kind_a, data_a, own_a, global_a = split_operand(a, scale_a, "a")
-        kind_b, data_b, own_b, global_b = split_operand(b, scale_b, "b")
-        values = data_a, data_b, own_a, own_b, global_a, global_b, bias, residual, out
+        kind_a, data_a, own_a, aux_a = split_operand(a, scale_a, "a")
+        kind_b, data_b, own_b, aux_b = split_operand(b, scale_b, "b")
+        values = data_a, data_b, own_a, own_b, aux_a, aux_b, bias, residual, out
         options = (
             scale_layout,
             activation,

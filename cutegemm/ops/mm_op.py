@@ -126,8 +126,8 @@ def save_operands(ctx: Context, op: Arguments, needed: set[str]) -> None:
     ctx.bias_shape = None if op.bias is None else op.bias.shape
     ctx.leading_shapes = a.data.shape[:-2], b.data.shape[:-2]
     ctx.b_is_k_major = b.data.stride(-1) != 1
-    kept_a = (a.data, a.scale, a.global_scale) if "b" in needed else (None,) * 3
-    kept_b = (b.data, b.scale, b.global_scale) if "a" in needed else (None,) * 3
+    kept_a = (a.data, a.scale, a.aux) if "b" in needed else (None,) * 3
+    kept_b = (b.data, b.scale, b.aux) if "a" in needed else (None,) * 3
     ctx.save_for_backward(*kept_a, *kept_b, getattr(op, "offsets", None))
 
 

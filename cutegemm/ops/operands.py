@@ -220,16 +220,17 @@ def _refuse_doubtful(b: Scaled, scale: Tensor) -> None:
 
 def _check_pair(a: Scaled, b: Scaled) -> None:
     format_a, format_b = a.format, b.format
-    if format_a.family == format_b.family or (
-        format_a.name in ("bf16", "fp16") and format_b.scale_dtypes
-    ):
+    if format_b.pairs_with(format_a):
         return
     fix = "Quantise both alike, or keep a in bfloat16 or float16 with a quantised b"
+    if format_a.has_zero_point or format_b.has_zero_point:
+        fix = "INT4 is for b alone, with an a in bfloat16, float16 or scaled FP8"
     for name, bare, other in (("a", format_a, format_b), ("b", format_b, format_a)):
         weight_only = (
             name == "b" and other.name in ("bf16", "fp16") and bare.name in ("fp8", "int8")
         )
-        if weight_only or other.family == f"scaled {bare.name}":
+        lacks_scale = other.takes_fp8 and name == "a" and bare.name == "fp8"
+        if weight_only or lacks_scale or other.family == f"scaled {bare.name}":
             fix = f"scale_{name} is missing; pass scale_{name}=1.0 if {name} really has none"
     if a.data.dtype in FLOATS and b.data.dtype in FLOATS:
         fix = f"Convert one of them, as in b.to({a.data.dtype})"

@@ -37,15 +37,17 @@ from cutegemm.reference.memory_bound import quantized
 
 def quantize(
     x: Tensor, format: str, *, group_size: int | None = None, layout: str = "linear",
-    kernel: str | Plan | None = None,
+    symmetric: bool = True, kernel: str | Plan | None = None,
 ) -> Quantized:  # fmt: skip
     """Quantises along the last dimension, with the same bits on every device.
 
     Args:
         x: activations of `[..., M, K]`, or a weight of `[N, K]`, in FP32, BF16 or FP16.
         format: a format's name, such as "fp8_block" or "nvfp4". docs/formats.md lists them.
-        group_size: 64 or 128, for "fp8_group" and "fp8_block". The default is 128.
+        group_size: 64 or 128, for "fp8_group" and "fp8_block"; and also 32 or K, for "int4_group",
+            where -1 stands for K. The default is 128.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
+        symmetric: False gives "int4_group" a zero point for each group.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
 
     Returns:
@@ -56,21 +58,31 @@ def quantize(
         torch.Size([2, 4])
     """
     if not is_compiling():
-        options = format, group_size, layout, kernel
+        options = format, group_size, layout, symmetric, kernel
         # The result has no gradient, so the call serves an `x` that needs one too.
         if call := find_call(_prepare_quantize, (x, None), options, differentiable=True):
             return Quantized.wrap(call(x, None))
-    kind = _checked_format(x, format, group_size, layout)
+    kind = _checked_format(x, format, group_size, layout, symmetric)
     x, swizzled = x.detach(), layout == "swizzled"
-    parts = _quantize_op(x, format, kind.group, swizzled, *as_forced(kernel))
+    parts = _quantize_op(x, format, kind.group_size or 0, swizzled, *as_forced(kernel), symmetric)
     return from_flat(parts, kind, swizzled)
 
 
-def _checked_format(x: Tensor, name: str, group_size: int | None, layout: str) -> Format:
-    format = find_format(name, group_size)
+def _checked_format(
+    x: Tensor, name: str, group_size: int | None, layout: str, symmetric: bool
+) -> Format:
+    check_input(x, find_format(name))
+    format = find_format(name, group_size, x.shape[-1])
     check_layout(layout, format)
-    check_input(x, format)
+    check_symmetric(format, symmetric)
     return format
+
+
+def check_symmetric(format: Format, symmetric: bool) -> None:
+    if not (symmetric or format.has_zero_point):
+        raise ValueError(
+            f'{format.name} has no zero point. Leave out symmetric, or use "int4_group".'
+        )
 
 
 def check_input(x: object, format: Format) -> None:
@@ -90,17 +102,20 @@ def check_input(x: object, format: Format) -> None:
 
 
 def quantized_parts(
-    x: Tensor, name: str, group: int = 0, swizzled: bool = False, kernel: KernelOption = None
-) -> Scaled:
+    x: Tensor, name: str, group: int = 0, swizzled: bool = False, kernel: KernelOption = None,
+    symmetric: bool = True,
+) -> Scaled:  # fmt: skip
     """`quantize` as a step of another op."""
-    return run_cached(_prepare_quantize, (x, None), name, group or None, LAYOUTS[swizzled], kernel)
+    options = name, group or None, LAYOUTS[swizzled], symmetric, kernel
+    return run_cached(_prepare_quantize, (x, None), *options)
 
 
 def _prepare_quantize(
-    x: Tensor, _: None, name: str, group_size: int | None, layout: str, kernel: KernelOption
-) -> Callable[[Tensor, None], Scaled]:
-    format = _checked_format(x, name, group_size, layout)
-    like = Scaled.empty_like(x, format, layout == "swizzled")
+    x: Tensor, _: None, name: str, group_size: int | None, layout: str, symmetric: bool,
+    kernel: KernelOption,
+) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
+    format = _checked_format(x, name, group_size, layout, symmetric)
+    like = Scaled.empty_like(x, format, layout == "swizzled", symmetric)
     allocate, launch = prepare_quantizer(QuantizeArgs(like, x), kernel)
     has_gradient = x.requires_grad
 
@@ -116,9 +131,9 @@ def prepare_quantizer(
     like: QuantizeArgs, kernel: KernelOption = None
 ) -> tuple[Callable[[Tensor], Scaled], Launch[QuantizeArgs]]:
     """What allocates the result for an `x`, and the launch that fills it."""
-    (format, *parts, swizzled), x = like.result, like.x
+    (format, *parts, swizzled, zeros, _), x = like.result, like.x
     if not x.numel() or format.dtypes[0] in FLOATS:  # torch's own conversion is all that it takes
-        return lambda x: quantized(x, format, swizzled), do_nothing
+        return lambda x: quantized(x, format, swizzled, None, zeros is None), do_nothing
     matrix = as_matrix(x, x.numel() // x.shape[-1], align=False)
     if matrix is not None and matrix.stride(1) == 1:
         launch = launch_like(like, kernel)
@@ -128,9 +143,9 @@ def prepare_quantizer(
         def launch(args: QuantizeArgs) -> None:
             on_copy(args._replace(x=args.x.clone(memory_format=torch.contiguous_format)))
 
-    data, scale, global_scale = (
+    data, scale, global_scale, zero_point = (
         allocator(part.shape, part.dtype, part.device) if isinstance(part, Tensor) else NoneType
-        for part in parts
+        for part in (*parts, zeros)
     )
     if swizzled and cast(Tensor, like.result.scale).numel() > prod(format.scale_shape(x.shape)):
         allocate_scale = cast(Callable[[], Tensor], scale)
@@ -139,7 +154,9 @@ def prepare_quantizer(
             as_bytes(padded := allocate_scale()).zero_()
             return padded
 
-    return lambda x: new_tuple(Scaled, (format, data(), scale(), global_scale(), swizzled)), launch
+    return lambda x: new_tuple(
+        Scaled, (format, data(), scale(), global_scale(), swizzled, zero_point(), None)
+    ), launch
 
 
 def _quantize(
@@ -149,34 +166,43 @@ def _quantize(
     swizzled: bool,
     kernel_name: str | None = None,
     config: str | None = None,
+    symmetric: bool = True,
 ) -> list[Tensor]:
-    """The data, then the scale and the global scale if the format has them."""
+    """The data, then the scale and `Scaled.aux` if the result has them."""
     data, *scales = flat_parts(
-        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config))
+        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config), symmetric)
     )
     return [data.clone() if data.dtype == x.dtype else data, *scales]
 
 
 def _fake_quantize(op: Arguments) -> list[Tensor]:
-    return flat_parts(Scaled.empty_like(op.x, find_format(op.name, op.group or None), op.swizzled))
+    format = find_format(op.name, op.group or None)
+    return flat_parts(Scaled.empty_like(op.x, format, op.swizzled, op.symmetric))
 
 
 def requantize(x: Tensor, like: Scaled) -> Scaled:
     """Quantises to the format of `like`, and to its dtypes, which a checkpoint may have chosen."""
     format, dtype, scale_dtype = like.format, like.data.dtype, cast(Tensor, like.scale).dtype
-    new = quantized_parts(x, format.name, format.group, like.swizzled)
+    x, symmetric = (
+        x if like.order is None else x.index_select(-1, like.order),
+        like.zero_point is None,
+    )
+    new = quantized_parts(x, format.name, format.group_size or 0, like.swizzled, None, symmetric)
+    new = new._replace(order=like.order)
     if [y.dtype for y in new.tensors().values()] == [y.dtype for y in like.tensors().values()]:
         return new
-    scale = new.linear_scale().float() * max(largest(new.data.dtype) / largest(dtype), 1)
+    scale = new.linear_scale().float()
+    if dtype != new.data.dtype:
+        scale = scale * max(largest(new.data.dtype) / largest(dtype), 1)
     scale = scale if new.global_scale is None else scale * new.global_scale
     scale = (
         scale.log2().ceil().exp2().to(E8M0) if scale_dtype == E8M0 else encode(scale, scale_dtype)
     )
     divisor = scale.float().masked_fill(scale.float() == 0, torch.inf)
-    data = encode(x / format.broadcast(divisor, x.shape), dtype)
+    data = format.encode(x / format.broadcast(divisor, x.shape), dtype, new.zero_point)
     scale = swizzle(scale.flatten(0, -2)) if like.swizzled else scale
     one = None if like.global_scale is None else torch.ones_like(like.global_scale)
-    return Scaled(format, data, scale, one, like.swizzled)
+    return new._replace(data=data, scale=scale, global_scale=one)
 
 
 def dequantize(x: Matrix, dtype: torch.dtype) -> Tensor:
@@ -188,11 +214,11 @@ def dequantize(x: Matrix, dtype: torch.dtype) -> Tensor:
 def prepare_dequantize(
     data: Tensor,
     scale: RawScale,
-    global_scale: Tensor | None,
+    aux: Tensor | None,
     kind: OperandKind,
     dtype: torch.dtype,
 ) -> Callable[..., Tensor]:
-    like, _ = restore_operand(kind, data, scale, global_scale)
+    like, _ = restore_operand(kind, data, scale, aux)
     if isinstance(like, Tensor):
         return lambda data, *_: data.to(dtype)
 

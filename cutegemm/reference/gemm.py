@@ -82,10 +82,7 @@ def _values(
     index, size = batch // stack.repeats % stack.count, (shape[0], shape[1] // format.packing)
     start = x.data.storage_offset() + index * stack.stride
     data = x.data.view(dtype).as_strided(size, operand.strides, start)
-    scale, global_scale = (
-        with_dtype(x.scale, scale_dtype),
-        with_dtype(x.global_scale, torch.float32),
-    )
+    scale, aux = with_dtype(x.scale, scale_dtype), with_dtype(x.aux, operand.aux_dtype)
     swizzled = operand.scale is not None and operand.scale.swizzled
     if operand.scale and isinstance(scale, Tensor):
         sizes, strides = format.scale_shape(shape), operand.scale.strides
@@ -94,4 +91,6 @@ def _values(
             scale = scale.as_strided([swizzled_size(*sizes)], strides[1:], start)
         else:
             scale = scale.as_strided(sizes, strides[: len(sizes)], start)
-    return Scaled(format, data, scale, global_scale, swizzled).values(torch.float64)
+        if operand.zero_point and aux is not None:
+            aux = aux.as_strided(sizes, strides, aux.storage_offset() + index * stack.scale_stride)
+    return Scaled.of(format, data, scale, aux, swizzled).values(torch.float64)

@@ -38,7 +38,8 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
         amax = torch.stack([slab.abs().max() for slab in x.split(step)]).max().float()
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):
         part = result if step >= len(x) else take(result, rows, False)
-        found = quantized(x if part is result else x[rows], format, result.swizzled, amax).tensors()
+        slab = x if part is result else x[rows]
+        found = quantized(slab, format, result.swizzled, amax, problem.symmetric).tensors()
         for name, target in part.tensors().items():
             as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
 
@@ -50,16 +51,21 @@ def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysA
 
 
 def quantized(
-    x: Tensor, format: Format, swizzled: bool = False, tensor_amax: Tensor | None = None
-) -> Scaled:
+    x: Tensor, format: Format, swizzled: bool = False, tensor_amax: Tensor | None = None,
+    symmetric: bool = True,
+) -> Scaled:  # fmt: skip
     """`tensor_amax` stands in for the largest magnitude, where one scale covers the tensor."""
     dtype, x = format.dtypes[0], x.contiguous().float()
     if not format.scale_dtypes:
         return Scaled(format, encode(x, dtype))
-    scale, divisor, global_scale = format.choose_scales(_amax(x, format), tensor_amax)
-    data = encode(x / format.broadcast(divisor, x.shape), dtype)
+    scale, divisor, global_scale, zero_point = (
+        format.choose_scales(_amax(x, format), tensor_amax)
+        if symmetric
+        else format.choose_range(_amax(x.clamp(max=0), format), _amax(x.clamp(min=0), format))
+    )
+    data = format.encode(x / format.broadcast(divisor, x.shape), dtype, zero_point)
     scale = swizzle(scale[None].flatten(0, -2)) if swizzled else scale
-    return Scaled(format, data, scale, global_scale, swizzled)
+    return Scaled(format, data, scale, global_scale, swizzled, zero_point)
 
 
 def _amax(x: Tensor, format: Format) -> Tensor:

@@ -52,10 +52,9 @@ class Sm120Gemm(MmaSyncGemm):
 
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> MmaSyncSpec:
         # On GeForce chips, plain FP8 MMA runs at half the rate of the block-scaled kind.
-        plain_fp8 = "float8" in problem.a.dtype and self.kind != "block_scaled"
         return MmaSyncSpec.of(
             problem, config, self._promote_k(problem, gpu), fp16_acc=problem.has_fp16_acc,
-            unit_scales=plain_fp8 and self.is_native(gpu),
+            unit_scales=problem.has_fp8_a and self.is_native(gpu),
         )  # fmt: skip
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:

@@ -64,7 +64,7 @@ class Sm80Gemm(MmaSyncGemm):
     also_runs_on = ("sm90", "sm100", "sm103", "sm110", "sm120", "sm121")
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
-        if self.kind != "weight_only" and "float8" in problem.a.dtype and not gpu.has_fp8:
+        if problem.has_fp8_a and not gpu.has_fp8:
             return f"{gpu.arch} has no FP8 MMA; keep a in BF16 or FP16"
         return None
 

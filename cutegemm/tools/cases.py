@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import GemmProblem
-from cutegemm.dispatch.shape import Shape
-from cutegemm.formats.descriptors import find_format
+from cutegemm.dispatch.shape import USUAL_A, Shape
+from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.arguments import check
 from cutegemm.ops.quantize import quantize
 
+GROUP_OPTIONS = {"group32": 32, "group64": 64, "whole_row": WHOLE_ROW}
+
 
 def format_pair(name: str) -> tuple[str, str]:
-    """`bf16:nvfp4` names both operands; `fp8_block` is DeepSeek's groups by blocks."""
+    """`bf16:nvfp4` names both operands; `fp8_block` is groups by blocks, and INT4 takes BF16."""
     a, colon, b = name.partition(":")
-    return (a, b) if colon else ("fp8_group" if name == "fp8_block" else name, name)
+    return (a, b) if colon else (USUAL_A.get(name, name), name)
 
 
 def parse_formats(text: str) -> list[str]:
@@ -76,7 +78,8 @@ def values(x: Matrix) -> Tensor:
 def _random(name: str, rows: int, k: int, device: str, options: str = "", flip: str = "") -> Matrix:
     """With the word `flip` among the options, it is contiguous along its rows."""
     format, x = find_format(name), torch.randn(rows, k, device=device)
-    group = 64 if "group64" in options and format.group == 128 else None
+    sizes = [size for word, size in GROUP_OPTIONS.items() if word in options]
+    group = next((size for size in sizes if size in format.group_sizes), None)
     parts = quantize(32 * x if name == "int8" else x, name, group_size=group).parts
     if flip in options.split():
         data = as_bytes(parts.data).T.contiguous().T.view(parts.data.dtype)

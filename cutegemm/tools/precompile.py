@@ -154,7 +154,7 @@ def _decode(formats: list[str]) -> Iterator[Problem]:
 def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
         yield from _quantizers_to(format)
-        yield DequantizeProblem("bfloat16", format.name)
+        yield DequantizeProblem("bfloat16", format.name, format.group)
     pairs = dict.fromkeys((x.name, y.name) for x, y in RECIPE.values())
     yield from (QuantizeBothWaysProblem(dtype_name(x), *pair) for x in FLOATS for pair in pairs)
     yield CopyProblem("bfloat16")
@@ -168,7 +168,7 @@ def _quantizers_before(gemms: list[GemmProblem]) -> list[Problem]:
 
 def _quantizers_to(usual: Format) -> Iterator[Problem]:
     for dtype, group, swizzled, calibrated in product(
-        map(dtype_name, FLOATS), usual.group_sizes or [usual.group],
+        map(dtype_name, FLOATS), [max(x, 0) for x in usual.group_sizes] or [usual.group],
         {False, usual.microscaled}, {False, not usual.rows},
     ):  # fmt: skip
         yield QuantizeProblem(dtype, usual.name, group, swizzled, calibrated)

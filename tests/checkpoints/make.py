@@ -1,9 +1,11 @@
-"""Writes the checkpoints in this folder with their makers' packages: `python make.py`.
+"""Writes the checkpoints in this folder with their makers' packages: `python make.py MAKER`.
 
-They were written by llmcompressor 0.15.0, compressed-tensors 0.20.1 and nvidia-modelopt 0.49.0.
+They were written by llmcompressor 0.15.0, compressed-tensors 0.20.1, nvidia-modelopt 0.49.0,
+GPTQModel 7.7.0 and AutoAWQ 0.2.9, which needs transformers 4.51.
 Most folders also have the logits that the maker's own simulation of its model gives.
 """
 
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,18 +17,21 @@ TOKENS = torch.arange(64).view(4, 16) * 7 % 64
 SCHEMES = {
     "llmcompressor": [
         *("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4A16", "MXFP8A16"),
+        *("W4A16", "W4A16_ASYM", "W4AFP8"),
     ],
     "modelopt": ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"],
+    "gptqmodel": ["gptq", "gptq-ordered", "gptq_v2-ordered"],
+    "autoawq": ["gemm"],
 }
 
 
 def plain_model(scheme):
-    width = 128 if scheme == "FP8_BLOCK" else 64
+    width = 128 if scheme == "FP8_BLOCK" or scheme.startswith("W4") else 64
     config = transformers.LlamaConfig(
         vocab_size=64, hidden_size=width, intermediate_size=2 * width, num_hidden_layers=1,
         num_attention_heads=2, architectures=["LlamaForCausalLM"],
     )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16).eval()
     generator = torch.Generator().manual_seed(0)
     for _, x in sorted(model.named_parameters()):
         if x.dim() == 2:  # rows of different sizes, so that a misplaced scale shows
@@ -56,14 +61,54 @@ def modelopt(model, scheme, folder):
     return logits
 
 
+def tokenizer(folder):
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(64)}, "0"))
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="2"
+    )
+    made.save_pretrained(folder)
+    return made
+
+
+def gptqmodel(model, scheme, folder):
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    (format, *ordered), plain = scheme.split("-"), model.name_or_path
+    config = QuantizeConfig(
+        bits=4, group_size=32, format=format, sym=not ordered, desc_act=bool(ordered),
+        act_group_aware=False, device="cpu", offload_to_disk=False,
+    )  # fmt: skip
+    tokenizer(plain)
+    model = GPTQModel.load(plain, config)
+    rows = torch.randint(1, 64, (64, 32), generator=torch.Generator().manual_seed(0))
+    model.quantize([{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in rows])
+    model.save(str(folder))
+    return GPTQModel.load(str(folder), backend=BACKEND.TORCH, device="cpu")(TOKENS[:1]).logits
+
+
+def autoawq(model, scheme, folder):
+    from awq import AutoAWQForCausalLM
+
+    plain = model.name_or_path
+    model = AutoAWQForCausalLM.from_pretrained(plain, device_map="cpu")
+    config = {"q_group_size": 32, "w_bit": 4, "zero_point": True, "version": scheme}
+    model.quantize(tokenizer(plain), config, calib_data=TOKENS.tolist(), max_calib_seq_len=16)
+    model.save_quantized(str(folder))
+    return model.model(TOKENS[:1]).logits
+
+
 if __name__ == "__main__":
-    for maker in (llmcompressor, modelopt):
-        for scheme in SCHEMES[maker.__name__]:
-            folder = Path(__file__).parent / f"{maker.__name__}-{scheme}"
-            with torch.no_grad(), TemporaryDirectory() as plain:
-                plain_model(scheme).save_pretrained(plain)
-                logits = maker(transformers.LlamaForCausalLM.from_pretrained(plain), scheme, folder)
-            if logits is not None:
-                save_file({"logits": logits}, folder / "logits.safetensors")
-            for name in ("generation_config.json", "recipe.yaml"):
-                (folder / name).unlink(missing_ok=True)
+    maker, *schemes = sys.argv[1:]
+    for scheme in schemes or SCHEMES[maker]:
+        folder = Path(__file__).parent / f"{maker}-{scheme}"
+        with torch.no_grad(), TemporaryDirectory() as plain:
+            plain_model(scheme).save_pretrained(plain)
+            model = transformers.LlamaForCausalLM.from_pretrained(plain)
+            logits = globals()[maker](model, scheme, folder)
+        for file in folder.iterdir():
+            if file.name not in ("config.json", "model.safetensors"):
+                file.unlink()
+        if logits is not None:
+            save_file({"logits": logits.clone()}, folder / "logits.safetensors")

@@ -1,4 +1,4 @@
-"""Checkpoints that llm-compressor and ModelOpt wrote. `make.py` makes them."""
+"""Checkpoints that llm-compressor, ModelOpt, GPTQModel and AutoAWQ wrote. `make.py` makes them."""
 
 from pathlib import Path
 
@@ -20,6 +20,9 @@ DECLARED = {
     "llmcompressor-NVFP4A16": ("nvfp4", None, 0.1),
     "llmcompressor-MXFP4A16": ("mxfp4", None, 0.13),
     "llmcompressor-MXFP8A16": ("mxfp8", "none", 0.03),
+    "llmcompressor-W4A16": ("int4_group", None, 0.13),
+    "llmcompressor-W4A16_ASYM": ("int4_group", None, 0.11),
+    "llmcompressor-W4AFP8": ("int4_group", "fp8_row", 0.13),
     "modelopt-FP8_DEFAULT_CFG": ("fp8_tensor", "fp8_tensor", 0.03),
     "modelopt-NVFP4_DEFAULT_CFG": ("nvfp4", "nvfp4", 0.1),
 }
@@ -49,3 +52,28 @@ def test_a_checkpoint_gives_its_makers_weights_and_logits(name):
         theirs = load_file(file, DEVICE)["logits"]
         # Quantised activations turn any difference in rounding into a whole step.
         assert relative_error(got, theirs) < (0.015 if "A16" in name else min(4 * rounding, 0.2))
+
+
+@needs_transformers_5
+@pytest.mark.parametrize(
+    "name",
+    ["autoawq-gemm", "gptqmodel-gptq", "gptqmodel-gptq-ordered", "gptqmodel-gptq_v2-ordered"],
+)
+@torch.no_grad()
+def test_gptq_and_awq_give_their_makers_logits(name, tmp_path):
+    """Both methods move the weights away from the originals, so only the logits are compared."""
+    from make import TOKENS
+
+    folder, tokens = Path(__file__).parent / name, TOKENS[:1].to(DEVICE)
+    model = cutegemm.from_pretrained(folder)
+    assert len(ours(model)) == 7
+    for weight in (model.get_submodule(layer).operand for layer in ours(model)):
+        assert (weight.format, weight.group_size) == ("int4_group", 32)
+        assert (weight.order is not None) == ("ordered" in name)
+        assert (weight.zero_point is None) == (name == "gptqmodel-gptq")
+    logits = model(tokens).logits
+    assert (
+        relative_error(logits, load_file(folder / "logits.safetensors", DEVICE)["logits"]) < 0.015
+    )
+    model.save_pretrained(tmp_path)
+    assert torch.equal(cutegemm.from_pretrained(tmp_path)(tokens).logits, logits)

@@ -5,7 +5,17 @@ from itertools import accumulate
 import pytest
 import torch
 from chips import CHIP, INTERPRETED
-from exact import DEVICE, explain, guarded, integers, needs_gpu, operand, prepare, same_bits
+from exact import (
+    DEVICE,
+    explain,
+    guarded,
+    integers,
+    needs_gpu,
+    operand,
+    prepare,
+    same_bits,
+    stacked,
+)
 
 from cutegemm import Quantized, grouped_mm, quantize
 from cutegemm.core.gemm import GemmArgs
@@ -35,7 +45,10 @@ class Case:
             self.scale = stack(
                 [weight.scale.reshape(weight.scale.shape or (1, 1)) for weight, _ in experts]
             )
-            self.b = self.b if "tensor" in right else Quantized(self.b, self.scale, right)
+            if right.startswith("int4"):
+                self.b = stacked([weight for weight, _ in experts], len(rows))
+            elif "tensor" not in right:
+                self.b = Quantized(self.b, self.scale, right)
         self.b, self.rows = self.b.mT, rows
         self.bias = guarded(integers(len(rows), n, top=9).float()) if with_bias else None
         self.offsets = torch.tensor(list(accumulate(rows)), dtype=torch.int32, device=DEVICE)
@@ -54,7 +67,11 @@ class Case:
 @pytest.mark.parametrize("kernel", [None, "triton"][: 1 + (DEVICE == "cuda")])
 @pytest.mark.parametrize("rows", [ROWS, [1, 0, 2] * 15], ids=["many rows", "few"])
 @pytest.mark.parametrize(
-    "formats", ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:mxfp4", "bf16:nvfp4", "mxfp8"]
+    "formats",
+    [
+        *("bf16", "fp8_row", "fp8_block", "int8_row", "bf16:mxfp4", "bf16:nvfp4", "mxfp8"),
+        *("bf16:int4-128z", "fp8_row:int4-128"),
+    ],
 )
 def test_formats(formats, rows, kernel):
     case = Case(formats, rows)

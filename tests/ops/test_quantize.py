@@ -9,6 +9,7 @@ from cutegemm import quantize
 # The relative error on normal data: about 2.7% for E4M3, 1% for INT8 and 10% for FP4.
 ERRORS = {"fp8_tensor": 0.03, "fp8_row": 0.03, "fp8_group": 0.03, "fp8_block": 0.03}
 ERRORS |= {"int8_tensor": 0.012, "int8_row": 0.009, "mxfp8": 0.035, "mxfp4": 0.125, "nvfp4": 0.1}
+ERRORS["int4_group"] = 0.125
 
 
 def row(*values, length=32):
@@ -55,6 +56,29 @@ def test_fp4_packs_the_even_value_low_and_rounds_ties_to_even():
     assert codes[0, :8].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]
     q = quantize(row(0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.26, 2.51, 5.01), "mxfp4")
     assert q.dequantize()[0, :11].tolist() == [0, 1, 1, 2, 2, 4, 4, 6, -0.5, 3, 6]
+
+
+def test_int4_rounds_ties_to_even_and_packs_the_even_value_low():
+    q = quantize(row(14, -14, 1, 3, 5, -5.1), "int4_group", group_size=32)
+    assert (q.scale.tolist(), q.zero_point) == ([[2]], None)
+    assert q.data[0, :4].tolist() == [0x1F, 0xA8, 0x5A, 0x88]
+
+
+@pytest.mark.parametrize(("low", "high", "zero_point"), [(-8, 22, 4), (2, 30, 0), (-30, -2, 15)])
+def test_an_int4_range_includes_zero(low, high, zero_point):
+    x = torch.tensor([[low, high] * 16], device=DEVICE).float()
+    q = quantize(x, "int4_group", group_size=32, symmetric=False)
+    assert (q.scale.item(), q.zero_point.item()) == (2, zero_point)
+    assert torch.equal(q.dequantize(), x)
+
+
+@pytest.mark.parametrize("size", [1e-25, 3e38])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int4_takes_tiny_and_huge_values(size, symmetric):
+    x = torch.linspace(-1, 1, 200, device=DEVICE)[None] * size
+    q = quantize(x, "int4_group", group_size=200, symmetric=symmetric)
+    assert (q.group_size, q.scale.shape) == (200, (1, 1))
+    assert relative_error(q.dequantize() / size, x / size) < 0.08
 
 
 def test_mx_scales_round_down_and_values_saturate():

@@ -40,6 +40,7 @@ runs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="ne
 
 GEMMS = [("MI300X", name) for name in ("fp16", "int8_row", "fp16:nvfp4", "fp16:mxfp4")]
 GEMMS += [("MI355X", "fp32"), ("A10", "fp16:fp8_block")]
+GEMMS += [("MI300X", "fp16:int4-32z"), ("MI355X", "fp16:int4-K")]
 if DEVICE == "cuda":  # Hopper runs `tl.dot_scaled` in software
     GEMMS += [("A100", "fp8_block"), ("MI355X", "fp8_row"), ("MI355X", "mxfp8:mxfp4")]
     GEMMS += [("RTX5090", "mxfp4"), ("H100", "bf16"), ("H100", "fp8_row")]
@@ -137,7 +138,7 @@ NARROW = [(name, None) for name, format in FORMATS.items() if format.dtypes[0].i
 def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype, monkeypatch):
     format = find_format(name, group)
     monkeypatch.setattr(quantize, "MAX_BLOCK_K", 128)
-    x = hard_values(dtype, 352 if format.microscaled else 331)
+    x = hard_values(dtype, 352 if format.microscaled else 331 * format.packing)
     expected = reference.quantized(x.cpu().contiguous(), format)
     for swizzled in (False, True)[: 1 + format.microscaled]:
         parts = Scaled.empty_like(x, format, swizzled)
@@ -148,6 +149,16 @@ def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype
             assert (got is None and right is None) or torch.equal(
                 as_bytes(got).cpu(), as_bytes(right)
             )
+
+
+@runs_triton
+@pytest.mark.parametrize(("group", "symmetric"), [(32, False), (-1, False), (-1, True)])
+def test_int4s_quantiser_agrees_with_the_reference_bit_for_bit(group, symmetric):
+    format, x = find_format("int4_group", group), hard_values(torch.float16, 2102)[:, :9]
+    parts = Scaled.empty_like(x := x.contiguous(), format, symmetric=symmetric)
+    launch(quantize.quantize, QuantizeArgs(parts, x), NAMED["A100"])
+    expected = reference.quantized(x.cpu(), format, symmetric=symmetric)
+    assert same_bits(*map(Quantized.wrap, (parts, expected)))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="test_sequence.py runs these on a GPU")

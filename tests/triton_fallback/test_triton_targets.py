@@ -65,6 +65,7 @@ MMAS = {
         "fp8_block": "v_mfma_f32_16x16x32_fp8_fp8",
         "nvfp4": "v_mfma_f32_16x16x16_bf16",
         "fp16:mxfp8": "v_mfma_f32_16x16x16_f16",
+        "int4_group": "v_mfma_f32_16x16x16_bf16",
     },
     "MI355X": {
         "bf16": "v_mfma_f32_16x16x32_bf16",
@@ -107,13 +108,13 @@ def test_a_gated_batch_and_quantising_both_ways(gpu, compiled):
 
 @pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)
 def test_the_other_kernels(gpu, compiled):
-    for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4"):
+    for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4", "int4_group"):
         x = empty(256, 512)
         launch(QuantizeArgs(Scaled.empty_like(x, find_format(name)), x), gpu)
     x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
     launch(Conv1dBackwardArgs(x, empty(64, 5).float(), x, x, empty(64, 4), empty(64), "silu"), gpu)
     launch(GatedDeltaArgs(q, q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0), gpu)
-    assert len(compiled) == 9
+    assert len(compiled) == 10
     assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
 
 

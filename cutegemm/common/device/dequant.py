@@ -1,17 +1,27 @@
 """The routines that dequantise a format to 16-bit floats, exactly, two values to a register.
 
 A format names its routine, and `ROUTINES` lists them. Every CuTe kernel dequantises through these.
+Beside FP8 activations, a 4-bit format instead gives a table of its 16 values in E4M3.
 """
 
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar, cast
 
+import cutlass
 from cutlass import Int32, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.layout import SmemTile, lane_coord, value_coord
-from cutegemm.common.device.scales import BlockScales, KTile, e8m0_to_bf16x2
+from cutegemm.common.device.layout import SmemTile, lane_coord
+from cutegemm.common.device.scales import (
+    FP4_TO_FP8_POWER,
+    BlockScales,
+    KTile,
+    e8m0_to_bf16x2,
+    largest_byte,
+)
 from cutegemm.common.host.spec import GemmSpec
+from cutegemm.formats.descriptors import Int4
 
 FP4_NAME = "float4_e2m1fn_x2"
 FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
@@ -24,7 +34,7 @@ class Dequant:
     """The routine of formats with float scales, which the kernel applies to its accumulators."""
 
     source: str  # the dtype of the data
-    target: str  # BF16 or FP16
+    target: str  # BF16, FP16 or E4M3
     has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
 
     acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
@@ -32,11 +42,15 @@ class Dequant:
     @staticmethod
     def of(spec: GemmSpec) -> "Dequant":
         routine = ROUTINES[cast(str, spec.mma_a.dequant)]
-        return routine(spec.mma_a.dtype, spec.mma_b.dtype, spec.has_fp8_cvt)
+        return routine(spec.mma_a.dtype, spec.mma_a_dtype, spec.has_fp8_cvt)
 
-    def values(self, code: Int32) -> Int32:
+    def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
         """Two unscaled values, from the low bits of `code`."""
         return self._convert(code, self.source)
+
+    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
+        """Each code's E4M3 value, given a group's zero point or a byte of its word of scales."""
+        raise NotImplementedError
 
     def scales(self, code: Int32) -> Int32:
         """Two packed block scales, from the two low bytes of `code`."""
@@ -100,6 +114,18 @@ class MxDequant(Dequant):
         assert self.target == "bfloat16", "FP16 cannot hold an E8M0 scale"
         return e8m0_to_bf16x2(code)
 
+    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
+        """A scale is taken relative to the largest in its word, which the accumulators get.
+
+        That only lowers the exponents. A group that would leave E4M3's normal range becomes zeros.
+        """
+        below = largest_byte(group) - ptx.prmt(group, Int32(0), 0x4440 + byte)
+        raised, is_normal = FP4_TO_FP8_POWER - below, below <= FP4_TO_FP8_POWER + 5
+        # 0, 0.5, 1 and 1.5, then 2, 3, 4 and 6. An exponent starts at bit 3 of its byte.
+        words = 0x3C383000 + raised * 0x08080800, 0x4C484440 + raised * 0x08080808
+        positive = [cutlass.select_(is_normal, word, Int32(0)) for word in words]
+        return [*positive, *(word | ~0x7F7F7F7F for word in positive)]
+
 
 class Nvfp4Dequant(Dequant):
     """The E4M3 scale takes on most of FP4's rebias, which saves a multiplication for each pair."""
@@ -116,27 +142,57 @@ class Nvfp4Dequant(Dequant):
         return ptx.multiply_by_half(values, scales, byte % 2, self.target)
 
 
-ROUTINES: dict[str, type[Dequant]] = {"float": Dequant, "mx": MxDequant, "nvfp4": Nvfp4Dequant}
+class Int4Dequant(Dequant):
+    """`code - zero_point` is exact in every target. The accumulators get the scale, in FP32."""
+
+    # The floats whose last bit is worth 1, so that a code in their low bits is added to them.
+    BASES: ClassVar = {"float16": 0x6400, "bfloat16": 0x4300}
+
+    def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
+        # As for FP4, the multiplication brings the high nibble into the upper half.
+        biased = ptx.mask_and_set(code * 0x1001, 0x000F000F, self.BASES[self.target] * 0x10001)
+        return self._less(biased, zero_point, self.target)
+
+    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
+        codes = [Int32((self.BASES["float16"] + i) * 0x10001 + 0x10000) for i in range(0, 16, 2)]
+        pairs = [self._less(pair, group, "float16") for pair in codes]
+        return [_f16x2s_to_e4m3(*pairs[i : i + 2]) for i in range(0, 8, 2)]
+
+    def _less(self, biased: Int32, zero_point: Int32 | None, dtype: str) -> Int32:
+        offset = Int32(Int4.SYMMETRIC_ZERO_POINT) if zero_point is None else zero_point
+        return ptx.add_pairs(
+            biased, offset * 0x10001 + (self.BASES[dtype] * 0x10001 | SIGNS), dtype
+        )
+
+
+ROUTINES: dict[str, type[Dequant]] = {
+    "float": Dequant, "mx": MxDequant, "nvfp4": Nvfp4Dequant, "int4": Int4Dequant,
+}  # fmt: skip
 
 
 def dequant_fragment(
     stages: Int32, scales: BlockScales, k_tile: KTile, k: int, row: Int32
 ) -> list[Int32]:
-    """The MMA's A registers for 16 rows by 16 values of K, from a stage of the stored weight."""
-    spec, lane = scales.spec, lane_coord()
+    """The MMA's A registers for 16 rows and one step of K, from a stage of the stored weight."""
+    spec, (lane_row, lane_column) = scales.spec, lane_coord()
     dequant, tile, bits = Dequant.of(spec), SmemTile.of(spec, 0), spec.mma_a.bits
-    first = (
-        stages + k_tile.stage.index * tile.bytes + tile.offset(row + lane[0], lane[1] * bits // 8)
-    )
+    count = 32 // spec.mma_b.bits  # the values in a register
+    size = count * bits // 8
+    stage = stages + k_tile.stage.index * tile.bytes
+    first = stage + tile.offset(row + lane_row, lane_column * size // 2)
     registers = []
-    for down, across in map(value_coord, range(0, 8, 2)):
-        address = tile.shift(first, down, (k + across) * bits // 8)
-        code = Int32(ptx.smem_tensor(address, ptx.UINTS[2 * bits // 8])[0]) & (4**bits - 1)
-        if spec.packed_scales and not spec.promote_k:
-            scale = scales.packed_word(k_tile, k, 0, row + lane[0] + down)
-            registers.append(dequant.scaled_values(code, *scale))
+    for across, down in product((0, 4 * count), (0, 8)):
+        address, own_row = tile.shift(first, down, (k + across) * bits // 8), row + lane_row + down
+        code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
+        group, byte = scales.zero_point(k_tile, k, own_row) if spec.mma_a.zero_point else None, 0
+        if spec.packed_scales:
+            group, byte = scales.packed_word(k_tile, k, 0, own_row)
+        if count == 4:
+            registers.append(_look_up(dequant.table(group, byte), code))
+        elif spec.packed_scales and not spec.promote_k:
+            registers.append(dequant.scaled_values(code, group, byte))
         else:
-            registers.append(dequant.values(code))
+            registers.append(dequant.values(code, group if spec.mma_a.zero_point else None))
     return registers
 
 
@@ -144,6 +200,19 @@ def apply_acc_scale(spec: GemmSpec, acc: cute.Tensor) -> None:
     """A kernel calls this once its main loop is done."""
     if spec.dequantizes and (scale := Dequant.of(spec).acc_scale) != 1:
         acc.store(acc.load() * scale)
+
+
+def _look_up(table: list[Int32], codes: Int32) -> Int32:
+    """The bytes for four codes. `prmt` picks among eight, so the top bit needs a second step."""
+    low, high = (ptx.prmt(table[i], table[i + 1], codes & 0x7777) for i in (0, 2))
+    return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
+
+
+def _f16x2s_to_e4m3(low: Int32, high: Int32) -> Int32:
+    convert = "cvt.rn.satfinite.e4m3x2.f16x2"
+    halves = f"{convert} l, {{$r0}}; {convert} h, {{$r1}};"
+    code = f"{{ .reg .b16 l, h; {halves} mov.b32 {{$w0}}, {{l, h}}; }}"
+    return ptx.compute(code, Int32, low, high)
 
 
 def _fp8_to_f16x2(code: Int32, dtype: str) -> Int32:

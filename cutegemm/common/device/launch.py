@@ -67,7 +67,7 @@ class Extras(NamedTuple):
     # In bytes, from one half of a gated weight to the other.
     half_data: Int64
     half_scale: Int64
-    half_global_scale: Int64
+    half_aux: Int64
     half_bias: Int64
 
 
@@ -75,7 +75,7 @@ class GmemOperand(NamedTuple):
     layout: OperandLayout
     data: Int64
     scale: Int64 | Float32  # an address, or the value of a Python float
-    global_scale: Int64
+    aux: Int64  # the global scale, or the zero points
 
     def matrix_of(self, group: Int32) -> Int32:
         return ptx.div_mod(ptx.div_mod(group, self.layout.repeats)[0], self.layout.matrices)[1]
@@ -121,7 +121,8 @@ class GemmParams(NamedTuple):
             bias_size = itemsize(operand.bias) if operand.bias and spec.grouped else 0
             params = params._moved(
                 spec, mode, index * layout.group_stride * itemsize(operand.dtype),
-                index * layout.scale_group_stride * scale_size, 0,
+                index * layout.scale_group_stride * scale_size,
+                index * layout.scale_group_stride * int(operand.zero_point),
                 index * self.epilogue.bias_group_stride * bias_size,
             )  # fmt: skip
         return params
@@ -147,14 +148,14 @@ class GemmParams(NamedTuple):
         )
 
     def _moved(
-        self, spec: GemmSpec, mode: int, data: Int64, scale: Int64, global_scale: Int64, bias: Int64
+        self, spec: GemmSpec, mode: int, data: Int64, scale: Int64, aux: Int64, bias: Int64
     ) -> "GemmParams":
         """One operand's addresses, moved on by these many bytes."""
         operand, old, epilogue = spec.operands[mode], self.operands[mode], self.epilogue
         new = GmemOperand(
             old.layout, old.data + data,
             old.scale if operand.row_scale == PYTHON_FLOAT else old.scale + scale,
-            old.global_scale + global_scale,
+            old.aux + aux,
         )  # fmt: skip
         return self._replace(
             operands=(self.operands[0], new) if mode else (new, self.operands[1]),
@@ -179,14 +180,14 @@ class GemmKernel:
     @cute.jit
     def __call__(
         self, out: cute.Tensor, a: Int64, b: Int64, scale_a: Numeric, scale_b: Numeric,
-        global_scale_a: Int64, global_scale_b: Int64, bias: Int64, shape: GemmShape, extras: Extras,
+        aux_a: Int64, aux_b: Int64, bias: Int64, shape: GemmShape, extras: Extras,
         stream: CUstream,
     ) -> None:  # fmt: skip
         # M comes from `out`, so that one `shape` serves a range of M.
         m = shape.a.rows if cutlass.const_expr(self.spec.batched) else Int32(out.shape[0])
         layout_a = OperandLayout(m, *shape.a[1:])
-        operand_a = GmemOperand(layout_a, a, scale_a, global_scale_a)
-        operand_b = GmemOperand(shape.b, b, scale_b, global_scale_b)
+        operand_a = GmemOperand(layout_a, a, scale_a, aux_a)
+        operand_b = GmemOperand(shape.b, b, scale_b, aux_b)
         output = Output(
             out.iterator.toint(), shape.out_pitch, shape.b.rows >> int(self.spec.gated),
             extras.out_scale, extras.residual, shape.residual_pitch, Boolean(False),

@@ -159,8 +159,7 @@ def _mma(
 
 
 def _opcode(spec: MmaSyncSpec) -> str:
-    b = PTX_TYPES[spec.mma_b.dtype]
-    a = b if spec.dequantizes else PTX_TYPES[spec.mma_a.dtype]
+    a, b = PTX_TYPES[spec.mma_a_dtype], PTX_TYPES[spec.mma_b.dtype]
     acc = "s32" if b == "s8" else "f16" if spec.fp16_acc else "f32"
     start = f"mma.sync.aligned.m16n8k{256 // spec.mma_b.bits}.row.col"
     types = f"{acc}.{a}.{b}.{acc}"

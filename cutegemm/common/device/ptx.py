@@ -17,7 +17,8 @@ DTYPES = {
     "float8_e4m3fn": cutlass.Float8E4M3FN,
     "float8_e5m2": cutlass.Float8E5M2,
     "int8": cutlass.Int8,
-    # These two are moved as bytes, and converted with integer instructions.
+    # These are moved as bytes, and converted with integer instructions.
+    "uint8": cutlass.Uint8,
     "float8_e8m0fnu": cutlass.Uint8,
     "float4_e2m1fn_x2": cutlass.Uint8,
 }
@@ -124,8 +125,20 @@ def _product(dtype: str, factor: str) -> str:
     return f"mov.b32 z, 0x80008000; fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {factor}, z;"
 
 
-def prmt(x: Int32, y: Int32, selector: int) -> Int32:
-    return compute(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", Int32, x, y)
+def add_pairs(x: Int32, y: Int32, dtype: str) -> Int32:
+    ones = 0x3F803F80 if dtype == "bfloat16" else 0x3C003C00  # Ampere has no BF16 `add` either
+    return compute(
+        f"fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}}, {{$r2}};", Int32, x, Int32(ones), y
+    )
+
+
+def mask_and_set(x: Int32, mask: int, bits: int) -> Int32:
+    """`x & mask | bits`. The compiler would make two instructions of two constants."""
+    return compute("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0xEA;", Int32, x, Int32(mask), Int32(bits))
+
+
+def prmt(x: Int32, y: Int32, selector: Int) -> Int32:
+    return compute("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, x, y, Int32(selector))
 
 
 def exp2(x: Float32) -> Float32:

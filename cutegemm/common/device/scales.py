@@ -2,11 +2,12 @@
 
 TMA would need them transposed or padded. Two warps copy them instead, from any strides, a chunk of
 K at a time and well ahead of the MMAs. A word is one FP32 scale, or four MX or NVFP4 scales.
+Zero points travel with their scales.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import NamedTuple, cast
 
 import cutlass
@@ -22,6 +23,8 @@ from cutegemm.formats.numeric import itemsize
 
 SCALE_THREADS = 64
 ROWS_PER_PASS = SCALE_THREADS // CHUNK_WORDS
+LOADS_IN_FLIGHT = 8  # rows, of scales that pass through a producer's few registers
+FP4_TO_FP8_POWER = 6  # in E4M3, FP4's values are 2^6 times as large, which leaves room below them
 
 
 class KTile(NamedTuple):
@@ -43,6 +46,11 @@ class BlockScales:
         start, pitch = self.spec.scale_row
         row = chunk.index * CHUNK_WORDS + word
         return self.base + 4 * (row * pitch + mode * start + self.position(index))
+
+    def zero_point_address(self, chunk: PipelineState, word: Int, index: Int) -> Int32:
+        spec = self.spec
+        first = self.base + 4 * spec.scale_stages * CHUNK_WORDS * spec.scale_row[1]
+        return first + (chunk.index * CHUNK_WORDS + word) * spec.zero_point_pitch + index
 
     def input_address(self, stage: PipelineState, group: Int, row: Int32) -> Int32:
         """Those scales come with the operands' stages, as [stage][group][row]."""
@@ -93,6 +101,14 @@ class BlockScales:
         packed = ptx.smem_tensor(self.address(k_tile.chunk, first + word, mode, row), Int32)[0]
         return packed >> 8 * skipped if per_k_tile < 4 else packed, byte
 
+    def zero_point(self, k_tile: KTile, k: int, row: Int32) -> Int32:
+        address = self.zero_point_address(k_tile.chunk, self._word(k_tile, k), row)
+        return Int32(ptx.smem_tensor(address, Uint8)[0]) & 0xFF
+
+    def _word(self, k_tile: KTile, k: int) -> Int32:
+        word_k = self.spec.scale_word_k
+        return k_tile.index_in_chunk * (self.spec.tile[2] // word_k) + k // word_k
+
     def reader(
         self, k_tile: KTile, k: int, row: Int32, column: Int = 0
     ) -> Callable[[int], Float32]:
@@ -110,15 +126,15 @@ class BlockScales:
             if scale.packed:
                 assert scale.dtype == "float8_e8m0fnu", "other packed scales are never promoted"
                 packed, byte = self.packed_word(k_tile, k, mode, firsts[mode] + index)
+                if spec.promote_k > scale.group:  # see `MxDequant.table`
+                    return e8m0_to_float(largest_byte(packed)) * 2.0**-FP4_TO_FP8_POWER
                 return e8m0_to_float((packed >> 8 * byte) & 0xFF)
             count = 2 if mode == 1 and runs[1] == 1 else 1  # a lane's columns come in pairs
             return load(mode, index & -count, count)[index % count]
 
         @cache
         def load(mode: int, index: int, count: int) -> cute.TensorSSA:
-            word_k = spec.scale_word_k
-            word = k_tile.index_in_chunk * (spec.tile[2] // word_k) + k // word_k
-            address = self.address(k_tile.chunk, word, mode, firsts[mode])
+            address = self.address(k_tile.chunk, self._word(k_tile, k), mode, firsts[mode])
             if spec.operands[mode].input_dtype:
                 group = k // cast(BlockScaleSpec, spec.mma_b.block_scale).group
                 address = self.input_address(k_tile.stage, group, firsts[mode])
@@ -153,15 +169,19 @@ class BlockScales:
         column = div_mod(first_k + word * spec.scale_word_k, scale.group)[0]
         columns = ceil_div(params.k, scale.group)
         is_interior = Boolean(False)
-        if const_expr(scale.aligned_words and run == 1):
+        if const_expr((scale.aligned_words or not scale.packed) and run == 1):
             last = column + 3 if const_expr(scale.packed) else column
             is_interior = (first_row + count <= rows) & (last < columns)
             targets = self._targets(self.address(chunk, word, mode, first), count)
             if is_interior:
                 for half in cutlass.range_constexpr(halves):
                     own, row = params.of_row(spec, mode, first_row + 8 * half + first)
-                    own_targets = targets[half::halves]
-                    _copy_interior(scale, own.operands[mode], own_targets, row, column, columns)
+                    place = own.operands[mode], row, column, columns
+                    if const_expr(scale.aligned_words):
+                        _copy_interior(scale, targets[half::halves], *place)
+                    if const_expr(operand.zero_point or not scale.aligned_words):
+                        zeros = self.zero_point_address(chunk, word, first + 8 * half)
+                        _convert_interior(operand, targets[half::halves], zeros, *place)
         if not is_interior:
             copy = _copy_bytes if const_expr(scale.packed) else _copy_float
             unroll = 2 if const_expr(scale.packed) else 4  # more loads in flight would spill
@@ -171,6 +191,9 @@ class BlockScales:
                 source, at = params.of_row(spec, mode, cutlass.min(first_row + in_tile, rows - 1))
                 target, at = self.address(chunk, word, mode, index), div_mod(at, scale.rows)[0]
                 copy(scale, source.operands[mode], target, at, column, columns)
+                if const_expr(operand.zero_point):
+                    target = self.zero_point_address(chunk, word, index)
+                    _copy_zero_point(scale, source.operands[mode], target, at, column, columns)
 
     def _targets(self, first: Int32, count: int) -> list[Int32]:
         return [first + 4 * self.position(index) for index in range(0, count, ROWS_PER_PASS)]
@@ -216,8 +239,17 @@ def e8m0_to_float(byte: Int32) -> Float32:
     return (e8m0_to_bf16x2(byte) << 16).bitcast(Float32)
 
 
+def largest_byte(word: Int32) -> Int32:
+    return reduce(cutlass.max, (ptx.prmt(word, Int32(0), 0x4440 + i) for i in range(4)))
+
+
+def load_float_scale(dtype: str, address: Int64, index: Int64 | int = 0) -> Float32:
+    value = ptx.load_global(address, ptx.DTYPES[dtype], index)
+    return e8m0_to_float(Int32(value) & 0xFF) if dtype == "float8_e8m0fnu" else Float32(value)
+
+
 def _copy_interior(
-    scale: BlockScaleSpec, gmem: GmemOperand, targets: list[Int32], row: Int32, column: Int32,
+    scale: BlockScaleSpec, targets: list[Int32], gmem: GmemOperand, row: Int32, column: Int32,
     columns: Int32,
 ) -> None:  # fmt: skip
     """The usual case. It is kept short, because each instruction here delays a consumer warp."""
@@ -231,6 +263,25 @@ def _copy_interior(
         address += size * ROWS_PER_PASS * row_stride
 
 
+def _convert_interior(
+    operand: OperandSpec, targets: list[Int32], zeros: Int32, gmem: GmemOperand, row: Int32,
+    column: Int32, columns: Int32,
+) -> None:  # fmt: skip
+    """The same for narrow float scales and for zero points, which `cp.async` cannot widen."""
+    scale, step = cast(BlockScaleSpec, operand.block_scale), ROWS_PER_PASS << operand.gated
+    offset = scale_offset(scale, gmem.layout, row, column, columns)
+    for first in range(0, len(targets), LOADS_IN_FLIGHT):
+        loaded = []
+        for i, target in list(enumerate(targets))[first : first + LOADS_IN_FLIGHT]:
+            if not scale.aligned_words:
+                loaded.append((target, load_float_scale(scale.dtype, gmem.scale, offset)))
+            if operand.zero_point:
+                loaded.append((zeros + i * step, ptx.load_global(gmem.aux, Uint8, offset)))
+            offset += ROWS_PER_PASS * gmem.layout.scale_row_stride
+        for target, value in loaded:
+            ptx.smem_tensor(target, type(value))[0] = value
+
+
 def _copy_float(
     scale: BlockScaleSpec, gmem: GmemOperand, target: Int32, row: Int32, column: Int32,
     columns: Int32,
@@ -239,10 +290,15 @@ def _copy_float(
     if scale.aligned_words:
         ptx.cp_async(target, gmem.scale + 4 * offset, 4)
         return
-    value = ptx.load_global(gmem.scale, ptx.DTYPES[scale.dtype], offset)
-    if scale.dtype == "float8_e8m0fnu":
-        value = e8m0_to_float(Int32(value) & 0xFF)
-    ptx.smem_tensor(target, Float32)[0] = Float32(value)
+    ptx.smem_tensor(target, Float32)[0] = load_float_scale(scale.dtype, gmem.scale, offset)
+
+
+def _copy_zero_point(
+    scale: BlockScaleSpec, gmem: GmemOperand, target: Int32, row: Int32, column: Int32,
+    columns: Int32,
+) -> None:  # fmt: skip
+    offset = scale_offset(scale, gmem.layout, row, cutlass.min(column, columns - 1), columns)
+    ptx.smem_tensor(target, Uint8)[0] = ptx.load_global(gmem.aux, Uint8, offset)
 
 
 def _copy_bytes(

@@ -18,7 +18,7 @@ from cutegemm.common.host.spec import (
     OperandSpec,
 )
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import GemmArgs, GemmProblem, is_weight_only, range_end
+from cutegemm.core.gemm import FP8_PROMOTION, GemmArgs, GemmProblem, is_weight_only, range_end
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.formats.numeric import ceil_div
@@ -122,6 +122,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         elif a.descriptor.microscaled or is_weight_only(a, b):
             if self.kind != "weight_only":
                 return "it does not dequantise b"
+            if b.descriptor.microscaled and problem.has_fp8_a and a.group not in (0, FP8_PROMOTION):
+                return f"it takes {b.format} with FP8 groups of {FP8_PROMOTION} only"
         elif self.kind == "weight_only":
             return "it needs a quantised b to dequantise"
         return self.mma_refusal(problem, gpu) or limits.refusal(limits.lowered(problem))

@@ -50,9 +50,9 @@ def address(x: Tensor | None) -> int:
 
 
 Extension: TypeAlias = tuple[Tensor | None, ...]  # the first of the kernel's `Extras`, in order
-# In bytes, from a gate's data, scale, global scale and bias to those of "up".
+# In bytes, from a gate's data, scale, aux and bias to those of "up".
 UpOffsets: TypeAlias = tuple[int, ...]
-# Takes `out`, `a`, `b`, their scales, their global scales and the bias, and perhaps an `Extension`.
+# Takes `out`, `a`, `b`, their scales, their `Scaled.aux` and the bias, and perhaps an `Extension`.
 FlatLaunch: TypeAlias = Callable[..., object]
 
 
@@ -98,7 +98,7 @@ class FfiGemm:
 
         def flat(
             out: Tensor, a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale,
-            global_a: Tensor | None, global_b: Tensor | None, bias: Tensor | None,
+            aux_a: Tensor | None, aux_b: Tensor | None, bias: Tensor | None,
             more: Extension = (), up: UpOffsets = (),
         ) -> None:  # fmt: skip
             if not _thread.has_context:
@@ -108,8 +108,8 @@ class FfiGemm:
                 out, a.data_ptr(), b.data_ptr(),
                 0 if scale_a is None else pass_a(scale_a),
                 0 if scale_b is None else pass_b(scale_b),
-                0 if global_a is None else global_a.data_ptr(),
-                0 if global_b is None else global_b.data_ptr(),
+                0 if aux_a is None else aux_a.data_ptr(),
+                0 if aux_b is None else aux_b.data_ptr(),
                 0 if bias is None else bias.data_ptr(), shape, rest,
             )  # fmt: skip
 
@@ -119,7 +119,7 @@ class FfiGemm:
         out, a, b, (bias, residual, out_scale), low_rank, offsets = args
         is_plain = residual is out_scale is low_rank is offsets is None
         more = () if is_plain else (residual, out_scale, offsets, *(low_rank or ()))
-        self.flat(out, a.data, b.data, a.scale, b.scale, a.global_scale, b.global_scale, bias, more)
+        self.flat(out, a.data, b.data, a.scale, b.scale, a.aux, b.aux, bias, more)
 
     def after(self, quantizer: tvm_ffi.Module, pitch: int, like: Scaled) -> FlatLaunch:
         """Quantises `a` in the same TVM-FFI call. A calibrated amax takes the place of its scale.
@@ -134,7 +134,7 @@ class FfiGemm:
 
         def flat(
             out: Tensor, x: Tensor, b: Tensor, amax: Tensor | None, scale_b: RawScale, _: None,
-            global_b: Tensor | None, bias: Tensor | None, more: Extension = (), up: UpOffsets = (),
+            aux_b: Tensor | None, bias: Tensor | None, more: Extension = (), up: UpOffsets = (),
         ) -> None:  # fmt: skip
             if not _thread.has_context:
                 ensure_context()
@@ -145,7 +145,7 @@ class FfiGemm:
                 run, 6, buffer, out.shape[0], scale_a, x.data_ptr(), pitch,
                 0 if amax is None else amax.data_ptr(),
                 out, a, b.data_ptr(), scale_a, pass_b(scale_b), 0,
-                0 if global_b is None else global_b.data_ptr(),
+                0 if aux_b is None else aux_b.data_ptr(),
                 0 if bias is None else bias.data_ptr(), shape, rest,
             )  # fmt: skip
 
@@ -162,7 +162,8 @@ def _up_offsets(problem: GemmProblem) -> UpOffsets:
     elif scale and scale.rows:
         scale_offset = rows // scale.rows * scale.strides[0] * itemsize(scale.dtype)
     bias_offset = rows * problem.bias_stride * itemsize(problem.bias_dtype or "float32")
-    return rows * b.pitch * itemsize(b.dtype), scale_offset, 0, bias_offset
+    aux_offset = rows * scale.strides[0] if scale and b.zero_point else 0
+    return rows * b.pitch * itemsize(b.dtype), scale_offset, aux_offset, bias_offset
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:

@@ -20,7 +20,7 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.torch_private import reinterpret
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import find_format, with_group
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.jit.cache import load
 
@@ -59,7 +59,7 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
     problem_type, module = QuantizeProblem, "cutegemm.common.device.quantize_kernel"
 
     def refusal(self, problem: QuantizeProblem, gpu: Gpu) -> str | None:
-        format = find_format(problem.format, problem.group or None)
+        format = with_group(problem.format, problem.group)
         if reason := self.gpu_refusal(dtype_name(format.dtypes[0]), gpu):
             return reason
         if format.routine not in ROUTINES or format.packing > 1 or format.rows > 1:
@@ -72,7 +72,7 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
         return f"{self.name}, {problem.dtype} to {problem.format}"
 
     def builds(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> list[Build]:
-        format = find_format(problem.format, problem.group or None)
+        format = with_group(problem.format, problem.group)
         spec = QuantizeSpec(
             problem.dtype, dtype_name(format.dtypes[0]), format.routine, format.rows, format.group,
             problem.swizzled, gpu.has_pdl,
@@ -92,7 +92,7 @@ class FfiQuantize:
         self.is_matrix = like.out.dim() == 2
 
     def __call__(self, args: QuantizeArgs) -> None:
-        ((_, data, scale, _, _), x, amax), (rows, k) = args, self.matrix
+        ((_, data, scale, _, _, _, _), x, amax), (rows, k) = args, self.matrix
         self.run(
             data if self.is_matrix else reinterpret(data, (rows, k), (k, 1)), rows,
             scale.data_ptr(), x.data_ptr(), self.pitch,  # type: ignore[union-attr]

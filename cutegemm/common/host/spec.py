@@ -83,6 +83,7 @@ class OperandSpec:
     row_scale: str | None = None  # the dtype of a scale that the epilogue applies
     uniform_scale: bool = False  # the epilogue's scale is the same for every row
     global_scale: bool = False
+    zero_point: bool = False  # one comes with each block scale
     bias: str | None = None  # the dtype of a bias that runs along these rows
     gated: bool = False  # a tile takes 8 rows of the gate's weight, then 8 of "up", and so on
     input_dtype: str | None = None  # it arrives in this float dtype, and the kernel quantises it
@@ -93,7 +94,7 @@ class OperandSpec:
         spec = OperandSpec(
             operand.dtype, format.packing, operand.is_k_major,
             format.routine if dequantized else None,
-            uniform_scale=True, global_scale=operand.global_scale,
+            uniform_scale=True, global_scale=operand.global_scale, zero_point=operand.zero_point,
         )  # fmt: skip
         if scale is None:
             return spec
@@ -238,6 +239,18 @@ class GemmSpec:
         return self.mma_a.dequant is not None
 
     @property
+    def mma_a_dtype(self) -> str:
+        """What the MMA takes, after any dequantising."""
+        if not self.dequantizes:
+            return self.mma_a.dtype
+        return "float8_e4m3fn" if self.mma_b.bits == 8 else self.mma_b.dtype
+
+    @property
+    def dequant_reads_scales(self) -> bool:
+        """Whether dequantising needs the chunk of block scales, for them or for zero points."""
+        return self.packed_scales or self.mma_a.zero_point
+
+    @property
     def has_fp8_cvt(self) -> bool:
         """Whether the kernel may use the instructions that convert FP8."""
         return True
@@ -294,8 +307,14 @@ class GemmSpec:
         return 3 if self.dequantizes or self.packed_scales else 2
 
     @property
+    def zero_point_pitch(self) -> int:
+        """The bytes of zero points for one group of K. They follow all the scales."""
+        return (self.tile[0] + 4) * self.mma_a.zero_point
+
+    @property
     def scale_bytes(self) -> int:
-        return 4 * self.scale_stages * CHUNK_WORDS * self.scale_row[1] * any(self.block_scales)
+        row_bytes = 4 * self.scale_row[1] * any(self.block_scales) + self.zero_point_pitch
+        return self.scale_stages * CHUNK_WORDS * row_bytes
 
     @property
     def input_scale_bytes(self) -> int:

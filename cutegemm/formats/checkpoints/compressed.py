@@ -1,13 +1,16 @@
 """A `Quantized` weight in compressed-tensors' layout, as `export` writes it."""
 
 import warnings
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cutegemm.formats.checkpoints.int4 import to_words
 from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
-from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest
+from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest, pack_nibbles
 from cutegemm.formats.quantized import Quantized
 
 # compressed-tensors' name for the way that each format is stored.
@@ -17,6 +20,7 @@ COMPRESSORS = {
     "mxfp8": "mxfp8-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
+    "int4_group": "pack-quantized",
 }
 
 
@@ -29,13 +33,18 @@ def encode(weight: Quantized, activations: str | None) -> tuple[dict, dict[str, 
         is_declared = weight.inputs is not None and weight.inputs.format == activations
         amax = weight.input_amax if is_declared else None
         inputs = _inputs(find_format(activations, group), amax, tensors)
-    weights = _arguments(format, "channel") | {"dynamic": False}
+    weights = _arguments(format, "channel") | {
+        "dynamic": False,
+        "symmetric": weight.zero_point is None,
+    }
     group_config = {"weights": weights, "input_activations": inputs}
     return group_config | {"format": COMPRESSORS[format.name]}, tensors
 
 
 def _weight_tensors(weight: Quantized) -> dict[str, Tensor]:
     format, data, scale = weight.parts.format, weight.data, weight.parts.linear_scale()
+    if format.has_zero_point:
+        return _int4_tensors(weight)
     factor = torch.ones(1) if weight.global_scale is None else weight.global_scale.cpu().view(1)
     if data.dtype != format.dtypes[0]:
         raise ValueError(f"compressed-tensors has no {dtype_name(data.dtype)} weights.")
@@ -47,6 +56,22 @@ def _weight_tensors(weight: Quantized) -> dict[str, Tensor]:
     if factor != 1:
         raise ValueError(f"compressed-tensors has no global scale for {format.name}.")
     return {name: data, "weight_scale": as_bytes(scale)}
+
+
+def _int4_tensors(weight: Quantized) -> dict[str, Tensor]:
+    if weight.order is not None:
+        raise ValueError("compressed-tensors no longer reads activation ordering.")
+    if weight.shape[-1] % cast(int, weight.group_size):
+        raise ValueError(f"compressed-tensors needs whole groups, but K is {weight.shape[-1]}.")
+    tensors = {
+        "weight_packed": to_words(weight.data),
+        "weight_scale": weight.parts.linear_scale(),
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    if (zeros := weight.zero_point) is not None:  # they are packed along N
+        columns = pad(zeros.T, (0, len(zeros) % 2))
+        tensors["weight_zero_point"] = to_words(pack_nibbles(columns)).T.contiguous()
+    return tensors
 
 
 def _inputs(format: Format, amax: Tensor | None, tensors: dict[str, Tensor]) -> dict | None:

@@ -8,7 +8,18 @@ from pathlib import Path
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.quantized import WEIGHT_ONLY, Inputs, Quantized
 
-METHODS = None, "fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4", "cutegemm"
+METHODS: tuple[str | None, ...] = (
+    None,
+    "fp8",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+    "cutegemm",
+)
+METHODS += "gptq", "awq"
+# Early GPTQ and AWQ models have their config in a file of its own.
+OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class Config:
@@ -25,7 +36,12 @@ class Config:
         try:
             whole = json.loads(path.read_bytes()) if path.exists() else {}
             whole = (whole.get("text_config") or {}) | whole
-            return Config(dict(whole.get("quantization_config") or {}), path)
+            scheme = dict(whole.get("quantization_config") or {})
+            for name, method in OWN_FILES.items():
+                if not scheme and (folder / name).exists():
+                    path = folder / name
+                    scheme = {"quant_method": method} | json.loads(path.read_bytes())
+            return Config(scheme, path)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a model's config: {error}.") from None
 
@@ -34,12 +50,51 @@ class Config:
             raise ValueError(f"{self.path} names the scheme {method!r}, which is not read.")
         if (self.scheme.get("transform_config") or {}).get("config_groups"):
             raise ValueError(f"{self.path} has a transform_config, whose rotations are not read.")
+        if self.scheme.get("rotation"):
+            raise ValueError(f"{self.path} names a rotation, which is not read.")
+        if method in ("gptq", "awq") and (bits := self.scheme.get("bits", 4)) != 4:
+            raise ValueError(
+                f"{self.path} names {bits}-bit {method.upper()}. Only 4 bits are read."
+            )
+        if (packing := self._packing()) not in (None, "gptq", "gptq_v2", "gemm"):
+            name = "Marlin" if packing == "marlin" else f"{method} {packing}".upper()
+            raise ValueError(
+                f"{self.path} names {name} packing, which is not read. Use a checkpoint in the "
+                "usual packing of GPTQ, the GEMM packing of AWQ, or pack-quantized."
+            )
+
+    def _packing(self) -> str | None:
+        scheme, method = self.scheme, self.scheme.get("quant_method")
+        if scheme.get("is_marlin_format") or scheme.get("format") == "marlin-24":
+            return "marlin"
+        names = {"gptq": ("checkpoint_format", "format"), "awq": ("version", "format")}
+        found = [scheme[x] for x in names.get(str(method), ()) if scheme.get(x)]
+        return str(getattr(found[0], "value", found[0])).lower() if found else None
+
+    def group_of(self, prefix: str, kind: str) -> dict:
+        """compressed-tensors' group for a layer with "int" or "float" weights."""
+        return next(iter(self._groups_of(prefix.removesuffix("."), kind)), {})
+
+    def fp8_inputs(self, prefix: str, weight: Quantized) -> dict | None:
+        """The activations of a 4-bit weight, if they are declared as FP8 with float scales."""
+        kind = "int" if weight.parts.format.has_zero_point else "float"
+        group = self.group_of(prefix, kind)
+        inputs = group.get("input_activations") or {}
+        is_fp8 = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
+        is_own = group.get("weights", {}).get("num_bits") == 4
+        return inputs if is_fp8 and is_own and inputs.get("group_size") != 32 else None
+
+    def _groups_of(self, layer: str, kind: str) -> list[dict]:
+        groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
+        return _best_matches(layer, groups)
 
     def apply(self, name: str, weight: Quantized) -> None:
         """Refuses groups that only look like ours, and notes the activations that are declared."""
+        format = weight.parts.format
+        if format.has_zero_point or (format.takes_fp8 and weight.inputs):
+            return  # its reader has done both
         kind = "int" if weight.format.startswith("int") else "float"
-        groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
-        groups = _groups_of(name.removesuffix(".weight"), groups)
+        groups = self._groups_of(name.removesuffix(".weight"), kind)
         self._check_groups(name, weight, [group["weights"] for group in groups])
         wanted = [group.get("input_activations") or {} for group in groups]
         if kind == "int" and wanted and all(x.get("dynamic") is True for x in wanted):
@@ -47,10 +102,10 @@ class Config:
                 raise ValueError(f"{name} declares activations that are not symmetric INT8.")
             by_tensor = all(x.get("strategy") == "tensor" for x in wanted)
             weight.inputs = Inputs("int8_tensor" if by_tensor else "int8_row")
-        if weight.parts.format.family == "mx":
+        if format.family == "mx":
             weight.inputs = _mx_inputs(weight, groups)
         if groups and all(group.get("input_activations", {}) is None for group in groups):
-            weight.inputs = Inputs(WEIGHT_ONLY) if weight.parts.format.auto_activations else None
+            weight.inputs = Inputs(WEIGHT_ONLY) if format.auto_activations else None
 
     def _check_groups(self, name: str, weight: Quantized, declared: list[dict]) -> None:
         """Scales for another size can have the very shape that ours would."""
@@ -68,7 +123,7 @@ class Config:
                 raise ValueError(f"{name} has groups of {size}; only 128 and 64 are read.")
 
 
-def _groups_of(layer: str, groups: list[dict]) -> list[dict]:
+def _best_matches(layer: str, groups: list[dict]) -> list[dict]:
     """As in compressed-tensors, a layer's name comes before a pattern, and that before a class."""
     tests: list[Callable[[str], object]] = [
         lambda target: target == layer,

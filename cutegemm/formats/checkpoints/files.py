@@ -54,8 +54,13 @@ def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quan
             found[f"{prefix}weight"], used = state_dict.decode(state, prefix)
             tensors = {leaf: x for leaf, x in tensors.items() if prefix + leaf not in used}
         elif _is_quantised(tensors):
-            found[f"{prefix}weight"] = weight = schemes.Layer(prefix, tensors).weight()
+            found[f"{prefix}weight"] = weight = schemes.Reader(prefix, tensors).weight(config)
             config.apply(f"{prefix}weight", weight)
+        elif tensors.keys() == {"scales"} and config.scheme.get("quant_method") == "awq":
+            raise ValueError(
+                f"{prefix}scales divides the result of an activation, which is not read. "
+                "Use this model's GPTQ checkpoint, or quantise its 16-bit one."
+            )
         for leaf, tensor in tensors.items():
             if schemes.is_narrow(tensor) and (tensor.is_floating_point() or _is_code(leaf)):
                 raise ValueError(f"{prefix}{leaf} is quantised, in a scheme that is not read.")
@@ -66,7 +71,7 @@ def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quan
 
 def _is_quantised(tensors: dict[str, Tensor]) -> bool:
     is_narrow = "weight" in tensors and schemes.is_narrow(tensors["weight"])
-    return is_narrow or any(map(schemes.is_mark, tensors))
+    return is_narrow or schemes.is_marlin(tensors) or any(map(schemes.is_mark, tensors))
 
 
 def _is_code(leaf: str) -> bool:

@@ -5,8 +5,11 @@ import re
 import torch
 from torch import Tensor
 
+from cutegemm.formats.checkpoints import int4
+from cutegemm.formats.checkpoints.config import Config
+from cutegemm.formats.checkpoints.layer import Layer
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.numeric import E4M3, E8M0, FLOATS, FP4, FP8, dtype_name, largest
+from cutegemm.formats.numeric import E4M3, E8M0, FP4, FP8, dtype_name, largest
 from cutegemm.formats.quantized import Inputs, Quantized
 
 NVFP4_RANGE = largest(FP4) * largest(E4M3)
@@ -20,8 +23,17 @@ def is_mark(name: str) -> bool:
     return name.startswith(MARKS) and name.split("_l")[0] not in INNOCENT
 
 
-def is_cache_scale(name: str) -> bool:
-    """Whether it is a calibrated scale for attention's inputs, or such a scale's zero point."""
+def is_marlin(tensors: dict[str, Tensor]) -> bool:
+    return {"B", "s"} <= tensors.keys() and tensors["B"].dtype == torch.int32
+
+
+def is_spare(name: str, x: Tensor | Quantized) -> bool:
+    """Whether a model that has no place for this tensor loses nothing without it.
+
+    Our models' KV caches are not quantised, and GPTQ gives a bias of zeros to layers that had none.
+    """
+    if name.endswith(".bias") and isinstance(x, Tensor):
+        return not x.any()
     return bool(re.search(r"(^|\.)(q|k|v|kv|prob)_(scale|zero_point)$", name))
 
 
@@ -29,23 +41,32 @@ def is_narrow(x: Tensor) -> bool:
     return x.dtype in (*FP8, FP4, torch.int8, torch.uint8)
 
 
-class Layer:
-    """One module's tensors. Each one that is understood is taken out."""
+class Reader(Layer):
+    """Finds the convention that a module's tensors follow."""
 
-    def __init__(self, prefix: str, tensors: dict[str, Tensor]) -> None:
-        self.prefix, self.tensors = prefix, tensors
-
-    def weight(self) -> Quantized:
+    def weight(self, config: Config) -> Quantized:
         names = self.tensors.keys()
-        if foreign := next((name for name in ("qweight", "SCB") if name in names), None):
-            raise self.error(foreign, "is from GPTQ, AWQ or bitsandbytes, which are not read")
+        if "SCB" in names:
+            raise self.error("SCB", "is from bitsandbytes, which is not read")
         data_name = "weight_packed" if "weight_packed" in names else "weight"
-        if self.peek(data_name).dtype in (torch.uint8, FP4):
+        integers = config.group_of(self.prefix, "int").get("weights", {})
+        has_int4_groups = integers.get("num_bits") == 4 and (integers.get("group_size") or 0) > 0
+        if "qweight" in names or is_marlin(self.tensors):
+            config.check()  # it can name a packing that the tensors do not show
+            weight = int4.read_qweight(self, config.scheme)
+        elif self.peek(data_name).dtype in (torch.uint8, FP4):
             weight = self._four_bit(data_name)
-        elif data_name == "weight":
+        elif data_name == "weight" and not (
+            has_int4_groups and self.peek("weight").dtype == torch.int8
+        ):
             weight = self._eight_bit()
         else:
-            raise self.error(data_name, "holds packed integers; only NVFP4 and MXFP4 are read")
+            config.check()
+            weight = int4.read_compressed(self, integers)
+        if weight.parts.format.takes_fp8 and (inputs := config.fp8_inputs(self.prefix, weight)):
+            is_static = inputs.get("dynamic") is False
+            amax = self.number("input_scale") * largest(E4M3) if is_static else None
+            weight.inputs = Inputs("fp8_tensor" if is_static else "fp8_row", amax)
         for name in ("weight_zero_point", "input_zero_point"):
             if name in names and self.take(name).float().any():
                 raise self.error(name, "is not zero, and asymmetric quantisation is not read")
@@ -116,25 +137,6 @@ class Layer:
             raise self.error(
                 "weight_scale", f"{given}, but {fits}. No other size is read"
             ) from None
-
-    def peek(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            beside = ", ".join(self.tensors) or "its weight"
-            raise self.error(name, f"is missing beside {beside}. Is a shard or a scale lacking?")
-        return self.tensors[name]
-
-    def take(self, name: str) -> Tensor:
-        self.peek(name)
-        return self.tensors.pop(name)
-
-    def number(self, name: str) -> Tensor:
-        x = self.take(name)
-        if x.numel() != 1 or x.dtype not in FLOATS or not 0 < float(x) < torch.inf:
-            raise self.error(name, "must be one float above zero")
-        return x.float().view(())
-
-    def error(self, name: str, problem: str) -> ValueError:
-        return ValueError(f"{self.prefix}{name} {problem}" + "." * (problem[-1] not in ".?"))
 
 
 def mxfp4_experts(name: str, blocks: Tensor, scales: Tensor | None) -> Quantized:

@@ -17,7 +17,14 @@ from cutegemm.formats.scaled import Scaled
 
 VERSION = 1
 NOTES = "quantization"  # JSON, as bytes
-PARTS = "weight", "weight_scale", "weight_scale_2", "input_amax"
+PARTS = (
+    "weight",
+    "weight_scale",
+    "weight_scale_2",
+    "input_amax",
+    "weight_zero_point",
+    "weight_order",
+)
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -32,16 +39,15 @@ class Notes(TypedDict):
 
 def encode(weight: Quantized) -> tuple[Notes, dict[str, Tensor]]:
     """Returns the notes, and the tensors by name."""
+    format, data, scale, global_scale, _, zero_point, order = weight.parts
     parts = zip(
-        PARTS,
-        (weight.parts.data, weight.parts.scale, weight.global_scale, weight.input_amax),
-        strict=True,
+        PARTS, (data, scale, global_scale, weight.input_amax, zero_point, order), strict=True
     )
     tensors = {name: part.detach() for name, part in parts if isinstance(part, Tensor)}
     notes: Notes = {
         "version": VERSION,
         "format": weight.format,
-        "group_size": weight.group_size,
+        "group_size": format.group_size,
         "layout": weight.layout,
         "activations": weight.inputs.format if weight.inputs else None,
         "dtypes": {name: dtype_name(part.dtype) for name, part in tensors.items()},
@@ -58,8 +64,9 @@ def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
     format = find_format(notes["format"], notes["group_size"])
     swizzled = notes["layout"] != "linear"
     parts = Scaled(
-        format, views["weight"], views["weight_scale"], views.get("weight_scale_2"), swizzled
-    )
+        format, views["weight"], views["weight_scale"], views.get("weight_scale_2"), swizzled,
+        views.get("weight_zero_point"), views.get("weight_order"),
+    )  # fmt: skip
     declared = notes["activations"]
     return Quantized.wrap(
         parts, False, Inputs(declared, views.get("input_amax")) if declared else None
@@ -91,7 +98,8 @@ def decode(state: Mapping[str, Tensor], prefix: str) -> tuple[Quantized, list[st
         found = assemble(notes, tensors)
         weight = Quantized(
             found.data, found.scale, found.format, global_scale=found.global_scale,
-            layout=found.layout, group_size=found.group_size,
+            layout=found.layout, group_size=notes["group_size"], zero_point=found.zero_point,
+            order=found.order,
         )  # fmt: skip
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{prefix}{NOTES} does not describe a weight: {error}") from None

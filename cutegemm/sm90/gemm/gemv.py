@@ -1,12 +1,13 @@
 """The kernel for 4-bit weights and a few rows, as dispatch sees it."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.common.host.spec import GemmConfig, GemmSpec
-from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gemm import GemmProblem, Scale
 from cutegemm.core.gpu import Gpu
-from cutegemm.formats.numeric import ceil_div
+from cutegemm.formats.numeric import ceil_div, itemsize
 
 CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
 LANE_K = 32
@@ -31,14 +32,20 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
-        if format.packing != 2 or a.dtype not in format.scales_exactly_in:
-            return "it needs NVFP4 weights, or MXFP4 weights with BF16"
+        if format.packing != 2 or a.bits != 16:
+            return "it needs 4-bit weights and 16-bit activations"
         if problem.batches:
             return "it serves one product, not a batch"
         if problem.m > 8 or problem.batch_invariant:
             return "it serves up to 8 rows, and so is not batch-invariant"
-        if not (a.is_k_major and scale and scale.aligned and scale.strides[1] == 1):
-            return "it needs a and the scales contiguous along K"
+        if not (a.is_k_major and scale):
+            return "it needs a contiguous along K"
+        if a.dtype not in format.scales_exactly_in and problem.k % CHUNK:
+            return f"it needs K to be a multiple of {CHUNK}, where the accumulators take the scales"
+        if not format.microscaled:
+            return None
+        if not (scale.aligned and scale.strides[1] == 1):
+            return "it needs the scales contiguous along K"
         if problem.k % LANE_K or scale.strides[0] % (LANE_K // scale.group):
             return f"it needs whole, aligned runs of scales for {LANE_K} values of K"
         return None
@@ -48,7 +55,7 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
         return [small, large] if self.grid(problem, large, gpu).waves == 1 else [small]
 
     def spec(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> GemmSpec:
-        return GemmSpec.of(problem, config, promote_k=0)
+        return GemmSpec.of(problem, config, problem.promote_k())
 
     def can_split(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> bool:
         return False
@@ -56,5 +63,7 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
     def launch_us(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> float:
         waves = max(problem.n / (config.tile_m * gpu.sms * config.ctas_per_sm), 1)
         waiting = K_TILE_US * waves * ceil_div(problem.k, config.tile_k)
-        reading = problem.n * problem.k * (0.5 + 1 / problem.b.group) / BYTES_PER_US
+        scale = cast(Scale, problem.b.scale)
+        scale_bytes = (itemsize(scale.dtype) + problem.b.zero_point) / (scale.group or problem.k)
+        reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
         return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25)

@@ -2,15 +2,16 @@
 
 The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
 whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
+Where the accumulators take the scales, an MMA must stay inside one group, so a lane instead takes
+a quarter of each group.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.arch import inline_ptx
 from cutlass.memory import SmemAllocator
 
@@ -21,8 +22,8 @@ from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, Gme
 from cutegemm.common.device.layout import lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.pipeline import PipelineState
-from cutegemm.common.device.ptx import div_mod
-from cutegemm.common.device.scales import scale_offset
+from cutegemm.common.device.ptx import Bool, div_mod
+from cutegemm.common.device.scales import load_float_scale, scale_offset
 from cutegemm.common.device.scheduler import TileScheduler
 from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
@@ -75,6 +76,15 @@ class Sm90GemvKernel(GemmKernel):
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
 
 
+class Run(NamedTuple):
+    """A lane's consecutive values in one row of the weight."""
+
+    words: list[Int32]
+    packed_scales: Int32 | None = None  # if they are multiplied into the values
+    scale: Float32 | None = None  # if it is applied to the accumulators
+    zero_point: Int32 | None = None
+
+
 @dataclass(frozen=True)
 class Lane:
     spec: GemmSpec
@@ -87,25 +97,39 @@ class Lane:
             address = self._weight_address(weight, row, self._first_k(chunk)[0])
             inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
+    @property
+    def run_k(self) -> int:
+        return (self.spec.promote_k or CHUNK) // 4
+
     def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
         """Adds the products of the chunk that starts at this value of K."""
-        x, (k, in_bounds) = self.params.operands[1], self._first_k(chunk)
-        weights = [self._load_weights(*row, k, in_bounds) for row in self._weight_rows()]
+        x, total, promotes = (
+            self.params.operands[1],
+            [acc[i] for i in range(4)],
+            self.spec.promote_k,
+        )
+        starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
+        groups = [[self._load_run(*row, *start) for row in self._weight_rows()] for start in starts]
         row = cutlass.min(self.origin[1] + lane_coord()[0], x.layout.rows - 1)
-        address = x.data + 2 * (row * x.layout.pitch + Int64(k))
-        total = [acc[i] for i in range(4)]
-        for word in range(4):
-            b = ptx.load_words(address + 16 * word, 16)
-            for i in (0, 2):
-                a = [self._dequant(*each, 4 * word + i + j) for j in (0, 1) for each in weights]
-                total = mma_16bit(self.spec.mma_b.dtype, a, b[i : i + 2], total)
+        for (k, _), runs in zip(starts, groups, strict=True):
+            address = x.data + 2 * (row * x.layout.pitch + Int64(k))
+            partial_acc = [Float32(0.0)] * 4 if promotes else total
+            for word in range(self.run_k // 8):
+                b = ptx.load_words(address + 16 * word, 16)
+                for i in (0, 2):
+                    a = [self._dequant(run, 4 * word + i + j) for j in (0, 1) for run in runs]
+                    partial_acc = mma_16bit(self.spec.mma_b.dtype, a, b[i : i + 2], partial_acc)
+            for i, value in enumerate(partial_acc):
+                total[i] = total[i] + value * runs[i // 2].scale if promotes else value
         for i in range(4):
             acc[i] = total[i]
 
-    def _first_k(self, chunk: Int32) -> tuple[Int32, Boolean]:
-        """Where this lane's values of a chunk start, and whether that is inside K."""
-        k = chunk + LANE_K // 2 * lane_coord()[1]
-        return cutlass.min(k, self.params.k - LANE_K), k < self.params.k
+    def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
+        """Where this lane's run starts, among four from `start`, and whether that is inside K."""
+        k = start + self.run_k // 2 * lane_coord()[1]
+        if self.spec.promote_k:  # K is then made of whole chunks
+            return k, None
+        return cutlass.min(k, self.params.k - self.run_k), k < self.params.k
 
     def _weight_rows(self) -> list[tuple[GmemOperand, Int32]]:
         first, last = self.origin[0] + lane_coord()[0], self.params.operands[0].layout.rows - 1
@@ -115,18 +139,24 @@ class Lane:
     def _weight_address(self, weight: GmemOperand, row: Int32, k: Int32) -> Int64:
         return weight.data + row * weight.layout.pitch + Int64(k >> 1)
 
-    def _load_weights(
-        self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Boolean
-    ) -> tuple[Sequence[Int32], Int32]:
-        """The lane's packed values of one row, and their packed scales."""
-        scale = cast(BlockScaleSpec, self.spec.mma_a.block_scale)
+    def _load_run(self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Bool | None) -> Run:
+        operand, address = self.spec.mma_a, self._weight_address(weight, row, k)
+        hint = ".L1::no_allocate" * (self.run_k > 8)  # shorter runs share their sectors
+        run = Run(list(ptx.load_words(address, self.run_k // 2, in_bounds, hint)))
+        if (scale := operand.block_scale) is None:
+            return run
         columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]
-        address = weight.scale + scale_offset(scale, weight.layout, row, *columns)
-        scales = ptx.load_global(address, ptx.UINTS[LANE_K // scale.group])
-        address = self._weight_address(weight, row, k)
-        return ptx.load_words(address, 16, in_bounds, ".L1::no_allocate"), Int32(scales)
+        offset = scale_offset(scale, weight.layout, row, *columns)
+        if not self.spec.promote_k:
+            scales = ptx.load_global(weight.scale + offset, ptx.UINTS[LANE_K // scale.group])
+            return run._replace(packed_scales=Int32(scales))
+        if operand.zero_point:
+            run = run._replace(zero_point=Int32(ptx.load_global(weight.aux, Uint8, offset)) & 0xFF)
+        return run._replace(scale=load_float_scale(scale.dtype, weight.scale, offset))
 
-    def _dequant(self, words: Sequence[Int32], scales: Int32, byte: int) -> Int32:
-        code = ptx.prmt(words[byte // 4], Int32(0), 0x4440 + byte % 4)
+    def _dequant(self, run: Run, byte: int) -> Int32:
+        code = ptx.prmt(run.words[byte // 4], Int32(0), 0x4440 + byte % 4)
+        if run.packed_scales is None:
+            return Dequant.of(self.spec).values(code, run.zero_point)
         group = cast(BlockScaleSpec, self.spec.mma_a.block_scale).group
-        return Dequant.of(self.spec).scaled_values(code, scales, 2 * byte // group)
+        return Dequant.of(self.spec).scaled_values(code, run.packed_scales, 2 * byte // group)

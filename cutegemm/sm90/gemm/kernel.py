@@ -53,6 +53,8 @@ from cutegemm.sm90.gemm.quantizer import InputQuantizer
 PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
 DEQUANT_K = 64  # weights are dequantised this many values of K at a time, into 16 registers
 
+Dequantized = dict[tuple[int, int], cute.Tensor]  # A registers, by their K and their fragment
+
 
 def entry(spec: Sm90GemmSpec) -> tuple[object, ...]:
     return Sm90GemmKernel(spec).compile_arguments()
@@ -206,7 +208,7 @@ class Mainloop:
             assert not spec.config.pingpong, "it would have to skip the other warpgroup's chunks"
             for first in cutlass.range(0, k_tiles, spec.chunk_k_tiles, unroll=1):
                 count = cutlass.min(k_tiles - first, spec.chunk_k_tiles)
-                if const_expr(spec.packed_scales):
+                if const_expr(spec.dequant_reads_scales):
                     scale_pipeline.consumer_wait(chunk)
                 stage = self.loop(acc, partial_acc, work, stage, chunk, first, count)
                 scale_pipeline.consumer_release(chunk)
@@ -280,7 +282,7 @@ class Mainloop:
         step = DEQUANT_K if self.spec.dequantizes else tile_k
         targets = {fragment: acc[None, fragment] for fragment in range(self.spec.fragments)}
         for k in range(0, tile_k, step):
-            self.wgmma(targets, 0, range(k, k + step), k_tile, accumulate if k == 0 else True)
+            self.wgmma(targets, 0, range(k, k + step), k_tile, accumulate if k == 0 else True, {})
             if k + step < tile_k:
                 warpgroup.wait_group(1)  # frees the A registers of the previous step
 
@@ -297,11 +299,13 @@ class Mainloop:
         count = spec.mma_n // 2
         groups = product(range(0, tile_k, spec.promote_k), range(spec.fragments))
         readers = {(k, f): scales.reader(k_tile, k, self.row + 64 * f) for k, f in groups}
+        dequantized: Dequantized = {}  # both halves of a wide tile take the same A registers
         rounds = list(product(readers, range(tile_n // spec.mma_n)))
         for number, ((k, fragment), half) in enumerate(rounds, 1):
             scale, is_last = readers[k, fragment], number == len(rounds)
-            self.wgmma({fragment: partial_acc}, half, range(k, k + spec.promote_k), k_tile, False)
-            if spec.scale_bytes and number == 1 and not spec.packed_scales:
+            ks = range(k, k + spec.promote_k)
+            self.wgmma({fragment: partial_acc}, half, ks, k_tile, False, dequantized)
+            if spec.scale_bytes and number == 1 and not spec.dequant_reads_scales:
                 # Waiting on every K tile keeps ptxas from moving the reads in among the wgmmas.
                 scales.pipeline.consumer_wait(k_tile.chunk)
             if half == 0 and spec.preloads_scales:
@@ -323,8 +327,9 @@ class Mainloop:
             self.storage.pipeline.consumer_wait(self.storage.pipeline.advance(stage))
 
     def wgmma(
-        self, targets: dict[int, cute.Tensor], half: int, ks: range, k_tile: KTile, accumulate: Bool
-    ) -> None:
+        self, targets: dict[int, cute.Tensor], half: int, ks: range, k_tile: KTile,
+        accumulate: Bool, dequantized: Dequantized,
+    ) -> None:  # fmt: skip
         """Issues one group of wgmmas over a range of K, for each fragment into its target.
 
         `half` says which `mma_n` columns of the tile they cover.
@@ -335,7 +340,8 @@ class Mainloop:
         b = mma.make_fragment_B(thread.partition_B(smem_b))  # (mma, half, k, stage)
         steps = [(k, fragment) for k in ks[::mma_k] for fragment in targets]
         if spec.dequantizes:
-            a = [self.dequant_a(mma, k_tile, k, fragment) for k, fragment in steps]
+            dequantized |= {x: self.dequant_a(mma, k_tile, *x) for x in steps if not half}
+            a = [dequantized[x] for x in steps]
         else:
             blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
             a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
@@ -352,7 +358,7 @@ class Mainloop:
         spec, source = self.spec, warpgroup.OperandSource.SMEM
         a, b = spec.operands
         if spec.dequantizes:  # registers hold the dequantised weight, and are always K-major
-            a, source = OperandSpec(b.dtype), warpgroup.OperandSource.RMEM
+            a, source = OperandSpec(spec.mma_a_dtype), warpgroup.OperandSource.RMEM
         if b.dtype == "float32":
             return cute.make_tiled_mma(Tf32MmaOp(spec.mma_n))
         dtypes = ptx.DTYPES[a.dtype], ptx.DTYPES[b.dtype]
@@ -362,9 +368,8 @@ class Mainloop:
         )
 
     def dequant_a(self, mma: cute.TiledMma, k_tile: KTile, k: int, fragment: int) -> cute.Tensor:
-        a = cute.make_rmem_tensor(
-            mma.partition_shape_A((64, 16)), ptx.DTYPES[self.spec.mma_b.dtype]
-        )
+        shape = mma.partition_shape_A((64, 256 // self.spec.mma_b.bits))
+        a = cute.make_rmem_tensor(shape, ptx.DTYPES[self.spec.mma_a_dtype])
         registers, row = cute.recast_tensor(a, Int32), self.row + 64 * fragment
         pairs = dequant_fragment(self.storage.stage_base(0), self.storage.scales, k_tile, k, row)
         for i, pair in enumerate(pairs):

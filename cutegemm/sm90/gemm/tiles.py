@@ -101,6 +101,17 @@ PROMOTED_WEIGHT_ONLY = [
     *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
     *(swapped(128, n, 128) for n in (64, 96, 128, 160)),
 ]
+# For a 4-bit weight whose accumulators are promoted every 128 values, by the bits of `a`.
+WIDE_4_BIT = {
+    16: [
+        *(swapped(128, n, 128) for n in (176, 208, 224)),
+        *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 208)),
+    ],
+    8: [
+        *(swapped(128, n, 128) for n in (192, 256)),
+        *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 192, 256)),
+    ],
+}
 
 
 def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
@@ -109,6 +120,8 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         found = _for_bits((*TILES[kind], *MANY_ROW_TILES[kind]), problem.a.bits)
     else:  # a stage holds at most one swizzle's width of the weight
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
+        if problem.promote_k() == 128 and problem.b.bits == 4:
+            found = found + WIDE_4_BIT[problem.a.bits]
         found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
     if kind in STREAM_K_TILES and not (problem.batch_invariant or problem.extension):
         found = found + _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)

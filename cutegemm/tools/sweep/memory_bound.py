@@ -18,7 +18,7 @@ def quantisers() -> Iterator[Timing]:
     for dtype in (torch.float32, torch.bfloat16):
         for name, rows, k in cases:
             x, ours = random(rows, k, dtype=dtype), partial(quantize, format=name)
-            require_close(ours(x).dequantize(), x, 0.15 if "fp4" in name else 0.04)
+            require_close(ours(x).dequantize(), x, 0.15 if FORMATS[name].packing > 1 else 0.04)
             case = f"{name} from {dtype_name(dtype)}, {rows}x{k}"
             yield contest(case, ours, {"a cast to FP8": lambda x: x.to(E4M3)}, [x])
 

@@ -16,7 +16,7 @@ from cutegemm.tools.shapes import gather
 from cutegemm.tools.sweep import attention, layers, lora, memory_bound
 from cutegemm.tools.sweep.results import Row, Sweep
 
-FORMATS = "bf16,fp16,fp8_tensor,fp8_row,fp8_block,int8_row,mxfp8,mxfp4,nvfp4"
+FORMATS = "bf16,fp16,fp8_tensor,fp8_row,fp8_block,int8_row,mxfp8,mxfp4,nvfp4,int4_group"
 BEST_OF = [*range(4096, 8192, 512), *range(8192, 15361, 1024)]
 BY_SIZE = [1024, 2048, 4096, 8192]
 ON_CPU = [128, 256]

@@ -40,6 +40,7 @@ class TritonOperandSpec:
     scale_rows: int  # the rows that share a scale
     group: int
     swizzled: bool
+    zero_point: bool  # its aux is the zero points, and not a global scale
     pitch_multiple: int  # a power of two that divides the stride between its rows
 
     @staticmethod
@@ -56,7 +57,7 @@ class TritonOperandSpec:
             values, element, scales_in, operand.dtype, format.packing,
             scale.dtype if scale else None,
             max(scale.rows, 1) if scale else 1, operand.group, bool(scale and scale.swizzled),
-            gcd(operand.strides[0], 16),
+            operand.zero_point, gcd(operand.strides[0], 16),
         )  # fmt: skip
 
 

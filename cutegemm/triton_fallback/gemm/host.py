@@ -101,7 +101,7 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
     (dtype_a, scale_a), (dtype_b, scale_b) = (
         map(argument_dtype, x.dtypes) for x in (problem.a, problem.b)
     )
-    scale_dtypes = scale_a, scale_b, torch.float32, torch.float32
+    scale_dtypes = scale_a, scale_b, problem.a.aux_dtype, problem.b.aux_dtype
     multiply = Launcher(
         gemm, (tiles, splits), problem.batches and tuple(map(astuple, problem.stacks)),
         problem.m, problem.n, problem.k, _k_tiles(problem, config), *shared,
@@ -127,7 +127,7 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
                 describe(a, problem.a, problem.m, config.tile_m),
                 describe(b, problem.b, problem.n, config.tile_n),
             )
-        scales = as_argument(a.scale), as_argument(b.scale), a.global_scale, b.global_scale
+        scales = as_argument(a.scale), as_argument(b.scale), a.aux, b.aux
         parts, (bias, residual, _) = (splits, problem.m, problem.n), args.epilogue
         workspace = out.new_empty(parts, dtype=acc_dtype) if splits > 1 else None
         low_rank = experts = None

@@ -19,7 +19,7 @@ RASTER_GROUP = constexpr(8)  # the rows of tiles that run together, to share `b`
 @triton.jit(do_not_specialize=["m", "k_tiles"])
 def gemm(
     out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
-    global_a: tensor, global_b: tensor, bias: tensor, residual: tensor, workspace: tensor,
+    aux_a: tensor, aux_b: tensor, bias: tensor, residual: tensor, workspace: tensor,
     low_rank: tl.tuple, experts: tl.tuple, batches: tl.tuple, m: int, n: int, k: int, k_tiles: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
@@ -36,6 +36,8 @@ def gemm(
                 scale_a += index_a * stack_a[3]
             if B.scales_in != "none" and B.scale != "python":
                 scale_b += index_b * stack_b[3]
+            if B.zero_point:
+                aux_b += index_b * stack_b[3]
             out += batch * m * out_strides[0]
             if residual is not None:
                 residual += batch * m * out_strides[2]
@@ -51,6 +53,8 @@ def gemm(
         b += expert * strides[0]
         if B.scales_in != "none":
             scale_b += expert * strides[1]
+        if B.zero_point:
+            aux_b += expert * strides[1]
         if bias is not None:
             bias += expert * strides[2]
     first = tl.program_id(1) * k_tiles * SPEC.tile_k
@@ -68,8 +72,8 @@ def gemm(
         if SPEC.tma:
             x, y = a.load([first_m, start]), b.load([first_n, start]).T
         else:
-            x = load_tile(a, scale_a, rows, m, start, k, a_strides, A, SPEC)
-            y = load_tile(b, scale_b, columns, n, start, k, b_strides, B, SPEC).T
+            x = load_tile(a, scale_a, aux_a, rows, m, start, k, a_strides, A, SPEC)
+            y = load_tile(b, scale_b, aux_b, columns, n, start, k, b_strides, B, SPEC).T
             a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
             b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
         if A.scales_in == "dot":
@@ -91,7 +95,7 @@ def gemm(
 
     if workspace is None:
         epilogue(
-            out, acc, scale_a, scale_b, global_a, global_b, bias, residual, rows, columns, m, n,
+            out, acc, scale_a, scale_b, aux_a, aux_b, bias, residual, rows, columns, m, n,
             a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
         )  # fmt: skip
     else:
@@ -101,7 +105,7 @@ def gemm(
 
 @triton.jit(do_not_specialize=["m", "splits"])
 def reduce_splits(
-    out: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor, global_b: tensor,
+    out: tensor, scale_a: tensor, scale_b: tensor, aux_a: tensor, aux_b: tensor,
     bias: tensor, residual: tensor, workspace: tensor, splits: int, m: int, n: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr,
@@ -113,7 +117,7 @@ def reduce_splits(
     for split in range(splits):
         acc += tl.load(workspace + (split * m + rows)[:, None] * n + columns[None, :], in_bounds, 0)
     epilogue(
-        out, acc, scale_a, scale_b, global_a, global_b, bias, residual, rows, columns, m, n,
+        out, acc, scale_a, scale_b, aux_a, aux_b, bias, residual, rows, columns, m, n,
         a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
     )  # fmt: skip
 
@@ -142,14 +146,14 @@ def low_rank_product(
 
 @triton.jit
 def epilogue(
-    out: tensor, acc: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor,
-    global_b: tensor, bias: tensor, residual: tensor, rows: tensor, columns: tensor, m: int, n: int,
+    out: tensor, acc: tensor, scale_a: tensor, scale_b: tensor, aux_a: tensor,
+    aux_b: tensor, bias: tensor, residual: tensor, rows: tensor, columns: tensor, m: int, n: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
     if out.dtype.element_ty != tl.int32:
-        scales_a = epilogue_scales(scale_a, global_a, rows, m, a_strides, A)
-        scales_b = epilogue_scales(scale_b, global_b, columns, n, b_strides, B)
+        scales_a = epilogue_scales(scale_a, aux_a, rows, m, a_strides, A)
+        scales_b = epilogue_scales(scale_b, aux_b, columns, n, b_strides, B)
         acc = acc.to(tl.float32) * (scales_a[:, None] * scales_b[None, :])
         if bias is not None:
             acc += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]

@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from cutegemm.formats.descriptors import Int4
 from cutegemm.triton_fallback.device import dequant, halve_as_fnuz, swizzled_offset
+
+SYMMETRIC_ZERO_POINT = constexpr(Int4.SYMMETRIC_ZERO_POINT)
 
 
 @triton.jit
@@ -25,10 +28,10 @@ def tile_pointers(
 
 @triton.jit
 def load_tile(
-    pointers: tensor, scale: tensor, rows: tensor, height: int, start: int, k: int,
+    pointers: tensor, scale: tensor, aux: tensor, rows: tensor, height: int, start: int, k: int,
     strides: tl.tuple, X: constexpr, SPEC: constexpr,
 ) -> tensor:  # fmt: skip
-    """A tile of `[rows, tile_k]` as the dot takes it, with zeros past the edges."""
+    """A tile of `[rows, tile_k]` as the dot takes it. Bytes past the edges are read as 0."""
     in_bounds = (rows < height)[:, None]
     if SPEC.ragged:
         in_bounds &= (start + X.packing * tl.arange(0, SPEC.tile_k // X.packing) < k)[None, :]
@@ -36,7 +39,11 @@ def load_tile(
     if X.values == "dequantized":
         if X.packing == 2:
             values = tl.interleave(values & 15, values >> 4)
-        if values.dtype == tl.uint8:
+        if X.zero_point:  # the tile is inside one group
+            values = values.to(tl.float32) - load_scales(aux, rows, height, start, k, strides, X, 1)
+        elif X.dtype == "uint8":
+            values = values.to(tl.float32) - SYMMETRIC_ZERO_POINT
+        elif values.dtype == tl.uint8:
             values = dequant(values, constexpr(X.dtype))
         if X.scales_in == "values":
             scales = load_scales(scale, rows, height, start, k, strides, X, SPEC.tile_k // X.group)
@@ -79,7 +86,7 @@ def k_tile_scales(
 
 @triton.jit
 def epilogue_scales(
-    scale: tensor, global_scale: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
+    scale: tensor, aux: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
 ) -> tensor:
     """The product of an operand's scales that do not change along K."""
     scales = tl.full(rows.shape, 2.0 if X.values == "halved" else 1.0, tl.float32)
@@ -87,6 +94,6 @@ def epilogue_scales(
         scales *= scale
     elif X.scales_in == "epilogue":
         scales *= tl.load(scale + rows * strides[2], rows < height, 0).to(tl.float32)
-    if global_scale is not None:
-        scales *= tl.load(global_scale)
+    if aux is not None and not X.zero_point:
+        scales *= tl.load(aux)
     return scales

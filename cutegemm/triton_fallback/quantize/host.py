@@ -38,6 +38,13 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     scale_dtype = argument_dtype(format.scale_dtypes[0]) if format.scale_dtypes else None
     sizes, dtypes = (k, like.pitch), (None, torch.uint8, scale_dtype)
 
+    if format.has_zero_point:
+        group = format.group or k
+        block_k = min(next_power_of_two(group), 2048)
+        groups = 2048 // block_k
+        grid = (ceil_div(height * ceil_div(k, group), groups),)
+        run = Launcher(kernel.quantize_int4, grid, height, *sizes, group, groups, block_k)
+        return lambda args: run(args.x, args.result.data, args.result.scale, args.result.zero_point)
     if format.rows > 1:
         run = Launcher(
             kernel.quantize_blocks, (prod(format.scale_shape(shape)),), shape[-2], *sizes,
@@ -100,7 +107,7 @@ def dequantize(like: DequantizeArgs, gpu: Gpu) -> Launch[DequantizeArgs]:
         kernel.dequantize, (ceil_div(height, spec.tile_m) * ceil_div(k, spec.tile_k),), height, k,
         strides_of(operand), TritonOperandSpec.of(operand, "dequantized", "fp32"), spec,
     ).taking(None, *map(argument_dtype, operand.dtypes))  # fmt: skip
-    return lambda args: run(args.out, args.x.data, as_argument(args.x.scale), args.x.global_scale)
+    return lambda args: run(args.out, args.x.data, as_argument(args.x.scale), args.x.aux)
 
 
 KERNELS: list[Kernel] = [

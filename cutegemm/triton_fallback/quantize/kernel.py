@@ -8,13 +8,17 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from cutegemm.formats.descriptors import Int4
 from cutegemm.triton_fallback.device import dequant, encode, load_block, pdl_wait, swizzled_offset
 from cutegemm.triton_fallback.gemm.loads import (
+    SYMMETRIC_ZERO_POINT,
     epilogue_scales,
     k_tile_scales,
     load_tile,
     tile_pointers,
 )
+
+MIN_INT4_RANGE = constexpr(Int4.MIN_RANGE)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -139,6 +143,56 @@ def quantize_rows(
 
 
 @triton.jit(do_not_specialize=["height"])
+def quantize_int4(
+    x: tensor, data: tensor, scale: tensor, zero_point: tensor, height: int, k: int,
+    row_stride: int, group: int, GROUPS: constexpr, BLOCK_K: constexpr,
+) -> None:  # fmt: skip
+    """A program takes the next `GROUPS` groups, and reads them twice in steps of `BLOCK_K`."""
+    across = tl.cdiv(k, group)
+    index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    row, first = (index // across)[:, None], (index % across * group)[:, None]
+    below, above = tl.zeros((GROUPS,), tl.int32), tl.zeros((GROUPS,), tl.int32)
+    for start in range(0, group, BLOCK_K):
+        columns = first + start + tl.arange(0, BLOCK_K)[None, :]
+        values = tl.load(x + row * row_stride + columns, (row < height) & (columns < k), 0)
+        sizes = magnitudes(values)
+        below = tl.maximum(below, tl.max(tl.where(values > 0, 0, sizes), 1))
+        above = tl.maximum(above, tl.max(tl.where(values < 0, 0, sizes), 1))
+
+    if zero_point is None:
+        reach, steps, offset = (
+            tl.maximum(below, above).to(tl.float32, bitcast=True),
+            7.0,
+            SYMMETRIC_ZERO_POINT,
+        )
+    else:
+        lowest = below.to(tl.float32, bitcast=True)
+        reach, steps = lowest * 0.5 + above.to(tl.float32, bitcast=True) * 0.5, 7.5
+    divisor = tl.div_rn(tl.where(reach < MIN_INT4_RANGE, MIN_INT4_RANGE, reach), steps)
+    tl.store(scale + index, divisor, index // across < height)
+    if zero_point is not None:
+        offset = rounded(tl.div_rn(lowest, divisor))
+        tl.store(zero_point + index, offset, index // across < height)
+        offset = offset[:, None]
+
+    for start in range(0, group, BLOCK_K):
+        columns = first + start + tl.arange(0, BLOCK_K)[None, :]
+        values = tl.load(x + row * row_stride + columns, (row < height) & (columns < k), 0)
+        codes = rounded(tl.div_rn(values.to(tl.float32), divisor[:, None])) + offset
+        even, odd = tl.minimum(tl.maximum(codes, 0), 15).reshape(GROUPS, BLOCK_K // 2, 2).split()
+        pairs = (first + start) // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        tl.store(
+            data + row * (k // 2) + pairs, even | (odd << 4), (row < height) & (pairs < k // 2)
+        )
+
+
+@triton.jit
+def rounded(x: tensor) -> tensor:
+    """The nearest small integer, or 0 for NaN."""
+    return encode(x, "int8", False).to(tl.int8, bitcast=True).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["height"])
 def find_amax(
     x: tensor, tensor_amax: tensor, height: int, k: int, row_stride: int,
     ROWS: constexpr, BLOCK_K: constexpr,
@@ -190,7 +244,7 @@ def mx_scale(amax: tensor, DTYPE: constexpr) -> tensor:
 
 @triton.jit
 def dequantize(
-    out: tensor, data: tensor, scale: tensor, global_scale: tensor, height: int, k: int,
+    out: tensor, data: tensor, scale: tensor, aux: tensor, height: int, k: int,
     strides: tl.tuple, X: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
     """Writes out a quantised matrix, which it reads just as the GEMM does."""
@@ -198,8 +252,8 @@ def dequantize(
     rows = (tl.program_id(0) // across).to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
     start = tl.program_id(0) % across * SPEC.tile_k
     pointers = tile_pointers(data, rows, start, strides, X, SPEC.tile_k)
-    values = load_tile(pointers, scale, rows, height, start, k, strides, X, SPEC)
+    values = load_tile(pointers, scale, aux, rows, height, start, k, strides, X, SPEC)
     values *= k_tile_scales(scale, rows, height, start, k, strides, X)
-    values *= epilogue_scales(scale, global_scale, rows, height, strides, X)[:, None]
+    values *= epilogue_scales(scale, aux, rows, height, strides, X)[:, None]
     columns = start + tl.arange(0, SPEC.tile_k)[None, :]
     tl.store(out + rows[:, None] * k + columns, values, (rows < height)[:, None] & (columns < k))

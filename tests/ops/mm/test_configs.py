@@ -21,7 +21,7 @@ from cutegemm.dispatch import choice
 from cutegemm.dispatch.launch_cache import clear_caches
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
-FORMATS += ["bf16:fp8_block", "fp16:mxfp4"]
+FORMATS += ["bf16:fp8_block", "fp16:mxfp4", "bf16:int4-128z", "fp8_row:mxfp4"]
 SCALED_MMA = ["mxfp8", "mxfp4", "nvfp4"] if CHIP.gpu.arch.startswith("sm1") else []
 SHAPES = {
     "more tiles than SMs": (1093, 9224, 1184),
@@ -70,7 +70,9 @@ def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     check_every_config(product + bias, a, b, bias=bias)
 
 
-@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4", *SCALED_MMA[-1:]])
+@pytest.mark.parametrize(
+    "formats", ["bf16", "fp8_block", "bf16:nvfp4", "bf16:int4-128z", *SCALED_MMA[-1:]]
+)
 def test_every_config_with_a_gate_and_a_residual(formats):
     a, b, product = operands(formats, 300, 768, 1184)
     bias, residual = integers(768, top=50).float(), guarded(integers(300, 384, top=50).bfloat16())
@@ -103,7 +105,9 @@ def test_bias_is_added_once_when_k_is_split(formats):
 
 @pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper's dispatch")
 @pytest.mark.parametrize("guest", ["sm80", "sm120"])
-@pytest.mark.parametrize("formats", ["fp16", "fp8_block", "bf16:nvfp4"])
+@pytest.mark.parametrize(
+    "formats", ["fp16", "fp8_block", "bf16:nvfp4", "bf16:int4-32z", "fp8_row:mxfp4"]
+)
 def test_another_back_end_can_be_forced_on_hopper(formats, guest):
     a, b, expected = operands(formats, 141, 328, 416)
     check(expected, a, b, **forced(guest))

@@ -1,0 +1,63 @@
+"""4-bit weights beside BF16 cuBLAS under CUDA graphs, with any quantiser of `x` counted."""
+
+import argparse
+import os
+from functools import partial
+
+import torch
+from torch.nn.functional import linear
+
+import cutegemm
+from cutegemm.tools import timing
+from cutegemm.tools.tables import markdown_table
+
+ROWS = [1, 8, 12, 16, 64, 256, 1024, 4096]
+AS_IN_AWQ = {"symmetric": False}
+# The weight's format and options, the dtype of `x`, and what `x` is quantised to.
+CASES = {
+    "int4": ("int4_group", {}, torch.bfloat16, None),
+    "int4_zero_points_fp16": ("int4_group", AS_IN_AWQ, torch.float16, None),
+    "int4_groups_of_32": ("int4_group", {"group_size": 32}, torch.bfloat16, None),
+    "int4_fp8": ("int4_group", {}, torch.bfloat16, "fp8_row"),
+    "mxfp4": ("mxfp4", {}, torch.bfloat16, None),
+    "mxfp4_fp16": ("mxfp4", {}, torch.float16, None),
+    "mxfp4_fp8": ("mxfp4", {}, torch.bfloat16, "fp8_row"),
+    "nvfp4": ("nvfp4", {}, torch.bfloat16, None),
+}
+
+
+def ratios(name: str, rows: list[int], n: int, k: int) -> list[float]:
+    format, options, dtype, activations = CASES[name]
+    weight = cutegemm.quantize(timing.random(n, k) * k**-0.5, format, **options)
+    if options is AS_IN_AWQ:  # which also stores its scales in FP16
+        scale, zero_point = weight.scale.half(), weight.zero_point
+        weight = cutegemm.Quantized(weight.data, scale, format, zero_point=zero_point)
+    ours, values, found = (
+        partial(cutegemm.linear, activations=activations),
+        weight.dequantize(dtype),
+        [],
+    )
+    for m in rows:
+        x = timing.random(m, k, dtype=dtype)
+        timing.require_close(ours(x, weight), linear(x, values), 0.04 if activations else 0.01)
+        own, peer = timing.race([
+            [partial(call, *each) for each in timing.input_sets(x, w)]
+            for call, w in ((ours, weight), (linear, values))
+        ])  # fmt: skip
+        found.append(timing.ratio(peer, own))
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.four_bit", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=CASES, default=CASES, help="default: all")
+    add("--rows", nargs="+", type=int, default=ROWS, help="the values of M")
+    add("--size", nargs=2, type=int, default=(8192, 8192), metavar=("N", "K"))
+    options, os.environ["CUTEGEMM_STRICT"] = parser.parse_args(), "1"
+    rows = [(name, *ratios(name, options.rows, *options.size)) for name in options.only]
+    print(markdown_table(["case", *(f"M = {m}" for m in options.rows)], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""INT4 weights, and FP8 activations on 4-bit weights, exactly."""
+
+import pytest
+import torch
+from chips import CHIP
+from exact import (
+    DEVICE,
+    E4M3,
+    E5M2,
+    E8M0,
+    check,
+    forced,
+    integers,
+    on_each_backend,
+    operand,
+    operands,
+    stacked,
+)  # fmt: skip
+
+from cutegemm import Quantized
+
+SCALE_DTYPES = {"128": torch.float32, "128z": torch.float16, "64": torch.bfloat16}
+SCALE_DTYPES |= {"32z": torch.float32, "K": torch.float16, "Kz": torch.bfloat16}
+VARIANTS = [f"{a}:int4-{b}" for a, b in zip(["bf16", "fp16"] * 3, SCALE_DTYPES, strict=True)]
+on_hopper = pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper's dispatch")
+
+
+def int4_operands(formats, *shape):
+    return operands(formats, *shape, scale_dtype=SCALE_DTYPES[formats.partition("-")[2]])
+
+
+@on_each_backend(*VARIANTS)
+def test_each_group_and_scale(formats, backend):
+    a, b, expected = int4_operands(formats, 21, 328, 2336)
+    check(expected, a, b, **forced(backend))
+
+
+@on_hopper
+@pytest.mark.parametrize("formats", [*VARIANTS, "bf16:int4-128z", "fp16:int4-128"])
+def test_the_gemv(formats):
+    a, b, expected = int4_operands(formats, 5, 328, 2432)
+    check(expected, a, b, **forced("sm90.gemv"))
+
+
+@on_hopper
+def test_the_gemv_takes_mxfp4_with_fp16():
+    a, b, expected = operands("fp16:mxfp4", 8, 328, 2432)
+    check(expected, a, b, **forced("sm90.gemv"))
+
+
+@on_each_backend("fp8_row:int4-128", "fp8_tensor:int4-32z", "fp8_group:int4-64z", "fp8_row:int4-K")
+def test_fp8_activations_on_int4(formats, backend):
+    a, b, expected = operands(formats, 21, 328, 2336, fp8=E5M2 if "tensor" in formats else E4M3)
+    check(expected, a, b, **forced(backend))
+
+
+@on_each_backend("fp8_row:mxfp4", "fp8_group:mxfp4")
+def test_fp8_activations_on_mxfp4_whose_scales_are_far_apart(formats, backend):
+    """Each row of `a` picks one value, so that no sum hides a small one."""
+    n, k, left = 136, 288, formats.partition(":")[0]
+    weight, value = operand("mxfp4", n, k)
+    powers = (
+        integers(n, 1, top=90)
+        + integers(n, k // 32, top=5)
+        + (torch.arange(k // 32) % 2).to(DEVICE)
+    )
+    value = value / weight.scale.double().repeat_interleave(32, 1)
+    weight = Quantized(weight.data, (2**powers).float().to(E8M0), "mxfp4")
+    ones = torch.ones(k, 3 if "group" in left else 1, device=DEVICE)
+    a = Quantized(torch.eye(k, device=DEVICE).to(E4M3), ones, left)
+    check((value * 2 ** powers.repeat_interleave(32, 1)).T, a, weight.T, **forced(backend))
+
+
+@pytest.mark.parametrize("m", [3, 21])
+@on_each_backend("bf16:int4-128z", "fp16:int4-128z")
+def test_tiny_huge_and_unrounded_scales(formats, backend, m):
+    """No 16-bit float holds these scales, or their products with a code."""
+    n, k, dtype = 136, 384, torch.bfloat16 if "bf16" in formats else torch.float16
+    weight, value = operand("int4-128z", n, k)
+    scale = ((1 + 2.0**-15) * 2 ** integers(n, 3, top=100)).float()
+    value = value * (scale.double() / weight.scale).repeat_interleave(128, 1)
+    weight = Quantized(weight.data, scale, "int4_group", zero_point=weight.zero_point)
+    a = torch.eye(k, device=DEVICE, dtype=dtype)[torch.arange(m) * 131 % k]
+    is_gemv = m <= 8 and backend.startswith("sm90")
+    check(a.double() @ value.T, a, weight.T, **forced("sm90.gemv" if is_gemv else backend))
+
+
+@on_each_backend("bf16:int4-128z")
+def test_a_batch_and_scales_in_gptqs_orientation(formats, backend):
+    each, values = zip(*(operand("int4-128z", 136, 384, seed=i) for i in range(3)), strict=True)
+    weights, (a, a_values) = stacked(each, 3), operand("bf16", 21, 384)
+    scale, zeros = (x.mT.contiguous().mT for x in (weights.scale, weights.zero_point))
+    for zero_point in (zeros, weights.zero_point):
+        b = Quantized(weights.data, scale, "int4_group", zero_point=zero_point).mT
+        check(a_values @ torch.stack(values).mT, a, b, **forced(backend))
+
+
+@on_hopper
+@pytest.mark.parametrize("kernel", ["sm90.gemv", "sm90.weight_only"])
+def test_a_gate_with_16_bit_scales(kernel):
+    a, b, product = int4_operands("bf16:int4-128z", 5, 768, 1280)
+    gate, up = product.chunk(2, -1)
+    expected = torch.nn.functional.silu(gate) * up
+    check(expected, a, b, rtol=1e-5, activation="swiglu", **forced(kernel))
