@@ -28,8 +28,9 @@ from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import quantize, quantized_parts
 
 GROUPS, BLOCKS = FORMATS["fp8_group"], FORMATS["fp8_block"]
-# The format of each tensor, and that of its transpose.
-RECIPE = {"x": (GROUPS, GROUPS), "weight": (BLOCKS, BLOCKS), "dy": (GROUPS, GROUPS)}
+# The format of each tensor, and that of its transpose. The second factor of each product is in
+# blocks, because a scale for each of its rows would slow the GEMM by a fifth.
+RECIPE = {"x": (GROUPS, BLOCKS), "weight": (BLOCKS, BLOCKS), "dy": (GROUPS, GROUPS)}
 PITCH = 16  # the rows of a transpose are padded to a multiple of this, for TMA
 
 

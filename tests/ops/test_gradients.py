@@ -85,7 +85,7 @@ def test_fp8_training_runs_all_three_products_in_fp8(rows):
     for got, in_fp8, exact in (
         (y, rounded(x) @ blocks.T + bias, x.double() @ weight.double().T + bias),
         (dx, rounded(dy) @ blocks, dy.double() @ weight.double()),
-        (dw, rounded(dy.T) @ rounded(x.T).T, dy.double().T @ x.double()),
+        (dw, rounded(dy.T) @ rounded(x.T, "fp8_block").T, dy.double().T @ x.double()),
     ):
         assert relative_error(got.detach(), in_fp8.detach()) < 3e-3
         assert 0.01 < relative_error(got.detach(), exact.detach()) < 0.05

@@ -12,6 +12,7 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and tiles reach past the edge
 # In a smaller product, or with fewer rows to share the copy of `b`, Triton's loads are quicker.
 MIN_COPY_VOLUME, MIN_COPY_ROWS = 2**27, 32
+MIN_COPY_ROWS_OF_WORDS = 256  # where Triton can load `b` in whole 32-bit words
 GATE_ROWS = 8  # a gated tile takes this many rows from each half of the weight in turn
 
 
@@ -41,7 +42,10 @@ def lowered(problem: GemmProblem) -> GemmProblem:
     """What is left for a CuTe kernel, whatever its tile, after the steps that it cannot fuse."""
     volume = problem.out_shape[0] * problem.n * problem.k
     if volume >= MIN_COPY_VOLUME and not (problem.batch_invariant or problem.extension):
-        for index in range(2 if problem.out_shape[0] >= MIN_COPY_ROWS else 1):
+        b = problem.b
+        has_words = b.is_k_major and b.aligned and b.pitch * itemsize(b.dtype) % 4 == 0
+        least = MIN_COPY_ROWS_OF_WORDS if has_words else MIN_COPY_ROWS
+        for index in range(2 if problem.out_shape[0] >= least else 1):
             problem = _with_copy(problem, index) if _operand_refusal(problem, index) else problem
     if problem.gated and not _can_interleave(problem):
         return replace(problem, activation=None, residual=None).with_fp32_out()

@@ -16,7 +16,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.gemv import Sm90Gemv
 
 FEW_ROWS = 256  # in a group
-MAX_ROW_SCALED_INPUT_ROWS = 2  # beyond this, the pass for the scales costs over a tenth more
+MAX_ROW_SCALED_INPUT_ROWS = 2  # beyond this, a separate quantiser is at least a tenth faster
 RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
 
 
