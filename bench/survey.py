@@ -18,6 +18,8 @@ from cutegemm.tools import compare, timing
 from cutegemm.tools.cases import example, parse_formats, values
 from cutegemm.tools.compare import checked_error
 
+FORMATS = "bf16,fp8_row,fp8_block,bf16:nvfp4,int4_group,fp8_row:int4_group,fp8_row:mxfp4"
+
 
 def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
     """One row for each of the `most` configs that the present model likes best."""
@@ -50,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.survey", description=__doc__)
     add = parser.add_argument
     add("file", type=Path, help="gains rows of formats, M, N, K, config, µs and cuBLAS's µs")
-    add("--formats", default="bf16,fp8_row,fp8_block,bf16:nvfp4", help="one for each main loop")
+    add("--formats", default=FORMATS, help="default: %(default)s, which cover each main loop")
     add("--seed", type=int, default=1)
     add("--configs", type=int, default=12, help="the most to time for one shape")
     add("--least-m", type=int, default=1, help="leave out the shapes with fewer rows")

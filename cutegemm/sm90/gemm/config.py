@@ -142,7 +142,7 @@ def spec_of(problem: GemmProblem, config: Sm90GemmConfig) -> Sm90GemmSpec:
 def mainloop_kind(problem: GemmProblem) -> str:
     """Each kind of main loop has its own tile shapes and its own fitted costs."""
     if is_weight_only(problem.a, problem.b):
-        return "weight_only"
+        return "promoted_weight_only" if problem.promote_k() else "weight_only"
     if not problem.promote_k():
         return "plain"
     return "block_scaled" if problem.a.group or problem.b.group else "promoted"

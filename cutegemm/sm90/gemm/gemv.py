@@ -12,6 +12,7 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
 LANE_K = 32
 LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 2.7e6
+RUN_COST = 0.3  # what each further load of a lane's 32 values adds, as a share of the time
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,5 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
         scale = cast(Scale, problem.b.scale)
         scale_bytes = (itemsize(scale.dtype) + problem.b.zero_point) / (scale.group or problem.k)
         reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
-        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25)
+        more_runs = CHUNK // (problem.promote_k() or CHUNK) - 1
+        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + RUN_COST * more_runs))

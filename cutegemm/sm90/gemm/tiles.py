@@ -103,20 +103,14 @@ PROMOTED_WEIGHT_ONLY = [
 ]
 # For a 4-bit weight whose accumulators are promoted every 128 values, by the bits of `a`.
 WIDE_4_BIT = {
-    16: [
-        *(swapped(128, n, 128) for n in (176, 208, 224)),
-        *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 208)),
-    ],
-    8: [
-        *(swapped(128, n, 128) for n in (192, 256)),
-        *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 192, 256)),
-    ],
+    16: [swapped(128, n, 128) for n in (176, 208)],
+    8: [swapped(128, 192, 128), swapped(128, 256, 128), swapped(128, 256, 128, cluster=ALONG_M)],
 }
 
 
 def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     kind = mainloop_kind(problem)
-    if kind != "weight_only":
+    if kind in TILES:
         found = _for_bits((*TILES[kind], *MANY_ROW_TILES[kind]), problem.a.bits)
     else:  # a stage holds at most one swizzle's width of the weight
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
