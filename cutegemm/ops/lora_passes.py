@@ -149,7 +149,9 @@ def _move_nans(own: Tensor, shared: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
     Other rows meet `shared` with zeros, which a NaN would survive. `dim` is the rank's in `own`.
     """
-    return own + (0 * shared).sum(dim).unsqueeze(1 - dim), shared.nan_to_num(0, 0, 0)
+    return own + (0 * shared).sum(dim, dtype=own.dtype).unsqueeze(1 - dim), shared.nan_to_num(
+        0, 0, 0
+    )
 
 
 def _is_quantized(kind: OperandKind) -> bool:

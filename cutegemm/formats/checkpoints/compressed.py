@@ -86,9 +86,9 @@ def _inputs(format: Format, amax: Tensor | None, tensors: dict[str, Tensor]) -> 
     if amax is None:
         return arguments | {"dynamic": True}
     if format.has_global_scale:
-        tensors["input_global_scale"] = NVFP4_RANGE / amax.view(1)
+        tensors["input_global_scale"] = NVFP4_RANGE / amax.cpu().view(1)
         return arguments | {"dynamic": "local"}
-    tensors["input_scale"] = amax.view(1) / largest(format.dtypes[0])
+    tensors["input_scale"] = amax.cpu().view(1) / largest(format.dtypes[0])
     return arguments | {"dynamic": False}
 
 
