@@ -20,6 +20,7 @@ from cutegemm.ops.grouped import grouped_mm
 from cutegemm.ops.linear import linear
 from cutegemm.ops.lora import LoRA, lora_linear, multi_lora_linear
 from cutegemm.ops.mm import mm
+from cutegemm.ops.moe import moe
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "lora_linear",
     "mm",
+    "moe",
     "multi_lora_linear",
     "nn",
     "patch_peft",

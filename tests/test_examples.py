@@ -53,5 +53,6 @@ def test_lora():
     assert "loss: " in run("lora")
 
 
-def test_tensor_parallel():
-    assert "2 ranks agree with one" in run("tensor_parallel", *TORCHRUN.split())
+@pytest.mark.parametrize("name", ["tensor_parallel", "expert_parallel"])
+def test_two_ranks(name):
+    assert "2 ranks agree with one" in run(name, *TORCHRUN.split())

@@ -1,7 +1,7 @@
 """The names that released versions left in users' files, and what they mean today.
 
 - Pickles name `formats.names.Format`, which is provided here. They also name `Scaled`, `Inputs`,
-  `Quantized.wrap`, `fusion._new_module` and the layers in `nn`, so those must stay where they are.
+  `Quantized.wrap`, the layers in `nn` and its `_new_module` functions, so those must stay put.
 - Exported programs hold the serialised pytree name of `Quantized`, and calls of
   `torch.ops.cutegemm` with a label for each operand.
 - Tuned tables and records of calls hold kernel names and each config's `str`, so those are fixed.

@@ -22,6 +22,7 @@ __all__ = [
     "adopt_hooks",
     "allocator",
     "apply_to_plain",
+    "constant_when_traced",
     "dispatch_mode_count",
     "forward_ad_level",
     "gpu_count",
@@ -163,13 +164,16 @@ def only_accumulates_gradient(x: Tensor) -> bool:
         return False
 
 
+def constant_when_traced(function: Function) -> Function:
+    """This is `assume_constant_result`, without the slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_traced
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag
-
-
-# This is `assume_constant_result`, without the slow import of Dynamo.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def guard_as_builtin(kind: Function) -> Function:

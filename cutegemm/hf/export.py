@@ -1,6 +1,7 @@
 """Writes a transformers model in compressed-tensors' layout."""
 
 import json
+import warnings
 from collections import defaultdict
 from copy import copy, deepcopy
 from typing import cast
@@ -14,10 +15,16 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from cutegemm.formats.checkpoints import compressed, state_dict
 from cutegemm.hf.config import forget_stored_config
-from cutegemm.nn import offload, swap
+from cutegemm.hf.experts import split_for_export
+from cutegemm.nn import experts, offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.ops.eager_linear import activation_format
+
+WHOLE_STACKS = (
+    "compressed-tensors has no layout for this model's experts, which its files hold in whole "
+    "stacks, so they are exported in 16 bits. save_pretrained keeps them quantised."
+)
 
 
 def write(model: Module, folder: str) -> None:
@@ -27,7 +34,11 @@ def write(model: Module, folder: str) -> None:
     twin.config, twin.hf_quantizer = deepcopy(twin.config), None
     twin._weight_conversions = getattr(twin, "_weight_conversions", None) or None
     vars(twin).pop("hf_device_map", None)
-    state, names = _as_in_a_16_bit_file(twin, layers)
+    stacks = {k: x for k, x in model.named_modules() if isinstance(x, experts.Experts)}
+    pieces = {name: split_for_export(twin, name, module) for name, module in stacks.items()}
+    state, names = _as_in_a_16_bit_file(
+        twin, layers, {stacks[k]: bool(x) for k, x in pieces.items()}
+    )
 
     ignore = [k for k, x in twin.named_modules() if isinstance(x, torch.nn.Linear)]
     embeddings = {x.weight.data_ptr() for x in twin.modules() if isinstance(x, torch.nn.Embedding)}
@@ -36,9 +47,15 @@ def write(model: Module, folder: str) -> None:
         if key.endswith(".weight") and x.dim() == 2 and x.data_ptr() not in embeddings
     ]  # fmt: skip
     targets: dict[str, list[str]] = defaultdict(list)  # by config group, as JSON
-    for name, layer in layers.items():
-        weight = cast(QuantizedWeight, state.pop(f"{names[name]}.weight")).whole()
-        activations, format = activation_format(weight, layer.activations), weight.parts.format
+    weights = {
+        name: (cast(QuantizedWeight, state.pop(f"{names[name]}.weight")).whole(), layer.activations)
+        for name, layer in layers.items()
+    }
+    for owner, split in pieces.items():
+        weights |= {name: (x, stacks[owner].activations) for name, x in (split or {}).items()}
+        names |= {name: name for name in split or {}}
+    for name, (weight, chosen) in weights.items():
+        activations, format = activation_format(weight, chosen), weight.parts.format
         if activations == "auto":  # few GPUs have an MMA for MX, and a declared format binds all
             activations = None if format.microscaled else format.auto_activations
         try:
@@ -66,18 +83,29 @@ def _quantized_layers(model: Module) -> dict[str, Linear]:
             f"{name} is a Conv1D, which compressed-tensors does not load. Use save_pretrained."
         )
     layers = {k: x for k, x in layers.items() if type(x.weight) is QuantizedWeight}
-    if not layers:
+    if not layers and not any(isinstance(x, experts.Experts) for x in model.modules()):
         raise ValueError("The model has no quantised layer. Call cutegemm.quantize_model first.")
     return layers
 
 
 def _as_in_a_16_bit_file(
-    model: PreTrainedModel, layers: dict[str, Linear]
+    model: PreTrainedModel, layers: dict[str, Linear], is_split: dict[experts.Experts, bool]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The state, with each quantised weight as one tensor; and the layers' names in it."""
-    state = {}
+    """The state, with each quantised weight as one tensor; and the layers' names in it.
+
+    It leaves out the experts that `is_split`, and has the values of any others.
+    """
+    state, stacks = {}, set()
+    for name, module in model.named_modules():
+        for leaf in module.stored() if isinstance(module, experts.Experts) else ():
+            stacks.add(key := f"{name}.{leaf}")
+            if not is_split[cast(experts.Experts, module)]:
+                warnings.warn(WHOLE_STACKS, stacklevel=1)
+                state[key] = offload.loaded(module, leaf).dequantize().contiguous().cpu()
     for key, value in model.state_dict().items():
         owner, _, leaf = key.rpartition(".")
+        if owner in stacks:
+            continue
         if owner not in layers or leaf not in (*state_dict.PARTS, state_dict.NOTES):
             is_away = value.is_meta
             state[key] = offload.loaded(model.get_submodule(owner), leaf).data if is_away else value

@@ -16,10 +16,11 @@ from transformers.integrations.accelerate import get_device
 
 from cutegemm.formats.checkpoints import files, schemes, state_dict
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
+from cutegemm.formats.checkpoints.experts import EXPERT_WEIGHT
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.hf.config import METHOD, Config
-from cutegemm.nn import swap
+from cutegemm.nn import experts, swap
 from cutegemm.nn.linear import convert, is_linear, is_transposed, weight_of
 from cutegemm.nn.summary import REASON
 from cutegemm.nn.weight import QuantizedWeight
@@ -27,6 +28,7 @@ from cutegemm.nn.weight import QuantizedWeight
 T = TypeVar("T")
 # The endings of names that only a quantised checkpoint has.
 MARKS = ".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight", ".SCB", "proj_blocks"
+UNJOINED = "no one format holds all its experts, as when their global scales or orders differ"
 
 
 class Loader(ConversionOps):
@@ -46,7 +48,16 @@ class Loader(ConversionOps):
                 except ValueError:
                     group = find_format(config.format).k_multiple
                     self.reasons[name] = f"{config.format} needs K to be a multiple of {group}"
+        self.stacks = experts.stack_shapes(model).keys()
+        for name, module in experts.expert_modules(model).items():
+            if (
+                config.format
+                and not self.is_saved
+                and (why := experts.misfit(module, config.format))
+            ):
+                self.reasons.setdefault(name, why)
         self.chosen = self.layers - set(map(swap.weight_name, self.reasons))
+        self.chosen |= {x for x in self.stacks if x.rpartition(".")[0] not in self.reasons}
         self.incoming: set[str] | None = None  # the weights that the checkpoint has quantised
         self.error: ValueError | None = None
         self.device_map: dict | None = None
@@ -67,13 +78,18 @@ class Loader(ConversionOps):
             return state
         found = files.combine({name: x[...] for name, x in state.items()}, config)
         rename, known = _renamer(self.model, mapping), self.model.state_dict()
-        result = {}
+        found, result = (
+            experts.with_stacks(self.model, found, _renamer(self.model, mapping, True)),
+            {},
+        )
         for name, value in found.items():
             if isinstance(value, Quantized):
                 result[name] = QuantizedWeight(value, torch.float32).detach()
-                if len(value.shape) == 3:  # gpt-oss's experts, which the model holds as [E, K, N]
-                    result[name.removesuffix(".weight")] = result.pop(name).mT
-                    name = name.removesuffix(".weight")
+                if len(value.shape) == 3:
+                    stack, name = result.pop(name), name.removesuffix(".weight")
+                    result[name] = stack.mT if self._is_transposed(rename(name)) else stack
+                elif EXPERT_WEIGHT.fullmatch(name) and rename(name) not in known:
+                    raise ValueError(f"{name} has no place in the model, because {UNJOINED}.")
                 self.incoming.add(rename(name))
             elif rename(name) in known or not schemes.is_spare(name, value):
                 result[name] = value
@@ -84,6 +100,12 @@ class Loader(ConversionOps):
                 f"format, or load the 16-bit model to quantise it to {self.config.format}."
             )
         return result
+
+    def _is_transposed(self, name: str) -> bool:
+        """Whether the model holds a stack as `[E, K, N]`, as gpt-oss does."""
+        return name not in self.stacks or experts.is_transposed(
+            experts.owner_of(self.model, name)[0]
+        )
 
     def convert(
         self, tensors: dict[str, Tensor | list[Tensor]], missing_keys: set[str], **_: object
@@ -105,6 +127,8 @@ class Loader(ConversionOps):
         """Returns the parameter's new value, after swapping its layer if that is quantised."""
         layer_name = name.rpartition(".")[0]
         layer, old = self.model.get_submodule(layer_name), self.model.get_parameter(name)
+        if name in self.stacks:
+            return self._place_stack(name, value)
         operand = value.operand if isinstance(value, QuantizedWeight) else None
         if is_transposed(layer) and name in self.layers:
             value, old = value if operand else value.T, old.T
@@ -127,23 +151,49 @@ class Loader(ConversionOps):
         new = swap.swapped(layer, weight, value.dtype, activations)
         self.model.set_submodule(layer_name, new)
         if self.device_map and get_device(self.device_map, name) == "disk":
-            self._offload(layer_name, new)
+            self._offload(layer_name, new, "weight")
         return new.weight
+
+    def _place_stack(self, name: str, value: Tensor) -> Tensor:
+        (module, leaf), owner, config = (
+            experts.owner_of(self.model, name),
+            name.rpartition(".")[0],
+            self.config,
+        )
+        if value.shape != (shape := getattr(module, leaf).shape):
+            raise ValueError(f"It is {list(value.shape)}, but the model has {list(shape)}.")
+        self.offload_index.pop(name, None)
+        rows = value.mT if experts.is_transposed(module) else value
+        if type(rows) is QuantizedWeight and self.reasons.get(owner) != swap.SKIPPED:
+            weight = rows.map_parts(torch.clone).whole()
+        elif config.format and not self.incoming and name in self.chosen:
+            weight = cast(
+                Quantized, convert(rows, config.format, config.group_size, config.symmetric)
+            )
+        else:
+            self.reasons.setdefault(owner, UNJOINED)
+            return (
+                value.dequantize() if isinstance(value, QuantizedWeight) else value
+            ).contiguous()
+        experts.hold(module, leaf, weight, config.activations_of(owner), value.dtype)
+        if self.device_map and get_device(self.device_map, name) == "disk":
+            self._offload(name, module, leaf)
+        return getattr(module, leaf)
 
     def _can_stay_quantized(self, name: str) -> bool:
         is_skipped = self.reasons.get(name.rpartition(".")[0]) == swap.SKIPPED
         return name in self.layers and not is_skipped and name not in self.tied
 
-    def _offload(self, layer_name: str, layer: Module) -> None:
+    def _offload(self, prefix: str, layer: Module, leaf: str) -> None:
         if self.offload_folder is None:
             raise ValueError("The device map puts it on the disk. Pass offload_folder too.")
-        weight = cast(QuantizedWeight, layer.weight)
-        file = str(Path(self.offload_folder, f"{layer_name}.safetensors"))
+        weight = cast(QuantizedWeight, getattr(layer, leaf))
+        file = str(Path(self.offload_folder, f"{prefix}.safetensors"))
         save_file({name: x.data for name, x in weight.parts.items()}, file)
         for name in weight.parts:
             entry = {"safetensors_file": file, "weight_name": name}
-            self.offload_index[f"{layer_name}.{name}"] = entry
-        layer.weight = QuantizedWeight(weight.to("meta"))  # type: ignore[arg-type]
+            self.offload_index[f"{prefix}.{name}"] = entry
+        setattr(layer, leaf, QuantizedWeight(weight.map_parts(lambda x: x.to("meta"))))
 
     def finish(self) -> None:
         """Swaps the layers that transformers has since tied to a quantised one."""
@@ -156,20 +206,28 @@ class Loader(ConversionOps):
                 name in self.reasons or self.incoming
             ):
                 vars(layer)[REASON] = self.reasons.get(name, swap.IN_CHECKPOINT)
+        for name, module in experts.expert_modules(self.model).items():
+            if name in self.reasons or self.incoming:
+                vars(module)[REASON] = self.reasons.get(name, swap.IN_CHECKPOINT)
         for parameter in self.model.parameters():
             if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
                 parameter.data = parameter.data.clone()  # it may map the checkpoint's file
 
 
-def _renamer(model: PreTrainedModel, mapping: list) -> Callable[[str], str]:
-    """Gives the model's name for a name in a checkpoint."""
+def _renamer(model: PreTrainedModel, mapping: list, as_it_is: bool = False) -> Callable[[str], str]:
+    """Gives the model's name for a name in a checkpoint.
+
+    With `as_it_is`, a tensor that transformers would rearrange gets an empty name.
+    """
     mapping, state = deepcopy(mapping), model.state_dict()
     converters = [x for x in mapping if isinstance(x, WeightConverter)]
     renamings = [x for x in mapping if not isinstance(x, WeightConverter)]
 
     def rename(name: str) -> str:
         prefix = model.base_model_prefix
-        new, _ = rename_source_key(name, renamings, converters, prefix, state)
+        new, converter = rename_source_key(name, renamings, converters, prefix, state)
+        if as_it_is and converter:
+            return ""
         return name if new not in state and name in state else str(new)
 
     return rename

@@ -22,7 +22,7 @@ from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.loading import Loader
-from cutegemm.nn import fusion, offload, swap
+from cutegemm.nn import experts, fusion, offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.summary import summary, warn_of_unquantized
 from cutegemm.nn.weight import QuantizedWeight
@@ -110,6 +110,11 @@ class Quantizer(HfQuantizer):
                 activations[name] = layer.activations
             elif is_conv1d(layer.plain_class):
                 state[f"{name}.weight"] = state[f"{name}.weight"].T.contiguous()
+        for name, module in experts.expert_modules(model).items():
+            for leaf in module.stored() if isinstance(module, experts.Experts) else ():
+                stack = cast(QuantizedWeight, offload.loaded(module, leaf)).whole()
+                state |= {f"{name}.{leaf}.{k}": x for k, x in state_dict.flattened(stack).items()}
+                activations[name] = cast(experts.Experts, module).activations
         if not activations:
             return state, {}
         config.activations = Counter(activations.values()).most_common(1)[0][0]
@@ -133,7 +138,7 @@ def attach(
     model: PreTrainedModel, format: str | None, group_size: int | None, symmetric: bool, fuse: bool
 ) -> None:
     """Lets `save_pretrained` write a model that `quantize_model` has changed."""
-    if not any(isinstance(x, Linear) for x in model.modules()):
+    if not any(isinstance(x, Linear | experts.Experts) for x in model.modules()):
         return
     formats = summary(model).formats
     usual = max(formats, key=formats.__getitem__, default=None)

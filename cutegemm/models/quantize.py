@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,25 +12,13 @@ from torch.nn import Module, Parameter
 from cutegemm.formats.checkpoints.schemes import is_spare
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.nn import fusion, offload, swap
+from cutegemm.models import experts as model_experts
+from cutegemm.models.target import Target
+from cutegemm.nn import experts, fusion, offload, swap
 from cutegemm.nn.linear import Linear, convert, is_transposed, weight_of
 from cutegemm.nn.summary import REASON, warn_of_unquantized
 from cutegemm.nn.swap import Model, weight_name
 from cutegemm.nn.weight import QuantizedWeight
-
-
-class Target(NamedTuple):
-    """What the weights are to be quantised to."""
-
-    format: str | None
-    group_size: int | None
-    symmetric: bool
-
-    def holds(self, weight: QuantizedWeight) -> bool:
-        parts = weight.whole().parts
-        if self.format is None or self.symmetric != (parts.zero_point is None):
-            return False
-        return parts.format == find_format(self.format, self.group_size, parts.shape[-1])
 
 
 def quantize_model(
@@ -39,7 +27,7 @@ def quantize_model(
     fp8_training: bool = False, group_size: int | None = None, symmetric: bool = True,
     fuse: bool = True,
 ) -> Model:  # fmt: skip
-    """Swaps the model's linear layers for `cutegemm.nn.Linear`, in place. See docs/models.md.
+    """Quantises the model's linear layers and experts, in place. See docs/models.md.
 
     Args:
         model: any module. Its output heads, routers and embeddings are left as they are.
@@ -63,7 +51,7 @@ def quantize_model(
         raise ValueError("Name a format, or pass weights=load(path), or fp8_training=True.")
     layers, reasons = swap.linear_layers(model), swap.left_out(model, skip)
     if weights is not None:
-        weights = _named_as_in(model, weights)
+        weights = experts.with_stacks(model, _named_as_in(model, weights))
     stored = {k: v for k, v in (weights or {}).items() if isinstance(v, Quantized)}
     given = {name: stored[weight_name(name)] for name in layers if weight_name(name) in stored}
     target = Target(format, group_size, symmetric)
@@ -90,9 +78,11 @@ def quantize_model(
             Linear.from_weight(weight, activations=activations, fp8_training=fp8_training)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{name}: {error} Or leave it out with skip=[{name!r}].") from None
+    stacks = model_experts.plan(model, target, activations, stored, reasons)
     if weights is not None:
         _fill(model, weights, {name: layers[name] for name in given})
-    _warn_of_second_rounding([layers[name] for name in chosen], target)
+    converted = [model.get_parameter(name) for name, x in stacks.items() if x is None]
+    _warn_of_second_rounding([*(layers[name].weight for name in chosen), *converted], target)
 
     # A layer may have several names, and a weight several layers. Ids do not keep the old alive.
     ids = {name: (id(layer), id(layer.weight)) for name, layer in layers.items()}
@@ -107,7 +97,8 @@ def quantize_model(
             new_layers[layer_id], new_weights[weight_id] = new, offload.loaded(new, "weight")
         model = swap.replace(model, name, new_layers[layer_id])
         del layers[name]  # which frees its weight
-    for name, layer in layers.items():
+    model_experts.convert_all(model, stacks, target, activations)
+    for name, layer in (layers | experts.expert_modules(model)).items():
         vars(layer).pop(REASON, None)
         vars(layer).update({REASON: reasons[name]} if name in reasons else {})
 
@@ -159,9 +150,9 @@ def _needs_converting(
     )
 
 
-def _warn_of_second_rounding(layers: list[Module], target: Target) -> None:
+def _warn_of_second_rounding(converted: list[object], target: Target) -> None:
     weights, format = (
-        [x.weight for x in layers if isinstance(x.weight, QuantizedWeight)],
+        [x for x in converted if isinstance(x, QuantizedWeight)],
         target.format,
     )
     if formats := {x.whole().format for x in weights if not target.holds(x)}:
@@ -203,12 +194,19 @@ def _fill(model: Module, weights: Mapping[str, Matrix], quantised: dict[str, Mod
             prefix = weight_name(name).removesuffix("weight")
             state = {k: v for k, v in state.items() if k.rpartition(".")[0] != name}
             state |= {prefix + k: v for k, v in layer.named_parameters(recurse=False)}
+    replaced = {weight_name(name): weight_of(x).shape for name, x in quantised.items()}
+    for name, shape in experts.stack_shapes(model).items():
+        state = {k: v for k, v in state.items() if name not in (k, k.rpartition(".")[0])}
+        key = f"{name}.weight" if isinstance(weights.get(f"{name}.weight"), Quantized) else name
+        state[key] = model.get_parameter(name)
+        replaced |= {key: torch.Size(shape)} if key != name else {}
     shapes = {key: tuple(x.shape) for key, x in state.items()}
-    replaced = {weight_name(name): layer for name, layer in quantised.items()}
-    shapes |= {key: tuple(weight_of(layer).shape) for key, layer in replaced.items()}
+    shapes |= {key: tuple(shape) for key, shape in replaced.items()}
     for key, value in weights.items():
         if isinstance(value, Quantized) and key not in replaced:
-            raise ValueError(f"{key} is not a linear layer's weight here. Pop it, for grouped_mm.")
+            raise ValueError(
+                f"{key} is not a weight that this model can hold. Pop it, for grouped_mm."
+            )
         if shapes.get(key) != tuple(value.shape):
             has = f"it as {list(shapes[key])}" if key in shapes else "no place for it"
             raise ValueError(f"{key} is {list(value.shape)}, but the model has {has}. Pop it.")

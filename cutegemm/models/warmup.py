@@ -16,6 +16,7 @@ from cutegemm.dispatch.launch_cache import run_cached
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.jit import compiler
 from cutegemm.jit.pool import build_all, usual_jobs
+from cutegemm.nn.experts import Experts
 from cutegemm.nn.fusion import Fused
 from cutegemm.nn.gated_mlp import fused_layers
 from cutegemm.nn.linear import Linear, compute_dtype, weight_of
@@ -26,6 +27,8 @@ from cutegemm.ops.gated_linear import prepare_gated_linear
 from cutegemm.ops.library import flatten_operand
 from cutegemm.ops.linear import linear
 from cutegemm.ops.lora import lora_linear
+from cutegemm.ops.moe import run_experts
+from cutegemm.ops.ordering import as_stored
 from cutegemm.ops.quantize import dequantize
 
 TUNED_ROWS = 2**14  # up to here, every M that can have its own plan is tried
@@ -42,12 +45,16 @@ class Call(NamedTuple):
     dtype: torch.dtype  # of `x`
 
     def inputs(self, m: int, device: torch.device | str) -> tuple[Matrix, ...]:
-        x = torch.zeros(m, self.weight.shape[1], dtype=self.dtype, device=device)
+        x = torch.zeros(m, self.weight.shape[-1], dtype=self.dtype, device=device)
         return x, self.weight, *self.tensors
 
     def key(self) -> Hashable:
         def describe(x: object) -> object:
-            x = x.data if isinstance(x, Quantized) else x
+            if isinstance(x, tuple):
+                return tuple(map(describe, x))
+            if isinstance(x, Quantized):
+                return flatten_operand(as_stored(x)).label, describe(x.data)
+            x = getattr(x, "__func__", x)  # a method is the same for every layer
             return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
         declared = self.weight.inputs or () if isinstance(self.weight, Quantized) else ()
@@ -94,6 +101,8 @@ def _calls(model: Module, gpu: str | None) -> Iterator[tuple[Call, Gpu]]:
     seen = set()
     for layer in model.modules():
         for call in _calls_of(layer):
+            if isinstance(call.weight, Quantized):  # an order changes no kernel of ours
+                call = call._replace(weight=as_stored(call.weight))
             device = call.weight.device
             if device.type == "meta":  # an offloaded layer runs where its hook says
                 place = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
@@ -117,6 +126,19 @@ def _calls_of(layer: Module) -> Iterator[Call]:
             yield Call(
                 _gated, gate.operand, biases, options, compute_dtype(gate.weight, gate.operand)
             )
+    if isinstance(layer, Experts):
+        first, second = layer.operands()
+        options = {
+            "gate": layer.gate(), "activations": layer.input_format(first, second),
+            "biases": layer.biases(),
+        }  # fmt: skip
+        yield Call(
+            _experts,
+            first,
+            (cast(Tensor, second),),
+            options,
+            compute_dtype(next(layer.parameters()), first),
+        )
     if not isinstance(layer, Linear | LoRALinear):
         return
     base = layer if isinstance(layer, Linear) else layer.base_layer
@@ -150,6 +172,12 @@ def _gated(
     (*gate_parts, label), (*up_parts, _) = flatten_operand(weight), flatten_operand(up)
     values = x, *gate_parts, bias, *up_parts, up_bias
     return run_cached(prepare_gated_linear, values, label, activations, activation, out_dtype)
+
+
+def _experts(x: Tensor, first: Matrix, second: Matrix, **options: object) -> Tensor:
+    """Only the number of rows decides the kernels, so each row stands for one pair."""
+    ids, weights = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
+    return cast(Callable[..., Tensor], run_experts)(x, first, second, ids, weights, **options)
 
 
 def plans_by_rows(call: Call, gpu: Gpu) -> Iterator[tuple[int, list[Plan]]]:

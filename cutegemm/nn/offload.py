@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats.checkpoints import state_dict
-from cutegemm.nn.weight import STORED, QuantizedWeight
+from cutegemm.nn.weight import STORED, QuantizedTranspose, QuantizedWeight
 
 HOOK_ATTRIBUTES = "_hf_hook", "_old_forward", "forward"  # what accelerate sets on a module
 
@@ -20,15 +20,23 @@ class OffloadHook(Protocol):
 class _AssembledWeights(Mapping[str, Tensor]):
     """accelerate offloads a state dict, so it would take a weight's bits for its values."""
 
-    def __init__(self, state: Mapping[str, Tensor], like: QuantizedWeight) -> None:
-        self.state, self.notes, self.dtype = state, STORED[like.key].notes, like.dtype
+    def __init__(self, state: Mapping[str, Tensor], name: str, like: QuantizedWeight) -> None:
+        self.state, self.name, self.notes = state, name, STORED[like.key].notes
+        self.dtype, self.is_transposed = like.dtype, isinstance(like, QuantizedTranspose)
 
     def __getitem__(self, name: str) -> Tensor:
-        value = self.state[name]
-        if name != "weight" or value.is_floating_point():
-            return value
-        parts = {x: value if x == name else self.state[x] for x in self.notes["dtypes"]}
-        return QuantizedWeight(state_dict.assemble(self.notes, parts), self.dtype)
+        if name != self.name:
+            return self.state[name]
+        prefix = "" if name == "weight" else f"{name}."  # a stack of experts has keys of its own
+        try:
+            data = self.state[prefix + "weight"]
+        except KeyError:  # the hook has collected the parameters itself
+            data = self.state[name]
+        if data.is_floating_point():
+            return data
+        parts = {x: data if x == "weight" else self.state[prefix + x] for x in self.notes["dtypes"]}
+        weight = QuantizedWeight(state_dict.assemble(self.notes, parts), self.dtype)
+        return weight.mT if self.is_transposed else weight
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.state)
@@ -43,11 +51,11 @@ def offload_hooks(hook: object) -> list[OffloadHook]:
     return [cast(OffloadHook, x) for x in hooks if getattr(x, "offload", False)]
 
 
-def read_quantized_weights(hook: object, layer: torch.nn.Module) -> None:
+def read_quantized_weights(hook: object, layer: torch.nn.Module, name: str = "weight") -> None:
     """Makes a hook that is being attached to a layer give it whole quantised weights."""
-    if isinstance(layer.weight, QuantizedWeight):
+    if isinstance(weight := getattr(layer, name), QuantizedWeight):
         for each in offload_hooks(hook):
-            each.weights_map = _AssembledWeights(each.weights_map or {}, layer.weight)
+            each.weights_map = _AssembledWeights(each.weights_map or {}, name, weight)
 
 
 def loaded(layer: torch.nn.Module, name: str) -> Tensor:

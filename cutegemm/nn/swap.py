@@ -1,4 +1,4 @@
-"""Which of a model's linear layers to quantise, and how one layer takes another's place."""
+"""Which of a model's layers to quantise, and how one layer takes another's place."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 
 from cutegemm.core.torch_private import adopt_hooks
 from cutegemm.formats.quantized import Matrix
-from cutegemm.nn import offload
+from cutegemm.nn import experts, offload
 from cutegemm.nn.fusion import unfuse
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
 from cutegemm.nn.weight import QuantizedWeight
@@ -41,9 +41,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def left_out(model: Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
-    """The linear layers that are to stay as they are, each with its reason."""
+    """The linear layers and modules of experts that are to stay as they are, with the reasons."""
     layers, skip = linear_layers(model), [skip] if isinstance(skip, str) else list(skip)
-    if unused := [x for x in skip if not any(matches(name, [x]) for name in layers)]:
+    stacks = experts.expert_modules(model)
+    if unused := [x for x in skip if not any(matches(name, [x]) for name in layers | stacks)]:
         example = next(iter(layers), "")
         raise ValueError(
             f"skip={unused[0]!r} matches no linear layer. They are named like {example!r}."
@@ -67,6 +68,15 @@ def left_out(model: Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
         elif not isinstance(layer.weight, Parameter):
             reasons[name] = "its weight is computed by a hook"
         elif "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
+            reasons[name] = "its forward method was replaced"
+    for name, module in stacks.items():
+        if matches(name, skip):
+            reasons[name] = SKIPPED
+        elif matches(name, ADAPTER_NAMES):
+            reasons[name] = ADAPTER
+        elif has_dtensor(*module.parameters()):
+            reasons[name] = SHARDED
+        elif "forward" in vars(module) and not hasattr(module, "_hf_hook"):
             reasons[name] = "its forward method was replaced"
     chosen = {weight_name(name) for name in layers if name not in reasons}
     for names in tied_names(model):
@@ -182,5 +192,6 @@ def dequantize_layers(model: Model) -> Model:
             for key, parameter in list(layer.named_parameters(recurse=False)):
                 if isinstance(parameter, QuantizedWeight):
                     setattr(layer, key, plain(layer, key))
+            experts.restore_class(layer)
         model = replace(model, name, done[layer]) if layer in done else model
     return model

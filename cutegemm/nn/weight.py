@@ -126,6 +126,8 @@ class QuantizedWeight(Tensor):
         whole = self.whole()
         if type(self) is QuantizedWeight:
             return whole
+        if type(self) is QuantizedTranspose:
+            return whole.T
         k = whole.shape[-1]
         if self.dim() != 2 or len(whole.shape) != 2 or self.stride() not in ((k, 1), (1, k)):
             return None
@@ -287,6 +289,10 @@ class QuantizedView(QuantizedWeight):
     """
 
 
+class QuantizedTranspose(QuantizedView):
+    """The `.mT` of a whole weight."""
+
+
 Geometry = tuple[Sequence[int], Sequence[int], int]  # the arguments of `as_strided`
 
 
@@ -306,8 +312,10 @@ def _wrap(
     """Pickles name this function."""
     notes, bits = json.loads(key), parts["weight"]
     shape = *bits.shape[:-1], bits.shape[-1] * find_format(notes["format"]).packing
-    whole = _geometry_of(torch.empty(shape, device="meta"))
+    whole = _geometry_of(like := torch.empty(shape, device="meta"))
     kind = QuantizedWeight if geometry in (None, whole) else QuantizedView
+    if kind is QuantizedView and like.dim() > 1 and geometry == _geometry_of(like.mT):
+        kind = QuantizedTranspose
     self = torch_private.make_wrapper(kind, *(geometry or whole), dtype=dtype, device=bits.device)
     self.key = Stored.register(notes)
     for name, part in parts.items():
@@ -402,9 +410,9 @@ def _write(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> 
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
-    if type(a) is not QuantizedWeight or type(b) is not QuantizedWeight:
+    if type(a) is not type(b) or type(a) not in (QuantizedWeight, QuantizedTranspose):
         return False
-    return a.key == b.key and a.shape == b.shape
+    return cast(QuantizedWeight, a).key == cast(QuantizedWeight, b).key and a.shape == b.shape
 
 
 def _store(x: QuantizedWeight, values: Tensor) -> None:

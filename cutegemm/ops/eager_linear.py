@@ -171,14 +171,21 @@ def input_format(weight: Matrix, name: str | None, gpu: Gpu) -> tuple[Format | N
     if name is None or not isinstance(weight, Quantized):
         return None, False
     stored = weight.parts.format
-    if name == "auto":
-        has_mma = gpu.has_scaled_mma if stored.microscaled else gpu.has_fp8 or gpu.arch == "gfx942"
-        if not (name := stored.auto_activations if has_mma else None):
-            return None, False
-    # Activations in groups take the weight's group size, if they can.
-    format = find_format(name, stored.group if stored.group in FORMATS[name].group_sizes else None)
+    if (name := auto_format(stored, gpu) if name == "auto" else name) is None:
+        return None, False
+    format = format_beside(stored, name)
     # tcgen05 takes swizzled scales 16 bytes at a time. Elsewhere they gain nothing.
     return format, format.microscaled and gpu.capability // 10 in (10, 11)
+
+
+def auto_format(stored: Format, gpu: Gpu) -> str | None:
+    has_mma = gpu.has_scaled_mma if stored.microscaled else gpu.has_fp8 or gpu.arch == "gfx942"
+    return stored.auto_activations if has_mma else None
+
+
+def format_beside(stored: Format, name: str) -> Format:
+    """Activations in groups take the weight's group size, if they can."""
+    return find_format(name, stored.group if stored.group in FORMATS[name].group_sizes else None)
 
 
 def activation_format(weight: Matrix, activations: str | None) -> str | None:

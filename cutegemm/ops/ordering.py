@@ -17,11 +17,13 @@ def has_order(weight: object) -> bool:
     return isinstance(weight, Quantized) and weight.parts.order is not None
 
 
+def as_stored(weight: Quantized) -> Quantized:
+    return Quantized.wrap(weight.parts._replace(order=None), weight.transposed, weight.inputs)
+
+
 def without_order(x: Matrix, weight: Matrix, scale: RawScale = None) -> tuple[Matrix, Quantized]:
     """`x`, whose raw scale is `scale`, and a weight that `has_order`, both in the stored order."""
-    weight = cast(Quantized, weight)
-    order = cast(Tensor, weight.parts.order)
-    stored = Quantized.wrap(weight.parts._replace(order=None), weight.transposed, weight.inputs)
+    order, stored = cast(Tensor, cast(Quantized, weight).order), as_stored(cast(Quantized, weight))
     if isinstance(x, Quantized):
         scale = x.parts.scale if x.parts.format.group else None
     has_groups = isinstance(scale, Tensor) and scale.dim() > 1 and scale.shape[-1] > 1

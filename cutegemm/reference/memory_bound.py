@@ -33,7 +33,13 @@ SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporar
 def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
     amax = with_dtype(args.amax, torch.float32)
     x, result, format = args.x, args.result, args.result.format
-    step = len(x) if x.dim() != 2 or result.swizzled else 128 * ceil_div(SLAB // 128, x.shape[1])
+    step = len(x)
+    if x.dim() == result.data.dim() > 1 and not result.swizzled:
+        step = (
+            128 * ceil_div(SLAB // 128, x.shape[1])
+            if x.dim() == 2
+            else ceil_div(SLAB, x[0].numel())
+        )
     if amax is None and step < len(x) and (format.has_global_scale or not format.rows):
         amax = torch.stack([slab.abs().max() for slab in x.split(step)]).max().float()
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):

@@ -178,9 +178,12 @@ def test_a_warning_names_what_stays_unquantised():
         vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
         num_attention_heads=4, num_key_value_heads=2,
     )  # fmt: skip
-    why = r"stays unquantised: .*experts\.gate_up_proj.*MixtralExperts is not a linear layer"
+    model = transformers.MixtralForCausalLM(config)
+    for block in model.model.layers:
+        block.mlp.experts.__class__ = type("Unknown", (type(block.mlp.experts),), {})
+    why = r"stays unquantised: .*experts\.gate_up_proj.*Unknown is not a linear layer"
     with pytest.warns(UserWarning, match=why):
-        quantize_model(transformers.MixtralForCausalLM(config), "fp8_row")
+        quantize_model(model, "fp8_row")
 
 
 @needs_transformers_5

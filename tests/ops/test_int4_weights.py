@@ -105,6 +105,13 @@ def test_a_layer_is_saved_read_and_written(case):
     assert relative_error(other.weight.dequantize(), new.double()) < 0.1
 
 
+def test_warmup_plans_a_layer(case, monkeypatch):
+    monkeypatch.setattr("cutegemm.models.warmup.build_all", lambda *_, **__: None)
+    monkeypatch.setattr("cutegemm.models.warmup.MOST_ROWS", 16)
+    plans = cutegemm.warmup(Linear.from_weight(case[0]), gpu="H100")
+    assert "sm90.gemv" in {plan.kernel for plan in plans}
+
+
 def test_a_weight_is_an_input_of_an_exported_program(case):
     class Product(torch.nn.Module):
         def forward(self, x, b):

@@ -13,7 +13,7 @@ from cutegemm.tools import roofline
 from cutegemm.tools.cases import Request, mm_options, operand_a, operand_b, parse_formats
 from cutegemm.tools.compare import baseline, compare, copy_bandwidth, same_format, same_work
 from cutegemm.tools.shapes import gather
-from cutegemm.tools.sweep import attention, layers, lora, memory_bound
+from cutegemm.tools.sweep import attention, layers, lora, memory_bound, moe
 from cutegemm.tools.sweep.results import Row, Sweep
 
 FORMATS = "bf16,fp16,fp8_tensor,fp8_row,fp8_block,int8_row,mxfp8,mxfp4,nvfp4,int4_group"
@@ -30,6 +30,7 @@ OPS = {
     "attention": attention.prefill,
     "decode": attention.decode,
     "grouped": layers.experts,
+    "moe": moe.layers,
     "llama": layers.block,
 }
 FAILURES = ArithmeticError, KernelUnavailableError, torch.OutOfMemoryError

@@ -1,0 +1,174 @@
+"""`moe`, against a loop over the tokens in float64."""
+
+import pytest
+import torch
+from chips import CHIP
+from exact import DEVICE, explain, needs_gpu, relative_error
+
+from cutegemm import Quantized, moe, quantize
+from cutegemm.reference.activations import ACTIVATIONS
+
+E, H, INNER = 6, 256, 128
+FORMATS = ["bf16", "fp16", "fp8_tensor", "fp8_row", "fp8_block", "int8_row", "mxfp8", "mxfp4"]
+FORMATS += ["nvfp4", "int4_group"]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def layer(format="bf16", tokens=37, k=3, experts=E, hidden=H, inner=INNER):
+    """The positional arguments. Some ids are repeated, and some belong to no expert."""
+    dtype = torch.float16 if format == "fp16" else torch.bfloat16
+    stacks = noise(experts, 2 * inner, hidden) / 16, noise(experts, hidden, inner, seed=1) / 11
+    stacks = [w.to(dtype) if format.endswith("16") else quantize(w, format) for w in stacks]
+    ids = torch.randint(-1, experts + 1, (tokens, k), generator=torch.Generator().manual_seed(0))
+    return [
+        noise(tokens, hidden, seed=2).to(dtype),
+        *stacks,
+        ids.to(DEVICE),
+        noise(tokens, k, seed=3),
+    ]
+
+
+def by_loop(x, gate_up, down, ids, weights, activation="swiglu", biases=(None, None), rounded=None):
+    gate_up, down = (
+        w.dequantize(torch.float64) if isinstance(w, Quantized) else w.double()
+        for w in (gate_up, down)
+    )
+
+    def product(row, stack, bias, e):
+        row = quantize(row[None].float(), rounded).dequantize()[0] if rounded else row
+        return stack[e] @ row.double() + (0 if bias is None else bias[e])
+
+    rows = [0 * row.double().nan_to_num() for row in x]
+    for t, j in ((ids >= 0) & (ids < len(down))).nonzero().tolist():
+        hidden = ACTIVATIONS[activation](product(x[t], gate_up, biases[0], ids[t, j]))
+        rows[t] = rows[t] + weights[t, j] * product(hidden, down, biases[1], ids[t, j])
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_with_16_bit_activations(format):
+    inputs = layer(format)
+    plan = explain(moe, *inputs, activations=None)
+    assert plan.kernel.startswith("sm90.grouped" if CHIP.folder == "sm90" else "triton")
+    result = moe(*inputs, activations=None)
+    assert result.dtype == inputs[0].dtype
+    assert relative_error(result, by_loop(*inputs)) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("format", "activations"),
+    [
+        *(("fp8_block", "fp8_group"), ("fp8_row", "fp8_row"), ("int8_row", "int8_row")),
+        *(("mxfp8", "mxfp8"), ("mxfp4", "fp8_row"), ("int4_group", "fp8_row")),
+    ],
+)
+@pytest.mark.parametrize("trains", [False, True])
+def test_quantised_activations(format, activations, trains):
+    """A different rounding before a quantiser can move a value by a whole step."""
+    inputs = layer(format)
+    expected, exact = by_loop(*inputs, rounded=activations), by_loop(*inputs)
+    inputs[0].requires_grad_(trains)
+    result = moe(*inputs, activations=activations).detach()
+    assert relative_error(result, expected) < 0.75 * relative_error(result, exact)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "swiglu_oai"])
+def test_gates_biases_and_gradients(activation):
+    x, gate_up, down, ids, weights = layer()
+    ids[ids == 2] = 3  # an expert with no tokens
+    ours = [
+        y.requires_grad_() for y in (x, gate_up, down, weights, noise(E, 2 * INNER), noise(E, H))
+    ]
+    wide, dy = [y.detach().double().requires_grad_() for y in ours], noise(*x.shape, seed=4)
+    options = {"activation": activation, "gate_up_bias": ours[4], "down_bias": ours[5]}
+    result = moe(*ours[:3], ids.int(), weights, **options)
+    expected = by_loop(*wide[:3], ids, wide[3], activation, wide[4:])
+    found = result, *torch.autograd.grad(result, ours, dy.bfloat16())
+    for got, right in zip(
+        found, (expected, *torch.autograd.grad(expected, wide, dy.double())), strict=True
+    ):
+        assert relative_error(got.detach(), right.detach()) < 0.01
+    assert not found[2][2].any()
+    assert not found[4][(ids < 0) | (ids >= E)].any()
+
+
+def test_a_gradient_passes_through_frozen_experts():
+    x, *rest = layer("nvfp4")
+    wide = x.double().requires_grad_()
+    moe(x.requires_grad_(), *rest).sum().backward()
+    by_loop(wide, *rest).sum().backward()
+    assert relative_error(x.grad, wide.grad) < 0.01
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tokens": 1, "k": 10},
+        {"experts": 1, "k": 1},
+        {"experts": 512, "hidden": 64, "inner": 32},
+        {"experts": 2, "hidden": 2880, "inner": 96, "tokens": 5},
+    ],
+    ids=str,
+)
+def test_uneven_routing_and_sizes(sizes):
+    inputs = layer("mxfp4", **sizes)
+    assert relative_error(moe(*inputs), by_loop(*inputs)) < 0.005
+
+
+@pytest.mark.parametrize("activations", [None, "fp8_group"])
+def test_no_tokens(activations):
+    assert moe(*layer("fp8_block", tokens=0), activations=activations).shape == (0, H)
+
+
+@pytest.mark.parametrize("activations", [None, "fp8_group"])
+def test_a_nan_stays_where_it_is(activations):
+    x, gate_up, down, ids, weights = inputs = layer("fp8_block")
+    ids[ids == 2], ids[5, 0] = -1, 0
+    clean = moe(*inputs, activations=activations)
+    x[5, 7] = gate_up.scale[2] = down.scale[2] = weights[ids < 0] = torch.nan
+    result, others = moe(*inputs, activations=activations), torch.arange(len(x)) != 5
+    assert result[5].isnan().all()
+    assert torch.equal(result[others], clean[others])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_it_compiles_to_one_graph_for_any_number_of_tokens(trains):
+    torch.compiler.reset()
+    compiled = torch.compile(moe, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (37, 9):
+        inputs = layer("fp8_block", tokens)
+        inputs[0].requires_grad_(trains)
+        options = {"activations": "fp8_group"}
+        assert torch.equal(compiled(*inputs, **options), moe(*inputs, **options))
+
+
+@needs_gpu
+def test_one_cuda_graph_serves_any_routing():
+    inputs, graph = layer("fp8_block"), torch.cuda.CUDAGraph()
+    moe(*inputs)
+    with torch.cuda.graph(graph):
+        result = moe(*inputs)
+    inputs[3].fill_(4)
+    graph.replay()
+    assert torch.equal(result, moe(*inputs))
+
+
+def test_errors_name_the_argument():
+    x, gate_up, down, ids, weights = inputs = layer()
+    for message, (index, value) in {
+        r"x has shape .* \[T, H\]": (0, x[None]),
+        r"gate_up has shape .* \[E, 2I, H=256\]": (1, gate_up[:, 1:]),
+        "but gate_up is torch.float32": (1, gate_up.float()),
+        r"down has shape .* \[E=6, H=256, I=128\]": (2, down.mT),
+        "expert_ids must be a tensor of int32 or int64": (3, weights),
+        r"expert_ids has shape .* \[T=37, k\]": (3, ids[1:]),
+        r"expert_weights has shape .* \[T=37, k=3\]": (4, weights[:, :2]),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            moe(*inputs[:index], value, *inputs[index + 1 :])
+    for name, value in {"gate_up_bias": x, "down_bias": x, "activation": "relu"}.items():
+        with pytest.raises(ValueError, match=name):
+            moe(*inputs, **{name: value})
