@@ -33,7 +33,7 @@ from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.ops.arguments import check
+from cutegemm.ops.arguments import OUT_FORMATS, check
 from cutegemm.ops.fp8_training import RECIPE
 from cutegemm.tools.cases import example, problem_of
 
@@ -126,6 +126,17 @@ def _grouped(formats: list[str]) -> Iterator[Problem]:
     yield from map(GroupedOuterProblem, HALVES)
 
 
+def _moe(formats: list[str]) -> Iterator[Problem]:
+    """Both products of `moe` with its default gate and no biases."""
+    for problem in _grouped(formats):
+        yield problem
+        if isinstance(problem, GemmProblem) and problem.a.format != "int8":
+            gated = replace(problem, activation="swiglu", out_strides=(problem.n // 2, 1))
+            if problem.a.format in OUT_FORMATS:
+                gated = replace(gated, out_format=problem.a.format, out_dtype=problem.a.dtype)
+            yield gated
+
+
 def _lora(formats: list[str]) -> Iterator[Problem]:
     """The forward pass reads the weight along K, and the backward pass reads it along N."""
     for format, options in product(("bf16", "fp16"), ("", "b_row_major")):
@@ -181,6 +192,7 @@ def _sequence(formats: list[str]) -> Iterator[Problem]:
 
 OPS: dict[str, Callable[[list[str]], Iterator[Problem]]] = {
     "grouped": _grouped,
+    "moe": _moe,
     "lora": _lora,
     "attention": _attention,
     "decode": _decode,

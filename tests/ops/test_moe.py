@@ -5,8 +5,10 @@ import torch
 from chips import CHIP
 from exact import DEVICE, explain, needs_gpu, relative_error
 
+import cutegemm
 from cutegemm import Quantized, moe, quantize
 from cutegemm.reference.activations import ACTIVATIONS
+from cutegemm.tools import precompile
 
 E, H, INNER = 6, 256, 128
 FORMATS = ["bf16", "fp16", "fp8_tensor", "fp8_row", "fp8_block", "int8_row", "mxfp8", "mxfp4"]
@@ -154,6 +156,15 @@ def test_one_cuda_graph_serves_any_routing():
     inputs[3].fill_(4)
     graph.replay()
     assert torch.equal(result, moe(*inputs))
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+def test_precompile_covers_both_products(format):
+    plan = cutegemm.explain(moe, *layer(format), gpu="H100")
+    products = [x for x in (*plan.preceded_by, plan) if x.problem.op == "gemm"]
+    built = precompile.builds_of(precompile.op_plans("moe", [format], plan.gpu))
+    assert len(products) == 2
+    assert set(precompile.builds_of(products)) <= set(built)
 
 
 def test_errors_name_the_argument():
