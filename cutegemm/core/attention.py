@@ -17,8 +17,30 @@ from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
 
 L2_BYTES = 24 * 2**20  # the part of L2 that keys and values may take
 MAX_SPLITS = 128
+# An FMA subtracts the rounded maximum from an unrounded scaled score. Above this maximum, the
+# difference could overflow exp2. Such a row is scaled by a power of two instead, which is exact,
+# and only the blocks that hold its maximum count. Its scores' own rounding errors are larger.
+HUGE_SCORE = 2.0**26
 
 Factor: TypeAlias = Tensor | float | None  # a scale or a shift, which broadcasts over D
+
+
+class SoftmaxOptions(NamedTuple):
+    """What both attention ops may add to a plain softmax."""
+
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [H]
+    key_mask: Tensor | None = None  # [B, keys], which is false for padding
+    lse: Tensor | None = None  # receives the log of each denominator: [B, S, H] in FP32
+
+    def names(self, k: Tensor, v: Tensor) -> str:
+        """The options in use, as a problem holds them."""
+        used = [name for name, value in self._asdict().items() if value is not None]
+        return ", ".join(used + ["a separate head size for v"] * (k.shape[3] != v.shape[3]))
+
+
+PLAIN_SOFTMAX = SoftmaxOptions()
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,7 @@ class AttentionProblem(Problem):
     packed: bool = False
     positive_scale: bool = True
     aligned: bool = True  # TMA can read q, k and v
+    options: str = ""
 
 
 class AttentionArgs(NamedTuple):
@@ -45,17 +68,19 @@ class AttentionArgs(NamedTuple):
     qk: str | None = None
     fp16_acc: bool = False  # P @ V may accumulate in FP16
     cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None  # like cu_seqlens_q, it never decreases
+    softmax: SoftmaxOptions = PLAIN_SOFTMAX
 
     def problem(self) -> AttentionProblem:
         return AttentionProblem(
             dtype_name(self.q.dtype), self.q.shape[3], self.qk, self.cu_seqlens_q is not None,
             self.scale > 0, all(map(tma_strides, (self.q, self.k, self.v))),
+            self.softmax.names(self.k, self.v),
         )  # fmt: skip
 
 
-# It returns the keys in 8 bits, contiguous, and their scales.
-KeyQuantizer: TypeAlias = Callable[[AttentionArgs], tuple[Tensor, Tensor]]
+# It returns the keys in 8 bits, contiguous, then their scales and the means that it removed.
+KeyQuantizer: TypeAlias = Callable[[AttentionArgs], tuple[Tensor, Tensor, Tensor]]
 
 
 class KvCache(NamedTuple):
@@ -103,6 +128,7 @@ class DecodeProblem(Problem):
     page_size: int = 0  # 0 for a contiguous cache
     fp32_scales_only: bool = True  # the cache has no shift, and no scale of another dtype
     aligned: bool = True  # every row of q and of the cache starts on 16 bytes
+    options: str = ""
 
 
 class DecodeArgs(NamedTuple):
@@ -113,6 +139,7 @@ class DecodeArgs(NamedTuple):
     lengths: Tensor
     block_table: Tensor | None
     scale: float
+    softmax: SoftmaxOptions = PLAIN_SOFTMAX
 
     def problem(self) -> DecodeProblem:
         q, k, v = self.q, self.k, self.v
@@ -121,6 +148,7 @@ class DecodeArgs(NamedTuple):
             dtype_name(q.dtype), dtype_name(k.data.dtype), head_dim, batch, kv_heads,
             positions * heads // kv_heads, 0 if self.block_table is None else page_size,
             _has_fp32_scales_only(k, v), all(map(tma_strides, (q, k.data, v.data))),
+            self.softmax.names(k.data, v.data),
         )  # fmt: skip
 
     def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:
@@ -130,9 +158,9 @@ class DecodeArgs(NamedTuple):
         """
         if most <= 1:
             return 1, lambda: None
-        q, splits = self.q, min(most, MAX_SPLITS)
-        shape = q.shape[:3].numel(), splits, padded_head_dim(q.shape[3]) + 4
-        return splits, allocator(shape, torch.float32, q.device)
+        out, splits = self.out, min(most, MAX_SPLITS)
+        shape = out.shape[:3].numel(), splits, padded_head_dim(out.shape[3]) + 4
+        return splits, allocator(shape, torch.float32, out.device)
 
 
 @dataclass(frozen=True)
@@ -159,7 +187,9 @@ class AppendKvArgs(NamedTuple):
 
     def problem(self) -> AppendKvProblem:
         new_k, new_v, k, v, _, _ = self
-        aligned = new_k.shape[3] % 8 == 0 and all(map(tma_strides, (new_k, new_v, k.data, v.data)))
+        aligned = all(
+            x.shape[3] % 8 == 0 and tma_strides(x) for x in (new_k, new_v, k.data, v.data)
+        )
         return AppendKvProblem(
             dtype_name(new_k.dtype), dtype_name(k.data.dtype), _has_fp32_scales_only(k, v), aligned
         )

@@ -22,6 +22,7 @@ __all__ = [
     "adopt_hooks",
     "allocator",
     "apply_to_plain",
+    "assert_on_device",
     "constant_when_traced",
     "dispatch_mode_count",
     "forward_ad_level",
@@ -35,6 +36,7 @@ __all__ = [
     "is_exporting",
     "is_plain",
     "make_wrapper",
+    "mark_static_address",
     "no_torch_function",
     "only_accumulates_gradient",
     "pytree",
@@ -52,6 +54,8 @@ __all__ = [
 ]
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+assert_on_device = torch._assert_async
 
 # The benchmarks' peers.
 int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
@@ -236,3 +240,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
     if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
         return True
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def mark_static_address(x: Tensor) -> None:
+    """It imports Dynamo, which takes seconds, only when called."""
+    torch._dynamo.mark_static_address(x)

@@ -1,4 +1,4 @@
-"""The transformers integration. Importing it registers the quantiser "cutegemm"."""
+"""The transformers integration. Importing it registers a quantiser and an attention back end."""
 
 import transformers
 
@@ -8,7 +8,8 @@ if int(transformers.__version__.split(".")[0]) < 5:
         'with pip install "transformers>=5", or load the model and call cutegemm.quantize_model.'
     )
 
-from cutegemm.hf import quantizer
+from cutegemm.hf import attention, quantizer
+from cutegemm.hf.cache import Fp8Cache
 from cutegemm.hf.config import Config
 
-__all__ = ["Config", "quantizer"]
+__all__ = ["Config", "Fp8Cache", "attention", "quantizer"]

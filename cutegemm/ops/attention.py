@@ -1,13 +1,12 @@
 """`attention`."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.core.attention import AttentionArgs
+from cutegemm.core.attention import PLAIN_SOFTMAX, AttentionArgs
 from cutegemm.core.kernel import new_tuple
 from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
@@ -22,20 +21,29 @@ from cutegemm.ops.checks import (
     refuse_gradients,
     softmax_scale,
 )
-from cutegemm.ops.library import autocast, define_op
+from cutegemm.ops.library import autocast
+from cutegemm.ops.softmax_options import (
+    Attended,
+    attended,
+    check_softmax,
+    define_ops,
+    prepare_results,
+)
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None,
     qk: str | None = None, accumulate: str = "fp32", cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, kernel: str | Plan | None = None,
-) -> Tensor:  # fmt: skip
+    window: int | None = None, softcap: float | None = None, sinks: Tensor | None = None,
+    key_mask: Tensor | None = None, return_lse: bool = False,
+) -> Attended:  # fmt: skip
     """Computes `softmax(scale * q @ k.T) @ v` over whole sequences. It has no backward.
 
     Args:
         q: `[B, Sq, H, D]` in BF16 or FP16, or `[T, H, D]` with `cu_seqlens`. D is at most 256.
         k: `[B, Sk, Hkv, D]`, or `[T, Hkv, D]`. Hkv must divide H.
-        v: the same shape as `k`.
+        v: the same shape as `k`, except that its D may differ.
         causal: whether to apply a causal mask, which is aligned to the bottom right.
         scale: the factor of the scores. The default is `D ** -0.5`.
         qk: "int8" or "fp8", to compute `q @ k.T` in 8 bits.
@@ -43,9 +51,14 @@ def attention(
         cu_seqlens_q: `[B + 1]` in INT32: 0, then where each packed sequence of `q` ends.
         cu_seqlens_k: the same for `k` and `v`.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+        window: how many keys a query sees, ending with its own position. It needs `causal`.
+        softcap: a number c, which turns each scaled score s into `c * tanh(s / c)`.
+        sinks: `[H]`: one more logit for each head, which counts only in the softmax's denominator.
+        key_mask: `[B, Sk]` or `[T]` booleans. No query sees a key whose entry is false.
+        return_lse: whether to also return the natural log of each softmax's denominator.
 
     Returns:
-        A tensor with the shape and dtype of `q`.
+        A tensor like `q`, with the D of `v`. With `return_lse`, also `q.shape[:-1]` in FP32.
 
     Example:
         >>> q = torch.randn(2, 100, 8, 128, dtype=torch.bfloat16)
@@ -55,21 +68,24 @@ def attention(
     """
     if is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    values = q, k, v, cu_seqlens_q, cu_seqlens_k
+    values = q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask
     if not is_compiling():
-        if call := find_call(_prepare, values, (causal, scale, qk, accumulate, kernel)):
+        options = causal, scale, qk, accumulate, kernel, window, softcap, return_lse
+        if call := find_call(_prepare, values, options):
             return call(*values)
-    _check(*values, qk, accumulate)
-    refuse_gradients("attention", q, k, v)
+    _check(*values, causal, qk, accumulate, window, softcap)
+    refuse_gradients("attention", q, k, v, sinks)
     fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
-    return _op(
-        *values, bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc, *as_forced(kernel)
-    )
+    return (_lse_op if return_lse else _op)(
+        *values[:5], bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc,
+        *as_forced(kernel), window, softcap, sinks, key_mask,
+    )  # fmt: skip
 
 
 def _check(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    qk: str | None, accumulate: str,
+    sinks: Tensor | None, key_mask: Tensor | None, causal: bool, qk: str | None, accumulate: str,
+    window: int | None, softcap: float | None,
 ) -> None:  # fmt: skip
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
@@ -83,6 +99,11 @@ def _check(
         raise ValueError(f"q has a batch of {q.shape[0]}, but k and v of {k.shape[0]}.")
     check_option("qk", qk, (None, "int8", "fp8"))
     check_option("accumulate", accumulate, ("fp32", "fp16"))
+    check_softmax(q, k.shape[:-2], sinks, key_mask, window, softcap)
+    if window is not None and not causal:
+        raise ValueError("A window ends at each query's own position. Pass causal=True with it.")
+    if qk and key_mask is not None:
+        raise ValueError("Masked keys would set the scales of qk. Pack the keys with cu_seqlens.")
     one_device(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
@@ -101,41 +122,56 @@ def _check_starts(q_starts: Tensor | None, k_starts: Tensor | None) -> None:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
     causal: bool, scale: float, qk: str | None, half_sums: bool, kernel_name: str | None = None,
-    config: str | None = None,
-) -> Tensor:  # fmt: skip
+    config: str | None = None, window: int | None = None, softcap: float | None = None,
+    sinks: Tensor | None = None, key_mask: Tensor | None = None, *, return_lse: bool,
+) -> Attended:  # fmt: skip
+    values = q, k, v, q_starts, k_starts, sinks, key_mask
     options = causal, scale, qk, "fp16" if half_sums else "fp32", Forced(kernel_name, config)
-    return run_cached(_prepare, (q, k, v, q_starts, k_starts), *options)
+    return run_cached(_prepare, values, *options, window, softcap, return_lse)
 
 
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
-    causal: bool, scale: float | None, qk: str | None, accumulate: str, kernel: KernelOption,
-) -> Callable[..., Tensor]:  # fmt: skip
-    _check(q, k, v, q_starts, k_starts, qk, accumulate)
+    sinks: Tensor | None, key_mask: Tensor | None, causal: bool, scale: float | None,
+    qk: str | None, accumulate: str, kernel: KernelOption, window: int | None,
+    softcap: float | None, return_lse: bool,
+) -> Callable[..., Attended]:  # fmt: skip
+    _check(q, k, v, q_starts, k_starts, sinks, key_mask, causal, qk, accumulate, window, softcap)
     fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
     options = softmax_scale(scale, q.shape[-1]), bool(causal), qk, fp16_acc
-    allocate, launch = allocator(q.shape, q.dtype, q.device), lazy_launch(kernel)
+    results, launch = prepare_results(q, v, window, softcap, return_lse), lazy_launch(kernel)
     if not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
-        return lambda *_: allocate().zero_()
+        return lambda *values: attended(*results(values[5], None, True))
     repeats_heads = k.stride(-2) == v.stride(-2) == 0
+    allocate = allocator((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
+    rest = *options, None, None, PLAIN_SOFTMAX
 
-    def call_as_given(q: Tensor, k: Tensor, v: Tensor, *starts: None) -> Tensor:
-        launch(new_tuple(AttentionArgs, (out := allocate(), q, k, v, *options, *starts)))
+    def call_as_given(q: Tensor, k: Tensor, v: Tensor, *_: None) -> Tensor:
+        launch(new_tuple(AttentionArgs, (out := allocate(), q, k, v, *rest)))
         return out
 
-    def call(q: Tensor, k: Tensor, v: Tensor, *starts: Tensor | None) -> Tensor:
+    def call(
+        q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
+        sinks: Tensor | None, key_mask: Tensor | None,
+    ) -> Attended:  # fmt: skip
         if repeats_heads:
             k, v = k[..., :1, :], v[..., :1, :]
         q, k, v = map(contiguous_rows, (q, k, v))
-        if starts[0] is None:
-            return call_as_given(q, k, v, None, None)
-        out = allocate().zero_()  # the queries may end on padding that belongs to no sequence
-        q_starts, k_starts = (cast(Tensor, x).contiguous() for x in starts)
-        launch(AttentionArgs(out[None], q[None], k[None], v[None], *options, q_starts, k_starts))
-        return out
+        if q_starts is None or k_starts is None:
+            out, softmax = results(sinks, key_mask, False)
+            launch(AttentionArgs(out, q, k, v, *options, None, None, softmax))
+            return attended(out, softmax)
+        # The queries may end on padding that belongs to no sequence, and the starts on zeros.
+        out, softmax = results(sinks, key_mask, True)
+        rows = q_starts.cummax(0).values
+        keys = rows if k_starts is q_starts else k_starts.cummax(0).values
+        key_mask, lse = (x if x is None else x[None] for x in (softmax.key_mask, softmax.lse))
+        batched = softmax._replace(key_mask=key_mask, lse=lse)
+        launch(AttentionArgs(out[None], q[None], k[None], v[None], *options, rows, keys, batched))
+        return attended(out, softmax)
 
-    is_usual = q_starts is None and not needs_copies(q, k, v)
-    return call_as_given if is_usual and not repeats_heads else call
+    is_plain = q_starts is sinks is key_mask is window is softcap is None and not return_lse
+    return call_as_given if is_plain and not (repeats_heads or needs_copies(q, k, v)) else call
 
 
 def needs_copies(*tensors: Tensor | None) -> bool:
@@ -146,4 +182,4 @@ def contiguous_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-_op = define_op("attention", _attention, lambda op: op.q.new_empty(op.q.shape))
+_op, _lse_op = define_ops("attention", _attention)

@@ -76,15 +76,18 @@ def one_device(**arguments: object) -> torch.device:
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     given = "q, k and v have shapes"
-    if k.shape != v.shape or q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"{given} {_shapes(q, k, v)}. k and v must match, and all share one D.")
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
+        raise ValueError(
+            f"{given} {_shapes(q, k, v)}. k and v must match in all but D, and q must have k's D."
+        )
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise ValueError(
             f"{given} {_shapes(q, k, v)}, but the KV heads must divide the query heads. "
             "Heads come after positions: for [B, H, S, D], pass .transpose(1, 2)."
         )
-    if not 0 < q.shape[-1] <= MAX_HEAD_DIM:
-        raise ValueError(f"The head size is {q.shape[-1]}, but must be from 1 to {MAX_HEAD_DIM}.")
+    for size in (k.shape[-1], v.shape[-1]):
+        if not 0 < size <= MAX_HEAD_DIM:
+            raise ValueError(f"The head size is {size}, but must be from 1 to {MAX_HEAD_DIM}.")
 
 
 def softmax_scale(scale: object, size: int) -> float:

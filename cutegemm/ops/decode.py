@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.core.attention import AppendKvArgs, DecodeArgs, Factor, KvCache
+from cutegemm.core.attention import PLAIN_SOFTMAX, AppendKvArgs, DecodeArgs, Factor, KvCache
 from cutegemm.core.kernel import new_tuple
 from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
@@ -22,6 +22,13 @@ from cutegemm.ops.checks import (
     softmax_scale,
 )
 from cutegemm.ops.library import define_op
+from cutegemm.ops.softmax_options import (
+    Attended,
+    attended,
+    check_softmax,
+    define_ops,
+    prepare_results,
+)
 
 FACTORS = "k_scale", "k_shift", "v_scale", "v_shift"
 
@@ -30,13 +37,15 @@ def decode_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, scale: float | None = None,
     k_scale: Factor = None, v_scale: Factor = None, k_shift: Factor = None, v_shift: Factor = None,
     block_table: Tensor | None = None, kernel: str | Plan | None = None,
-) -> Tensor:  # fmt: skip
-    """Attends from the last few positions of each sequence to its KV cache. It has no backward.
+    window: int | None = None, softcap: float | None = None, sinks: Tensor | None = None,
+    key_mask: Tensor | None = None, return_lse: bool = False,
+) -> Attended:  # fmt: skip
+    """Attends from the last positions of each sequence to its KV cache. It has no backward.
 
     Args:
         q: `[B, Sq, H, D]` in BF16 or FP16: the last Sq positions, under a causal mask.
         k_cache: `[B, S, Hkv, D]`, or `[pages, page size, Hkv, D]`, in FP8 or the dtype of `q`.
-        v_cache: the same shape and dtype as `k_cache`.
+        v_cache: the same shape and dtype as `k_cache`, except that its D may differ.
         lengths: `[B]` in INT32, on the device. Each length includes the positions of `q`.
         scale: the factor of the scores. The default is `D ** -0.5`.
         k_scale: for an FP8 cache, which stands for `value * scale + shift`. It is a number, one
@@ -46,9 +55,14 @@ def decode_attention(
         v_shift: the shift of the values.
         block_table: `[B, pages for each sequence]` in INT32, for a paged cache.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
+        window: how many keys a query sees, ending with its own position.
+        softcap: a number c, which turns each scaled score s into `c * tanh(s / c)`.
+        sinks: `[H]`: one more logit for each head, which counts only in the softmax's denominator.
+        key_mask: `[B, the most positions of a sequence]` booleans, which are false for padding.
+        return_lse: whether to also return the natural log of each softmax's denominator.
 
     Returns:
-        A tensor with the shape and dtype of `q`.
+        A tensor like `q`, with the D of `v_cache`. With `return_lse`, also `[B, Sq, H]` in FP32.
 
     Example:
         >>> q = torch.randn(2, 1, 8, 128, dtype=torch.bfloat16)
@@ -59,14 +73,19 @@ def decode_attention(
     """
     if is_any_autocast_enabled():
         q = _like_cache(q, k_cache)
-    values = q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
-    if not is_compiling() and (call := find_call(_prepare_decode, values, (scale, kernel))):
-        return call(*values)
-    _check_decode(*values)
+    values = (
+        q, k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift, sinks,
+        key_mask,
+    )  # fmt: skip
+    if not is_compiling():
+        if call := find_call(_prepare_decode, values, (scale, kernel, window, softcap, return_lse)):
+            return call(*values)
+    _check_decode(*values, window, softcap)
     refuse_gradients("decode_attention", *values)
-    return _decode_op(
-        q, softmax_scale(scale, q.shape[3]), *_for_op(*values[1:]), *as_forced(kernel)
-    )
+    return (_decode_lse_op if return_lse else _decode_op)(
+        q, softmax_scale(scale, q.shape[3]), *_for_op(*values[1:9]), *as_forced(kernel), window,
+        softcap, sinks, key_mask,
+    )  # fmt: skip
 
 
 def append_kv(
@@ -80,9 +99,9 @@ def append_kv(
 
     Args:
         k: `[B, S, Hkv, D]` in BF16 or FP16.
-        v: the same shape and dtype as `k`.
+        v: the same shape and dtype as `k`, except that its D may differ.
         k_cache: `[B, capacity, Hkv, D]`, or `[pages, page size, Hkv, D]`.
-        v_cache: the same shape and dtype as `k_cache`.
+        v_cache: the same shape and dtype as `k_cache`, but with the D of `v`.
         lengths: `[B]` in INT32, on the device. Each length already includes the S new positions.
         k_scale: for an FP8 cache, which stands for `value * scale + shift`. It is a number, one
             element, `[1, 1, Hkv, 1]`, or the cache's shape with D = 1.
@@ -118,10 +137,13 @@ def _like_cache(x: Tensor, cache: Tensor) -> Tensor:
 
 
 def _check_decode(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, *factors: Factor
-) -> None:
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
+    k_shift: Factor, v_scale: Factor, v_shift: Factor, sinks: Tensor | None,
+    key_mask: Tensor | None, window: int | None, softcap: float | None,
+) -> None:  # fmt: skip
     check_tensor("q", q, "B, Sq, H, D", HALVES)
-    _check_cache(q, k, v, lengths, table, *factors)
+    _check_cache(q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift)
+    check_softmax(q, (q.shape[0], KvCache(k).capacity(table)), sinks, key_mask, window, softcap)
 
 
 def _check_append(
@@ -132,9 +154,11 @@ def _check_append(
     check_tensor("v", new_v, "B, S, H, D", (new_k.dtype,))
     _check_cache(new_k, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift)
     one_device(k=new_k, v=new_v)
-    if new_k.shape != new_v.shape or new_k.shape[2] != k.shape[2]:
-        given = f"k has shape {list(new_k.shape)} and v {list(new_v.shape)}"
-        raise ValueError(f"{given}, but they must match, with the cache's {k.shape[2]} heads.")
+    if new_v.shape != (*new_k.shape[:3], v.shape[3]) or new_k.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"k has shape {list(new_k.shape)} and v {list(new_v.shape)}, but they must match, with "
+            f"the cache's {k.shape[2]} heads and its head sizes of {k.shape[3]} and {v.shape[3]}."
+        )
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if KvCache(k).is_per_token(scale) and getattr(scale, "dtype", None) != torch.float32:
             raise TypeError(f"A {name} that is written for each token must be float32.")
@@ -189,38 +213,47 @@ def _for_op(
 def _decode(
     q: Tensor, scale: float, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None,
     k_scale: Tensor | None, k_shift: Tensor | None, v_scale: Tensor | None, v_shift: Tensor | None,
-    kernel_name: str | None = None, config: str | None = None,
-) -> Tensor:  # fmt: skip
-    values = q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift
-    return run_cached(_prepare_decode, values, scale, Forced(kernel_name, config))
+    kernel_name: str | None = None, config: str | None = None, window: int | None = None,
+    softcap: float | None = None, sinks: Tensor | None = None, key_mask: Tensor | None = None, *,
+    return_lse: bool,
+) -> Attended:  # fmt: skip
+    values = q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, sinks, key_mask
+    options = scale, Forced(kernel_name, config), window, softcap, return_lse
+    return run_cached(_prepare_decode, values, *options)
 
 
 def _prepare_decode(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
-    k_shift: Factor, v_scale: Factor, v_shift: Factor, given_scale: float | None,
-    kernel: KernelOption,
-) -> Callable[..., Tensor]:  # fmt: skip
-    _check_decode(q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift)
+    k_shift: Factor, v_scale: Factor, v_shift: Factor, sinks: Tensor | None,
+    key_mask: Tensor | None, given_scale: float | None, kernel: KernelOption, window: int | None,
+    softcap: float | None, return_lse: bool,
+) -> Callable[..., Attended]:  # fmt: skip
+    factors = k_scale, k_shift, v_scale, v_shift
+    _check_decode(q, k, v, lengths, table, *factors, sinks, key_mask, window, softcap)
     scale = softmax_scale(given_scale, q.shape[3])
-    allocate, launch = allocator(q.shape, q.dtype, q.device), lazy_launch(kernel)
+    results, launch = prepare_results(q, v, window, softcap, return_lse), lazy_launch(kernel)
     if not (q.numel() and k.numel()):
-        return lambda *_: allocate().zero_()
+        return lambda *values: attended(*results(values[9], None, True))
+    allocate = allocator((*q.shape[:3], v.shape[3]), q.dtype, q.device)
+    is_plain = sinks is key_mask is window is softcap is None and not return_lse
     caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
     repeats_heads = k.stride(2) == 0 and all(cache.repeats_heads for cache in caches)
     copies = needs_copies(q, lengths, table)
 
     def call(
         q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None, k_scale: Factor,
-        k_shift: Factor, v_scale: Factor, v_shift: Factor,
-    ) -> Tensor:  # fmt: skip
+        k_shift: Factor, v_scale: Factor, v_shift: Factor, sinks: Tensor | None,
+        key_mask: Tensor | None,
+    ) -> Attended:  # fmt: skip
         keys = new_tuple(KvCache, (k, k_scale, k_shift))
         values = new_tuple(KvCache, (v, v_scale, v_shift))
         if repeats_heads:
             keys, values = keys.first_head(), values.first_head()
         if copies:
             q, (lengths, table) = contiguous_rows(q), _indices(lengths, table)
-        launch(new_tuple(DecodeArgs, (out := allocate(), q, keys, values, lengths, table, scale)))
-        return out
+        out, softmax = (allocate(), PLAIN_SOFTMAX) if is_plain else results(sinks, key_mask, False)
+        launch(new_tuple(DecodeArgs, (out, q, keys, values, lengths, table, scale, softmax)))
+        return out if is_plain else attended(out, softmax)
 
     return call
 
@@ -261,5 +294,5 @@ def _indices(lengths: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | No
     return lengths.contiguous(), table if table is None else contiguous_rows(table)
 
 
-_decode_op = define_op("decode_attention", _decode, lambda op: op.q.new_empty(op.q.shape))
+_decode_op, _decode_lse_op = define_ops("decode_attention", _decode)
 _append_op = define_op("append_kv", _append, lambda op: None, mutates=("k", "v", *FACTORS))

@@ -15,6 +15,7 @@ from cutegemm.core.attention import (
     DecodeProblem,
     Factor,
     KvCache,
+    SoftmaxOptions,
 )
 from cutegemm.formats.numeric import E4M3, FP8, as_bytes, encode, largest
 
@@ -29,44 +30,75 @@ def attention(problem: AttentionProblem, args: AttentionArgs) -> None:
     if args.cu_seqlens_q is None or args.cu_seqlens_k is None:
         spans = [(batch, slice(None), slice(None)) for batch in range(len(args.q))]
     else:
-        pairs = zip(
-            *(pairwise(x.tolist()) for x in (args.cu_seqlens_q, args.cu_seqlens_k)), strict=True
-        )
+        starts = (x.clamp(min=0).tolist() for x in (args.cu_seqlens_q, args.cu_seqlens_k))
+        pairs = zip(*map(pairwise, starts), strict=True)
         spans = [(0, slice(*rows), slice(*keys)) for rows, keys in pairs]
+    key_mask, lse = args.softmax.key_mask, args.softmax.lse
     for batch, rows, keys in spans:
         q = args.q[batch, rows].double()
         k = args.k[batch, keys].double()
         v = args.v[batch, keys].double()
+        is_key = k.new_ones(len(k), dtype=torch.bool) if key_mask is None else key_mask[batch, keys]
+        offsets = q.new_zeros(q.shape[:2])
         if args.qk and len(k):
+            offsets = (q * k.mean(0).repeat_interleave(q.shape[1] // k.shape[1], 0)).sum(2)
             q = _rounded(q, args.qk, (2,))
             blocks = (k - k.mean(0)).split(KEY_BLOCK)
             k = torch.cat([_rounded(block, args.qk, (0, 2)) for block in blocks])
-        args.out[batch, rows] = _attend(q, k, v, args.causal, args.scale)
+        scores = args.scale * (_products(q, k) + offsets[..., None])
+        args.out[batch, rows], logs = _attend(scores, v, is_key, args.causal, args.softmax)
+        if lse is not None:
+            lse[batch, rows] = logs
 
 
 def decode_attention(problem: DecodeProblem, args: DecodeArgs) -> None:
+    key_mask, lse = args.softmax.key_mask, args.softmax.lse
     for batch, length in enumerate(args.lengths.tolist()):
-        slots = _slots(args.k, args.block_table, batch, 0, length)
-        k, v = _read(args.k, slots), _read(args.v, slots)
-        args.out[batch] = _attend(args.q[batch].double(), k, v, True, args.scale)
+        pages, rows = _slots(args.k, args.block_table, batch, 0, length)
+        is_key = _exist(pages, args.k)
+        slots = pages.where(is_key, 0), rows
+        if key_mask is not None:
+            is_key &= key_mask[batch, : len(pages)]
+        scores = args.scale * _products(args.q[batch].double(), _read(args.k, slots))
+        args.out[batch], logs = _attend(scores, _read(args.v, slots), is_key, True, args.softmax)
+        if lse is not None:
+            lse[batch] = logs
 
 
 def append_kv(problem: AppendKvProblem, args: AppendKvArgs) -> None:
     for batch, length in enumerate(args.lengths.tolist()):
         first = length - args.new_k.shape[1]
-        slots = _slots(args.k, args.block_table, batch, max(first, 0), length)
+        pages, rows = _slots(args.k, args.block_table, batch, max(first, 0), length)
+        kept = _exist(pages, args.k)
         for new, cache in ((args.new_k, args.k), (args.new_v, args.v)):
-            _write(cache, slots, new[batch, max(-first, 0) :][: len(slots[0])])
+            _write(
+                cache, (pages[kept], rows[kept]), new[batch, max(-first, 0) :][: len(kept)][kept]
+            )
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
-    """One sequence, as `[S, H, D]`."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = scale * torch.einsum("qhd,khd->hqk", q, k)
-    seen = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
-    seen = seen.tril(len(k) - len(q)) if causal else seen
-    weights = scores.where(seen, -torch.inf).softmax(2).where(seen, 0)
-    return torch.einsum("hqk,khd->qhd", weights, v)
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """`[queries, H, keys]`, from one sequence as `[S, H, D]`."""
+    return torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
+
+
+def _attend(
+    scores: Tensor, v: Tensor, is_key: Tensor, causal: bool, options: SoftmaxOptions
+) -> tuple[Tensor, Tensor]:
+    """One sequence's output, and the log of each denominator."""
+    queries, heads, keys = scores.shape
+    seen = is_key.expand(queries, keys)
+    if causal:
+        seen = seen.tril(keys - queries)
+    if options.window:
+        seen = seen.triu(keys - queries - options.window + 1)
+    if options.softcap:
+        scores = options.softcap * (scores / options.softcap).tanh()
+    scores = scores.where(seen[:, None], -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.double()[:, None].expand(queries, heads, 1)], 2)
+    weights = scores.softmax(2)[..., :keys].where(seen[:, None], 0)
+    v = v.where(seen.any(0)[:, None, None], 0).repeat_interleave(heads // v.shape[1], 1)
+    return torch.einsum("qhk,khd->qhd", weights, v), scores.logsumexp(2)
 
 
 def _rounded(x: Tensor, qk: str, dims: tuple[int, ...]) -> Tensor:
@@ -81,6 +113,10 @@ def _slots(cache: KvCache, table: Tensor | None, batch: int, first: int, end: in
     keys = torch.arange(first, max(end, first), device=cache.data.device)
     pages = torch.full_like(keys, batch) if table is None else table[batch, keys // page].long()
     return pages, keys % max(page, 1)
+
+
+def _exist(pages: Tensor, cache: KvCache) -> Tensor:
+    return (pages >= 0) & (pages < len(cache.data))
 
 
 def _factor(cache: KvCache, factor: Factor, slots: Slots, default: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import cutegemm
 
 interpreted = pytest.mark.interpreted
+OPTIONS = {"window", "softcap", "sinks", "key_mask", "return_lse", "cu_seqlens_q"}
 ERRORS = {torch.float16: 6e-4, torch.bfloat16: 4e-3, "int8": 0.02, "fp8": 0.06}
 
 
@@ -18,7 +19,8 @@ def attention(q, k, v, **options):
     """`cutegemm.attention`, asserting which kernel the chip runs."""
     out = cutegemm.attention(q, k, v, **options)
     if q.numel() and k.numel():
-        is_cute = CHIP.folder == "sm90" and q.shape[-1] == 128
+        is_plain = v.shape[-1] == 128 and not OPTIONS & options.keys()
+        is_cute = CHIP.folder == "sm90" and q.shape[-1] == 128 and is_plain
         kernel = cutegemm.explain(cutegemm.attention, q, k, v, gpu=CHIP.gpu, **options).kernel
         assert kernel == ("sm90.attention" if is_cute else "triton_fallback.attention")
     return out
@@ -109,6 +111,36 @@ def test_fp16_sums_do_not_overflow():
     q, k, v = inputs(300, 700)
     q, v = q / 8, 20000 + 5000 * v
     assert relative_error(attention(q, k, v, accumulate="fp16"), by_torch(q, k, v)) < 2e-3
+
+
+@interpreted
+def test_fp16_sums_keep_many_small_probabilities():
+    q, k, v = (torch.zeros_like(x) for x in inputs(1, 8192, batch=1, heads=(1, 1)))
+    q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 13, 64
+    out = attention(q, k, v, scale=1.0, accumulate="fp16")
+    assert relative_error(out, by_torch(q, k, v, scale=1.0)) < 0.02
+
+
+@interpreted
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_largest_fp16_scores_choose_the_best_key(size):
+    q, k, v = inputs(150, 400, size, batch=1, heads=(1, 1))
+    q, k = ((x * 2e4).clamp(-6e4, 6e4) for x in (q, k))
+    for causal in (False, True):
+        assert torch.equal(attention(q, k, v, causal=causal), by_torch(q, k, v, causal).half())
+
+
+@interpreted
+@pytest.mark.parametrize("qk", [None, "int8"])
+@pytest.mark.parametrize(
+    "starts", [(0, 300, 500, 0, 0, 0), (-(2**31), 300, 2**31 - 1, -5)], ids=["zeros", "outside"]
+)
+def test_starts_that_decrease_or_lie_outside_the_tensors(starts, qk):
+    q, k, v = (x[0] for x in inputs(500, 500, batch=1, heads=(1, 1)))
+    starts = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
+    out = attention(q, k, v, causal=True, qk=qk, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    expected = torch.cat([by_torch(q[x], k[x], v[x], True) for x in (slice(300), slice(300, 500))])
+    assert relative_error(out, expected) < ERRORS[qk or torch.float16]
 
 
 @interpreted

@@ -172,6 +172,22 @@ def test_appending_one_token_changes_only_its_slot():
     assert relative_error(filled.stored("k", 0)[-1], new[0, 0].double()) < 0.04
 
 
+@interpreted
+@pytest.mark.parametrize("size", [64, 128])
+def test_pages_outside_the_cache_are_neither_written_nor_read(size):
+    q, k, v = random(torch.float16, (2, 1, 2, size), *[(2, 64, 1, size)] * 2)
+    memory = nans((2, 6, 16, 1, size), torch.float16)
+    caches, table = memory[:, 1:5], on_device([[2, -1, 0, 4], [-(2**31), 2**31 - 1, -1, -1]])
+    arguments = *caches, on_device([64, 2**31 - 1])
+    append_kv(k, v, *arguments, block_table=table)
+    assert memory[:, [0, 2, 4, 5]].isnan().all()
+    kernel = explain(decode_attention, q, *arguments, block_table=table, gpu=CHIP.gpu).kernel
+    assert (kernel == "sm90.decode") == (CHIP.folder == "sm90" and size == 128)
+    out, kept = decode_attention(q, *arguments, block_table=table), [*range(16), *range(32, 48)]
+    assert relative_error(out[0], by_torch(q[0], k[0, kept], v[0, kept])) < ERRORS[q.dtype]
+    assert not out[1].any()
+
+
 @needs_gpu
 @pytest.mark.parametrize("size", [64, 128])
 def test_one_graph_serves_every_length(size):

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache
+from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, SoftmaxOptions
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
 from cutegemm.core.memory_bound import (
@@ -36,6 +36,9 @@ def compiled(gpu, monkeypatch):
     def run(self, *arguments, grid, warmup, **named):
         bind = create_function_from_signature(self.signature, self.params, backend)
         options, *source = self._pack_args(backend, named, *bind(*arguments, **named))
+        # A parameter that is annotated as a number keeps that type even when it is given None.
+        absent = [name for name, x in zip(self.arg_names, arguments, strict=False) if x is None]
+        assert [name for name in absent if source[0][name] != "constexpr"] == []
         kernel = triton.compile(ASTSource(self, *source), target, options.__dict__)
         assert kernel.metadata.shared <= 1024 * gpu.shared_kib
         found.append(kernel.asm["amdgcn" if amd else "ptx"])
@@ -129,3 +132,16 @@ def test_lora_and_attention(gpu, compiled):
     cache = KvCache(q.to(torch.float8_e4m3fn), empty(2, 512, 8, 1).float())
     launch(DecodeArgs(q[:, :1], q[:, :1], cache, cache, lengths, None, 0.1), gpu)
     assert sum(("v_mfma" if gpu.vendor == "amd" else "mma.sync") in x for x in compiled) == 4
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
+def test_the_options_of_attention(gpu, compiled):
+    q, k, v, out = (empty(2, 512, 2, size) for size in (192, 192, 128, 128))
+    options = SoftmaxOptions(100, 30.0, empty(2), None, empty(2, 512, 2).float())
+    starts, masked = empty(3).int(), options._replace(key_mask=empty(2, 512).bool())
+    launch(AttentionArgs(out, q, k, v, 0.1, True, softmax=masked), gpu)
+    packed = (x[:1] for x in (out, q, k, v))
+    launch(AttentionArgs(*packed, 0.1, True, "int8", False, starts, starts, options), gpu)
+    caches = (KvCache(x.to(torch.float8_e4m3fn), empty(2, 512, 2, 1).float()) for x in (k, v))
+    launch(DecodeArgs(out[:, :20], q[:, :20], *caches, empty(2).int(), None, 0.1, masked), gpu)
+    assert sum(bool(re.search(r"v_mfma|mma\.sync|wgmma", x)) for x in compiled) == 3

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import HeadStrides, current_stream, fake_tensor, zeros
@@ -27,11 +27,13 @@ class CacheLayout(NamedTuple):
     data: HeadStrides
     scales: HeadStrides
     writes_scales: Int32  # 1 if each token has a scale
+    head_dim: Int32
 
 
 class AppendLayout(NamedTuple):
     k: CacheLayout
     v: CacheLayout
+    pages: Int32
     page_size: Int32  # 0 for a contiguous cache
     table_stride: Int64
     capacity: Int32
@@ -71,10 +73,10 @@ class AppendKvKernel:
         k_scale: Float32, v_scales: Int64, v_scale: Float32, lengths: Int64, table: Int64,
         layout: AppendLayout, stream: CUstream,
     ) -> None:  # fmt: skip
-        batch, count, heads, head_dim = new_k.shape
+        batch, count, heads, _ = new_k.shape
         keys = GmemSide(new_k.iterator.toint(), k, k_scales, k_scale, layout.k)
         values = GmemSide(new_v, v, v_scales, v_scale, layout.v)
-        self.kernel(keys, values, lengths, table, layout, batch, count, heads, head_dim).launch(
+        self.kernel(keys, values, lengths, table, layout, batch, count, heads).launch(
             grid=(ceil_div(batch * count * heads, WARPS), 2, 1),
             block=(32 * WARPS, 1, 1),
             use_pdl=self.spec.pdl,
@@ -84,7 +86,7 @@ class AppendKvKernel:
     @cute.kernel
     def kernel(
         self, keys: GmemSide, values: GmemSide, lengths: Int64, table: Int64, layout: AppendLayout,
-        batches: Int32, count: Int32, heads: Int32, head_dim: Int32,
+        batches: Int32, count: Int32, heads: Int32,
     ) -> None:  # fmt: skip
         block, side, _ = cute.arch.block_idx()
         token, head = div_mod(block * WARPS + cute.arch.warp_idx(), heads)
@@ -100,17 +102,16 @@ class AppendKvKernel:
                     index, position = div_mod(position, layout.page_size)
                     page = ptx.load_global(table, Int32, batch * layout.table_stride + index)
                 source, target = Coord(batch, row, head), Coord(page, position, head)
-                channel = LANE_CHANNELS * cute.arch.lane_idx()
-                if side == 0:
-                    self.write(keys, source, target, channel, channel < head_dim)
-                else:
-                    self.write(values, source, target, channel, channel < head_dim)
+                if (page >= 0) & (page < layout.pages):
+                    if side == 0:
+                        self.write(keys, source, target)
+                    else:
+                        self.write(values, source, target)
 
     @cute.jit
-    def write(
-        self, side: GmemSide, source: Coord, target: Coord, channel: Int32, is_inside: Boolean
-    ) -> None:
-        spec, layout = self.spec, side.layout
+    def write(self, side: GmemSide, source: Coord, target: Coord) -> None:
+        spec, layout, channel = self.spec, side.layout, LANE_CHANNELS * cute.arch.lane_idx()
+        is_inside = channel < layout.head_dim
         address = side.new + 2 * (source.offset(layout.new) + channel)
         offset = target.offset(layout.data) + channel
         if const_expr(spec.cache_dtype == spec.dtype):

@@ -171,7 +171,7 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
             table = like.block_table
             pages = (0, 0) if table is None else (like.k.data.shape[1], table.stride(0))
             sides = _append_layout(like.new_k, like.k), _append_layout(like.new_v, like.v)
-            layout = tvm_ffi.convert((*sides, *pages, like.k.capacity(table)))
+            layout = tvm_ffi.convert((*sides, len(like.k.data), *pages, like.k.capacity(table)))
 
             def launch(args: AppendKvArgs) -> None:
                 new_k, new_v, k, v, lengths, table = args
@@ -188,7 +188,8 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
 
 def _append_layout(new: Tensor, cache: KvCache) -> tuple[object, ...]:
     """The fields of the kernel's `CacheLayout`."""
-    return new.stride()[:3], *cache_strides(cache), int(cache.is_per_token(cache.scale))
+    writes_scales = int(cache.is_per_token(cache.scale))
+    return new.stride()[:3], *cache_strides(cache), writes_scales, new.shape[3]
 
 
 def cache_strides(cache: KvCache) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -42,6 +42,8 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
             return f"it needs an sm90 GPU, not {gpu.arch}"
         if problem.head_dim != HEAD_DIM:
             return f"it needs a head size of {HEAD_DIM}"
+        if problem.options:
+            return f"it does not take {problem.options}"
         if problem.packed or not problem.positive_scale:
             return "it needs a scale above zero, and no cu_seqlens"
         return None if problem.aligned else "it needs every row of q, k and v to start on 16 bytes"
@@ -71,7 +73,7 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
             layout = tvm_ffi.convert((*map(tma_strides, (q, k, v)), shape))
 
             def launch(args: AttentionArgs) -> None:
-                k, k_scales = quantize_keys(args) if quantize_keys else (args.k, None)
+                k, k_scales, _ = quantize_keys(args) if quantize_keys else (args.k, None, None)
                 ensure_context()
                 run(
                     args.out, args.q.data_ptr(), k.data_ptr(), args.v.data_ptr(), address(k_scales),

@@ -14,6 +14,7 @@ from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import ROW_LANES, lane_coord, value_coord
+from cutegemm.core.attention import HUGE_SCORE
 
 LOWEST = -1e30  # this is finite, so that a row with no keys yet gives no NaN
 
@@ -50,8 +51,9 @@ class OnlineSoftmax(NamedTuple):
             row_max = cute.arch.fmax(self.row_max[row], block_max * scales[row])
             self.rescale[row] = ptx.exp2(self.row_max[row] - row_max)
             row_sum = self.row_sum[row] * self.rescale[row]
+            scale, offset = _exponent_terms(scales[row], block_max, row_max)
             for i, value in values.items():
-                self.p[i] = _ordered_exp2(value, scales[row], -row_max)
+                self.p[i] = _ordered_exp2(value, scale, offset)
                 row_sum += self.p[i]
             self.row_max[row], self.row_sum[row] = row_max, row_sum
 
@@ -84,6 +86,14 @@ def quantize_row(values: list[Float32], dtype: str) -> tuple[list[Int32], Float3
             code = "{ .reg .b16 t; " + convert + " cvt.u32.u16 {$w0}, t; }"
             pairs.append(ptx.compute(code, Int32, low * inverse, high * inverse))
     return [ptx.prmt(pairs[i], pairs[i + 1], 0x5410) for i in range(0, len(pairs), 2)], scale
+
+
+def _exponent_terms(scale: Float32, block_max: Float32, row_max: Float32) -> tuple[Float32, ...]:
+    """The factor and the addend that take a block's scores to exponents: see `HUGE_SCORE`."""
+    power = (scale.bitcast(Int32) & 0x7F800000).bitcast(Float32)
+    exact = cutlass.select_(block_max * scale == row_max, -block_max * power, Float32(-inf))
+    is_huge = ptx.fabs(row_max) > HUGE_SCORE
+    return cutlass.select_(is_huge, power, scale), cutlass.select_(is_huge, exact, -row_max)
 
 
 def _ordered_exp2(x: Float32, scale: Float32, offset: Float32) -> Float32:

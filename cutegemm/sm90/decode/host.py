@@ -56,6 +56,8 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
             return f"it needs an sm90 GPU, not {gpu.arch}"
         if problem.head_dim != HEAD_DIM or problem.queries > MAX_QUERIES:
             return f"it needs D = {HEAD_DIM}, and at most {MAX_QUERIES} queries for each KV head"
+        if problem.options:
+            return f"it does not take {problem.options}"
         if page_size and (page_size < BLOCK_KEYS or page_size.bit_count() != 1):
             return f"it needs a page size that is a power of two, and at least {BLOCK_KEYS}"
         if "fnuz" in problem.cache_dtype or not problem.fp32_scales_only:
@@ -94,12 +96,13 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
             capacity, group = like.k.capacity(table), heads // kv_heads
             splits, allocate_workspace = like.plan_splits(min(most_splits, capacity // cta_keys))
             inverse_group = ceil_div(256, group)
-            shape = batch, positions, kv_heads, group, inverse_group, page_bits, capacity, splits
+            pages = like.k.data.shape[0], page_bits
+            shape = batch, positions, kv_heads, group, inverse_group, *pages, capacity, splits
             strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
             layout = tvm_ffi.convert((*strides, 0 if table is None else table.stride(0), shape))
 
             def launch(args: DecodeArgs) -> None:
-                out, q, k, v, lengths, table, scale = args
+                out, q, k, v, lengths, table, scale, _ = args
                 (k_scales, k_scale), (v_scales, v_scale) = scale_arguments(k), scale_arguments(v)
                 workspace = allocate_workspace()
                 run(

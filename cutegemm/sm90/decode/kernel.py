@@ -110,15 +110,18 @@ class Sm90DecodeKernel:
         coord = tile.block_coord(tile.page_of(table, first), first, length)
         page = tile.page_of(table, first + stride)
         query, block = load_query(spec, tile, q), KvBlock.allocate(spec)
-        if first < length:
+        is_loaded = (first < length) & tile.has_page(coord.page)
+        if is_loaded:
             block.load(cache, coord)
         lane = LaneAttention.make(spec, tile, query, scale, length)
         # Loading one iteration ahead keeps ptxas from delaying V's loads until K's have arrived.
         for start in cutlass.range(first, length, stride, unroll=1):
-            lane.attend(block, start)
-            if start + stride < length:
+            if is_loaded:
+                lane.attend(block, start)
+            is_loaded = (start + stride < length) & tile.has_page(page)
+            if is_loaded:
                 block.load(cache, tile.block_coord(page, start + stride, length))
-                page = tile.page_of(table, start + 2 * stride)
+            page = tile.page_of(table, start + 2 * stride)
         lane.write_result(results, warp)
         cute.arch.sync_threads()
         for i in cutlass.range(warp, 2 * CHANNEL_PAIRS, spec.warps, unroll=1):

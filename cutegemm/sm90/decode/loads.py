@@ -36,6 +36,7 @@ class DecodeShape(NamedTuple):
     kv_heads: Int32
     group: Int32  # the query heads for each KV head
     inverse_group: Int32  # in 256ths, rounded up
+    pages: Int32
     page_bits: Int32
     capacity: Int32
     splits: Int32
@@ -77,6 +78,9 @@ class DecodeTile(NamedTuple):
     def page_of(self, table: BlockTable, key: Int32) -> Int32:
         entry = table.data + 4 * (self.batch * table.stride + (key >> self.shape.page_bits))
         return _load_word_if((table.data != 0) & (key < self.shape.capacity), entry, self.batch)
+
+    def has_page(self, page: Int32) -> Boolean:
+        return (page >= 0) & (page < self.shape.pages)
 
     def block_coord(self, page: Int32, start: Int32, length: Int32) -> BlockCoord:
         bits = self.shape.page_bits

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from statistics import median
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def prefill() -> Iterator[Timing]:
     }
     for qk, length in product((None, "int8", "fp8"), (4096, 8192, 16384)):
         inputs = [random(2, length, heads, 128) for heads in (32, 8, 8)]
-        ours = partial(attention, causal=True, qk=qk)
+        ours = cast(Callable[..., Tensor], partial(attention, causal=True, qk=qk))
         require_close(ours(*inputs), cudnn(*inputs), 0.06 if qk else 0.01)
         yield contest(f"{qk or 'bf16'}, S={length}", ours, peers, inputs)
 
@@ -97,6 +98,6 @@ class _Caches:
     def _ours(self, parts: list[Tensor], block_table: Tensor | None = None) -> Callable[[], Tensor]:
         k_scale, v_scale = parts[2:] or (None, None)
         return partial(
-            decode_attention, self.q, parts[0], parts[1], self.lengths, k_scale=k_scale,
-            v_scale=v_scale, block_table=block_table,
+            cast(Callable[..., Tensor], decode_attention), self.q, parts[0], parts[1],
+            self.lengths, k_scale=k_scale, v_scale=v_scale, block_table=block_table,
         )  # fmt: skip

@@ -36,6 +36,7 @@ from cutegemm.triton_fallback.host import (
 )
 
 SPLITS_PER_WARP = 16  # in the kernel that combines them
+MAX_FIXED_QUERIES = 8  # larger numbers of positions share one compiled kernel
 
 
 class DecodeTile(NamedTuple):
@@ -54,6 +55,8 @@ HALF_TILES = DecodeTile(128, 4, 3, 1), DecodeTile(128, 4, 3, 2)
 class TritonDecodeSpec:
     head_dim: int
     padded_dim: int
+    v_dim: int
+    padded_v_dim: int
     kv_heads: int
     page_size: int
     fp8: str | None  # the cache's dtype, if it is FP8
@@ -62,7 +65,7 @@ class TritonDecodeSpec:
     tile_q: int
     tile_kv: int = 0
     stages: int = 0
-    queries: int = 0  # the positions of each sequence
+    queries: int = 0  # the positions of each sequence, or 0 if an argument gives them
     paired: bool = False  # V is loaded as pairs of FP8 values
     group: int = 0  # the query heads for each KV head
 
@@ -70,10 +73,10 @@ class TritonDecodeSpec:
 def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     from cutegemm.triton_fallback.attention import decode_kernel
 
-    _, q, k, v, _, table, scale = like
+    _, q, k, v, _, table, scale, softmax = like
     (batch, queries, heads, head_dim), kv_heads = q.shape, k.data.shape[2]
     capacity, group = k.capacity(table), heads // kv_heads
-    spec = _spec(k, table, min(next_power_of_two(max(queries * group, 16)), 64), gpu)
+    spec = _spec(k, v, table, min(next_power_of_two(max(queries * group, 16)), 64), gpu)
     pairs, blocks = batch * kv_heads, ceil_div(queries * group, spec.tile_q)
     tile = _tile(spec, pairs * blocks, gpu)
     splits, allocate_workspace = like.plan_splits(
@@ -82,24 +85,27 @@ def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
 
     has_cvt = gpu.arch == "gfx942" if "fnuz" in str(k.data.dtype) else gpu.has_fp8
     paired = bool(spec.fp8 and has_cvt and gpu.vendor == "nvidia" and tma_strides(v.data))
-    paired &= head_dim % 16 == 0
+    paired &= spec.v_dim % 16 == 0
     spec = replace(
-        spec, tile_kv=tile.tile_kv, stages=tile.stages, queries=queries, group=group, paired=paired
-    )
+        spec, tile_kv=tile.tile_kv, stages=tile.stages, group=group, paired=paired,
+        queries=queries if queries <= MAX_FIXED_QUERIES else 0,
+    )  # fmt: skip
     k_dtype = k.data.dtype if has_cvt else argument_dtype(k.data.dtype)
     v_dtype = torch.int16 if paired else k_dtype
     k, v = _typed(k, k_dtype), _typed(v, v_dtype)
-    has_tma = table is None and gpu.capability >= 90 and spec.padded_dim > 32
+    # TMA would also load the values of hidden keys, which may be NaN.
+    hides_keys = not (table is softmax.window is softmax.key_mask is None)
+    has_tma = not hides_keys and gpu.capability >= 90 and min(head_dim, spec.v_dim) > 32
     make_maps = prepare_maps(k.data, v.data, tile.tile_kv, has_tma)
     attend = Launcher(
-        decode_kernel.attend_to_cache, (pairs * splits, blocks), scale, capacity, splits,
-        q.stride()[:3], _strides(k, spec), _strides(v, spec),
+        decode_kernel.attend_to_cache, (pairs * splits, blocks), scale, capacity, len(k.data),
+        splits, queries, q.stride()[:3], _strides(k, spec), _strides(v, spec),
         0 if table is None else table.stride(0), spec, num_warps=tile.warps, **pdl_option(gpu),
     )  # fmt: skip
     padded_splits = next_power_of_two(splits)
     combine = Launcher(
-        decode_kernel.combine_splits, (batch * queries * heads,), splits, padded_splits, head_dim,
-        spec.padded_dim, gpu.has_pdl, num_warps=ceil_div(padded_splits, SPLITS_PER_WARP),
+        decode_kernel.combine_splits, (batch * queries * heads,), splits, padded_splits, spec.v_dim,
+        spec.padded_v_dim, gpu.has_pdl, num_warps=ceil_div(padded_splits, SPLITS_PER_WARP),
         **pdl_option(gpu),
     )  # fmt: skip
 
@@ -107,10 +113,10 @@ def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
         k, v, workspace = _typed(args.k, k_dtype), _typed(args.v, v_dtype), allocate_workspace()
         attend(
             args.out, workspace, args.q, tuple(k), tuple(v), args.lengths, args.block_table,
-            *make_maps(k.data, v.data),
+            *make_maps(k.data, v.data), *args.softmax,
         )  # fmt: skip
         if workspace is not None:
-            combine(args.out, workspace)
+            combine(args.out, args.softmax.lse, workspace)
 
     return launch
 
@@ -119,12 +125,12 @@ def append_kv(like: AppendKvArgs, gpu: Gpu) -> Launch[AppendKvArgs]:
     from cutegemm.triton_fallback.attention import decode_kernel
 
     (new_k, new_v, k, v, _, table), (batch, count, heads, _) = like, like.new_k.shape
-    spec, dtype = _spec(k, table, 1 if count == 1 else 8, gpu), argument_dtype(k.data.dtype)
+    spec, dtype = _spec(k, v, table, 1 if count == 1 else 8, gpu), argument_dtype(k.data.dtype)
     written = [cache.is_per_token(x) for cache in (k, v) for x in (cache.scale, cache.shift)]
     run = Launcher(
         decode_kernel.append, (batch * ceil_div(count, spec.tile_q), heads), k.capacity(table),
-        count, new_k.stride()[:3], new_v.stride()[:3], _strides(k, spec), _strides(v, spec),
-        0 if table is None else table.stride(0), spec,
+        len(k.data), count, new_k.stride()[:3], new_v.stride()[:3], _strides(k, spec),
+        _strides(v, spec), 0 if table is None else table.stride(0), spec,
         sum(is_written << i for i, is_written in enumerate(written)),
         num_warps=1 if count == 1 else 4,
     )  # fmt: skip
@@ -136,11 +142,12 @@ def append_kv(like: AppendKvArgs, gpu: Gpu) -> Launch[AppendKvArgs]:
     return launch
 
 
-def _spec(k: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -> TritonDecodeSpec:
-    (_, page_size, heads, head_dim), dtype = k.data.shape, k.data.dtype
+def _spec(k: KvCache, v: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -> TritonDecodeSpec:
+    (_, page_size, heads, head_dim), dtype, v_dim = k.data.shape, k.data.dtype, v.data.shape[3]
     return TritonDecodeSpec(
-        head_dim, padded_head_dim(head_dim), heads, 0 if table is None else page_size,
-        dtype_name(dtype) if dtype in FP8 else None, largest(dtype), gpu.has_pdl, tile_q,
+        head_dim, padded_head_dim(head_dim), v_dim, padded_head_dim(v_dim), heads,
+        0 if table is None else page_size, dtype_name(dtype) if dtype in FP8 else None,
+        largest(dtype), gpu.has_pdl, tile_q,
     )  # fmt: skip
 
 
@@ -150,7 +157,7 @@ def _tile(spec: TritonDecodeSpec, programs: int, gpu: Gpu) -> DecodeTile:
     usual, small = FP8_TILES if spec.fp8 else HALF_TILES
     tile = usual if fills_gpu(programs, gpu.sms * usual.ctas_per_sm) else small
     return tile._replace(
-        tile_kv=tile.tile_kv // ceil_div(spec.padded_dim, 128),
+        tile_kv=tile.tile_kv // ceil_div(max(spec.padded_dim, spec.padded_v_dim), 128),
         warps=max(tile.warps, spec.tile_q // 16),
     )
 

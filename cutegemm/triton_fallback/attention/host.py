@@ -42,6 +42,8 @@ class TritonAttentionSpec:
     masked_stages: int
     head_dim: int
     padded_dim: int
+    v_dim: int
+    padded_v_dim: int
     heads: int
     group: int  # the query heads for each KV head
     causal: bool
@@ -62,18 +64,21 @@ class TritonAttention(TritonKernel[AttentionProblem, AttentionArgs]):
 def attention(like: AttentionArgs, gpu: Gpu) -> Launch[AttentionArgs]:
     from cutegemm.triton_fallback.attention import kernel
 
-    out, q, k, v, scale, causal, qk, fp16_acc, q_starts, _ = like
+    out, q, k, v, scale, causal, qk, fp16_acc, q_starts, _, softmax = like
     (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    tile = _tile(head_dim, qk is not None, gpu)
+    v_dim = v.shape[3]
+    tile = _tile(max(head_dim, v_dim), qk is not None, gpu)
     spec = TritonAttentionSpec(
-        tile.tile_q, tile.tile_kv, tile.masked_stages, head_dim, padded_head_dim(head_dim), heads,
-        heads // kv_heads, causal, scale < 0, fp16_acc, q_starts is not None,
+        tile.tile_q, tile.tile_kv, tile.masked_stages, head_dim, padded_head_dim(head_dim), v_dim,
+        padded_head_dim(v_dim), heads, heads // kv_heads, causal, scale < 0, fp16_acc,
+        q_starts is not None,
     )  # fmt: skip
+    needs_means = any(x is not None for x in (softmax.softcap, softmax.sinks, softmax.lse))
     quantize_keys = prepare_keys(like, tile.tile_kv, gpu) if qk else None
     k = quantized_keys_like(k) if qk else k
     sequences = 1 if q_starts is None else len(q_starts) - 1
     blocks = queries // tile.tile_q + sequences if spec.packed else ceil_div(queries, tile.tile_q)
-    make_maps = prepare_maps(k, v, tile.tile_kv, tile.tma)
+    make_maps = prepare_maps(k, v, tile.tile_kv, tile.tma and softmax.key_mask is None)
     run = Launcher(
         kernel.attend, (blocks * batch * heads,), scale, blocks, batch * heads,
         heads_in_l2(q, k, sequences), sequences, queries, keys,
@@ -82,9 +87,11 @@ def attention(like: AttentionArgs, gpu: Gpu) -> Launch[AttentionArgs]:
     )  # fmt: skip
 
     def launch(args: AttentionArgs) -> None:
-        k, k_scales = quantize_keys(args) if quantize_keys else (args.k, None)
-        starts = args.cu_seqlens_q, args.cu_seqlens_k
-        run(args.out, args.q, k, args.v, *make_maps(k, args.v), k_scales, *starts)
+        k, k_scales, means = quantize_keys(args) if quantize_keys else (args.k, None, None)
+        run(
+            args.out, args.q, k, args.v, *make_maps(k, args.v), k_scales,
+            means if needs_means else None, args.cu_seqlens_q, args.cu_seqlens_k, *args.softmax,
+        )  # fmt: skip
 
     return launch
 
@@ -106,7 +113,7 @@ def prepare_keys(like: AttentionArgs, block: int, gpu: Gpu) -> KeyQuantizer:
         quantized_keys_like(like.k).stride()[:3], strides, head_dim, padded, block, num_warps=8,
     )  # fmt: skip
 
-    def quantize_keys(args: AttentionArgs) -> tuple[Tensor, Tensor]:
+    def quantize_keys(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor]:
         k, starts = args.k, args.cu_seqlens_k
         means = k.new_empty((batch * sequences, heads, padded), dtype=torch.float32)
         scales = k.new_empty((batch, heads, blocks), dtype=torch.float32)
@@ -114,7 +121,7 @@ def prepare_keys(like: AttentionArgs, block: int, gpu: Gpu) -> KeyQuantizer:
         with torch.cuda.device_of(k):
             average(means, k, starts)
             quantize(out, scales, k, means, starts)
-        return out, scales
+        return out, scales, means
 
     return quantize_keys
 

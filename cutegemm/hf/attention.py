@@ -1,0 +1,124 @@
+"""`attn_implementation="cutegemm"`."""
+
+import warnings
+from functools import cache
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from cutegemm.core.torch_private import constant_when_traced
+from cutegemm.formats.numeric import E4M3, HALVES
+from cutegemm.hf.cache import Fp8States
+from cutegemm.hf.masks import CausalMask, make_mask
+from cutegemm.ops.attention import attention
+from cutegemm.ops.checks import MAX_HEAD_DIM, needs_gradient
+from cutegemm.ops.decode import decode_attention
+from cutegemm.ops.library import autocast
+
+MAX_DECODED = 8  # with so few queries, only a split of the keys fills the GPU
+
+
+def attention_forward(
+    module: nn.Module, query: Tensor, key: Tensor | Fp8States, value: Tensor | Fp8States,
+    attention_mask: Tensor | CausalMask | None, dropout: float = 0.0, scaling: float | None = None,
+    is_causal: bool | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None, output_attentions: bool = False, **_: object,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """It takes `[B, H, S, D]`, and returns `[B, S, H, D]` with any probabilities."""
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    mask, queries = attention_mask, query.shape[2]
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if mask is None and causal and queries > 1:  # it means what it does for `sdpa`
+        lengths = query.new_full(query.shape[:1], queries, dtype=torch.int32)
+        mask = CausalMask(lengths, queries, None, None)
+
+    sizes = query.shape[3], (value.data if isinstance(value, Fp8States) else value).shape[3]
+    refusals = {
+        "this mask": isinstance(mask, Tensor) or (mask is None and isinstance(key, Fp8States)),
+        "a position bias": position_bias is not None,
+        "gradients": needs_gradient(query, key, value, s_aux),
+        "dropout": dropout > 0,
+        "output_attentions": output_attentions,
+        "FP32": query.dtype not in HALVES,
+        f"head sizes above {MAX_HEAD_DIM}": max(sizes) > MAX_HEAD_DIM,
+    }
+    reasons = [reason for reason, applies in refusals.items() if applies]
+    if not reasons and not isinstance(mask, Tensor):
+        return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
+
+    _warn(reasons[0])
+    k, v = (x.dequantize(query.dtype) if isinstance(x, Fp8States) else x for x in (key, value))
+    mask = mask.dense(queries, k.shape[2]) if isinstance(mask, CausalMask) else mask
+    if softcap is None and s_aux is None and position_bias is None and not output_attentions:
+        return sdpa_attention_forward(module, query, k, v, mask, dropout, scaling, is_causal=False)
+    scores = query @ _repeat_heads(k, query).mT * (sizes[0] ** -0.5 if scaling is None else scaling)
+    weights = _softmax(scores, mask, softcap, s_aux, position_bias).to(v.dtype)
+    weights = nn.functional.dropout(weights, dropout)
+    return (weights @ _repeat_heads(v, query)).transpose(1, 2).contiguous(), weights
+
+
+def _by_kernels(
+    query: Tensor, key: Tensor | Fp8States, value: Tensor | Fp8States, mask: CausalMask | None,
+    scale: float | None, softcap: float | None, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    q = query.transpose(1, 2)
+    (k, k_scale), (v, v_scale) = (
+        (x.data.view(E4M3), x.scale) if isinstance(x, Fp8States) else (x.transpose(1, 2), None)
+        for x in (key, value)
+    )
+    if mask is None:
+        return cast(Tensor, attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks))
+    lengths, length, key_mask, window = mask
+    if length is not None and q.shape[1] > MAX_DECODED and k_scale is None:
+        out = attention(
+            q, k[:, :length], v[:, :length], causal=True, scale=scale, softcap=softcap, sinks=sinks,
+            window=window, key_mask=None if key_mask is None else key_mask[:, :length],
+        )  # fmt: skip
+    else:
+        out = decode_attention(
+            q, k, v, lengths, scale=scale, k_scale=k_scale, v_scale=v_scale, softcap=softcap,
+            sinks=sinks, window=window, key_mask=key_mask,
+        )  # fmt: skip
+    return cast(Tensor, out)
+
+
+def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    return x.repeat_interleave(query.shape[1] // x.shape[1], 1)
+
+
+def _softmax(
+    scores: Tensor, mask: Tensor | None, softcap: float | None, sinks: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """The probabilities for what `scaled_dot_product_attention` lacks."""
+    scores, keys = scores.float(), scores.shape[3]
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        mask, lowest = mask[..., :keys], torch.finfo(scores.dtype).min
+        scores = scores.where(mask, lowest) if mask.dtype == torch.bool else scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
+    return scores.softmax(3)[..., :keys]
+
+
+@constant_when_traced
+def _warn(reason: str) -> None:
+    _warn_once(reason)
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"cutegemm's attention kernels do not support {reason}, so torch computes such calls.",
+        stacklevel=2,
+    )
+
+
+AttentionInterface.register("cutegemm", attention_forward)
+AttentionMaskInterface.register("cutegemm", make_mask)

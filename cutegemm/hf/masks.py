@@ -1,0 +1,91 @@
+"""The masks of `attn_implementation="cutegemm"`.
+
+transformers describes a mask by a function of the indices. The two that our kernels can express
+become a `CausalMask`. Any other becomes the additive tensor that eager attention would get.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.cuda import is_current_stream_capturing
+from transformers import masking_utils
+from transformers.masking_utils import causal_mask_function
+
+from cutegemm.core.torch_private import constant_when_traced
+
+MaskFunction = Callable[..., Tensor]
+
+INTERSECTION_CODE = masking_utils.and_masks().__code__
+WINDOW_CODE = masking_utils.sliding_window_overlay(1).__code__
+
+
+class CausalMask(NamedTuple):
+    """The queries are the last of each sequence's first `lengths` keys."""
+
+    lengths: Tensor  # [B], all equal
+    length: int | None  # the same, where the host knows it and there are several queries
+    key_mask: Tensor | None  # [B, keys], which is false for padding
+    window: int | None
+
+    @property
+    def ndim(self) -> int:
+        """`generate` makes a static cache's mask ahead, and the model then reads this of it."""
+        return 4
+
+    def dense(self, queries: int, keys: int) -> Tensor:
+        """`[B, 1, queries, keys]` booleans."""
+        rows, columns = (torch.arange(n, device=self.lengths.device) for n in (queries, keys))
+        distances = self.lengths.view(-1, 1, 1, 1) - queries + rows[:, None] - columns
+        seen = (distances >= 0) & (distances < (self.window or keys))
+        return seen if self.key_mask is None else seen & self.key_mask[:, None, None]
+
+
+def make_mask(
+    *, batch_size: int, mask_function: MaskFunction = causal_mask_function,
+    attention_mask: Tensor | CausalMask | None = None, **others: object,
+) -> Tensor | CausalMask | None:  # fmt: skip
+    """It takes the arguments of transformers' `sdpa_mask`."""
+    if isinstance(attention_mask, CausalMask):
+        return attention_mask
+    # Dynamo cannot pass on a function that holds tensors, as those with overlays do.
+    may_slide = others.get("local_size") and not others.get("use_vmap")
+    is_bare = others.get("allow_is_causal_skip", True) or others.get("q_length") == 1
+    window = _window_of(mask_function) if may_slide and is_bare else None
+    if "q_length" in others and (window or mask_function is causal_mask_function):
+        return _causal_mask(batch_size, attention_mask, window, **others)  # type: ignore[arg-type]
+    return masking_utils.eager_mask(
+        batch_size=batch_size, mask_function=mask_function, attention_mask=attention_mask, **others
+    )
+
+
+def _causal_mask(
+    batch: int, padding: Tensor | None, window: int | None, q_length: int, kv_length: int,
+    q_offset: int | Tensor = 0, kv_offset: int = 0, device: torch.device | str = "cpu", **_: object,
+) -> CausalMask:  # fmt: skip
+    end = q_offset + q_length
+    lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
+    # The device is read once for all layers, as in transformers' own back ends.
+    is_eager = not (is_compiling() or (lengths.is_cuda and is_current_stream_capturing()))
+    if is_eager and padding is not None and padding.shape[1] >= end and padding.all():
+        padding = None
+    if padding is not None:
+        padding = masking_utils.prepare_padding_mask(padding, kv_length, kv_offset)
+        padding = padding[:, kv_offset : kv_offset + kv_length].expand(batch, -1).contiguous()
+    length = None
+    if q_length > 1 and (is_eager or not isinstance(end, Tensor)):
+        length = (int(end) if is_eager else end) - kv_offset
+    return CausalMask(lengths.int(), length, padding, window)  # type: ignore[arg-type]
+
+
+@constant_when_traced
+def _window_of(function: MaskFunction) -> int | None:
+    """The width, if this is a causal sliding window with nothing laid over it."""
+    if function.__code__ is not INTERSECTION_CODE:
+        return None
+    parts = function.__closure__[0].cell_contents  # type: ignore[index]
+    if len(parts) == 2 and parts[1] is causal_mask_function and parts[0].__code__ is WINDOW_CODE:
+        return parts[0].__closure__[0].cell_contents
+    return None

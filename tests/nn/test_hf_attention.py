@@ -1,0 +1,150 @@
+"""`attn_implementation="cutegemm"` and `Fp8Cache`, against transformers' eager attention."""
+
+import inspect
+import warnings
+from copy import deepcopy
+from itertools import pairwise
+
+import pytest
+import torch
+from exact import DEVICE, relative_error
+from tiny import needs_transformers_5, transformers
+
+pytestmark = needs_transformers_5
+hf = pytest.importorskip("cutegemm.hf", exc_type=ImportError)
+
+SIZES = {
+    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0,
+    "initializer_range": 0.1,
+}  # fmt: skip
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    "gemma3_text": MIXED,
+    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+}
+PROMPT, STEPS = 12, 3
+TOKENS = torch.randint(2, 128, (3, PROMPT + STEPS), generator=torch.Generator().manual_seed(0))
+TOKENS = TOKENS.to(DEVICE)
+PADDED = torch.ones_like(TOKENS)
+PADDED[0, :4] = PADDED[1, PROMPT - 3 : PROMPT] = 0  # on the left, and on the right of the prompt
+ERROR, FP8_ERROR = 5e-3, 0.06
+
+
+def models(name, **changes):
+    """The model in FP16 with our attention, and in FP32 with transformers' own."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="cutegemm", dtype=torch.float16
+    )
+    plain = deepcopy(model.to(DEVICE).eval()).float()
+    plain.set_attn_implementation("eager")
+    return model, plain
+
+
+def cached(model, cache):
+    """The cache as a keyword, whose name depends on the version of transformers."""
+    is_new = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_new else "past_key_values": cache}
+
+
+def make_cache(kind, config):
+    kinds = {"static": transformers.StaticCache, "fp8": hf.Fp8Cache}
+    return kinds[kind](config, 20) if kind in kinds else transformers.DynamicCache(config=config)
+
+
+def stepwise(forward, mask, **cache):
+    parts = pairwise([0, *range(PROMPT, PROMPT + STEPS + 1)])
+    return torch.cat([forward(TOKENS[:, i:j], mask[:, :j], **cache).logits for i, j in parts], 1)
+
+
+@pytest.fixture(autouse=True)
+def warnings_start_afresh():
+    hf.attention._warn_once.cache_clear()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "cutegemm's attention")  # so the kernels ran
+        yield
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["dynamic", "static", "fp8"])
+@pytest.mark.parametrize("name", MODELS)
+def test_padded_and_unpadded_batches(name, kind):
+    model, plain = models(name)
+    for mask in (PADDED, torch.ones_like(PADDED)):
+        logits = stepwise(model, mask, **cached(model, make_cache(kind, model.config)))
+        error = relative_error(logits[mask > 0], plain(TOKENS, mask).logits[mask > 0].double())
+        assert (ERROR < error < FP8_ERROR) if kind == "fp8" else error < ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("name", "kind"), [("mistral", "static"), ("gemma2", "fp8")])
+def test_a_compiled_model_is_one_graph(name, kind):
+    model, _ = models(name)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    found, expected = (
+        stepwise(x, PADDED, **cached(model, make_cache(kind, model.config)))[PADDED > 0]
+        for x in (compiled, model)
+    )
+    assert relative_error(found, expected.double()) < ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("back_end", ["cutegemm", "eager"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
+def test_beam_search_on_an_fp8_cache(name, back_end):
+    """Each beam's score is what the plain model gives its tokens, so the cache was reordered."""
+    model, plain = models(name, eos_token_id=None)
+    model.set_attn_implementation(back_end)
+    found = model.generate(
+        TOKENS[:1], attention_mask=PADDED[:1], max_new_tokens=5, num_beams=4, length_penalty=0.0,
+        num_return_sequences=4, do_sample=False, disable_compile=True, output_scores=True,
+        return_dict_in_generate=True, **cached(model, hf.Fp8Cache(model.config, 20)),
+    )  # fmt: skip
+    tokens = found.sequences[:, 4:]
+    logs = plain(tokens[:, :-1]).logits.log_softmax(2).gather(2, tokens[:, 1:, None])
+    torch.testing.assert_close(found.sequences_scores, logs[:, -5:, 0].sum(1), atol=0.25, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_training_goes_to_torch_with_one_warning(name):
+    model, plain = models(name)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for each in (model, model, plain, plain):
+            each(TOKENS, PADDED).logits[PADDED > 0].float().square().mean().backward()
+    assert sum("do not support gradients" in str(x.message) for x in caught) == 1
+    found, expected = (x.model.layers[0].self_attn.k_proj.weight.grad for x in (model, plain))
+    assert relative_error(found, expected.double()) < 4 * ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+@pytest.mark.parametrize("case", ["packed", "given"])
+def test_other_masks_are_never_ignored(name, case):
+    model, plain = models(name)
+    positions = torch.arange(TOKENS.shape[1], device=DEVICE)[None]
+    additive = -9.0 * (positions % 2 == positions.T % 3).expand(3, 1, -1, -1)
+
+    def logits(model):
+        mask = {"attention_mask": additive.to(model.dtype)}
+        inputs = {"position_ids": positions % 8} if case == "packed" else mask
+        return model(TOKENS, use_cache=False, **inputs).logits
+
+    with pytest.warns(UserWarning, match="this mask"):
+        assert relative_error(logits(model), logits(plain).double()) < ERROR
+    assert relative_error(plain(TOKENS).logits, logits(plain).double()) > 20 * ERROR
+
+
+@torch.no_grad()
+def test_what_the_cache_refuses():
+    with pytest.raises(ValueError, match="linear_attention"):
+        hf.Fp8Cache(transformers.AutoConfig.for_model("qwen3_next"), 8)
+    model = models("llama")[0].cpu()  # on a GPU, this is an assertion in a kernel
+    with pytest.raises(RuntimeError, match="Raise max_cache_len"):
+        model(TOKENS.cpu(), **cached(model, hf.Fp8Cache(model.config, 8)))

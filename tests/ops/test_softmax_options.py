@@ -1,0 +1,152 @@
+"""Windows, soft caps, sinks, key masks, the log-sum-exp and V's head size, in both ops."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from chips import CHIP
+from exact import DEVICE, E4M3, relative_error
+from test_attention import ERRORS, attention, random
+from test_decode import nans, on_device
+
+import cutegemm
+
+pytestmark = pytest.mark.interpreted
+HEADS = 2
+SINKS = torch.tensor([3.0, -1.0], device=DEVICE)
+CASES = {
+    "a window of 1": {"window": 1},
+    "a window": {"window": 200},
+    "an endless window": {"window": 2**40},
+    "a soft cap": {"softcap": 1.5},
+    "a wide soft cap": {"softcap": 5000},
+    "sinks": {"sinks": SINKS.half()},
+    "all": {"window": 70, "softcap": 8.0, "sinks": SINKS},
+}
+
+
+def by_rows(q, k, v, window=None, softcap=None, sinks=None, key_mask=None):
+    """One causal sequence with one KV head, a query at a time. Returns the output and the LSE."""
+    outs, logs = [], []
+    for end, query in enumerate(q.double(), len(k) - len(q) + 1):
+        keys = [i for i in range(end)[-(window or end) :] if key_mask is None or key_mask[i]]
+        scores = query @ k[keys, 0].double().T / q.shape[-1] ** 0.5
+        terms = (softcap * torch.tanh(scores / softcap) if softcap else scores).exp()
+        total = terms.sum(1) + (0 if sinks is None else sinks.double().exp())
+        outs.append(terms / total[:, None] @ v[keys, 0].double())
+        logs.append(total.log())
+    return torch.stack(outs), torch.stack(logs)
+
+
+def assert_close(result, expected, error=ERRORS[torch.float16]):
+    assert relative_error(result[0], expected[0]) < error
+    torch.testing.assert_close(result[1], expected[1].float(), atol=4 * error, rtol=0)
+
+
+def inputs(batch, queries, keys, sizes=(64, 64)):
+    shapes = (queries, HEADS, sizes[0]), *((keys, 1, size) for size in sizes)
+    return random(torch.float16, *((batch, *shape) for shape in shapes))
+
+
+def decode(*arguments, **options):
+    plan = cutegemm.explain(cutegemm.decode_attention, *arguments, gpu=CHIP.gpu, **options)
+    assert plan.kernel == "triton_fallback.decode_attention"
+    return cutegemm.decode_attention(*arguments, return_lse=True, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("queries", "keys"), [(140, 400), (20, 9)])
+def test_whole_sequences(queries, keys, case):
+    q, k, v = inputs(1, queries, keys, (128, 128))
+    out, lse = attention(q, k, v, causal=True, return_lse=True, **CASES[case])
+    assert_close((out[0], lse[0]), by_rows(q[0], k[0], v[0], **CASES[case]))
+
+
+@pytest.mark.parametrize("qk", [None, "int8"])
+@pytest.mark.parametrize("case", ["sinks", "all"])
+def test_packed_sequences_whose_keys_have_a_mean(case, qk):
+    queries, keys = [130, 5, 40], [150, 0, 41]
+    q, k, v = (x[0] for x in inputs(1, sum(queries) + 1, sum(keys), (192, 128)))
+    k[:150, :, :4] += 9
+    starts = (on_device([0, *accumulate(x)]) for x in (queries, keys))
+    options = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True)) | CASES[case]
+    result = attention(q, k, v, causal=True, qk=qk, return_lse=True, **options)
+    parts = zip(q.split([*queries, 1]), k.split([*keys, 0]), v.split([*keys, 0]), strict=True)
+    expected = zip(*(by_rows(*part, **CASES[case]) for part in parts), strict=True)
+    assert_close(result, [torch.cat(x) for x in expected], ERRORS[qk or torch.float16])
+
+
+@pytest.mark.parametrize("case", ["a window", "sinks"])
+def test_masked_keys_have_no_effect(case):
+    q, k, v = inputs(2, 140, 300, (40, 72))
+    mask = torch.ones(2, 300, dtype=torch.bool, device=DEVICE)
+    mask[0, :170] = mask[1, 20:30] = mask[1, 280:] = False
+    k[~mask], v[~mask] = torch.nan, torch.nan
+    options = CASES[case] | {"key_mask": mask}
+    whole = attention(q, k, v, causal=True, return_lse=True, **options)
+    for out, lse in (whole, decode(q, k, v, on_device([300, 300]), **options)):
+        for i in range(2):
+            expected = by_rows(q[i], k[i], v[i], **CASES[case], key_mask=mask[i].tolist())
+            assert_close((out[i], lse[i]), expected)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("queries", "lengths"), [(1, [500]), (3, [2, 300, 0]), (70, [290])])
+def test_decoding(queries, lengths, case):
+    q, k, v = inputs(len(lengths), queries, 512)
+    for i, length in enumerate(lengths):
+        first = max(length - queries + 1 - CASES[case].get("window", length), 0)
+        v[i, :first], v[i, length:] = torch.nan, torch.nan
+    out, lse = decode(q, k, v, on_device(lengths), **CASES[case])
+    for i, end in enumerate(lengths):
+        assert_close((out[i], lse[i]), by_rows(q[i], k[i, :end], v[i, :end], **CASES[case]))
+
+
+@pytest.mark.parametrize("length", [0, 200])
+def test_a_paged_fp8_cache_with_two_head_sizes(length):
+    q, k, v = inputs(1, 12, 200, (192, 128))
+    caches = [nans((13, 16, 1, x.shape[3]), E4M3) for x in (k, v)]
+    scales = {name: nans((13, 16, 1, 1), torch.float32) for name in ("k_scale", "v_scale")}
+    options = scales | {"block_table": on_device([[*range(12, -1, -1)]])}
+    cutegemm.append_kv(k, v, *caches, on_device([length]), **options)
+    pairs = zip(caches, scales.values(), strict=True)
+    stored = [(x.double() * scale).flip(0).flatten(0, 1)[:length] for x, scale in pairs]
+    assert relative_error(stored[1], v[0, :length].double()) < 0.04
+    out, lse = decode(q, *caches, on_device([length]), **options, **CASES["all"])
+    assert_close((out[0], lse[0]), by_rows(q[0], *stored, **CASES["all"]))
+
+
+def test_no_keys_leave_the_sinks():
+    q, k, v = inputs(1, 3, 0, (64, 32))
+    out, lse = attention(q, k, v, sinks=SINKS, return_lse=True)
+    assert torch.equal(out, q.new_zeros(1, 3, HEADS, 32))
+    assert torch.equal(lse, SINKS.expand(1, 3, -1))
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_compiled_calls_give_the_same_bits(return_lse):
+    def both(q, k, v, lengths):
+        options = CASES["all"] | {"return_lse": return_lse, "key_mask": k[..., 0, 0] > 0}
+        whole = cutegemm.attention(q, k, v, causal=True, **options)
+        return whole, cutegemm.decode_attention(q, k, v, lengths, **options)
+
+    arguments = *inputs(2, 4, 90, (64, 32)), on_device([90, 7])
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
+
+
+def test_refused():
+    q, k, v = inputs(2, 5, 7)
+    mask = k[..., 0, 0] > 0
+    for message, options in {
+        "causal=True": {"window": 3},
+        "at least 1": {"window": 0, "causal": True},
+        "above 0": {"softcap": 0.0},
+        "each of 2 heads": {"sinks": SINKS[:1]},
+        "no backward": {"sinks": SINKS.clone().requires_grad_()},
+        "bool, not int32": {"key_mask": mask.int()},
+        r"needs \[2, 7\]": {"key_mask": mask[:, :5]},
+        "Pack the keys": {"key_mask": mask, "qk": "int8"},
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            cutegemm.attention(q, k, v, **options)
