@@ -1,13 +1,17 @@
 """A pretrained model's perplexity in each format. With no GPU, the CPU reference computes it."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from math import exp
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
 
 import cutegemm
+import cutegemm.hf
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.tools.cases import format_pair
 from cutegemm.tools.tables import markdown_table
@@ -16,8 +20,13 @@ WINDOW = 1024
 
 
 @torch.no_grad()
-def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
-    return exp(sum(model(x[None], labels=x[None]).loss.item() for x in windows) / len(windows))
+def perplexity(forward: Callable[..., CausalLMOutput], windows: torch.Tensor) -> float:
+    return exp(sum(forward(x[None], labels=x[None]).loss.item() for x in windows) / len(windows))
+
+
+def with_fp8_cache(model: PreTrainedModel, tokens: torch.Tensor, labels: torch.Tensor) -> object:
+    cache = cutegemm.hf.Fp8Cache(model.config, WINDOW)
+    return model(tokens, labels=labels, past_key_values=cache)
 
 
 def main() -> None:
@@ -27,9 +36,10 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--layers", type=int, default=210, help="how many must be swapped")
     add("--windows", type=int, default=4, help=f"of {WINDOW} tokens, from the start of the text")
-    add("--formats", nargs="+", default=[name for name, x in FORMATS.items() if x.scale_dtypes])
+    add("--formats", nargs="*", default=[name for name, x in FORMATS.items() if x.scale_dtypes])
     add("--group-size", type=int, help="as in cutegemm.quantize")
     add("--zero-points", action="store_true", help="for int4_group")
+    add("--fp8-cache", action="store_true", help="also measure the BF16 model with Fp8Cache")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()).input_ids
@@ -37,6 +47,10 @@ def main() -> None:
     plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
     base = perplexity(plain, windows)
     rows = [["bf16", f"{base:.2f}", None, None]]
+    if options.fp8_cache:
+        plain.set_attn_implementation("cutegemm")
+        found = perplexity(partial(with_fp8_cache, plain), windows)
+        rows.append(["bf16, FP8 KV cache", f"{found:.2f} ({found / base - 1:+.1%})", None, None])
     for name in options.formats:
         rows.append([name])
         own = None if FORMATS[name].has_zero_point else format_pair(name)[0]

@@ -28,6 +28,8 @@ class Fp8States(NamedTuple):
 class Fp8Layer(StaticLayer):
     def __init__(self, config: PreTrainedConfig, max_cache_len: int) -> None:
         super().__init__(max_cache_len)
+        if not isinstance(getattr(self, "cumulative_length", None), Tensor):
+            raise ImportError("Fp8Cache needs a newer transformers. Upgrade to 5.17 or later.")
         self.config = config
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

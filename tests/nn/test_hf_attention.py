@@ -8,10 +8,9 @@ from itertools import pairwise
 import pytest
 import torch
 from exact import DEVICE, relative_error
-from tiny import needs_transformers_5, transformers
 
-pytestmark = needs_transformers_5
-hf = pytest.importorskip("cutegemm.hf", exc_type=ImportError)
+transformers = pytest.importorskip("transformers", "5.17")
+hf = pytest.importorskip("cutegemm.hf")
 
 SIZES = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
