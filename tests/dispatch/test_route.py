@@ -141,7 +141,8 @@ def test_precompile_can_name_every_cute_kernel():
         plans += [x for name in (*FORMATS, "nvfp4") for x in gemm_plans(name, NAMED[gpu])]
         plans += [x for op in OPS for x in op_plans(op, FORMATS, NAMED[gpu])]
     in_cute = {name for name in KERNELS if name.startswith("sm")}
-    assert {plan.kernel for plan in plans if plan.builds()} == in_cute
+    # A plan's builds include those of its steps, such as a quantiser after a Triton GEMM.
+    assert {x.kernel for x in plans if x.kernel in [b.name for b in x.builds()]} == in_cute
     assert {plan.problem.op for plan in plans} == set(PROBLEM_TYPES)
 
 
