@@ -229,6 +229,11 @@ class GemmProblem(Problem):
         a = Operand(a.format, a.dtype, (0, int(a.is_k_major)), a.aligned, scale, a.global_scale)
         return replace(self, m=0, a=a, unquantized_a=None)
 
+    @property
+    def may_overflow_int32(self) -> bool:
+        """Whether a sum of INT8 products could wrap on its way to a float result."""
+        return self.a.dtype == "int8" and self.out_dtype != "int32" and self.k >= 2**31 // 128**2
+
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""
         a, b = self.a, self.b

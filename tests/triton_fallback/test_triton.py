@@ -93,6 +93,28 @@ def test_quantising_both_ways_agrees_with_the_reference_bit_for_bit(names):
 
 
 @runs_triton
+def test_a_long_sum_of_int8_does_not_wrap():
+    a = torch.full((2, 140288), 127, dtype=torch.int8, device=DEVICE)
+    checked, kernel = check(a, a.T, 1.0, 1.0, out_dtype=torch.float32), gemm.TritonGemm()
+    config = kernel.candidates(checked.problem, NAMED["A10"])[0]
+    for splits in (1, 2):
+        out = torch.full((2, 2), torch.nan, device=DEVICE)
+        kernel.bind(checked.problem, replace(config, split_k=splits), NAMED["A10"])(
+            checked.args(out)
+        )
+        torch.testing.assert_close(out, torch.full_like(out, 127.0**2 * 140288), rtol=1e-4, atol=0)
+
+
+@runs_triton
+def test_values_far_above_a_calibrated_amax_are_clamped():
+    x = torch.tensor([[3e38, -torch.inf, torch.nan, 1.0]], device=DEVICE)
+    result = Scaled.empty_like(x, FORMATS["fp8_tensor"])
+    launch(quantize.quantize, QuantizeArgs(result, x, x.new_tensor(7.0)), NAMED["A100"])
+    expected = x.new_tensor([[448, -448, torch.nan, 64]])
+    torch.testing.assert_close(result.data.float(), expected, equal_nan=True, rtol=0, atol=0)
+
+
+@runs_triton
 def test_a_copy_pads_and_transposes():
     x = integers(3, 131, 70).float()
     for source in (x, x.mT):

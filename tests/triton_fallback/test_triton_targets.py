@@ -98,6 +98,14 @@ def test_the_gemm(gpu, formats, compiled):
     assert re.search(MMAS[gpu.name][formats], compiled[0])
 
 
+@pytest.mark.parametrize("gpu", ["MI300X", "H100"], indirect=True)
+def test_a_long_sum_of_int8_keeps_its_mma(gpu, compiled):
+    checked, kernel = check(*example("int8_row", 4096, 4096, 2**17, "meta")), TritonGemm()
+    config = kernel.candidates(checked.problem, gpu)[0]
+    kernel.bind(checked.problem, config, gpu)(checked.args(empty(4096, 4096)))
+    assert re.search(r"v_mfma_i32|wgmma.*s8", compiled[0])
+
+
 @pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
 def test_a_gated_batch_and_quantising_both_ways(gpu, compiled):
     options = {"activation": "swiglu_oai", "residual": empty(3, 512, 256)}

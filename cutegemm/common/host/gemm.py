@@ -114,6 +114,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             return "it has only TF32, which torch.set_float32_matmul_precision does not allow"
         if (a.dtype == "float32" and not self.has_tf32) or "fnuz" in a.dtype + b.dtype:
             return f"it has no MMA for {a.dtype} x {b.dtype}"
+        if problem.may_overflow_int32:
+            return "its INT32 accumulators could overflow at this K"
         if problem.batches and self._dequantizes_a(problem):
             return f"it dequantises {a.format} for one product at a time, not for a batch"
         if self.kind == "block_scaled":

@@ -111,11 +111,11 @@ class Lane:
         starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
         groups = [[self._load_run(*row, *start) for row in self._weight_rows()] for start in starts]
         row = cutlass.min(self.origin[1] + lane_coord()[0], x.layout.rows - 1)
-        for (k, _), runs in zip(starts, groups, strict=True):
+        for (k, in_bounds), runs in zip(starts, groups, strict=True):
             address = x.data + 2 * (row * x.layout.pitch + Int64(k))
             partial_acc = [Float32(0.0)] * 4 if promotes else total
             for word in range(self.run_k // 8):
-                b = ptx.load_words(address + 16 * word, 16)
+                b = ptx.load_words(address + 16 * word, 16, in_bounds)  # 0 x inf would be NaN
                 for i in (0, 2):
                     a = [self._dequant(run, 4 * word + i + j) for j in (0, 1) for run in runs]
                     partial_acc = mma_16bit(self.spec.mma_b.dtype, a, b[i : i + 2], partial_acc)

@@ -110,7 +110,7 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
     ).taking(None, dtype_a, dtype_b, *scale_dtypes)  # fmt: skip
     reduce = Launcher(reduce_splits, (tiles,), splits, problem.m, problem.n, *shared)
     reduce = reduce.taking(None, *scale_dtypes)
-    acc_dtype = torch.int32 if problem.a.dtype == "int8" else torch.float32
+    acc_dtype = torch.int32 if _sums_integers(problem) else torch.float32
 
     def describe(x: Scaled, operand: Operand, rows: int, tile_rows: int) -> TensorDescriptor:
         data = with_dtype(x.data, operand.dtypes[0])
@@ -149,6 +149,10 @@ def compiler_options(config: TritonGemmConfig, gpu: Gpu) -> dict[str, int]:
     return options | {"matrix_instr_nonkdim": 16} if gpu.arch in XCDS else options
 
 
+def _sums_integers(problem: GemmProblem) -> bool:
+    return problem.a.dtype == "int8" and not problem.may_overflow_int32
+
+
 def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGemmSpec:
     promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0])
     float_acc = "fp16" if problem.has_fp16_acc else "fp32"
@@ -157,7 +161,7 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         tma=_uses_tma(problem, config, gpu),
         ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
         k_multiple=gcd(problem.k, 16),
-        acc_dtype="int32" if problem.a.dtype == "int8" else float_acc,
+        acc_dtype="int32" if _sums_integers(problem) else float_acc,
         promote_k=min(FP8_PROMOTION, config.tile_k) if promotes else None,
         xcds=XCDS.get(gpu.arch, 1),
         activation=problem.activation,

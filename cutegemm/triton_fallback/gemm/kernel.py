@@ -88,6 +88,8 @@ def gemm(
             scales_a = k_tile_scales(scale_a, rows, m, start, k, a_strides, A)
             scales_b = k_tile_scales(scale_b, columns, n, start, k, b_strides, B)
             acc += tl.dot(x, y) * (scales_a * scales_b.T)
+        elif x.dtype == tl.int8 and acc.dtype == tl.float32:
+            acc += tl.dot(x, y).to(tl.float32)
         else:
             acc = tl.dot(
                 x, y, acc, PRECISION, max_num_imprecise_acc=SPEC.promote_k, out_dtype=acc.dtype

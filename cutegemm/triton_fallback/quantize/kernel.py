@@ -41,6 +41,9 @@ def quantize_groups(
     if ROUTINE == "tensor":
         divisor = float_scale(tl.load(tensor_amax), DTYPE)
         tl.store(scale, divisor, first == 0)
+        # Values may be far above a calibrated amax, and `divide` cannot take an overflow.
+        limit = divisor * 65536.0
+        values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
         values = divide(values, divisor)
     elif ROUTINE != "plain":
         amax = tl.max(magnitudes(values), 1)

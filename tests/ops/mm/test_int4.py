@@ -17,7 +17,7 @@ from exact import (
     stacked,
 )  # fmt: skip
 
-from cutegemm import Quantized
+from cutegemm import Quantized, quantize
 
 SCALE_DTYPES = {"128": torch.float32, "128z": torch.float16, "64": torch.bfloat16}
 SCALE_DTYPES |= {"32z": torch.float32, "K": torch.float16, "Kz": torch.bfloat16}
@@ -102,3 +102,10 @@ def test_a_gate_with_16_bit_scales(kernel):
     gate, up = product.chunk(2, -1)
     expected = torch.nn.functional.silu(gate) * up
     check(expected, a, b, rtol=1e-5, activation="swiglu", **forced(kernel))
+
+
+@on_hopper
+def test_the_gemv_keeps_an_infinity_near_the_end_of_k():
+    x, weight = torch.ones(1, 160, device=DEVICE).bfloat16(), torch.ones(16, 160, device=DEVICE)
+    x[0, 150] = torch.inf
+    check(x.new_full((1, 16), torch.inf), x, quantize(weight, "mxfp4").T, **forced("sm90.gemv"))

@@ -90,3 +90,8 @@ def test_long_sums_of_positive_fp8_stay_accurate(formats, backend):
     result = run(a, b.T, 1.0, 1.0, out_dtype=torch.float32, **forced(backend))
     expected = a.double() @ b.double().T
     assert relative_error(result, expected) < 1e-3
+
+
+def test_a_long_sum_of_int8_does_not_wrap():
+    a, k = filled(-128, 2, 2**17 + 2**13, dtype=torch.int8), 2**17 + 2**13
+    check(filled(k * 4.0, 2, 2), a, a.T, 2.0**-6, 2.0**-6, runs="triton_fallback")
