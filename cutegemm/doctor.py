@@ -15,7 +15,8 @@ from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import binding, self_check
 from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.self_check import Trial, Verdict
-from cutegemm.jit import cache
+from cutegemm.jit import cache, compiler
+from cutegemm.jit.runtime import cuda_fault, driver_cuda
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import parse_formats
 from cutegemm.tools.tables import markdown_table
@@ -28,11 +29,15 @@ PACKAGES = "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi"
 def surroundings(gpu: Gpu) -> dict[str, str]:
     chip = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs, {gpu.shared_kib} KiB of shared memory"
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    driver = driver_cuda()
     return {
         "GPU": "none; CPU tensors run the reference" if gpu.vendor == "cpu" else chip,
         "cutegemm": cutegemm.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": f"{torch.__version__}, {runtime}",
+        "NVIDIA driver": f"for CUDA {driver[0]}.{driver[1]}" if driver else "none",
+        **({"CuTe kernels cannot run": fault} if (fault := cuda_fault()) else {}),
+        "C compiler": " ".join(compiler.c_compiler() or [compiler.NO_C_COMPILER]),
         **{name: _version(name) for name in PACKAGES},
         "cache": f"{settings.cache_dir()}, with {cache_size()}",
     }

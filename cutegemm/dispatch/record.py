@@ -1,17 +1,20 @@
 """The file that `CUTEGEMM_RECORD` names, which has one line of JSON for each distinct problem."""
 
 import json
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from cutegemm.core import settings
+from cutegemm.core.files import append_line, read_lines
 from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.choice import KernelOption, as_forced
 from cutegemm.dispatch.registry import PROBLEM_TYPES
 
 # Version 1 had no "op", because it held only GEMMs. Up to version 2, no GEMM quantised its input.
 VERSION = 3
+LINE_START = '{"version": '
 
 
 class Entry(NamedTuple):
@@ -31,6 +34,9 @@ def read(path: Path) -> list[Entry]:
     for number, line in enumerate(path.read_text(errors="replace").splitlines(), 1):
         if not line.strip():
             continue
+        if _is_torn(line):
+            warnings.warn(f"{path}, line {number}, was cut short, and is left out.", stacklevel=2)
+            continue
         try:
             fields = json.loads(line)
             if fields["version"] > VERSION:
@@ -45,9 +51,20 @@ def read(path: Path) -> list[Entry]:
     return list(dict.fromkeys(entries))
 
 
+def _is_torn(line: str) -> bool:
+    """Whether it is the start of an entry, as a run that was killed leaves it."""
+    is_entry = line.startswith(LINE_START) or LINE_START.startswith(line)
+    return is_entry and line.count("{") > line.count("}")
+
+
 @cache
 def _append(path: Path, entry: Entry) -> None:
     fields = {"version": VERSION, "op": entry.problem.op, **entry._asdict()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:  # this is one short write, so processes can share the file
-        file.write(json.dumps(fields, default=vars) + "\n")
+    if (line := json.dumps(fields, default=vars)) not in _earlier_lines(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        append_line(path, line)
+
+
+@cache
+def _earlier_lines(path: Path) -> set[str]:
+    return set(read_lines(path))

@@ -22,9 +22,10 @@ from filelock import FileLock
 
 from cutegemm.core import settings
 from cutegemm.core.build import PACKAGE, SOURCE_HASH, torch_cuda
+from cutegemm.core.files import write_atomically
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Problem
-from cutegemm.jit.cache import check_private, dsl_version_of, make_folder, write_atomically
+from cutegemm.jit.cache import check_private, dsl_version_of, make_folder
 
 COMMAND = [sys.executable, "-m", "cutegemm.dispatch.trial"]
 KERNEL_SECONDS = 20  # from the launch

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from cutegemm.core.files import write_atomically
 from cutegemm.dispatch.shape import Shape
-from cutegemm.jit.cache import write_atomically
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("tables")

@@ -20,12 +20,16 @@ from filelock import FileLock
 
 from cutegemm.core import settings
 from cutegemm.core.build import Build, KernelUnavailableError, torch_cuda
+from cutegemm.core.files import write_atomically
 from cutegemm.jit import compiler
+from cutegemm.jit.runtime import cuda_fault
 
 
 @cache
 def load(build: Build) -> tvm_ffi.Module:
     """The library whose `run` launches the kernel. It is built first if the cache lacks it."""
+    if fault := cuda_fault():
+        raise KernelUnavailableError(fault)
     try:
         return tvm_ffi.load_module(str(ensure(build, torch_cuda(), settings.cache_dir())))
     except OSError as error:
@@ -119,15 +123,6 @@ def _write_entry(build: Build, cuda: int, path: Path) -> None:
     write_atomically(path.with_suffix(".json"), json.dumps(notes).encode())
     write_atomically(path, code)
     settings.log(f"built {path} in {time.perf_counter() - start:.1f} s")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    try:
-        draft.write_bytes(content)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @cache

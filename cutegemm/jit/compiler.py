@@ -16,6 +16,7 @@ from tvm_ffi import libinfo
 from cutegemm.core.build import Build, KernelUnavailableError
 
 SYMBOL = "run"
+NO_C_COMPILER = "no C compiler was found. Install gcc, or set CC."
 # Every library also exports `run_before(next, count, *arguments)`. It launches its own kernel with
 # the first `count` arguments, and then calls `next` with the rest, so one call starts two builds.
 CHAIN_SOURCE = """
@@ -47,7 +48,9 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def compile_library(build: Build, cuda: int, folder: Path) -> Path:
     """Write `kernel.so` in `folder`, with its `.ptx`, `.cubin` and `kernel.o` beside it."""
-    linker, runtime = _linker(build), runtime_library(build, cuda)
+    if not (linker := c_compiler()):
+        raise KernelUnavailableError(NO_C_COMPILER, build)
+    runtime = runtime_library(build, cuda)
     from cutlass import cute
 
     options = (
@@ -81,11 +84,11 @@ def dsl_version() -> str | None:
         return None
 
 
-def _linker(build: Build) -> list[str]:
+def c_compiler() -> list[str] | None:
     for command in (os.environ.get("CC"), "cc", "gcc", "clang"):
         if command and shutil.which(shlex.split(command)[0]):
             return shlex.split(command)
-    raise KernelUnavailableError("no C compiler was found. Install gcc, or set CC.", build)
+    return None
 
 
 def runtime_library(build: Build, cuda: int) -> Path:

@@ -22,7 +22,7 @@ from cutegemm.core.build import PACKAGE, torch_cuda
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import binding, launch, record
 from cutegemm.dispatch.launch_cache import clear_caches
-from cutegemm.jit import cache, compiler
+from cutegemm.jit import cache, compiler, runtime
 from cutegemm.tools.cases import example
 from cutegemm.tools.precompile import builds_of, gemm_plans
 
@@ -187,10 +187,27 @@ def test_a_missing_attention_kernel_is_looked_for_once(root, monkeypatch):
     assert len(searches) == 1
 
 
+@pytest.mark.parametrize(
+    ("built_for", "driver", "fix"),
+    [("12.6", (13, 0), "Install one for CUDA 12.8"), ("12.8", (12, 4), "Install driver 570")],
+)
+def test_an_old_cuda_gets_triton_before_any_library_loads(
+    root, builds, monkeypatch, built_for, driver, fix
+):
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(runtime, "driver_cuda", lambda: driver)
+    monkeypatch.delenv("CUTEGEMM_STRICT")
+    with pytest.warns(UserWarning, match=fix):
+        assert binding.bind(PLAN, forced=False).__module__ == "cutegemm.triton_fallback.host"
+    assert count(builds) == 0
+    assert fix in doctor.surroundings(NAMED["H100"])["CuTe kernels cannot run"]
+
+
 def test_a_missing_linker_is_named(root, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
     with pytest.raises(KernelUnavailableError, match="Install gcc"):
         cache.load(BUILD)
+    assert "Install gcc" in doctor.surroundings(NAMED["H100"])["C compiler"]
 
 
 def test_keys_follow_every_source_file_and_not_its_place(tmp_path):

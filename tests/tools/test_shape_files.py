@@ -154,9 +154,37 @@ def test_a_model(dry_run, config, flags, layers, rest):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(json.dumps(LLAMA), "does not divide the 64 heads"), ("{}", "hidden_size"), ("[", "config")],
+    [
+        (json.dumps(LLAMA), "does not divide the 64 heads"),
+        ("{}", "hidden_size"),
+        ("[", "config"),
+        *(
+            (json.dumps(LLAMA | {key: [3]}), f"{key} is ")
+            for key in ("hidden_size", "model_type", "text_config", "quantization_config")
+        ),
+    ],
 )
 def test_a_model_that_cannot_be_read(dry_run, capsys, content, message):
     with pytest.raises(SystemExit, match="1"):
         dry_run(content, "--tp", "3", source="--model")
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text"])
+def test_every_linear_layer_of_a_model_with_linear_attention(dry_run, name):
+    transformers = pytest.importorskip("transformers", "5.17")
+    config = transformers.AutoConfig.for_model(name, num_hidden_layers=4)
+    with torch.device("meta"):
+        blocks = transformers.AutoModel.from_config(config).layers
+    linear = {x.weight.shape for x in blocks.modules() if isinstance(x, torch.nn.Linear)}
+    rows = dry_run(config.to_json_string(), "--m", "7", "--unfused", source="--model")
+    found = {tuple(map(int, row.split(",")[1:3])) for row in rows}
+    assert {shape for shape in linear if shape[0] > 1} <= found
+
+
+def test_what_is_left_out_gets_a_note(dry_run):
+    dry_run(json.dumps(LLAMA | {"layer_types": ["mamba"]}), source="--model")
+    assert "leaving out the layers that have mamba" in dry_run.printed.err
+    assert len(dry_run("id,M,N,K\n#1,16,256,512\n# a remark\n2,8,256,512\n")) == 1
+    assert dry_run.printed.err.count("skipping a shape") == 1
+    assert "line 2: skipping" in dry_run.printed.err

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from cutegemm.formats.numeric import ceil_div
@@ -20,12 +20,39 @@ METHODS: tuple[str | None, ...] = (
 METHODS += "gptq", "awq"
 # Early GPTQ and AWQ models have their config in a file of its own.
 OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# The values that the readers take apart. A list stands for its items, and "*" for every key.
+GROUP_PART = {"type": str, "strategy": str, "num_bits": int, "group_size": int}
+GROUP_TYPES = {
+    "weights": GROUP_PART | {"block_structure": [int]}, "input_activations": GROUP_PART,
+    "targets": [str],
+}  # fmt: skip
+SCHEME_TYPES = {
+    "config_groups": {"*": GROUP_TYPES}, "transform_config": dict, "weight_block_size": [int],
+    "bits": int, "group_size": int,
+}  # fmt: skip
+JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
+
+
+def check_types(value: object, wanted: object, path: Path | str, key: str = "") -> None:
+    """Names the first key of a config whose value is neither null nor of the wanted type."""
+    kind = wanted if isinstance(wanted, type) else type(wanted)
+    if value is not None and not isinstance(value, (list, tuple) if kind is list else kind):
+        raise ValueError(f"{path}: {key} is {value!r}, but must be {JSON_NAMES[kind]}.")
+    if isinstance(wanted, list) and isinstance(value, list):
+        for item in value:
+            check_types("null" if item is None else item, wanted[0], path, f"an item of {key}")
+    if isinstance(wanted, Mapping) and isinstance(value, dict):
+        for name, each in value.items():
+            # compressed-tensors also lets a group be the list of a preset's targets.
+            if name in wanted or ("*" in wanted and not isinstance(each, list)):
+                check_types(each, wanted.get(name, wanted.get("*")), path, name)
 
 
 class Config:
     """`scheme` is the `quantization_config`, and messages say that it came from `path`."""
 
     def __init__(self, scheme: dict, path: Path | str) -> None:
+        check_types(scheme, SCHEME_TYPES, path)
         self.scheme, self.path = scheme, path
         groups = (self.scheme.get("config_groups") or {}).values()
         self.groups = [group for group in groups if isinstance(group, dict)]
@@ -35,15 +62,17 @@ class Config:
         path = folder / "config.json"
         try:
             whole = json.loads(path.read_bytes()) if path.exists() else {}
+            check_types(whole, {"text_config": dict}, path)
             whole = (whole.get("text_config") or {}) | whole
+            check_types(whole, {"quantization_config": dict}, path)
             scheme = dict(whole.get("quantization_config") or {})
             for name, method in OWN_FILES.items():
                 if not scheme and (folder / name).exists():
                     path = folder / name
                     scheme = {"quant_method": method} | json.loads(path.read_bytes())
-            return Config(scheme, path)
-        except (ValueError, TypeError, AttributeError) as error:
+        except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a model's config: {error}.") from None
+        return Config(scheme, path)
 
     def check(self) -> None:
         if (method := self.scheme.get("quant_method")) not in METHODS:

@@ -40,7 +40,10 @@ def read(path: Path) -> Iterator[tuple[str, Request]]:
     if unknown := [cell for cell in header if cell and _name(cell) not in COLUMNS]:
         print(f"note: {path}: ignoring the columns {', '.join(unknown)}", file=sys.stderr)
     for place, row in _rows(path, lines, top, delimiter):
-        if any(row) and not COMMENT.match(row[0]) and list(map(_name, row)) != names:
+        if row and COMMENT.match(row[0]):
+            if sum(cell.lstrip("# ").isdigit() for cell in row) >= 3:
+                print(f"note: {place}: skipping a shape that starts with #", file=sys.stderr)
+        elif any(row) and list(map(_name, row)) != names:
             yield place, _request(place, header, row)
 
 

@@ -1,12 +1,12 @@
 """What a sweep measured on one device, and its JSON and CSV files."""
 
-import csv
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 
 import torch
 
+from cutegemm.tools.tables import csv_line
 from cutegemm.tools.timing import Timing
 
 VERSION = 1
@@ -45,10 +45,8 @@ def save_json(sweep: Sweep, path: Path) -> None:
 
 
 def save_csv(sweeps: list[Sweep], path: Path) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, [column.name for column in fields(Row)])
-        writer.writeheader()
-        writer.writerows(asdict(row) for sweep in sweeps for row in sweep.rows)
+    rows = [[x.name for x in fields(Row)], *(astuple(row) for x in sweeps for row in x.rows)]
+    path.write_text("".join(csv_line(row) + "\n" for row in rows), "utf-8")
 
 
 def load(path: Path) -> Sweep:

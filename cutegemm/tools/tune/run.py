@@ -13,12 +13,13 @@ from time import monotonic
 import torch
 from tqdm import tqdm
 
+from cutegemm.core.files import append_line, read_lines
 from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import table, tuned
 from cutegemm.dispatch.shape import Shape
 from cutegemm.dispatch.table import Key, Row
 from cutegemm.tools import roofline
-from cutegemm.tools.tables import markdown_table
+from cutegemm.tools.tables import csv_line, markdown_table
 from cutegemm.tools.tune import candidates
 from cutegemm.tools.tune.candidates import Candidate, Job
 from cutegemm.tools.tune.worker import UntunableError, Worker
@@ -34,8 +35,9 @@ class Failures:
 
     def without_known(self, jobs: Sequence[Job]) -> list[Job]:
         """A run that resumes does not wait for the same hang again."""
-        lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []
-        known = {tuple(cells[:3]) for cells in csv.reader(lines)}
+        # Each line is read alone, because one that was cut short may leave a quote open.
+        rows = (next(csv.reader([line])) for line in read_lines(self.path) if line)
+        known = {tuple(cells[:3]) for cells in rows if len(cells) > 3}
 
         def others(job: Job) -> list[Candidate]:
             return [c for c in job.candidates[1:] if self._key(job, c) not in known]
@@ -44,9 +46,12 @@ class Failures:
 
     def record(self, job: Job, candidate: Candidate, reason: str) -> None:
         self.new += 1
-        with self.path.open("a", newline="", encoding="utf-8") as file:
-            header = [] if file.tell() else [("gpu", "shape", "candidate", "reason")]
-            csv.writer(file).writerows([*header, (*self._key(job, candidate), reason)])
+        lines = read_lines(self.path)
+        if not lines:
+            append_line(self.path, "gpu,shape,candidate,reason")
+        elif "".join(lines).count('"') % 2:
+            append_line(self.path, '"')  # other readers would take the next rows into that cell
+        append_line(self.path, csv_line((*self._key(job, candidate), reason)))
 
     @staticmethod
     def _key(job: Job, candidate: Candidate) -> tuple[str, ...]:
