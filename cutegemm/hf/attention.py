@@ -19,15 +19,24 @@ from cutegemm.ops.decode import decode_attention
 from cutegemm.ops.library import autocast
 
 MAX_DECODED = 8  # with so few queries, only a split of the keys fills the GPU
+# Some models pass these in place of a mask or of `s_aux`, so they must never be passed over.
+UNREAD = "indices", "block_indices", "sinks", "cu_seq_lens_q"
 
 
 def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor | Fp8States, value: Tensor | Fp8States,
     attention_mask: Tensor | CausalMask | None, dropout: float = 0.0, scaling: float | None = None,
     is_causal: bool | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None, output_attentions: bool = False, **_: object,
+    position_bias: Tensor | None = None, output_attentions: bool = False, **others: object,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """It takes `[B, H, S, D]`, and returns `[B, S, H, D]` with any probabilities."""
+    unread = [name for name in UNREAD if others.get(name) is not None]
+    # A packed batch whose position_ids restart gets a dense mask, which says the same.
+    if unread and not (unread == ["cu_seq_lens_q"] and isinstance(attention_mask, Tensor)):
+        raise NotImplementedError(
+            f"cutegemm's attention does not take {unread[0]}, which {type(module).__name__} "
+            "passes. Use another attn_implementation."
+        )
     query, key, value = autocast(query), autocast(key), autocast(value)
     mask, queries = attention_mask, query.shape[2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal

@@ -140,6 +140,12 @@ def test_other_masks_are_never_ignored(name, case):
     assert relative_error(plain(TOKENS).logits, logits(plain).double()) > 20 * ERROR
 
 
+@pytest.mark.parametrize("name", hf.attention.UNREAD)
+def test_an_argument_that_would_change_the_result_is_refused(name):
+    with pytest.raises(NotImplementedError, match=f"does not take {name}"):
+        models("llama")[0](TOKENS, **{name: TOKENS})
+
+
 @torch.no_grad()
 def test_what_the_cache_refuses():
     with pytest.raises(ValueError, match="linear_attention"):
