@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import chips
@@ -8,6 +9,7 @@ import pytest
 os.environ["CUTEGEMM_STRICT"] = "1"
 
 EXACT_SUITE = Path(__file__).parent / "ops/mm"
+NEEDS_HARDWARE = re.compile(r"GPU|Hopper|this chip|--chip|too large to emulate")
 
 
 def pytest_addoption(parser):
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
     add("--chip", choices=chips.STAND_INS, help="run the exact suite on another GPU's kernels")
     add("--examples", type=int, default=4, help="of each kind, in the property tests")
     add("--build", action="store_true", help="with no GPU: build what a run on an H100 will load")
+    add("--strict-skips", action="store_true", help="fail on a skip that is not for a missing GPU")
 
 
 def pytest_configure(config):
@@ -31,3 +34,20 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     is_other = collection_path.parent != EXACT_SUITE
     return True if config.getoption("chip") and collection_path.is_file() and is_other else None
+
+
+def refuse_skip(report, config):
+    if config.getoption("strict_skips") and report.skipped and not hasattr(report, "wasxfail"):
+        if not NEEDS_HARDWARE.search(reason := report.longrepr[2]):
+            report.outcome, report.longrepr = "failed", f"--strict-skips refuses this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip((yield), item.config)

@@ -63,7 +63,8 @@ def test_every_config(formats, shape):
 
 
 @every_shape
-@pytest.mark.parametrize("formats", SCALED_MMA)
+@pytest.mark.skipif(not SCALED_MMA, reason="this chip has no block-scaled MMA")
+@pytest.mark.parametrize("formats", SCALED_MMA or [None])
 def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     a, b, product = operands(formats, *shape, layout="swizzled")
     bias = integers(shape[1], top=50).float()
