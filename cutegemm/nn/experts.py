@@ -36,10 +36,14 @@ def weight_names(module: Module) -> tuple[str, ...]:
     kind = getattr(module, "plain_class", type(module))
     is_declared = hasattr(kind, "_apply_gate") and "is_transposed" in vars(module)
     is_known = is_from_transformers(kind, kind.__name__ if is_declared else LLAMA_4)
-    names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
     if not is_known or getattr(module, "has_post_expert_norm", False):
         return ()
+    names = _stack_names(module)
     return names if all(name in module._parameters for name in names) else ()
+
+
+def _stack_names(module: Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
 def expert_modules(model: Module) -> dict[str, Module]:
@@ -156,7 +160,7 @@ class Experts(Module):
         return found
 
     def names(self) -> tuple[str, str]:
-        return "gate_up_proj" if getattr(self, "has_gate", True) else "up_proj", "down_proj"
+        return _stack_names(self)
 
     def is_stored(self, weight: object) -> bool:
         """Whether it shows all of a quantised weight, in this module's orientation."""

@@ -139,11 +139,11 @@ def _prepare(
     _check(q, k, v, q_starts, k_starts, sinks, key_mask, causal, qk, accumulate, window, softcap)
     fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
     options = softmax_scale(scale, q.shape[-1]), bool(causal), qk, fp16_acc
-    results, launch = prepare_results(q, v, window, softcap, return_lse), lazy_launch(kernel)
+    allocate = allocator((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
+    results, launch = prepare_results(q, allocate, window, softcap, return_lse), lazy_launch(kernel)
     if not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
         return lambda *values: attended(*results(values[5], None, True))
     repeats_heads = k.stride(-2) == v.stride(-2) == 0
-    allocate = allocator((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
     rest = *options, None, None, PLAIN_SOFTMAX
 
     def call_as_given(q: Tensor, k: Tensor, v: Tensor, *_: None) -> Tensor:

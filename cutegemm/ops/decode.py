@@ -231,10 +231,10 @@ def _prepare_decode(
     factors = k_scale, k_shift, v_scale, v_shift
     _check_decode(q, k, v, lengths, table, *factors, sinks, key_mask, window, softcap)
     scale = softmax_scale(given_scale, q.shape[3])
-    results, launch = prepare_results(q, v, window, softcap, return_lse), lazy_launch(kernel)
+    allocate = allocator((*q.shape[:3], v.shape[3]), q.dtype, q.device)
+    results, launch = prepare_results(q, allocate, window, softcap, return_lse), lazy_launch(kernel)
     if not (q.numel() and k.numel()):
         return lambda *values: attended(*results(values[9], None, True))
-    allocate = allocator((*q.shape[:3], v.shape[3]), q.dtype, q.device)
     is_plain = sinks is key_mask is window is softcap is None and not return_lse
     caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
     repeats_heads = k.stride(2) == 0 and all(cache.repeats_heads for cache in caches)

@@ -42,13 +42,13 @@ def check_softmax(
 
 
 def prepare_results(
-    q: Tensor, v: Tensor, window: int | None, softcap: float | None, return_lse: bool
-) -> Callable[[Tensor | None, Tensor | None, bool], tuple[Tensor, SoftmaxOptions]]:
+    q: Tensor, allocate: Callable[[], Tensor], window: int | None, softcap: float | None,
+    return_lse: bool,
+) -> Callable[[Tensor | None, Tensor | None, bool], tuple[Tensor, SoftmaxOptions]]:  # fmt: skip
     """What allocates a call's results, given its sinks and its key mask.
 
     Its last argument asks to fill them as for queries that see no key.
     """
-    allocate = allocator((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
     allocate_lse = allocator(q.shape[:-1], torch.float32, q.device) if return_lse else lambda: None
     numbers = window and min(int(window), MAX_WINDOW), softcap and float(softcap)
 

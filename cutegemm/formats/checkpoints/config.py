@@ -8,16 +8,10 @@ from pathlib import Path
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.quantized import WEIGHT_ONLY, Inputs, Quantized
 
-METHODS: tuple[str | None, ...] = (
-    None,
-    "fp8",
-    "compressed-tensors",
-    "modelopt",
-    "modelopt_fp4",
-    "mxfp4",
-    "cutegemm",
-)
-METHODS += "gptq", "awq"
+METHODS = (
+    None, "fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4", "cutegemm", "gptq",
+    "awq",
+)  # fmt: skip
 # Early GPTQ and AWQ models have their config in a file of its own.
 OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # The values that the readers take apart. A list stands for its items, and "*" for every key.
