@@ -15,7 +15,7 @@ from cutegemm.dispatch.table import Row
 from cutegemm.tools import timing
 from cutegemm.tools.cases import problem_of
 from cutegemm.tools.tune.candidates import Candidate, Job
-from cutegemm.tools.tune.search import Bench
+from cutegemm.tools.tune.inputs import bench_for
 
 LOSS = 1.02
 
@@ -28,7 +28,7 @@ def gains(row: Row, shape: Shape, gpu: Gpu) -> list[float]:
     if tuned == default:
         return []
     rivals = [Candidate.of(default), Candidate.of(tuned)]
-    bench = Bench(Job(shape, problem, gpu, rivals), "cuda")
+    bench = bench_for(Job(shape, problem, gpu, rivals), "cuda")
     return [timing.ratio(*timing.race(list(map(bench.calls, rivals)))) for _ in range(2)]
 
 

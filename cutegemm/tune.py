@@ -48,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tp", type=count, default=1, metavar="N", help="the model's tensor-parallel ranks")
     add("--m", type=counts, default=models.ROWS, help="the model's values of M, such as 1,16,512")
     add("--unfused", action="store_true", help="keep the model's Q, K, V, gate and up apart")
+    add("--moe", action="store_true", help="take the products of the model's experts instead")
     add("--formats", help="for shapes that name none, such as fp8_block,bf16:nvfp4 (default: bf16)")
     add("--shard", type=shard, default=slice(None), metavar="I/N", help="only this part of them")
     add("--dry-run", action="store_true", help="print the shapes as CSV; needs no GPU")
@@ -70,7 +71,10 @@ def shapes_of(options: Namespace) -> list[Shape]:
     shapes += gather.from_record(options.record) if options.record else []
     if options.model:
         model = models.Model(options.model, options.tp)
-        shapes += gather.from_model(model, options.m, not options.unfused, options.formats)
+        if options.moe:
+            shapes += gather.from_experts(model, options.m, options.formats)
+        else:
+            shapes += gather.from_model(model, options.m, not options.unfused, options.formats)
     return list(dict.fromkeys(shapes))[options.shard]
 
 
@@ -102,6 +106,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("name some shapes (--shapes, --from, --model), or --merge, or --check")
     if options.dry_run and not has_shapes:
         parser.error("--dry-run goes with --shapes, --from or --model")
+    if options.moe and not options.model:
+        parser.error("--moe goes with --model")
     out = options.out or settings.tuned_table() or Path("tuned.csv")
     try:
         errors = act(options, out)

@@ -120,6 +120,14 @@ class Experts:
 
     count: int
     strides: tuple[int, int, int]
+    # In `moe`, each of the M rows is a pair of a token and an expert, and `a` has only the tokens.
+    top_k: int = 0
+    # A few such pairs are not sorted. Each is then a group, and has its expert's id in this dtype.
+    id_dtype: str | None = None
+
+    def groups(self, m: int) -> int:
+        """The most groups that can have rows."""
+        return m if self.id_dtype else min(self.count, m)
 
 
 @dataclass(frozen=True)
@@ -169,10 +177,16 @@ class GemmProblem(Problem):
     # `a` arrives as these floats, to be quantised. A calibrated amax takes the place of its scale.
     unquantized_a: Operand | None = None
     tf32: bool = False  # FP32 operands may be rounded to TF32
+    interleaved: bool = False  # a gate's columns alternate with those of "up"
 
     @property
     def gated(self) -> bool:
         return self.activation in GATES
+
+    @property
+    def top_k(self) -> int:
+        """How many rows of the product share a row of `a`, or 0 if `a` is not gathered."""
+        return self.experts.top_k if self.experts else 0
 
     @property
     def batch_count(self) -> int:
@@ -213,6 +227,7 @@ class GemmProblem(Problem):
     def moved_bits(self) -> int:
         """Both operands read once, and the output written once."""
         a, b = (self.batches.a.count, self.batches.b.count) if self.batches else (1, 1)
+        b = self.experts.count if self.experts else b
         inputs = self.k * (a * self.m * self.a.bits + b * self.n * self.b.bits)
         return inputs + 8 * prod(self.out_shape) * itemsize(self.out_dtype)
 
@@ -272,7 +287,8 @@ class GemmArgs(NamedTuple):
     b: Scaled
     epilogue: EpilogueInputs = EpilogueInputs()
     low_rank: LowRankInputs | None = None
-    offsets: Tensor | None = None  # the row that each group ends before
+    offsets: Tensor | None = None  # the row that each group ends before, or else each row's expert
+    tokens: Tensor | None = None  # where sorted rows are gathered, each one's row of `a`
 
 
 @dataclass(frozen=True)
@@ -280,6 +296,8 @@ class GroupedOuterProblem(Problem):
     op = "grouped_outer"
 
     dtype: str
+    groups: int = 1
+    aligned: bool = True  # the operands' rows are contiguous, and start and end on 16 bytes
 
 
 class GroupedOuterArgs(NamedTuple):
@@ -291,7 +309,12 @@ class GroupedOuterArgs(NamedTuple):
     offsets: Tensor
 
     def problem(self) -> GroupedOuterProblem:
-        return GroupedOuterProblem(dtype_name(self.a.dtype))
+        aligned = all(
+            is_aligned(x, 16) and x.stride(1) == 1 and x.stride(0) >= x.shape[1]
+            and x.stride(0) * x.itemsize % 16 == x.shape[1] * x.itemsize % 16 == 0
+            for x in (self.a, self.b)
+        )  # fmt: skip
+        return GroupedOuterProblem(dtype_name(self.a.dtype), len(self.offsets), aligned)
 
 
 def allows_tf32() -> bool:

@@ -30,6 +30,7 @@ class Plan(Generic[ProblemT]):
         copies: each copy or workspace that the call makes, in words.
         source: what chose it.
         preceded_by: the plans of the kernels that the call runs first, such as a quantiser's.
+        followed_by: those of the kernels that it runs afterwards, such as `moe`'s sum.
 
     Example:
         >>> a = torch.ones(64, 64, dtype=torch.bfloat16)
@@ -47,6 +48,7 @@ class Plan(Generic[ProblemT]):
     copies: tuple[str, ...] = field(default=(), compare=False)
     source: str = field(default="the cost model", compare=False)
     preceded_by: tuple["Plan", ...] = field(default=(), compare=False)
+    followed_by: tuple["Plan", ...] = field(default=(), compare=False)
 
     def builds(self) -> list[Build]:
         """Returns the CuTe kernels that this plan loads from the kernel cache.
@@ -78,6 +80,7 @@ class Plan(Generic[ProblemT]):
         if self.microseconds < inf:
             lines.append(f"  estimate  {self.microseconds:.1f} µs")
         lines += [f"  after     {plan.kernel}: {plan.problem}" for plan in self.preceded_by]
+        lines += [f"  before    {plan.kernel}: {plan.problem}" for plan in self.followed_by]
         lines += [f"  copies    {copy}" for copy in self.copies or ["none"]]
         lines += [f"  rejected  {name}: {reason}" for name, reason in self.rejected.items()]
         return "\n".join(lines)

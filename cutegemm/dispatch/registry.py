@@ -7,18 +7,21 @@ from cutegemm.sm80 import host as sm80
 from cutegemm.sm90.attention.host import Sm90Attention
 from cutegemm.sm90.decode.host import Sm90Decode
 from cutegemm.sm90.gemm import host as sm90
+from cutegemm.sm90.gemm.grouped_outer import Sm90GroupedOuter
 from cutegemm.sm100 import host as sm100
 from cutegemm.sm120 import host as sm120
 from cutegemm.triton_fallback.attention import decode as triton_decode
 from cutegemm.triton_fallback.attention import host as triton_attention
 from cutegemm.triton_fallback.gemm import host as triton_gemm
 from cutegemm.triton_fallback.lora import host as triton_lora
+from cutegemm.triton_fallback.moe import host as triton_moe
 from cutegemm.triton_fallback.quantize import host as triton_quantize
 from cutegemm.triton_fallback.sequence import host as triton_sequence
 
 _ALL: list[Kernel] = [
     *sm80.KERNELS,
     *sm90.KERNELS,
+    Sm90GroupedOuter(),
     # Back ends do not import each other, so this one is given its Triton helper here.
     Sm90Attention(triton_attention.prepare_keys),
     Sm90Decode(),
@@ -32,6 +35,7 @@ _ALL: list[Kernel] = [
     *triton_gemm.KERNELS,
     *triton_quantize.KERNELS,
     *triton_lora.KERNELS,
+    *triton_moe.KERNELS,
     *triton_attention.KERNELS,
     *triton_decode.KERNELS,
     *triton_sequence.KERNELS,

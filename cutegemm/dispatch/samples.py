@@ -26,7 +26,6 @@ from cutegemm.core.gemm import (
     PYTHON_FLOAT,
     Batches,
     EpilogueInputs,
-    Experts,
     GemmArgs,
     GemmProblem,
     GroupedOuterArgs,
@@ -61,6 +60,7 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
+from cutegemm.core.moe import MoeSortArgs, MoeSortProblem, MoeSumArgs, MoeSumProblem
 from cutegemm.formats.descriptors import FORMATS, with_group
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
@@ -69,6 +69,7 @@ from cutegemm.reference.memory_bound import quantized
 
 # These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
 M, N, K, KEYS = 520, 776, 3424, 650
+FEW_ROWS = 14
 WHOLE_N = 768  # a fused gate or quantiser needs whole blocks of scales
 GROUP_ENDS = 130, 130, 500  # one group is empty, and some rows are in none
 ROUNDED = 2e-2  # the tolerance for results that no two implementations round alike
@@ -96,14 +97,17 @@ def _gemm(like: GemmProblem) -> Sample:
     count = len(GROUP_ENDS)
     m, n = like.m if like.unquantized_a else M, WHOLE_N if like.gated or like.out_format else N
     stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
+    top_k, id_dtype = 2 * bool(like.top_k), like.experts and like.experts.id_dtype
+    m = FEW_ROWS if id_dtype else m
     (a, parts_a), (b, parts_b) = _operand(like.a, stacks[0], m), _operand(like.b, stacks[1], n)
     stack_a, stack_b = (
         Stack(count, 1, x.data.stride(0), x.scale.stride(0) if isinstance(x.scale, Tensor) else 0)
         for x in (parts_a, parts_b)
     )
+    strides_b = stack_b.stride, stack_b.scale_stride, n
     problem = replace(
         like, m=m, n=n, k=K, a=a, b=b, bias_stride=1, batch_invariant=False,
-        experts=like.experts and Experts(count, (stack_b.stride, stack_b.scale_stride, n)),
+        experts=like.experts and replace(like.experts, count=count, strides=strides_b, top_k=top_k),
         batches=like.batches and Batches(count, stack_a, stack_b),
     )  # fmt: skip
     rows, columns = problem.out_shape
@@ -125,7 +129,10 @@ def _gemm(like: GemmProblem) -> Sample:
         cast(Tensor | None, out.scale),
     )
     offsets = _indices(GROUP_ENDS) if like.experts else None
-    args = GemmArgs(out.data[:, :columns], parts_a, parts_b, epilogue, None, offsets)
+    tokens = torch.randint(m // 2, [m], dtype=torch.int32) if top_k and not id_dtype else None
+    if id_dtype:
+        offsets = (torch.arange(m) % (count + 2) - 1).to(getattr(torch, id_dtype))
+    args = GemmArgs(out.data[:, :columns], parts_a, parts_b, epilogue, None, offsets, tokens)
     if like.low_rank:
         rank, masked = like.low_rank.rank, like.low_rank.masked
         up = _integers(a.dtype, n, rank) if b.is_k_major else _integers(a.dtype, rank, n).T
@@ -169,6 +176,20 @@ def _grouped_outer(like: GroupedOuterProblem) -> Sample:
     a, b = _integers(like.dtype, M, 136), _integers(like.dtype, M, 72)
     out = _output(like.dtype, len(GROUP_ENDS), 136, 72)
     return _described(GroupedOuterArgs(out, a, b, _indices(GROUP_ENDS)))
+
+
+@_sample.register
+def _moe_sort(like: MoeSortProblem) -> Sample:
+    ids = torch.randint(-1, 10, (M, 10), dtype=getattr(torch, like.dtype))
+    offsets, tokens, rows = (_output("int32", size) for size in (9, 10 * M, 10 * M))
+    return _described(MoeSortArgs(offsets, tokens, rows, ids))
+
+
+@_sample.register
+def _moe_sum(like: MoeSumProblem) -> Sample:
+    ids, rows = torch.randint(-1, 10, (FEW_ROWS, 10)), torch.randperm(10 * FEW_ROWS).int()
+    out, results = _output(like.dtype, FEW_ROWS, N), _integers(like.dtype, len(rows), N)
+    return _described(MoeSumArgs(out, results, rows, ids, _integers("float32", *ids.shape), 9))
 
 
 @_sample.register

@@ -1,5 +1,6 @@
 """A product as shape files and tuned tables name it."""
 
+import re
 from typing import NamedTuple
 
 from cutegemm.core.gemm import GemmProblem
@@ -13,6 +14,8 @@ OPTIONS = (
     "group32",
     "whole_row",
 )
+# The words for a grouped product. Only `moe`'s have more than the first.
+GROUPED_OPTIONS = ("experts<E>", "top<k>", "unsorted", "gated", "to_fp8_group", "to_mxfp8")
 USUAL_A = {"fp8_block": "fp8_group", "int4_group": "bf16"}  # where only the format of `b` is named
 
 
@@ -34,10 +37,20 @@ class Shape(NamedTuple):
         holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
         int4 = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]
         words = zip(OPTIONS, (*holds, problem.has_fp16_acc, *int4), strict=True)
+        found = [word for word, held in words if held]
+        if experts := problem.experts:
+            found += [f"experts{experts.count}", *[f"top{experts.top_k}"] * bool(experts.top_k)]
+            found += ["unsorted"] * bool(experts.id_dtype) + ["gated"] * problem.gated
+            found += [f"to_{problem.out_format}"] * bool(problem.out_format)
         return Shape(
             problem.m, problem.n, problem.k, a.format, b.format, problem.out_dtype,
-            problem.bias_dtype is not None, " ".join(word for word, held in words if held),
+            problem.bias_dtype is not None, " ".join(found),
         )  # fmt: skip
+
+    def number(self, word: str) -> int:
+        """The number that follows a word among the options, as in "experts128", or else 0."""
+        found = re.search(rf"\b{word}(\d+)", self.options)
+        return int(found[1]) if found else 0
 
     @property
     def formats(self) -> str:

@@ -103,7 +103,7 @@ def _gate(problem: GemmProblem) -> Step:
             gemm(args._replace(out=product, epilogue=EpilogueInputs(bias)))
             if layout and residual is not None:
                 residual = residual.as_strided(problem.out_shape, layout.strides)
-            args.out.copy_(finish(product, problem.activation, residual))
+            args.out.copy_(finish(product, problem.activation, residual, problem.interleaved))
 
         return launch
 

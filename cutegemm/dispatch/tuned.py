@@ -29,7 +29,8 @@ def _shipped(folder: Path, arch: str) -> Path | None:
 
 def is_tunable(problem: GemmProblem) -> bool:
     """Under `batch_invariant`, M must not decide the kernel. A table's keys lack the rest."""
-    is_unusual = problem.extension or problem.batches or problem.out_format or problem.tf32
+    quantizes_out = problem.out_format and not problem.experts
+    is_unusual = problem.low_rank or problem.batches or problem.tf32 or quantizes_out
     return bool(problem.m * problem.n * problem.k) and not (problem.batch_invariant or is_unusual)
 
 

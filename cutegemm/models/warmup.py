@@ -130,7 +130,7 @@ def _calls_of(layer: Module) -> Iterator[Call]:
         first, second = layer.operands()
         options = {
             "gate": layer.gate(), "activations": layer.input_format(first, second),
-            "biases": layer.biases(),
+            "biases": layer.biases(), "interleaved": layer.is_gpt_oss(),
         }  # fmt: skip
         yield Call(
             _experts,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cutegemm.core.gemm import OAI_ALPHA, OAI_LIMIT
 from cutegemm.core.torch_private import has_hooks
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.checkpoints.experts import by_stack, joined
@@ -144,7 +145,7 @@ class Experts(Module):
         first, second = (w.to(x.dtype) if isinstance(w, Tensor) else w for w in (first, second))
         result = run_experts(
             x, first, second, ids, weights, self.gate(), self.input_format(first, second),
-            self.biases(),
+            self.biases(), interleaved=self.is_gpt_oss(),
         )  # fmt: skip
         return result.to(hidden_states.dtype)
 
@@ -180,11 +181,18 @@ class Experts(Module):
         own, function = getattr(self.plain_class, "_apply_gate", None), self._modules.get("act_fn")
         if not getattr(self, "has_gate", True):
             return cast(Module, self.act_fn)
+        if self.is_gpt_oss():
+            return "swiglu_oai"
         if own is not None and own.__name__ != "_default_apply_gate":
             return cast(Module, self._apply_gate)
         if function is not None and not has_hooks(function) and (name := gate_of(function)):
             return name
         return self._gate_halves
+
+    def is_gpt_oss(self) -> bool:
+        """Whether it has gpt-oss's own gate, whose rows alternate with those of "up"."""
+        is_usual = self.plain_class.__name__ == "GptOssExperts" and "_apply_gate" not in vars(self)
+        return is_usual and (self.alpha, self.limit) == (OAI_ALPHA, OAI_LIMIT)
 
     def _gate_halves(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1)

@@ -47,7 +47,8 @@ def explain(
         **mm_options: the call's keyword arguments.
 
     Returns:
-        The `Plan` of the call's last kernel. Its `preceded_by` has the plans of any others.
+        The `Plan` of the call's last GEMM, or else of its last kernel. Its `preceded_by` and
+        `followed_by` have the plans of any others.
 
     Example:
         >>> x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
@@ -90,8 +91,9 @@ def explain(
         raise ValueError(
             "This call runs no kernel. Pass tensors that are not empty, in a format that needs one."
         )
-    *earlier, last = (plan_for(*call) for call in calls)
-    return replace(last, preceded_by=tuple(earlier))
+    plans = tuple(plan_for(*call) for call in calls)
+    main = max(range(len(plans)), key=lambda i: (plans[i].problem.op == "gemm", i))
+    return replace(plans[main], preceded_by=plans[:main], followed_by=plans[main + 1 :])
 
 
 def launches_of(

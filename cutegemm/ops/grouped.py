@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ def grouped_mm(
         kind_b, data_b, own_b, aux_b = split_operand(b, scale_b, "b")
         values = data_a, data_b, own_a, own_b, aux_a, aux_b, bias, offsets
         options = kind_a, kind_b, scale_layout, activation, out_dtype, out_format, kernel
-        if call := find_call(_prepare, values, options):
+        if call := find_call(prepare_grouped, values, options):
             return call(*values)
     _check(a, b, offsets, scale_b, bias)
     output = mm_op.output_of(None, out_dtype, out_format)
@@ -115,21 +115,28 @@ def _check(
     one_device(a=a, offsets=offsets)
 
 
-def _prepare(
+class Pairs(NamedTuple):
+    """How the rows of one of `moe`'s products differ. See `Experts` and `GemmProblem`."""
+
+    top_k: int = 0
+    id_dtype: str | None = None
+    interleaved: bool = False
+
+
+def prepare_grouped(
     data_a: Tensor, data_b: Tensor, scale_a: RawScale, scale_b: Tensor | None,
     aux_a: Tensor | None, aux_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
     kind_a: OperandKind, kind_b: OperandKind, scale_layout: ScaleLayout, activation: str | None,
     out_dtype: torch.dtype | None, out_format: str | None, kernel: KernelOption,
+    pairs: Pairs | None = None,
 ) -> Callable[..., Tensor]:  # fmt: skip
     a, raw_a = restore_operand(kind_a, data_a, scale_a, aux_a)
     b, raw_b = restore_operand(kind_b, data_b, scale_b, aux_b)
-    _check(a, b, offsets, raw_b, bias)
+    if pairs is None:
+        _check(a, b, offsets, raw_b, bias)
     is_quantized = isinstance(b, Quantized)
-    if isinstance(b, Quantized):
-        b.parts.check()
-        b = Quantized.wrap(_stacked(b.parts), b.transposed)
     options = ProductOptions(scale_layout, activation, out_dtype, out_format)
-    problem = _problem(a, b, raw_a, raw_b, bias, options)
+    problem = grouped_problem(a, b, raw_a, raw_b, bias, options, pairs or Pairs())
     launch = launch_for(problem, offsets.device, kernel)
     dtype = getattr(torch, problem.out_dtype)
     allocate = result_allocator(problem.out_shape, dtype, out_format, offsets.device)
@@ -137,22 +144,22 @@ def _prepare(
 
     def call(
         a: Tensor, b: Tensor, scale_a: RawScale, scale_b: Tensor | None, aux_a: Tensor | None,
-        aux_b: Tensor | None, bias: Tensor | None, offsets: Tensor,
+        aux_b: Tensor | None, bias: Tensor | None, offsets: Tensor, tokens: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         (out, out_scale), experts = allocate(), Scaled.of(format_b, b, scale_b, aux_b)
         if is_quantized and scale_b is not None and scale_b.dim() < 3:
             experts = _stacked(cast(Quantized, restore_operand(kind_b, b, scale_b, aux_b)[0]).parts)
         rows = Scaled(format_a, a, scale_a, aux_a)
         epilogue = EpilogueInputs(bias, None, out_scale)
-        launch(GemmArgs(out, rows, experts, epilogue, None, offsets.contiguous()))
+        launch(GemmArgs(out, rows, experts, epilogue, None, offsets.contiguous(), tokens))
         return as_result(out, out_scale, out_format) if out_format else out
 
     return call
 
 
-def _problem(
+def grouped_problem(
     a: Matrix, b: Matrix, scale_a: RawScale, scale_b: Tensor | None, bias: Tensor | None,
-    options: ProductOptions,
+    options: ProductOptions, pairs: Pairs,
 ) -> GemmProblem:  # fmt: skip
     """The first expert is checked as `mm` checks it. Each other one is a stride further on."""
 
@@ -162,6 +169,9 @@ def _problem(
     def stride(x: Tensor | None) -> int:
         return 0 if x is None else x.stride(0)
 
+    if isinstance(b, Quantized):
+        b.parts.check()
+        b = Quantized.wrap(_stacked(b.parts), b.transposed)
     data, scales = data_of(b), scale_b
     expert: Matrix = data[0]
     if isinstance(b, Quantized):
@@ -174,9 +184,11 @@ def _problem(
     weight = problem.b
     if weight.scale and scales is not None and stride(scales) * scales.itemsize % 4:
         weight = replace(weight, scale=replace(weight.scale, aligned=False))
-    return replace(
-        problem, b=weight, experts=Experts(len(data), (stride(data), stride(scales), stride(bias)))
-    )
+    experts = Experts(len(data), (stride(data), stride(scales), stride(bias)), *pairs[:2])
+    problem = replace(problem, b=weight, experts=experts, interleaved=pairs.interleaved)
+    if pairs.top_k > 1:
+        return replace(problem, m=problem.m * pairs.top_k, out_strides=(problem.out_shape[1], 1))
+    return problem
 
 
 def _stacked(parts: Scaled) -> Scaled:
@@ -211,7 +223,7 @@ def _grouped_mm(
     activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     return run_cached(
-        _prepare, (a, b, scale_a, scale_b, global_a, global_b, bias, offsets),
+        prepare_grouped, (a, b, scale_a, scale_b, global_a, global_b, bias, offsets),
         OPERAND_TYPES.get(label_a), OPERAND_TYPES.get(label_b),
         layout_a if one_layout else (layout_a, layout_b), activation, *split_output(out_dtype),
         Forced(kernel, config),

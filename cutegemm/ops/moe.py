@@ -1,25 +1,31 @@
-"""`moe`: the tokens are sorted by expert, and go through two grouped products."""
+"""`moe`, with its `torch.library` op and the form of it that has gradients."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.gemm import GATES
 from cutegemm.core.torch_private import constant_when_traced, is_any_autocast_enabled
-from cutegemm.dispatch.choice import Plan
+from cutegemm.dispatch.choice import Forced, Plan, as_forced
 from cutegemm.dispatch.launch import gpu_for
-from cutegemm.formats.descriptors import FORMATS, Format
-from cutegemm.formats.numeric import as_bytes
+from cutegemm.dispatch.launch_cache import find_call, run_cached
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.ops.arguments import OUT_FORMATS
-from cutegemm.ops.checks import check_float, check_option, check_tensor, needs_gradient, one_device
-from cutegemm.ops.eager_linear import activation_format, auto_format, format_beside
+from cutegemm.ops.checks import check_option, needs_gradient
+from cutegemm.ops.eager_linear import activation_format, auto_format
+from cutegemm.ops.eager_moe import MoeOptions, check_moe, prepare_moe, sortable_format
 from cutegemm.ops.grouped import grouped_mm
-from cutegemm.ops.library import autocast, data_of, flatten_operand, tensors_of
+from cutegemm.ops.library import autocast, define_op, flatten_operand, split_operand, tensors_of
 from cutegemm.ops.ordering import has_order
 from cutegemm.ops.quantize import quantize, values_of
+from cutegemm.reference.activations import finish
+from cutegemm.reference.moe import Routing, weighted_sum
+
+INPUT_TYPES = (Tensor,), (Tensor, Quantized), (Tensor, Quantized), (Tensor,), (Tensor,)
 
 
 def moe(
@@ -40,7 +46,7 @@ def moe(
         activations: the format to quantise both products' inputs to, as in `linear`.
         gate_up_bias: `[E, 2I]`.
         down_bias: `[E, H]`.
-        kernel: forces the kernel of the second product, as in `mm`.
+        kernel: a back end or a kernel's name for both products, or a `Plan` for the second.
 
     Returns:
         `[T, H]`, in the dtype of `x`.
@@ -64,73 +70,69 @@ def run_experts(
     x: Tensor, gate_up: Matrix, down: Matrix, expert_ids: Tensor, expert_weights: Tensor,
     gate: str | Callable[[Tensor], Tensor], activations: str | None,
     biases: tuple[Tensor | None, Tensor | None], kernel: str | Plan | None = None,
+    interleaved: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`moe`, where `gate` may also be a model's own function of the first product's result."""
+    """`moe`, where `gate` may also be a model's own function of the first product's result.
+
+    With `interleaved`, the rows of the gate alternate with those of "up", as gpt-oss has them.
+    """
     if is_any_autocast_enabled():
         x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-    _check(x, gate_up, down, expert_ids, expert_weights, biases, isinstance(gate, str))
-    first, second = (_input_format(each, activations, x.device) for each in (gate_up, down))
-    routing = Routing.of(expert_ids, gate_up.shape[0])
-    trains = needs_gradient(x, *tensors_of(gate_up), *tensors_of(down), *biases)
-    epilogue = gate if isinstance(gate, str) else None
-    fuses = bool(epilogue) and not trains and _is_out_format(second)
+    inputs = x, gate_up, down, expert_ids, expert_weights
+    if is_compiling() or not all(map(isinstance, inputs, INPUT_TYPES)):
+        check_moe(*inputs, biases, isinstance(gate, str))
+    names = activation_format(gate_up, activations), activation_format(down, activations)
+    if not isinstance(gate, str) or _needs_steps(inputs, biases):
+        return _in_steps(*inputs, gate, interleaved, names, biases, kernel)
+    routed = x.contiguous(), expert_ids.contiguous(), expert_weights.contiguous()
+    if not is_compiling():
+        (first_kind, *first), (second_kind, *second) = split_operand(gate_up), split_operand(down)
+        values = *routed, *first, biases[0], *second, biases[1]
+        options = first_kind, second_kind, MoeOptions(gate, interleaved, *names, kernel)
+        if call := find_call(prepare_moe, values, options):
+            return call(*values)
+    flat = *flatten_operand(gate_up), biases[0], *flatten_operand(down), biases[1]
+    return _op(*routed, *flat, gate, interleaved, *names, *as_forced(kernel))
 
-    rows = routing.gather(_rounded(x, first, trains))
+
+def _needs_steps(inputs: tuple[Matrix, ...], biases: tuple[Tensor | None, ...]) -> bool:
+    x, gate_up, down, _, weights = inputs
+    if has_order(gate_up) or has_order(down):
+        return True
+    return needs_gradient(x, *tensors_of(gate_up), *tensors_of(down), weights, *biases)
+
+
+def _in_steps(
+    x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor,
+    gate: str | Callable[[Tensor], Tensor], interleaved: bool, names: tuple[str | None, str | None],
+    biases: tuple[Tensor | None, Tensor | None], kernel: str | Plan | None,
+) -> Tensor:  # fmt: skip
+    """Each step here has a gradient. Rounding to the activations' format counts as the identity."""
+    check_moe(x, gate_up, down, ids, weights, biases, isinstance(gate, str))
+    trains = needs_gradient(x, *tensors_of(gate_up), *tensors_of(down), *biases)
+    routing, epilogue = Routing.of(ids, gate_up.shape[0]), None
+    if isinstance(gate, str) and interleaved:
+        gate = partial(finish, activation=gate, residual=None, interleaved=True)
+    elif isinstance(gate, str):
+        epilogue = gate
+    # The gradient of a gather with repeats would be added up in no fixed order.
+    rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, routing.order)
     hidden = grouped_mm(
-        rows, gate_up.mT, routing.offsets, bias=biases[0], activation=epilogue,
-        out_dtype=None if fuses else x.dtype, out_format=second.name if second and fuses else None,
+        _rounded(rows, gate_up, names[0], trains), gate_up.mT, routing.offsets, bias=biases[0],
+        activation=epilogue, out_dtype=x.dtype, kernel=kernel if isinstance(kernel, str) else None,
     )  # fmt: skip
     hidden = hidden if isinstance(gate, str) else gate(hidden)
     results = grouped_mm(
-        hidden if fuses else _rounded(hidden, second, trains), down.mT, routing.offsets,
-        bias=biases[1], out_dtype=x.dtype, kernel=kernel,
+        _rounded(hidden, down, names[1], trains), down.mT, routing.offsets, bias=biases[1],
+        out_dtype=x.dtype, kernel=kernel,
     )  # fmt: skip
-    return routing.combine(results, expert_weights)
+    return weighted_sum(results, routing.rows, ids, weights, gate_up.shape[0]).to(x.dtype)
 
 
-class Routing(NamedTuple):
-    """The T * k pairs of a token and an expert, sorted by expert. Those with no expert are last."""
-
-    order: Tensor  # the pair in each sorted row
-    offsets: Tensor  # the row that each expert's pairs end before
-    has_expert: Tensor  # [T, k]
-
-    @staticmethod
-    def of(ids: Tensor, experts: int) -> "Routing":
-        has_expert = (ids >= 0) & (ids < experts)
-        keys, order = ids.where(has_expert, experts).flatten().sort(stable=True)
-        each = torch.arange(experts, dtype=keys.dtype, device=keys.device)
-        return Routing(
-            order, torch.searchsorted(keys, each, right=True, out_int32=True), has_expert
-        )
-
-    def gather(self, x: Matrix) -> Matrix:
-        """Each sorted row's token."""
-        top_k = self.has_expert.shape[1]
-        if isinstance(x, Tensor) and needs_gradient(x):
-            # The gradient of a gather with repeats would be added up in no fixed order.
-            return x[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, self.order)
-        tokens = self.order // top_k
-        if isinstance(x, Tensor):
-            return x.index_select(0, tokens)
-        format, data, scale, *_ = x.parts
-        data = as_bytes(data).index_select(0, tokens).view(data.dtype)
-        if format.rows and isinstance(scale, Tensor):
-            scale = as_bytes(scale).index_select(0, tokens).view(scale.dtype)
-        return Quantized.wrap(x.parts._replace(data=data, scale=scale))
-
-    def combine(self, results: Tensor, weights: Tensor) -> Tensor:
-        """Each token's weighted sum, in FP32. The rows of pairs with no expert hold zeros."""
-        rows = torch.arange(len(self.order), device=results.device)
-        places = torch.empty_like(rows).scatter_(0, self.order, rows)
-        by_token = results.index_select(0, places).view(*weights.shape, results.shape[1])
-        weighted = by_token * weights.float().where(self.has_expert, 0)[..., None]
-        return weighted.sum(1).to(results.dtype)
-
-
-def _rounded(x: Tensor, format: Format | None, trains: bool) -> Matrix:
-    """For gradients it stays a float tensor, whose rounding counts as the identity."""
-    if format is None:
+def _rounded(x: Tensor, weight: Matrix, name: str | None, trains: bool) -> Matrix:
+    if isinstance(weight, Quantized) and name == "auto":
+        name = _auto_format(weight.format, x.device)
+    if (format := sortable_format(weight, name)) is None:
         return x
     quantized = quantize(x, format.name, group_size=format.group_size)
     if not trains:
@@ -138,52 +140,28 @@ def _rounded(x: Tensor, format: Format | None, trains: bool) -> Matrix:
     return values_of(flatten_operand(quantized), None, "a", x.dtype) + (x - x.detach())
 
 
-def _is_out_format(format: Format | None) -> bool:
-    return format is not None and format.name in OUT_FORMATS and format.group != 64
-
-
-def _input_format(weight: Matrix, activations: str | None, device: torch.device) -> Format | None:
-    name = activation_format(weight, activations)
-    if not isinstance(weight, Quantized):
-        return None
-    name = _auto_format(weight.format, device) if name == "auto" else name
-    format = format_beside(weight.parts.format, name) if name else None
-    if format and (format.rows > 1 or (format.group and has_order(weight))):
-        raise ValueError(f'moe cannot sort activations in {format.name} here. Pass "fp8_row".')
-    return format
-
-
 @constant_when_traced
 def _auto_format(stored: str, device: torch.device) -> str | None:
     return auto_format(FORMATS[stored], gpu_for(device))
 
 
-def _check(
-    x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor,
-    biases: tuple[Tensor | None, Tensor | None], halves: bool,
-) -> None:  # fmt: skip
-    check_float("x", x, {"T": None, "H": None})
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        if not isinstance(weight, Tensor | Quantized):
-            raise TypeError(f"{name} must be a tensor or Quantized, not {type(weight).__name__}.")
-        if isinstance(weight, Tensor) and weight.dtype != x.dtype:
-            raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}. Convert one of them.")
-    (tokens, hidden), shape = x.shape, list(gate_up.shape)
-    if len(shape) != 3 or shape[2] != hidden or not shape[0] or (halves and shape[1] % 2):
-        raise ValueError(f"gate_up has shape {shape}, but must be [E, 2I, H={hidden}].")
-    experts, inner = shape[0], shape[1] // 2 if halves else down.shape[-1]
-    if list(down.shape) != [experts, hidden, inner]:
-        wanted = f"[E={experts}, H={hidden}, I={inner}]"
-        raise ValueError(f"down has shape {list(down.shape)}, but must be {wanted}.")
-    check_tensor("expert_ids", ids, "T, k", (torch.int32, torch.int64))
-    if ids.shape[0] != tokens or ids.shape[1] == 0:
-        raise ValueError(f"expert_ids has shape {list(ids.shape)}, but must be [T={tokens}, k].")
-    check_float("expert_weights", weights, {"T": tokens, "k": ids.shape[1]})
-    if biases[0] is not None:
-        check_float("gate_up_bias", biases[0], {"E": experts, "2I": shape[1]})
-    if biases[1] is not None:
-        check_float("down_bias", biases[1], {"E": experts, "H": hidden})
-    one_device(
-        x=x, gate_up=data_of(gate_up), down=data_of(down), expert_ids=ids, expert_weights=weights,
-        gate_up_bias=biases[0], down_bias=biases[1],
+def _moe(
+    x: Tensor, ids: Tensor, weights: Tensor,
+    gate_up: Tensor, gate_up_scale: Tensor | None, gate_up_aux: Tensor | None, gate_up_label: str,
+    gate_up_bias: Tensor | None,
+    down: Tensor, down_scale: Tensor | None, down_aux: Tensor | None, down_label: str,
+    down_bias: Tensor | None,
+    activation: str, interleaved: bool, gate_up_input: str | None, down_input: str | None,
+    kernel_name: str | None, config: str | None,
+) -> Tensor:  # fmt: skip
+    values = (
+        x.contiguous(), ids.contiguous(), weights.contiguous(), gate_up, gate_up_scale, gate_up_aux,
+        gate_up_bias, down, down_scale, down_aux, down_bias,
     )  # fmt: skip
+    forced = Forced(kernel_name, config)
+    options = MoeOptions(activation, interleaved, gate_up_input, down_input, forced)
+    kinds = OPERAND_TYPES.get(gate_up_label), OPERAND_TYPES.get(down_label)
+    return run_cached(prepare_moe, values, *kinds, options)
+
+
+_op = define_op("moe", _moe, lambda op: op.x.new_empty(op.x.shape))

@@ -60,7 +60,7 @@ def quantize(
     if not is_compiling():
         options = format, group_size, layout, symmetric, kernel
         # The result has no gradient, so the call serves an `x` that needs one too.
-        if call := find_call(_prepare_quantize, (x, None), options, differentiable=True):
+        if call := find_call(prepare_quantize, (x, None), options, differentiable=True):
             return Quantized.wrap(call(x, None))
     kind = _checked_format(x, format, group_size, layout, symmetric)
     x, swizzled = x.detach(), layout == "swizzled"
@@ -107,10 +107,10 @@ def quantized_parts(
 ) -> Scaled:  # fmt: skip
     """`quantize` as a step of another op."""
     options = name, group or None, LAYOUTS[swizzled], symmetric, kernel
-    return run_cached(_prepare_quantize, (x, None), *options)
+    return run_cached(prepare_quantize, (x, None), *options)
 
 
-def _prepare_quantize(
+def prepare_quantize(
     x: Tensor, _: None, name: str, group_size: int | None, layout: str, symmetric: bool,
     kernel: KernelOption,
 ) -> Callable[[Tensor, None], Scaled]:  # fmt: skip

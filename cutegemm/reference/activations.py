@@ -38,7 +38,9 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def finish(x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+def finish(
+    x: Tensor, activation: str | None, residual: Tensor | None, interleaved: bool = False
+) -> Tensor:
     """The epilogue's steps after the bias."""
-    x = ACTIVATIONS[activation](x)
+    x = ACTIVATIONS[activation](torch.cat([x[..., ::2], x[..., 1::2]], -1) if interleaved else x)
     return x if residual is None else x + residual

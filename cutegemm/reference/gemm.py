@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import (
+    Experts,
     GemmArgs,
     GemmProblem,
     GroupedOuterArgs,
@@ -28,7 +29,8 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
 
     def a_of(batch: int) -> Tensor:
         if problem.unquantized_a is None:
-            return _values(problem.a, (problem.m, problem.k), args.a, stack_a, batch)
+            shape = problem.m // (problem.top_k or 1), problem.k
+            return _values(problem.a, shape, args.a, stack_a, batch)
         x = args.a.data.as_strided((problem.m, problem.k), problem.unquantized_a.strides)
         amax = with_dtype(cast(Tensor | None, args.a.scale), torch.float32)
         return quantized(x, problem.a.descriptor, False, amax).values(torch.float64)
@@ -46,8 +48,12 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
     if args.offsets is None:
         result = torch.cat([product(a_of(i), i, bias) for i in range(problem.batch_count)])
     else:
-        result = (a := a_of(0)).new_zeros(problem.m, problem.n)
-        for i, rows in enumerate(_groups(args.offsets)):
+        result, a = torch.zeros(problem.m, problem.n, dtype=torch.float64), a_of(0)
+        if args.tokens is not None:
+            a = a[args.tokens]
+        elif problem.top_k:
+            a = a.repeat_interleave(problem.top_k, 0)
+        for i, rows in _rows_by_expert(cast(Experts, problem.experts), args.offsets):
             result[rows] = product(a[rows], i, None if bias is None else bias[i])
     if args.low_rank:
         s, up, mask = args.low_rank
@@ -55,7 +61,7 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
         result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
     if problem.residual and residual is not None:
         residual = residual.as_strided(problem.out_shape, problem.residual.strides)
-    result = finish(result, problem.activation, residual)
+    result = finish(result, problem.activation, residual, problem.interleaved)
     if problem.out_format and out_scale is not None:
         _, data, scale, *_ = quantized(result, FORMATS[problem.out_format])
         as_bytes(args.out).copy_(as_bytes(data))
@@ -67,6 +73,13 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
 def grouped_outer(problem: GroupedOuterProblem, args: GroupedOuterArgs) -> None:
     for expert, rows in enumerate(_groups(args.offsets)):
         args.out[expert] = args.a[rows].double().T @ args.b[rows].double()
+
+
+def _rows_by_expert(experts: Experts, offsets: Tensor) -> list[tuple[int, slice]]:
+    if experts.id_dtype is None:
+        return [(i, x) for i, x in enumerate(_groups(offsets)) if x.start < x.stop]
+    ids = enumerate(offsets.flatten().tolist())
+    return [(i, slice(row, row + 1)) for row, i in ids if 0 <= i < experts.count]
 
 
 def _groups(offsets: Tensor) -> list[slice]:

@@ -17,7 +17,8 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.reference import attention, gemm, lora, memory_bound
+from cutegemm.core.moe import MoeSortProblem, MoeSumProblem
+from cutegemm.reference import attention, gemm, lora, memory_bound, moe
 
 
 class ReferenceKernel(Kernel[ProblemT, None, ArgsT]):
@@ -39,6 +40,8 @@ class ReferenceKernel(Kernel[ProblemT, None, ArgsT]):
 KERNELS: list[Kernel] = [
     ReferenceKernel(GemmProblem, gemm.gemm),
     ReferenceKernel(GroupedOuterProblem, gemm.grouped_outer),
+    ReferenceKernel(MoeSortProblem, moe.sort),
+    ReferenceKernel(MoeSumProblem, moe.add_up),
     ReferenceKernel(QuantizeProblem, memory_bound.quantize),
     ReferenceKernel(QuantizeBothWaysProblem, memory_bound.quantize_both_ways),
     ReferenceKernel(CopyProblem, memory_bound.copy),

@@ -1,19 +1,26 @@
 """Random operands in the formats that a command line names."""
 
 from functools import cache
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 
 import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import Gpu
+from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.shape import USUAL_A, Shape
-from cutegemm.formats.descriptors import WHOLE_ROW, find_format
+from cutegemm.formats.descriptors import FORMATS, WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.arguments import check
+from cutegemm.ops.eager_mm import ProductOptions
+from cutegemm.ops.explain import launches_of
+from cutegemm.ops.grouped import Pairs, grouped_problem
+from cutegemm.ops.moe import moe
 from cutegemm.ops.quantize import quantize
 
+DISTINCT_EXPERTS = 3
 GROUP_OPTIONS = {"group32": 32, "group64": 64, "whole_row": WHOLE_ROW}
 
 
@@ -67,8 +74,73 @@ def mm_options(shape: Shape, device: str) -> ShapeOptions:
 
 
 def problem_of(shape: Shape) -> GemmProblem:
+    if shape.number("experts"):
+        return GroupedCase.of(shape, "meta").problem
     operands = operand_a(shape, "meta"), operand_b(shape, "meta")
     return check(*operands, **mm_options(shape, "meta")).problem
+
+
+class GroupedCase(NamedTuple):
+    """A grouped product's operands. Its experts are copies of a few, which are quicker to make."""
+
+    problem: GemmProblem
+    a: Matrix
+    b: Matrix
+    bias: Tensor | None
+
+    @staticmethod
+    def of(shape: Shape, device: str) -> "GroupedCase":
+        count, top_k, words = shape.number("experts"), shape.number("top"), shape.options.split()
+        if shape.m % (top_k or 1) or ("unsorted" in words and not top_k):
+            raise ValueError("M must be a multiple of top<k>, which unsorted needs too.")
+        a = operand_a(shape._replace(m=shape.m // (top_k or 1)), device)
+        distinct = [operand_b(shape, device) for _ in range(min(count, DISTINCT_EXPERTS))]
+        b, own = _repeated(distinct, count), mm_options(shape._replace(out_dtype="float32"), device)
+        bias = None if own["bias"] is None else own["bias"].repeat(count, 1)
+        out_format = next((word[3:] for word in words if word.startswith("to_")), None)
+        options = ProductOptions(
+            None, "swiglu" if "gated" in words else None,
+            None if out_format else getattr(torch, shape.out_dtype), out_format,
+        )  # fmt: skip
+        pairs = Pairs(top_k, "int64" if "unsorted" in words else None)
+        return GroupedCase(grouped_problem(a, b, None, None, bias, options, pairs), a, b, bias)
+
+
+class ExpertLayer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+
+    def problems(self, formats: str, tokens: int, gpu: Gpu) -> list[Problem]:
+        """What `moe` launches for this layer, with its default gate and no biases."""
+        left, right = format_pair(formats)
+        x = torch.empty(tokens, self.hidden, dtype=torch.bfloat16, device="meta")
+        x = x.to(FORMATS[left].dtypes[0]) if FORMATS[left].dtypes[0] in FLOATS else x
+        gate_up, down = (
+            _repeated([_random(right, n, k, "meta")], self.experts)
+            for n, k in ((2 * self.inner, self.hidden), (self.hidden, self.inner))
+        )
+        routing = x.new_empty(tokens, self.top_k).long(), x.new_empty(tokens, self.top_k)
+        named = left if FORMATS[left].scale_dtypes else None
+        return [x for x, _ in launches_of(moe, gpu, x, gate_up, down, *routing, activations=named)]
+
+
+def _repeated(matrices: list[Matrix], count: int) -> Matrix:
+    """A stack of `count` matrices, in the orientation of these."""
+
+    def stack(parts: list[Tensor]) -> Tensor:
+        flips = parts[0].dim() == 2 and parts[0].stride(1) > 1
+        each = torch.stack([as_bytes(x.T if flips else x) for x in parts])
+        whole = each[torch.arange(count) % len(parts)].view(parts[0].dtype)
+        return whole.mT if flips else whole
+
+    if not isinstance(first := matrices[0], Quantized):
+        return stack(cast(list[Tensor], matrices))
+    parts = [cast(Quantized, x).parts for x in matrices]
+    data, scale = stack([x.data for x in parts]), stack([cast(Tensor, x.scale) for x in parts])
+    whole = first.parts._replace(data=data, scale=scale if scale.dim() == 3 else first.parts.scale)
+    return Quantized.wrap(whole, first.transposed)
 
 
 def values(x: Matrix) -> Tensor:
@@ -118,7 +190,7 @@ class Request(NamedTuple):
 def _kind(a: str, b: str, out_dtype: str | None, bias: bool, options: str) -> Shape:
     try:
         usual = check(*example(f"{a}:{b}", 128, 128, 128, "meta")).dtype
-        asked = Shape(128, 128, 128, a, b, out_dtype or dtype_name(usual), bias, options)
-        return Shape.of(problem_of(asked))
+        asked = Shape(128, 256, 128, a, b, out_dtype or dtype_name(usual), bias, options)
+        return Shape.of(problem_of(asked._replace(m=128 * (asked.number("top") or 1))))
     except TypeError as error:
         raise ValueError(str(error)) from None

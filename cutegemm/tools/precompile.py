@@ -15,7 +15,7 @@ from cutegemm.core.gemm import (
     LowRank,
     Operand,
 )
-from cutegemm.core.gpu import Gpu
+from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.core.kernel import Problem
 from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
 from cutegemm.core.memory_bound import (
@@ -33,9 +33,9 @@ from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.ops.arguments import OUT_FORMATS, check
+from cutegemm.ops.arguments import check
 from cutegemm.ops.fp8_training import RECIPE
-from cutegemm.tools.cases import example, problem_of
+from cutegemm.tools.cases import ExpertLayer, example, format_pair, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
 SHAPES = [(m, n, k) for m, n in ((4096, 4096), (1, 128)) for k in (4096, 4096 + 32)]
@@ -127,14 +127,11 @@ def _grouped(formats: list[str]) -> Iterator[Problem]:
 
 
 def _moe(formats: list[str]) -> Iterator[Problem]:
-    """Both products of `moe` with its default gate and no biases."""
-    for problem in _grouped(formats):
-        yield problem
-        if isinstance(problem, GemmProblem) and problem.a.format != "int8":
-            gated = replace(problem, activation="swiglu", out_strides=(problem.n // 2, 1))
-            if problem.a.format in OUT_FORMATS:
-                gated = replace(gated, out_format=problem.a.format, out_dtype=problem.a.dtype)
-            yield gated
+    """Sorted and not, with the default gate and no biases, and the gradient of the weights."""
+    for name, tokens in product(formats, (1, 4096)):
+        if format_pair(name)[1] not in ("int8", "fp8"):  # with no scales, these are no weights
+            yield from ExpertLayer(64, 8, 4096, 4096).problems(name, tokens, NAMED["H100"])
+    yield from map(GroupedOuterProblem, HALVES)
 
 
 def _lora(formats: list[str]) -> Iterator[Problem]:

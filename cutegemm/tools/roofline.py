@@ -15,7 +15,9 @@ def operations(shape: Shape) -> int:
 def moved_bytes(shape: Shape) -> float:
     """Each operand and its scales read once, and the output written once."""
     size: float = shape.m * shape.n * itemsize(shape.out_dtype)
-    for name, rows in ((shape.format_a, shape.m), (shape.format_b, shape.n)):
+    tokens, experts = shape.m // (shape.number("top") or 1), shape.number("experts") or 1
+    used = experts * (1 - (1 - 1 / experts) ** shape.m)  # on average, under random routing
+    for name, rows in ((shape.format_a, tokens), (shape.format_b, round(used * shape.n))):
         format = FORMATS[name]
         size += rows * shape.k * format.dtypes[0].itemsize / format.packing
         if format.scale_dtypes:

@@ -143,7 +143,7 @@ def apply_gate(gate: tensor, up: tensor, ACTIVATION: constexpr) -> tensor:
     if ACTIVATION == "swiglu_oai":  # these clamps keep NaN, as torch's do
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+        result = gate * tl.sigmoid(gate * ALPHA) * (up + 1)
     elif ACTIVATION == "geglu":
         result = activate(gate, "gelu_tanh") * up
     else:

@@ -18,7 +18,7 @@ from exact import (
 )
 
 from cutegemm import Quantized, grouped_mm, quantize
-from cutegemm.core.gemm import GemmArgs
+from cutegemm.core.gemm import GemmArgs, GroupedOuterArgs
 from cutegemm.dispatch import binding, choice
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import as_bytes
@@ -147,6 +147,22 @@ def test_gradients_and_an_expert_with_no_rows(k_major):
     for got, right in zip(ours, torch.autograd.grad(case.by_loop(*wide), wide, dy), strict=True):
         assert torch.equal(got.double(), right)
     assert not ours[1][1].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_weights_gradient_keeps_each_group_apart(dtype):
+    """There are more tiles than SMs, and NaN lies beside the groups."""
+    rows = [*ROWS, *[5, 0, 140] * 10]
+    a, b = (guarded(integers(sum(rows) + SPARE, n).to(dtype), n + 8) for n in (520, 328))
+    a[3:303] = b[-SPARE:] = torch.nan
+    offsets = torch.tensor(list(accumulate(rows)), dtype=torch.int32, device=DEVICE)
+    plan = choice.choose(GroupedOuterArgs(a, a, b, offsets).problem(), CHIP.gpu)
+    assert plan.kernel == f"{'sm90' if CHIP.folder == 'sm90' else 'triton_fallback'}.grouped_outer"
+    prepare(plan)
+    groups = zip(*(x[:-SPARE].double().split(rows) for x in (a, b)), strict=True)
+    expected = torch.stack([x.T @ y for x, y in groups]).to(dtype)
+    result = torch.ops.cutegemm.grouped_outer(a, b, offsets)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_gradient_through_quantised_experts():

@@ -3,12 +3,21 @@
 import pytest
 import torch
 from chips import CHIP
-from exact import DEVICE, explain, needs_gpu, relative_error
+from exact import DEVICE, explain, guarded, needs_gpu, prepare, relative_error
+from torch.utils._pytree import tree_map_only
 
 import cutegemm
 from cutegemm import Quantized, moe, quantize
+from cutegemm.core.moe import MoeSortArgs
+from cutegemm.dispatch import binding, choice
+from cutegemm.dispatch.launch import run_step
+from cutegemm.dispatch.samples import sample
+from cutegemm.dispatch.shape import Shape
+from cutegemm.ops.moe import run_experts
 from cutegemm.reference.activations import ACTIVATIONS
+from cutegemm.reference.gemm import gemm
 from cutegemm.tools import precompile
+from cutegemm.tools.cases import format_pair, problem_of
 
 E, H, INNER = 6, 256, 128
 FORMATS = ["bf16", "fp16", "fp8_tensor", "fp8_row", "fp8_block", "int8_row", "mxfp8", "mxfp4"]
@@ -50,14 +59,75 @@ def by_loop(x, gate_up, down, ids, weights, activation="swiglu", biases=(None, N
     return torch.stack(rows)
 
 
+SORTED_AND_NOT = pytest.mark.parametrize("sizes", [{}, {"tokens": 3, "experts": 40}], ids=str)
+
+
+def kernels(*inputs, **options):
+    plan = explain(moe, *inputs, **options)
+    return [x.kernel for x in (*plan.preceded_by, plan, *plan.followed_by)]
+
+
+@SORTED_AND_NOT
+@pytest.mark.parametrize("backend", [None, "triton"][: 1 + (DEVICE == "cuda")])
 @pytest.mark.parametrize("format", FORMATS)
-def test_each_format_with_16_bit_activations(format):
-    inputs = layer(format)
-    plan = explain(moe, *inputs, activations=None)
-    assert plan.kernel.startswith("sm90.grouped" if CHIP.folder == "sm90" else "triton")
-    result = moe(*inputs, activations=None)
+def test_each_format_with_16_bit_activations(format, backend, sizes):
+    inputs, options = layer(format, **sizes), {"activations": None, "kernel": backend}
+    *sort, first, second, last = kernels(*inputs, **options)
+    product = "sm90.grouped" if CHIP.folder == "sm90" and not backend else "triton"
+    assert (first[: len(product)], second[: len(product)]) == (product, product)
+    assert (sort, last) == (["triton_fallback.moe_sort"] * (not sizes), "triton_fallback.moe_sum")
+    result = moe(*inputs, **options)
     assert result.dtype == inputs[0].dtype
     assert relative_error(result, by_loop(*inputs)) < 0.005
+
+
+@pytest.mark.interpreted
+@SORTED_AND_NOT
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("format", ["fp16", "fp8_row", "fp8_block", "mxfp4", "int4_group"])
+def test_biases_and_the_rows_of_gpt_oss(format, interleaved, sizes):
+    x, gate_up, down, ids, weights = layer(format, **sizes)
+    x, count = x.half(), gate_up.shape[0]
+    biases, order = (noise(count, 2 * INNER), noise(count, H)), torch.arange(2 * INNER)
+    order = order.view(-1, 2).T.flatten() if interleaved else order
+    values = gate_up.dequantize() if isinstance(gate_up, Quantized) else gate_up
+    halves = biases[0][:, order], biases[1]
+    expected = by_loop(x, values[:, order], down, ids, weights, "swiglu_oai", halves)
+    inputs = x, gate_up, down, ids.int(), weights, "swiglu_oai", None, biases
+    assert relative_error(run_experts(*inputs, interleaved=interleaved), expected) < 0.002
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(("tokens", "k", "experts"), [(1, 1, 1), (500, 10, 7), (30, 3, 64)])
+def test_the_sort_is_stable(tokens, k, experts):
+    ids = torch.randint(-2, experts + 2, (tokens, k), device=DEVICE)
+    ids[0, 0] = 2**32  # which is no expert's id, though its low half is
+    found = [guarded(ids.new_zeros(x, dtype=torch.int32)) for x in (experts, *[tokens * k] * 2)]
+    run_step(MoeSortArgs, (*found, ids))
+    keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
+    assert found[0].tolist() == [int((keys <= e).sum()) for e in range(experts)]
+    assert found[1].tolist() == (order // k).tolist()
+    assert found[2].tolist() == order.argsort().tolist()
+
+
+@pytest.mark.parametrize("options", ["top2 gated", "top2 unsorted"])
+@pytest.mark.parametrize(
+    "formats", ["bf16", "fp8_row", "fp8_block", "bf16:mxfp4", "fp8_row:int4_group"]
+)
+def test_each_config_gathers_rows(formats, options):
+    """These are the self-check's inputs, which are exact, ragged, and longer than a pipeline."""
+    shape = Shape(14, 768, 1024, *format_pair(formats), bias=True, options=f"experts3 {options}")
+    problem, args, rtol, atol = sample(problem_of(shape))
+    plans = choice.plans(problem, CHIP.gpu)
+    assert plans[0].kernel.startswith("sm90.grouped" if CHIP.folder == "sm90" else "triton")
+    on_device = tree_map_only(torch.Tensor, guarded, args)
+    gemm(problem, args)
+    for plan in plans[: 2 if "unsorted" in options else None if DEVICE == "cuda" else 3]:
+        prepare(plan, plan)
+        if DEVICE == "cuda":
+            on_device.out.fill_(torch.nan)
+            binding.bind(plan, True)(on_device)
+            assert torch.allclose(on_device.out.cpu(), args.out, rtol, atol), plan
 
 
 @pytest.mark.parametrize(
@@ -68,9 +138,10 @@ def test_each_format_with_16_bit_activations(format):
     ],
 )
 @pytest.mark.parametrize("trains", [False, True])
-def test_quantised_activations(format, activations, trains):
+@SORTED_AND_NOT
+def test_quantised_activations(format, activations, trains, sizes):
     """A different rounding before a quantiser can move a value by a whole step."""
-    inputs = layer(format)
+    inputs = layer(format, **sizes)
     expected, exact = by_loop(*inputs, rounded=activations), by_loop(*inputs)
     inputs[0].requires_grad_(trains)
     result = moe(*inputs, activations=activations).detach()
@@ -125,14 +196,15 @@ def test_no_tokens(activations):
     assert moe(*layer("fp8_block", tokens=0), activations=activations).shape == (0, H)
 
 
+@SORTED_AND_NOT
 @pytest.mark.parametrize("activations", [None, "fp8_group"])
-def test_a_nan_stays_where_it_is(activations):
-    x, gate_up, down, ids, weights = inputs = layer("fp8_block")
-    ids[ids == 2], ids[5, 0] = -1, 0
+def test_a_nan_stays_where_it_is(activations, sizes):
+    x, gate_up, down, ids, weights = inputs = layer("fp8_block", **sizes)
+    ids[ids == 2], ids[1, 0], ids[0, 1] = -1, 0, -1
     clean = moe(*inputs, activations=activations)
-    x[5, 7] = gate_up.scale[2] = down.scale[2] = weights[ids < 0] = torch.nan
-    result, others = moe(*inputs, activations=activations), torch.arange(len(x)) != 5
-    assert result[5].isnan().all()
+    x[1, 7] = gate_up.scale[2] = down.scale[2] = weights[ids < 0] = torch.nan
+    result, others = moe(*inputs, activations=activations), torch.arange(len(x)) != 1
+    assert result[1].isnan().all()
     assert torch.equal(result[others], clean[others])
 
 
@@ -148,8 +220,9 @@ def test_it_compiles_to_one_graph_for_any_number_of_tokens(trains):
 
 
 @needs_gpu
-def test_one_cuda_graph_serves_any_routing():
-    inputs, graph = layer("fp8_block"), torch.cuda.CUDAGraph()
+@SORTED_AND_NOT
+def test_one_cuda_graph_serves_any_routing(sizes):
+    inputs, graph = layer("fp8_block", **sizes), torch.cuda.CUDAGraph()
     moe(*inputs)
     with torch.cuda.graph(graph):
         result = moe(*inputs)

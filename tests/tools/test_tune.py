@@ -1,6 +1,7 @@
 """The tuner. Its faults are shown on a simulated back end, and its real work on a GPU."""
 
 import csv
+import json
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from fake_kernel import Unreliable
 
 import cutegemm
 from cutegemm import tune
-from cutegemm.core.gpu import NAMED
+from cutegemm.core.gpu import CPU, NAMED
 from cutegemm.dispatch import choice, registry, table
 from cutegemm.dispatch.shape import Shape
 from cutegemm.tools.tune import candidates, search
+from cutegemm.tools.tune.inputs import bench_for
 from cutegemm.tools.tune.worker import Worker
 
 
@@ -96,6 +98,38 @@ def test_tuning_without_a_gpu_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         tune.main(["--shapes", str(tmp_path / "s.csv")])
     assert "needs a GPU" in capsys.readouterr().err
+
+
+MOE = {"hidden_size": 512, "intermediate_size": 256, "num_experts": 16, "num_experts_per_tok": 2}
+
+
+def moe_shapes(folder, formats):
+    (folder / "config.json").write_text(json.dumps(MOE))
+    flags = ["--model", str(folder), "--moe", "--m", "1,40", "--formats", formats]
+    return flags, tune.shapes_of(tune.make_parser().parse_args(flags))
+
+
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "fp8_row:fp8_tensor", "bf16:nvfp4"])
+def test_the_products_of_moe_have_keys_and_right_answers(tmp_path, formats):
+    _, shapes = moe_shapes(tmp_path, formats)
+    assert [x[:3] for x in shapes] == [(m, 512, k) for m in (2, 80) for k in (512, 256)]
+    assert shapes[0].options.startswith("experts16 top2 unsorted gated")
+    for shape in shapes:
+        job = candidates.job_for(shape, CPU, [])
+        assert Shape.of(job.problem) == shape
+        bench = bench_for(job, "cpu")
+        assert 0 < bench.checked_error(bench.calls(job.candidates[0])[0]) < 0.07
+
+
+@needs_gpu
+def test_moe_finds_the_rows_that_were_tuned_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEGEMM_TUNED", str(tmp_path / "t.csv"))
+    tune.main([*moe_shapes(tmp_path, "fp8_block")[0], "--candidates", "2"])
+    stacks = (cutegemm.quantize(torch.ones(16, 512, k).cuda(), "fp8_block") for k in (512, 256))
+    x = torch.ones(40, 512).cuda().bfloat16()
+    plan = cutegemm.explain(cutegemm.moe, x, *stacks, x[:, :2].long(), x[:, :2])
+    products = [each for each in (*plan.preceded_by, plan) if each.problem.op == "gemm"]
+    assert [each.source[:10] for each in products] == ["your table"] * 2
 
 
 @needs_gpu

@@ -16,7 +16,9 @@ import triton
     triton.__version__.startswith("3.6") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0",
     reason="this Triton's interpreter fails with this NumPy",
 )
-@pytest.mark.parametrize("topics", ["triton", "lora attention decode grouped", "softmax_options"])
+@pytest.mark.parametrize(
+    "topics", ["triton", "lora attention decode grouped", "softmax_options moe"]
+)
 def test_in_the_interpreter(topics):
     """It must be chosen before Triton is imported, hence a new process."""
     files = [next(Path(__file__).parents[1].rglob(f"test_{topic}.py")) for topic in topics.split()]

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import triton
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -18,11 +19,14 @@ from cutegemm.core.memory_bound import (
     QuantizeArgs,
     QuantizeBothWaysArgs,
 )
+from cutegemm.core.moe import MoeSortProblem, MoeSumProblem
 from cutegemm.dispatch.registry import KERNELS
+from cutegemm.dispatch.samples import sample
+from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.ops.arguments import check
-from cutegemm.tools.cases import example
+from cutegemm.tools.cases import example, problem_of
 from cutegemm.triton_fallback.gemm.host import TritonGemm
 
 
@@ -115,6 +119,18 @@ def test_a_gated_batch_and_quantising_both_ways(gpu, compiled):
     parts = Scaled.empty_like(x := empty(512, 512), find_format("fp8_group"))
     launch(QuantizeBothWaysArgs(parts, parts, x), gpu)
     assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
+@pytest.mark.parametrize("options", ["top2 gated", "top2 unsorted"])
+def test_the_steps_of_moe(gpu, compiled, options):
+    shape = Shape(16, 512, 512, "fp8_group", "fp8_block", options=f"experts8 {options}")
+    gemm, others = problem_of(shape), (MoeSortProblem("int64"), MoeSumProblem("bfloat16"))
+    for problem, args, *_ in map(sample, (gemm, *others)):
+        kernel = KERNELS[f"triton_fallback.{problem.op}"]
+        on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
+        kernel.bind(problem, kernel.candidates(problem, gpu)[0], gpu)(on_meta)
+    assert len(compiled) == 3
 
 
 @pytest.mark.parametrize("gpu", ["MI300X", "MI355X", "A10"], indirect=True)

@@ -12,7 +12,7 @@ from itertools import product
 from math import pi
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Numeric, cute
+from cutlass import Float32, Int32, Int64, Numeric, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
@@ -21,11 +21,11 @@ from cutegemm.common.device.layout import FRAGMENT_ROWS, ROW_LANES, lane_coord, 
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.device.quantize import amax_of, scale_down
-from cutegemm.common.device.scheduler import WorkTile
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile
 from cutegemm.common.device.store import (
     DirectStore,
     Subtile,
-    fill_rows,
+    fill_row,
     load_residual,
     values_per_8_columns,
 )
@@ -138,18 +138,26 @@ def _quantized(
     return values
 
 
-def zero_rows(spec: GemmSpec, out: Output, first: Int32, end: Int32) -> None:
-    """The whole grid zeroes these rows of the output."""
+@cute.jit
+def zero_spare_rows(spec: GemmSpec, scheduler: TileScheduler) -> None:
+    """Zeroes the rows of a grouped GEMM that have no expert. Each CTA takes a row at a time."""
+    params, first = scheduler.params, cute.arch.block_idx()[0]
+    if const_expr(not spec.id_dtype):
+        first += scheduler.groups_end()
+    for row in cutlass.range(first, scheduler.m, cute.arch.grid_dim()[0], unroll=1):
+        if params.expert_of(spec, row) < 0 if const_expr(spec.id_dtype) else True:
+            _zero_row(spec, params.out, Int64(row))
+
+
+def _zero_row(spec: GemmSpec, out: Output, row: Int64) -> None:
     size = itemsize(spec.out_dtype)
     step = 16 if spec.aligned_out else size
-    fill_rows(
-        out.address, out.pitch * size, out.columns // (step // size), step, Int32(0), first, end
-    )
+    fill_row(out.address + row * out.pitch * size, out.columns // (step // size), step, Int32(0))
     if spec.out_format:
         format = FORMATS[spec.out_format]
         scale, _ = scale_down([], Float32(0.0), format.routine, spec.out_dtype)
         size, groups = format.scale_dtypes[0].itemsize, out.columns // format.group
-        fill_rows(out.scale, Int64(groups * size), groups, size, scale, first, end)
+        fill_row(out.scale + row * Int64(groups * size), groups, size, scale)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class GemmShape(NamedTuple):
     bias_group_stride: Int64
     groups: Int32  # or the products of a batch
     rank: Int32  # of the low-rank term
+    top_k: Int32
     ctas: Int32
     split_k: Int32
     raster_group: Int32
@@ -59,7 +60,8 @@ class Extras(NamedTuple):
 
     residual: Int64
     out_scale: Int64
-    offsets: Int64  # the row that each group ends before
+    offsets: Int64  # the row that each group ends before, or else each row's expert
+    tokens: Int64
     low_rank_a: Int64  # `s`
     low_rank_b: Int64  # `up`
     mask: Int64
@@ -107,6 +109,7 @@ class GemmParams(NamedTuple):
     out: Output
     groups: Int32
     rank: Int32
+    top_k: Int32
     extras: Extras
     stream_k: StreamK
 
@@ -133,9 +136,18 @@ class GemmParams(NamedTuple):
 
     def of_row(self, spec: GemmSpec, mode: int, row: Int32) -> tuple["GemmParams", Int32]:
         """Where a row of a tile's operand is. A gated weight's rows come from each half in turn."""
+        if spec.operands[mode].gathered and spec.id_dtype:
+            return self, ptx.div_mod(row, self.top_k)[0]
+        if spec.operands[mode].gathered:
+            return self, ptx.load_global(self.extras.tokens, Int32, row)
         if not spec.operands[mode].gated:
             return self, row
         return self.of_half(spec, (row >> 3) & 1), (row >> 4) * 8 + (row & 7)
+
+    def expert_of(self, spec: GemmSpec, row: Int32) -> Int32:
+        """The expert of a row that was not sorted, or -1 if it has none."""
+        found = ptx.load_global(self.extras.offsets, ptx.DTYPES[str(spec.id_dtype)], row)
+        return cutlass.select_((found >= 0) & (found < self.groups), Int32(found), Int32(-1))
 
     def with_lower_half_first(self, spec: GemmSpec) -> "GemmParams":
         """A tensor map has no negative strides, and "up" may be a tensor at a lower address."""
@@ -200,6 +212,7 @@ class GemmKernel:
             output,
             shape.groups,
             shape.rank,
+            shape.top_k,
             extras,
             shape.stream_k,
         )

@@ -7,7 +7,7 @@ tile keeps stale bytes, which reach only outputs that are never stored.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Numeric, const_expr, cute
@@ -17,12 +17,13 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.epilogue import PipelinedEpilogueParams
+from cutegemm.common.device.gather import gather_rows
 from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import SmemTile, allocate_tiles
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Bool, Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
-from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
+from cutegemm.common.device.scheduler import GroupTable, TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.split_k import SplitKReducer
 from cutegemm.common.device.store import allocate_store_buffers
 from cutegemm.common.device.stream_k import StreamKReducer
@@ -79,11 +80,14 @@ class TmaBox:
             if operand.gated:
                 sizes, box = [sizes[0], 8, 2, rows // 16], [8, 2, height // 16]
                 strides = [pitch, params.extras.half_data // self.tile.itemsize, 8 * pitch]
-            if spec.batched or (spec.grouped and is_b):
+            if spec.ragged_k:  # as in `TmaStore`, a window of K slides to end where a group does
+                address -= k * pitch * self.tile.itemsize
+                sizes, strides = [*sizes, k + 1], [*strides, pitch]
+            elif spec.batched or (spec.grouped and is_b):
                 sizes, strides = [*sizes, layout.matrices], [*strides, layout.group_stride]
             return self.tensor_map(address, sizes, strides, box)
 
-        if operand.input_dtype:
+        if operand.input_dtype or operand.gathered:
             return []
         last = div_mod(rows - 1, self.height)[1] + 1 if operand.k_major else self.height
         # A group can start on any row, so there every box is whole.
@@ -104,6 +108,7 @@ class TileLoad(NamedTuple):
     in_bounds: Bool  # false if all of this CTA's rows are past the edge
     stage_bytes: Int32  # from all the CTAs that share the tile
     outer: tuple[Int32, ...] = ()  # the coordinates in the map's further dimensions
+    first_k: Int = 0
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ class TmaLoader:
     def _coords(self, load: TileLoad, k_tile: Int32) -> list[tuple[Int32, ...]]:
         """Where each strip's box starts, with the contiguous dimension first."""
         tile = self.box.tile
-        start, line = k_tile * tile.k_elements, load.row
+        start, line = load.first_k + k_tile * tile.k_elements, load.row
         if not tile.operand.k_major:
             start, line = line, start + self.multicast_index * self.box.height
         offsets = range(0, tile.line_bytes // tile.itemsize, self.box.width)
@@ -210,7 +215,7 @@ class SharedStorage:
 
     def init_barriers(self, producers: Int, consumers: int, scale_consumers: int) -> None:
         """One thread calls this, and then `mbarrier_init_fence`."""
-        self.pipeline.init(producers, consumers)
+        self.pipeline.init(producers + SCALE_THREADS * self.spec.gathers, consumers)
         if self.spec.scale_bytes:
             self.scales.pipeline.init(SCALE_THREADS, scale_consumers)
         if self.spec.epilogue_param_bytes:
@@ -260,9 +265,10 @@ class Producer:
                 for k_tile in cutlass.range(work.k_tiles, unroll=1):
                     pipeline.producer_acquire(state)
                     barrier = self.expect_tx(state, stage_bytes)
-                    a.load(*self._select(loads_a, work.k_begin + k_tile), state.index, barrier)
-                    if const_expr(not self.spec.mma_b.input_dtype):
-                        b.load(*self._select(loads_b, work.k_begin + k_tile), state.index, barrier)
+                    for loader, loads in ((a, loads_a), (b, loads_b)):
+                        if const_expr(len(loads)):
+                            load = self._select(loads, work.k_begin + k_tile)
+                            loader.load(*load, state.index, barrier)
                     state = pipeline.advance(state)
                 if const_expr(self.spec.residual and self.spec.aligned_out):
                     self.prefetch_residual(work)
@@ -299,20 +305,31 @@ class Producer:
 
     @cute.jit
     def load_scales(self) -> None:
-        """The role of two warps, the first of them even, which load block scales in chunks."""
-        scales, pipeline = self.storage.scales, self.storage.scales.pipeline
-        if const_expr(self.spec.scale_bytes):
+        """The role of two warps, the first of them even, which load block scales in chunks.
+
+        TMA cannot gather rows, so in `moe` they also load the tokens for each chunk's K tiles.
+        """
+        spec, scales, pipeline = self.spec, self.storage.scales, self.storage.scales.pipeline
+        if const_expr(spec.scale_bytes or spec.gathers):
             cute.arch.griddepcontrol_wait()
-            state = PipelineState.start()
+            state = stage = PipelineState.start()
             for tile_iter in cutlass.range(self.scheduler.num_tiles, unroll=1):
                 work = self.scheduler.work_tile(tile_iter)
-                params = self.params.of_group(self.spec, work.group)
-                for k_tile in cutlass.range(0, work.k_tiles, self.spec.chunk_k_tiles, unroll=1):
-                    pipeline.producer_acquire(state)
-                    scales.load_chunk(state, params, work.origin, work.k_begin + k_tile)
-                    ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(state))
-                    pipeline.producer_commit(state)
-                    state = pipeline.advance(state)
+                params = self.params.of_group(spec, work.group)
+                for first in cutlass.range(0, work.k_tiles, spec.chunk_k_tiles, unroll=1):
+                    if const_expr(spec.scale_bytes):
+                        pipeline.producer_acquire(state)
+                        scales.load_chunk(state, params, work.origin, work.k_begin + first)
+                        state = _commit_copies(pipeline, state)
+                    if const_expr(spec.gathers):
+                        end = cutlass.min(first + spec.chunk_k_tiles, work.k_tiles)
+                        for k_tile in cutlass.range(first, end, unroll=1):
+                            self.storage.pipeline.producer_acquire(stage)
+                            base = self.storage.stage_base(spec.m_mode)
+                            gather_rows(
+                                spec, params, work, work.k_begin + k_tile, base, stage.index
+                            )
+                            stage = _commit_copies(self.storage.pipeline, stage)
 
     # A Blackwell CTA pair overrides the next three.
 
@@ -352,6 +369,10 @@ class Producer:
         if self.spec.batched:
             outer = (self.params.operands[mode].matrix_of(work.group),)
         first_row = self.first_row(mode, work)
+        if self.spec.ragged_k:
+            begin, end = cast(GroupTable, self.scheduler.table).rows(work.group)
+            load = loader.plan(maps, first_row, rows, (end,))
+            return [load._replace(first_k=self.params.k - end + begin)]
         return [
             loader.plan(maps[i : i + 2], first_row, rows, outer) for i in range(0, len(maps), 2)
         ]
@@ -364,6 +385,12 @@ class Producer:
         is_operand = k_tile >= skipped
         load = loads[0]._replace(map=cutlass.select_(is_operand, loads[0].map, loads[1].map))
         return load, cutlass.select_(is_operand, k_tile - skipped, k_tile)
+
+
+def _commit_copies(pipeline: Pipeline, state: PipelineState) -> PipelineState:
+    ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(state))
+    pipeline.producer_commit(state)
+    return pipeline.advance(state)
 
 
 def map_addresses(maps: Sequence[TensorMap]) -> list[Int64]:

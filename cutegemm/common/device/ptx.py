@@ -12,6 +12,7 @@ DTYPES = {
     "float32": cutlass.Float32,
     "tfloat32": cutlass.TFloat32,
     "int32": cutlass.Int32,
+    "int64": cutlass.Int64,
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
     "float8_e4m3fn": cutlass.Float8E4M3FN,

@@ -169,7 +169,9 @@ class BlockScales:
         column = div_mod(first_k + word * spec.scale_word_k, scale.group)[0]
         columns = ceil_div(params.k, scale.group)
         is_interior = Boolean(False)
-        if const_expr((scale.aligned_words or not scale.packed) and run == 1):
+        if const_expr(
+            (scale.aligned_words or not scale.packed) and run == 1 and not operand.gathered
+        ):
             last = column + 3 if const_expr(scale.packed) else column
             is_interior = (first_row + count <= rows) & (last < columns)
             targets = self._targets(self.address(chunk, word, mode, first), count)

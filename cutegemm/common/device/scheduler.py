@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
@@ -21,7 +21,7 @@ from cutegemm.common.host.spec import GROUP_TABLE_BYTES, GemmSpec
 
 class WorkTile(NamedTuple):
     origin: tuple[Int32, Int32]  # its first row of `mma_a`, and of `mma_b`
-    group: Int32  # which group of rows, or which product of a batch
+    group: Int32  # which expert, or which product of a batch
     m_end: Int32  # the row of `a` and of the output that its group ends before
     k_begin: Int32  # its first K tile
     k_tiles: Int32
@@ -40,8 +40,12 @@ class GroupTable:
     def entry(self, group: Int32) -> cute.Tensor:
         return ptx.smem_tensor(self.base + 8 * group, Int32, 2)
 
+    def rows(self, group: Int32) -> tuple[Int32, Int32]:
+        """The group's first row, and the row that it ends before."""
+        return self.entry(group)[0], self.entry(group + 1)[0]
+
     @cute.jit
-    def fill(self, offsets: Int64, m: Int32, cluster_rows: int) -> None:
+    def fill(self, spec: GemmSpec, params: GemmParams, m: Int32, cluster_rows: int) -> None:
         """Offsets that fall or pass M are clamped, so nothing is written outside the output."""
         lane = cute.arch.lane_idx()
         if cute.arch.warp_idx() == 0:
@@ -50,12 +54,14 @@ class GroupTable:
             self._write(Int32(0), row, clusters)
             for first in cutlass.range(0, self.groups, 32, unroll=1):
                 group = cutlass.min(first + lane, self.groups - 1)
-                end = cutlass.min(ptx.load_global(offsets, Int32, group), m)
-                end = _inclusive_scan(cutlass.max(end, row), cutlass.max)
-                start = cutlass.select_(lane == 0, row, _shuffle_up(end, 1))
-                total = clusters + _inclusive_scan(
-                    ceil_div(end - start, cluster_rows), operator.add
-                )
+                if const_expr(spec.id_dtype):
+                    end, count = group + 1, Int32(params.expert_of(spec, group) >= 0)
+                else:
+                    end = cutlass.min(ptx.load_global(params.extras.offsets, Int32, group), m)
+                    end = _inclusive_scan(cutlass.max(end, row), cutlass.max)
+                    start = cutlass.select_(lane == 0, row, _shuffle_up(end, 1))
+                    count = ceil_div(end - start, cluster_rows)
+                total = clusters + _inclusive_scan(count, operator.add)
                 if first + lane < self.groups:
                     self._write(group + 1, end, total)
                 row, clusters = cute.arch.shuffle_sync(end, 31), cute.arch.shuffle_sync(total, 31)
@@ -118,9 +124,9 @@ class TileScheduler:
     """
 
     spec: GemmSpec
+    params: GemmParams
     cta_coord: tuple[Int32, Int32]  # of this CTA in its cluster
     clusters: tuple[Int32, Int32]  # how many clusters cover `mma_a`, and `mma_b`
-    raster_group: Int32
     first: Int32
     stride: Int32
     num_tiles: Int32  # how many tiles this CTA computes
@@ -145,16 +151,18 @@ class TileScheduler:
         if spec.config.stream_k:
             stream_k = StreamKPart.make(params.stream_k, total, first, stride, k_tiles)
             num_tiles = stream_k.whole_waves + stream_k.turns
-        if spec.grouped:
-            table = GroupTable(ptx.allocate_bytes(smem, GROUP_TABLE_BYTES), params.groups)
-            table.fill(params.extras.offsets, m, extents[spec.m_mode])
-            total = table.entry(params.groups)[1] * (across, down)[spec.m_mode]
+        if spec.grouped or spec.ragged_k:
+            groups = m if spec.id_dtype else params.groups
+            table = GroupTable(ptx.allocate_bytes(smem, GROUP_TABLE_BYTES), groups)
+            table.fill(spec, params, params.k if spec.ragged_k else m, extents[spec.m_mode])
+        if table and spec.grouped:
+            total = table.entry(table.groups)[1] * (across, down)[spec.m_mode]
             # As in `plan_grid`: more CTAs would finish no sooner, and would only draw power.
             stride = ceil_div(cutlass.max(total, 1), ceil_div(cutlass.max(total, 1), stride))
             num_tiles = ceil_div(cutlass.max(total - first, 0), stride) * Int32(first < stride)
         return TileScheduler(
-            spec, (row, column), (down, across), params.raster_group, first, stride, num_tiles, m,
-            k_begin, k_tiles, table, stream_k,
+            spec, params, (row, column), (down, across), first, stride, num_tiles, m, k_begin,
+            k_tiles, table, stream_k,
         )  # fmt: skip
 
     def work_tile(self, tile_iter: Int32) -> WorkTile:
@@ -176,13 +184,17 @@ class TileScheduler:
         group, m_begin, m_end = Int32(0), 0, self.m
         if self.spec.batched:
             group, index = div_mod(index, clusters[0] * clusters[1])
-        if self.table is not None:
+        if self.table is not None and self.spec.ragged_k:
+            begin, end = self.table.rows(group)  # an empty group multiplies one K tile of zeros
+            part = part[0], cutlass.max(ceil_div(end - begin, self.spec.tile[2]), 1), *part[2:]
+        elif self.table is not None:
             along_n = clusters[1 - mode]
             group = self.table.search(div_mod(index, along_n)[0])
             this, following = self.table.entry(group), self.table.entry(group + 1)
             along_m, m_begin, m_end = following[1] - this[1], this[0], following[0]
             clusters = (along_n, along_m) if mode else (along_m, along_n)
             index -= this[1] * along_n
+            group = self.params.expert_of(self.spec, group) if self.spec.id_dtype else group
         origin = self._rasterize(index, clusters)
         origin[mode] += m_begin
         return WorkTile((origin[0], origin[1]), group, m_end, *part, slot)
@@ -194,9 +206,10 @@ class TileScheduler:
 
     def _rasterize(self, index: Int32, clusters: tuple[Int32, Int32]) -> list[Int32]:
         """The origin of this CTA's tile in block `index`, among so many rows and columns."""
-        raster, within = div_mod(index, self.raster_group * clusters[1])
-        first_row = raster * self.raster_group
-        column, row = div_mod(within, cutlass.min(self.raster_group, clusters[0] - first_row))
+        height = self.params.raster_group
+        raster, within = div_mod(index, height * clusters[1])
+        first_row = raster * height
+        column, row = div_mod(within, cutlass.min(height, clusters[0] - first_row))
         column = cutlass.select_((raster & 1) == 1, clusters[1] - 1 - column, column)
         block, cluster, tile = (first_row + row, column), self.spec.config.cluster, self.spec.tile
         return [(block[i] * cluster[i] + self.cta_coord[i]) * tile[i] for i in range(2)]

@@ -141,7 +141,7 @@ def allocate_store_buffers(smem: SmemAllocator, spec: GemmSpec) -> cute.Tensor |
 class SmemStore(DirectStore):
     """Stores through a warp's own buffer in shared memory, so that its lanes run along the rows.
 
-    TMA cannot store rows that are not aligned, nor stop where a group's rows end.
+    TMA cannot store rows that are not aligned.
     """
 
     buffers: cute.Tensor
@@ -240,7 +240,11 @@ class SmemStore(DirectStore):
 
 @dataclass(frozen=True)
 class TmaStore(SmemStore):
-    """Fills the same buffers, and lets TMA drain them while the warp goes on."""
+    """Fills the same buffers, and lets TMA drain them while the warp goes on.
+
+    TMA stops only at the edge of its tensor map. A grouped GEMM's map has a third dimension with
+    the stride of a row, which slides a window of M rows to end where the group does.
+    """
 
     tma: cpasync.TmaInfo
 
@@ -250,11 +254,16 @@ class TmaStore(SmemStore):
         if spec.store_policy != "tma":
             return None
         out, dtype, tile = params.out, ptx.DTYPES[spec.out_dtype], _store_tile(spec)
-        pointer = cute.make_ptr(dtype, out.address, cutlass.AddressSpace.gmem, assumed_align=16)
-        m, dims = params.operands[spec.m_mode].layout.rows, 2 + spec.batched
+        m, address = params.operands[spec.m_mode].layout.rows, out.address
         pitch, step = (cute.assume(x, divby=128 // dtype.width) for x in (out.pitch, m * out.pitch))
-        shape, strides = (m, out.columns, params.groups)[:dims], (pitch, 1, step)[:dims]
-        matrix = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
+        shape, strides = [m, out.columns], [pitch, 1]
+        if spec.batched:
+            shape, strides = [*shape, params.groups], [*strides, step]
+        elif spec.grouped:
+            shape, strides = [*shape, m + 1], [*strides, pitch]
+            address -= m * out.pitch * itemsize(spec.out_dtype)
+        pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
+        matrix = cute.make_tensor(pointer, cute.make_layout(tuple(shape), stride=tuple(strides)))
         layout = cute.slice_(swizzled_layout(dtype, tile, 1), (None, None, 0))
         return cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileS2GOp(), matrix, layout, tile)
 
@@ -268,15 +277,15 @@ class TmaStore(SmemStore):
         self.fill_buffer(values, index)
         cute.arch.fence_view_async_shared()  # TMA reads through another proxy
         cute.arch.sync_warp()
-        matrix = self.tma.tma_tensor
-        matrix = matrix[None, None, subtile.batch] if self.spec.batched else matrix
-        tiles = cute.local_tile(matrix, tile, (None, None))
+        matrix, (row, column) = self.tma.tma_tensor, self.output_coord(subtile)
+        if self.spec.grouped:
+            matrix, row = matrix[None, None, subtile.m_end], row + matrix.shape[0] - subtile.m_end
+        elif self.spec.batched:
+            matrix = matrix[None, None, subtile.batch]
+        tiles = cute.local_tile(cute.domain_offset((row, column), matrix), tile, (None, None))
         both = cute.group_modes(self.buffers, 0, 2), cute.group_modes(tiles, 0, 2)
         source, target = cpasync.tma_partition(self.tma.atom, 0, cute.make_layout(1), *both)
-        row, column = (
-            div_mod(x, n)[0] for x, n in zip(self.output_coord(subtile), tile, strict=True)
-        )
-        cute.copy(self.tma.atom, source[None, index], target[None, row, column])
+        cute.copy(self.tma.atom, source[None, index], target[None, 0, 0])
         cute.arch.cp_async_bulk_commit_group()
 
     def tail(self) -> None:
@@ -293,14 +302,7 @@ def make_store(
 
 
 @cute.jit
-def fill_rows(
-    address: Int64, pitch: Int64, columns: Int32, size: int, word: Numeric, first: Int32,
-    end: Int32,
-) -> None:  # fmt: skip
-    """The whole grid fills these rows, each CTA a row at a time. A column has `size` bytes."""
-    thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-    mine, ctas = first + cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-    for row in cutlass.range(mine, end, ctas, unroll=1):
-        line = address + Int64(row) * pitch
-        for i in cutlass.range(thread, columns, threads, unroll=1):
-            ptx.store_global(line + size * Int64(i), [word] * max(size // 4, 1), None, size)
+def fill_row(address: Int64, columns: Int32, size: int, word: Numeric) -> None:
+    """The whole CTA fills it. A column has `size` bytes."""
+    for i in cutlass.range(cute.arch.thread_idx()[0], columns, cute.arch.block_dim()[0], unroll=1):
+        ptx.store_global(address + size * Int64(i), [word] * max(size // 4, 1), None, size)

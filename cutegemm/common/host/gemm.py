@@ -203,13 +203,13 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         *dequant, gemm = self.builds(problem, config, gpu)
 
         def bind_gemm(part: GemmProblem) -> Launch[GemmArgs]:
-            return launch.FfiGemm(gemm, part, self._schedule(part, config, gpu))
+            return launch.FfiGemm(gemm, part, self.schedule(part, config, gpu))
 
         if dequant:
             return launch.bind_dequant_then_gemm(dequant[0], problem, bind_gemm)
         return bind_gemm(problem)
 
-    def _schedule(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> launch.Schedule:
+    def schedule(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> launch.Schedule:
         height = Clusters.of(config, gpu).m
         end = height * ceil_div(problem.m, height)
         return launch.Schedule(

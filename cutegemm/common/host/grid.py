@@ -109,7 +109,7 @@ class Clusters(NamedTuple):
 
 
 def plan_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu, persistent: bool = True) -> Grid:
-    groups = problem.experts.count if problem.experts else 0
+    groups = problem.experts.groups(problem.m) if problem.experts else 0
     clusters = Clusters.of(config, gpu, persistent)
     return clusters.grid(problem.m, problem.n, groups, problem.batch_count)
 

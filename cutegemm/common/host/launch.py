@@ -28,7 +28,7 @@ from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.jit.cache import load
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
-NO_ADDRESSES = (0,) * 6
+NO_ADDRESSES = (0,) * 7
 
 
 class _Thread(threading.local):
@@ -74,14 +74,15 @@ class FfiGemm:
 
     def __init__(self, build: Build, problem: GemmProblem, schedule: Schedule) -> None:
         self.run, self.schedule, stacks = load(build).run, schedule, problem.stacks
+        step = 2 if problem.interleaved else 1  # between the rows of one half of a gated weight
         # The kernel's `GemmShape` is converted once, so that each call passes one handle.
         self.shape = tvm_ffi.convert((
             _layout(problem.unquantized_a or problem.a, problem.m, stacks[0]),
-            _layout(problem.b, problem.n, stacks[1]), problem.k, problem.out_strides[0],
-            problem.residual.strides[0] if problem.residual else 0, problem.bias_stride,
+            _layout(problem.b, problem.n, stacks[1], step), problem.k, problem.out_strides[0],
+            problem.residual.strides[0] if problem.residual else 0, step * problem.bias_stride,
             problem.experts.strides[2] if problem.experts else 0,
             problem.experts.count if problem.experts else problem.batch_count,
-            problem.low_rank.rank if problem.low_rank else 0,
+            problem.low_rank.rank if problem.low_rank else 0, problem.top_k,
             schedule.ctas, schedule.split_k, schedule.raster_group, tuple(schedule.stream_k[:3]),
         ))  # fmt: skip
         self.pass_b = pass_b = _scale_passer(problem.b)
@@ -116,9 +117,9 @@ class FfiGemm:
         self.flat, self.extras = flat, extras
 
     def __call__(self, args: GemmArgs) -> None:
-        out, a, b, (bias, residual, out_scale), low_rank, offsets = args
+        out, a, b, (bias, residual, out_scale), low_rank, offsets, tokens = args
         is_plain = residual is out_scale is low_rank is offsets is None
-        more = () if is_plain else (residual, out_scale, offsets, *(low_rank or ()))
+        more = () if is_plain else (residual, out_scale, offsets, tokens, *(low_rank or ()))
         self.flat(out, a.data, b.data, a.scale, b.scale, a.aux, b.aux, bias, more)
 
     def after(self, quantizer: tvm_ffi.Module, pitch: int, like: Scaled) -> FlatLaunch:
@@ -153,10 +154,11 @@ class FfiGemm:
 
 
 def _up_offsets(problem: GemmProblem) -> UpOffsets:
-    """The second half of the rows of `b` is "up"."""
+    """The second half of the rows of `b` is "up", or else every other row is."""
     if not problem.gated:
         return 0, 0, 0, 0
-    b, rows, scale, scale_offset = problem.b, problem.n // 2, problem.b.scale, 0
+    b, scale, scale_offset = problem.b, problem.b.scale, 0
+    rows = 1 if problem.interleaved else problem.n // 2
     if scale and scale.swizzled:
         scale_offset = swizzled_size(rows, problem.k // scale.group) * scale.strides[1]
     elif scale and scale.rows:
@@ -207,11 +209,11 @@ def bind_dequant_then_gemm(
     return launch
 
 
-def _layout(operand: Operand, rows: int, stack: Stack) -> tuple[int, ...]:
+def _layout(operand: Operand, rows: int, stack: Stack, step: int = 1) -> tuple[int, ...]:
     """The fields of the kernel's `OperandLayout`."""
-    scale_strides = operand.scale.strides if operand.scale else (0, 0)
+    down, across = operand.scale.strides if operand.scale else (0, 0)
     strides = stack.stride if stack.count > 1 else operand.pitch, stack.scale_stride
-    return rows, operand.pitch, *scale_strides, *strides, stack.count, stack.repeats
+    return rows, step * operand.pitch, step * down, across, *strides, stack.count, stack.repeats
 
 
 def _scale_passer(operand: Operand) -> Callable[[RawScale], float]:

@@ -48,7 +48,7 @@ def lowered(problem: GemmProblem) -> GemmProblem:
         for index in range(2 if problem.out_shape[0] >= least else 1):
             problem = _with_copy(problem, index) if _operand_refusal(problem, index) else problem
     if problem.gated and not _can_interleave(problem):
-        return replace(problem, activation=None, residual=None).with_fp32_out()
+        return replace(problem, activation=None, residual=None, interleaved=False).with_fp32_out()
     if problem.out_format and problem.out_shape[1] % FORMATS[problem.out_format].group:
         return problem.with_fp32_out()
     return problem
@@ -58,6 +58,8 @@ def _can_interleave(problem: GemmProblem) -> bool:
     """Both halves of a gated weight must have the same layout, scales included."""
     scale = problem.b.scale
     rows = GATE_ROWS if scale is None else 128 if scale.swizzled else max(scale.rows, GATE_ROWS)
+    if problem.interleaved and rows > GATE_ROWS:
+        return False
     return problem.b.is_k_major and problem.n // 2 % rows == 0
 
 

@@ -87,6 +87,7 @@ class OperandSpec:
     bias: str | None = None  # the dtype of a bias that runs along these rows
     gated: bool = False  # a tile takes 8 rows of the gate's weight, then 8 of "up", and so on
     input_dtype: str | None = None  # it arrives in this float dtype, and the kernel quantises it
+    gathered: bool = False  # each of a tile's rows is a token's, and is loaded by `cp.async`
 
     @staticmethod
     def of(operand: Operand, dequantized: bool = False) -> "OperandSpec":
@@ -147,6 +148,8 @@ class GemmSpec:
     residual: str | None  # its dtype
     out_format: str | None
     aligned_out: bool  # the rows of the output and of the residual start and end on 16 bytes
+    id_dtype: str | None  # of the experts' ids, where each row is a group of its own
+    ragged_k: bool  # each product of a batch has one group's rows as its K
 
     @classmethod
     def of(
@@ -158,14 +161,15 @@ class GemmSpec:
         """
         a, b = _operands(
             problem.a, problem.b, problem.bias_dtype, problem.gated, problem.unquantized_a,
-            config.swap_ab,
+            bool(problem.top_k), config.swap_ab,
         )  # fmt: skip
         spec = cls(
             config.unsplit, a, b, problem.out_dtype, problem.activation, promote_k,
             problem.experts is not None, problem.low_rank is not None,
             problem.low_rank is not None and problem.low_rank.masked,
             problem.batches is not None, problem.residual.dtype if problem.residual else None,
-            problem.out_format, limits.has_aligned_out(problem), **extra,
+            problem.out_format, limits.has_aligned_out(problem),
+            problem.experts.id_dtype if problem.experts else None, ragged_k=False, **extra,
         )  # fmt: skip
         if spec.out_format and not spec.can_quantize_out:
             spec = replace(spec, out_dtype="float32", out_format=None)
@@ -207,6 +211,10 @@ class GemmSpec:
         return self.activation in GATES
 
     @property
+    def gathers(self) -> bool:
+        return self.operands[self.m_mode].gathered
+
+    @property
     def epilogue_columns(self) -> int:
         """The columns of accumulators that a warp gives to the epilogue at a time."""
         return self.tile[1]
@@ -231,7 +239,7 @@ class GemmSpec:
         """How a kernel with store buffers stores. A swapped gate leaves rows too short for them."""
         if self.mma_a.gated:
             return "direct"
-        return "tma" if self.aligned_out and not self.grouped else "smem"
+        return "tma" if self.aligned_out else "smem"
 
     @property
     def dequantizes(self) -> bool:
@@ -335,7 +343,7 @@ class GemmSpec:
     @property
     def other_smem_bytes(self) -> int:
         """All shared memory but the operands' stages and the store buffers."""
-        table = GROUP_TABLE_BYTES * self.grouped
+        table = GROUP_TABLE_BYTES * (self.grouped or self.ragged_k)
         scales = self.scale_bytes + self.input_scale_bytes
         return BARRIER_BYTES + scales + self.epilogue_param_bytes + table
 
@@ -401,10 +409,11 @@ class MmaSyncSpec(GemmSpec):
 
 @lru_cache(64)  # dispatch asks again for each config
 def _operands(
-    a: Operand, b: Operand, bias: str | None, gated: bool, source: Operand | None, swap_ab: bool
-) -> tuple[OperandSpec, OperandSpec]:
+    a: Operand, b: Operand, bias: str | None, gated: bool, source: Operand | None, gathered: bool,
+    swap_ab: bool,
+) -> tuple[OperandSpec, OperandSpec]:  # fmt: skip
     # Only a wide `mma_b` gains from a uniform scale. Elsewhere one kernel serves both kinds.
-    activations = replace(OperandSpec.of(a), uniform_scale=False)
+    activations = replace(OperandSpec.of(a), uniform_scale=False, gathered=gathered)
     if source and swap_ab:  # a uniform scale is then a calibrated one
         is_uniform = a.scale is not None and not a.scale.rows
         activations = replace(activations, input_dtype=source.dtype, uniform_scale=is_uniform)

@@ -1,7 +1,7 @@
 """The Hopper GEMMs as dispatch sees them. `kernel.py` serves all of them."""
 
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from typing import cast
 
 import numpy as np
@@ -15,7 +15,6 @@ from cutegemm.sm90.gemm import cost, tiles
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.gemv import Sm90Gemv
 
-FEW_ROWS = 256  # in a group
 MAX_ROW_SCALED_INPUT_ROWS = 2  # beyond this, a separate quantiser is at least a tenth faster
 RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
 
@@ -79,34 +78,38 @@ class Sm90GroupedGemm(Sm90Gemm):
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, experts = problem.a, problem.experts
         assert experts is not None
-        if experts.count > MAX_GROUPS:
+        if (problem.m if experts.id_dtype else experts.count) > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} experts"
+        if experts.top_k and not a.is_k_major:
+            return "it gathers only rows that are contiguous"
         if a.descriptor.microscaled or (a.scale and a.scale.rows > 1):
             return f"a group may start inside a block of {a.format}'s scales"
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
-        """Larger clusters could not fill the GPU, and taller tiles fit ragged groups badly."""
+        """Larger clusters could not fill the GPU."""
         configs = tiles.configs(problem, swap_ab=False) + tiles.configs(problem, swap_ab=True)
-        specs = [spec_of(problem, config) for config in configs if config.consumers <= 2]
-        return [spec.config for spec in specs if spec.fragments == 1 and spec.cluster_size <= 2]
+        if problem.top_k:  # gathered rows cannot be multicast
+            configs = list(dict.fromkeys(map(_without_shared_rows, configs)))
+        return [config for config in configs if prod(config.cluster) <= 2]
 
     def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
         """It is estimated as one product: tall if the groups have many rows, and otherwise wide."""
         assert problem.experts is not None
         extents = config.tile_m * config.cluster[0], config.tile_n * config.cluster[1]
         cluster_m, cluster_n = extents[:: -1 if config.swap_ab else 1]
-        groups = min(problem.experts.count, problem.m)
+        groups = problem.experts.groups(problem.m)
         rows = ceil_div(problem.m, groups)
-        if rows <= FEW_ROWS:
-            wide = replace(problem, m=rows, n=groups * cluster_n * ceil_div(problem.n, cluster_n))
-            return super().launch_us(wide, config, gpu)
-        if config.swap_ab and self.kind != "weight_only":
-            return inf  # its stores are narrow, which costs more than a closer fit saves
-        # On average, a group's last tile is half empty.
-        return super().launch_us(
-            replace(problem, m=problem.m + groups * cluster_m // 2), config, gpu
-        )
+        if 2 * rows <= cluster_m:
+            n = groups * cluster_n * ceil_div(problem.n, cluster_n)
+            stand_in = replace(problem, m=rows, n=n, experts=replace(problem.experts, count=1))
+        else:  # on average, a group's last tile is half empty
+            stand_in = replace(problem, m=problem.m + groups * cluster_m // 2)
+        return cost.estimate_us(stand_in, config, gpu)
+
+
+def _without_shared_rows(config: Sm90GemmConfig) -> Sm90GemmConfig:
+    return config if config.cluster[not config.swap_ab] == 1 else replace(config, cluster=(1, 1))
 
 
 KERNELS = (

@@ -2,7 +2,7 @@
 
     warp 0       load_tiles             TMA loads of both operands into the pipeline's stages
     warp 1       load_epilogue_params   row scales and bias
-    warps 2, 3   load_scales            block scales
+    warps 2, 3   load_scales            block scales, and gathered rows
     from warp 4  consume_tiles          wgmma, then the epilogue
     eight more   quantize_tiles         only where the kernel quantises a few rows of `a` itself
 
@@ -25,7 +25,7 @@ from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale, dequant_fragment
-from cutegemm.common.device.epilogue import epilogue, zero_rows
+from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
@@ -84,8 +84,8 @@ class Sm90GemmKernel(GemmKernel):
         maps = map_addresses(maps_a), map_addresses(maps_b)
         producer = Producer(spec, params, scheduler, storage, self.boxes, maps)
         quantizer, quantizes = InputQuantizer(spec, params, storage), bool(spec.mma_b.input_dtype)
-        if const_expr(spec.grouped):  # the rows past the last group are zero
-            zero_rows(spec, params.out, scheduler.groups_end(), scheduler.m)
+        if const_expr(spec.grouped):
+            zero_spare_rows(spec, scheduler)
 
         if warp == 0:
             producer.prefetch_tensor_maps()
@@ -346,6 +346,8 @@ class Mainloop:
             blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
             a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
         layout = cute.make_layout(mma.partition_shape_C((64, spec.mma_n)))
+        if spec.gathers and not half:  # `cp.async` wrote the stage through another proxy
+            cute.arch.fence_view_async_shared()
         warpgroup.fence()  # orders earlier register accesses before the wgmmas
         for (k, fragment), operand_a in zip(steps, a, strict=True):
             target = cute.make_tensor(targets[fragment].iterator, layout)

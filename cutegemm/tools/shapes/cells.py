@@ -3,7 +3,7 @@
 import re
 
 from cutegemm.common.host.limits import MAX_SIZE
-from cutegemm.dispatch.shape import OPTIONS
+from cutegemm.dispatch.shape import GROUPED_OPTIONS, OPTIONS
 from cutegemm.formats.descriptors import FORMATS
 
 DTYPES = {
@@ -54,8 +54,9 @@ def format(cell: str) -> str:
 
 def options(cell: str) -> str:
     words = cell.lower().split()
-    if not set(words) <= set(OPTIONS):
-        raise ValueError(f"use any of {', '.join(OPTIONS)}, with spaces between them")
+    known = *OPTIONS, *GROUPED_OPTIONS
+    if not all(re.fullmatch(re.sub("<.>", "[1-9][0-9]{0,5}", "|".join(known)), x) for x in words):
+        raise ValueError(f"use any of {', '.join(known)}, with spaces between them")
     return " ".join(words)
 
 

@@ -2,9 +2,14 @@
 
 import sys
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
+import torch
+
 from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gpu import NAMED, gpu_of
+from cutegemm.core.kernel import Problem
 from cutegemm.dispatch import record, tuned
 from cutegemm.dispatch.shape import Shape
 from cutegemm.tools.cases import Request, parse_formats
@@ -21,9 +26,21 @@ def from_model(model: Model, rows: list[int], fused: bool, formats: str | None) 
     return _filled(requests, formats or model.formats(), model.path)
 
 
+def from_experts(model: Model, tokens: list[int], formats: str | None) -> list[Shape]:
+    """Both products of the model's `moe`, as this GPU runs them, or else an H100."""
+    gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else NAMED["H100"]
+    cases = product(parse_formats(formats or model.formats() or "bf16"), tokens)
+    problems = [x for case in cases for x in model.experts().problems(*case, gpu)]
+    return _tunable(problems, model.path)
+
+
 def from_record(path: Path) -> list[Shape]:
-    problems = [x.problem for x in record.read(path) if isinstance(x.problem, GemmProblem)]
-    return _distinct(list(map(Shape.of, filter(tuned.is_tunable, problems))), path)
+    return _tunable([entry.problem for entry in record.read(path)], path)
+
+
+def _tunable(problems: list[Problem], path: Path) -> list[Shape]:
+    gemms = [x for x in problems if isinstance(x, GemmProblem) and tuned.is_tunable(x)]
+    return _distinct(list(map(Shape.of, gemms)), path)
 
 
 def _filled(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutegemm.formats.checkpoints.config import check_types
-from cutegemm.tools.cases import Request
+from cutegemm.tools.cases import ExpertLayer, Request
 
 # Up to 512, each of dispatch's M buckets has a row.
 ROWS = [1, 8, *range(16, 129, 16), *range(160, 513, 32), 1024, 4096, 32768]
@@ -62,6 +62,13 @@ class Model:
             for n in ([sum(layer.parts)] if fused else layer.parts)
             for m in rows
         ]
+
+    def experts(self) -> ExpertLayer:
+        """With tensor parallelism, each rank has a part of every expert."""
+        count = self.size("n_routed_experts", "num_local_experts", "num_experts")
+        inner = self.size("moe_intermediate_size", "intermediate_size")
+        top_k, width = self.size("num_experts_per_tok"), self._share(inner, "intermediate values")
+        return ExpertLayer(count, top_k, self.hidden, width)
 
     def size(self, *names: str, default: int | None = None) -> int:
         name = next((name for name in names if self.config.get(name)), names[0])

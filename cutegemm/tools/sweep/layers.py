@@ -1,6 +1,6 @@
 """`linear` with FP8 block weights, quantising included, against BF16 cuBLAS."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from statistics import median
@@ -62,6 +62,25 @@ def experts() -> Iterator[Timing]:
             ours = partial(grouped_mm, offsets=offsets)
             require_close(ours(a, b.mT)[-rows:], values(a)[-rows:] @ values(b[-1]).T, 0.01)
             yield contest(f"{name}, {count} x {rows} rows", ours, peers, [a, b.mT])
+    yield from experts_with_backward()
+
+
+def experts_with_backward() -> Iterator[Timing]:
+    count, rows, size = 8, 2048, 4096
+    offsets = rows * torch.arange(1, count + 1, dtype=torch.int32, device="cuda")
+    inputs = random(count * rows, size), random(count, size, size), random(count * rows, size)
+
+    def step(
+        multiply: Callable[..., Tensor], x: Tensor, weights: Tensor, dy: Tensor
+    ) -> Sequence[Tensor]:
+        x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+        return torch.autograd.grad(multiply(x, weights.mT, offsets), (x, weights), dy)
+
+    ours, theirs = partial(step, grouped_mm), partial(step, torch_private.grouped_mm)
+    for result, expected in zip(ours(*inputs), theirs(*inputs), strict=True):
+        require_close(result, expected, 0.01)
+    case = f"bf16, {count} x {rows} x {size} x {size}, forward and backward"
+    yield contest(case, ours, {"torch's BF16": theirs}, inputs)
 
 
 def _fixed(function: Work, *arguments: Tensor) -> Work:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +11,14 @@ from torch.nn.functional import silu
 from cutegemm.core import torch_private
 from cutegemm.ops.moe import moe
 from cutegemm.ops.quantize import quantize
+from cutegemm.tools.cases import ExpertLayer
 from cutegemm.tools.timing import Timing, race, random, ratio, require_close, size_in_bytes
 
-
-class Layer(NamedTuple):
-    experts: int
-    top_k: int
-    hidden: int
-    inner: int
-
-
 LAYERS = {
-    "Qwen3-30B-A3B": Layer(128, 8, 2048, 768),
-    "Mixtral-8x7B": Layer(8, 2, 4096, 14336),
-    "DeepSeek-V3": Layer(256, 8, 7168, 2048),
-    "gpt-oss-20b": Layer(32, 4, 2880, 2880),
+    "Qwen3-30B-A3B": ExpertLayer(128, 8, 2048, 768),
+    "Mixtral-8x7B": ExpertLayer(8, 2, 4096, 14336),
+    "DeepSeek-V3": ExpertLayer(256, 8, 7168, 2048),
+    "gpt-oss-20b": ExpertLayer(32, 4, 2880, 2880),
 }
 TOKENS = 1, 64, 4096
 TOLERANCES = {"bf16": 0.01, "fp8_block": 0.09, "mxfp4": 0.25}  # beside the BF16 layer

@@ -82,6 +82,8 @@ def compile_all(jobs: Sequence[Job], workers: int) -> None:
 
 
 def _submit_to_triton(job: Job) -> None:
+    if job.problem.experts:  # these compile in their first call
+        return
     operands = operand_a(job.shape, "meta"), operand_b(job.shape, "meta")
     checked = check(*operands, **mm_options(job.shape, "meta"))
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")

@@ -102,7 +102,7 @@ def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, s
 
 def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
     """Each group of rows may end on a partial tile."""
-    ragged = min(problem.experts.count, problem.m) if problem.experts else 0
+    ragged = problem.experts.groups(problem.m) if problem.experts else 0
     along_m = problem.batch_count * ceil_div(problem.m, config.tile_m) + ragged
     return along_m * ceil_div(problem.n, config.tile_n)
 
@@ -113,7 +113,7 @@ def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     if problem.batch_invariant:  # another tile may use another MMA, which rounds differently
         return [next(config for config in found if config.tile_m == 64)]
 
-    rows = ceil_div(problem.m, problem.experts.count if problem.experts else 1)
+    rows = ceil_div(problem.m, max(problem.experts.groups(problem.m), 1) if problem.experts else 1)
 
     def suits(config: TritonGemmConfig) -> bool:
         return config.tile_m < 2 * rows and tile_count(problem, config) > 0.7 * gpu.sms

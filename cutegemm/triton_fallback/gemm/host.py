@@ -56,8 +56,10 @@ class TritonGemmSpec:
     xcds: int
     activation: str | None
     gated: bool
+    interleaved: bool
     extension: str | None
     groups: int  # a power of two above the number of experts
+    unsorted: bool  # each row is a group
 
 
 class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
@@ -104,7 +106,7 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
     scale_dtypes = scale_a, scale_b, problem.a.aux_dtype, problem.b.aux_dtype
     multiply = Launcher(
         gemm, (tiles, splits), problem.batches and tuple(map(astuple, problem.stacks)),
-        problem.m, problem.n, problem.k, _k_tiles(problem, config), *shared,
+        problem.m, problem.n, problem.k, _k_tiles(problem, config), problem.top_k, *shared,
         fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee",
         **compiler_options(config, gpu),
     ).taking(None, dtype_a, dtype_b, *scale_dtypes)  # fmt: skip
@@ -136,7 +138,7 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
             low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
         if problem.experts:
             experts = args.offsets, problem.experts.count, problem.experts.strides
-        multiply(out, *data, *scales, bias, residual, workspace, low_rank, experts)
+        multiply(out, *data, *scales, bias, residual, workspace, low_rank, experts, args.tokens)
         if splits > 1:
             reduce(out, *scales, bias, residual, workspace)
 
@@ -166,8 +168,10 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         xcds=XCDS.get(gpu.arch, 1),
         activation=problem.activation,
         gated=problem.gated,
+        interleaved=problem.interleaved,
         extension=problem.extension,
         groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
+        unsorted=bool(problem.experts and problem.experts.id_dtype),
     )  # fmt: skip
 
 

@@ -16,14 +16,16 @@ from cutegemm.triton_fallback.gemm.loads import (
 RASTER_GROUP = constexpr(8)  # the rows of tiles that run together, to share `b` in L2
 
 
-@triton.jit(do_not_specialize=["m", "k_tiles"])
+@triton.jit(do_not_specialize=["m", "k_tiles", "top_k"])
 def gemm(
     out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
     aux_a: tensor, aux_b: tensor, bias: tensor, residual: tensor, workspace: tensor,
-    low_rank: tl.tuple, experts: tl.tuple, batches: tl.tuple, m: int, n: int, k: int, k_tiles: int,
+    low_rank: tl.tuple, experts: tl.tuple, tokens: tensor, batches: tl.tuple,
+    m: int, n: int, k: int, k_tiles: int, top_k: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
 ) -> None:  # fmt: skip
+    height = m  # of `a`, or more than that
     if SPEC.extension != "grouped":
         tile = tl.program_id(0)
         if batches is not None:
@@ -44,9 +46,12 @@ def gemm(
         first_m, first_n, rows, columns = tile_coord(tile, 0, m, n, SPEC)
     else:
         offsets, count, strides = experts
-        expert, tile, first_row, m = find_group(offsets, count, m, n, SPEC)
+        if SPEC.unsorted:
+            expert, tile, first_row, m = find_row(offsets, count, m, n, SPEC)
+        else:
+            expert, tile, first_row, m = find_group(offsets, count, m, n, SPEC)
         first_m, first_n, rows, columns = tile_coord(tile, first_row, m, n, SPEC)
-        if expert >= count:  # rows past the last group are zero, and a spare program has an M of 0
+        if expert >= count:  # rows with no expert are zero, and a spare program has an M of 0
             target = out + rows[:, None] * out_strides[0] + columns[None, :] * out_strides[1]
             tl.store(target, 0, (rows < m)[:, None] & (columns < n // (1 + SPEC.gated))[None, :])
             return
@@ -57,10 +62,16 @@ def gemm(
             aux_b += expert * strides[1]
         if bias is not None:
             bias += expert * strides[2]
+    if SPEC.unsorted:
+        a_rows = tl.where(rows < m, rows // top_k, height)
+    elif tokens is not None:
+        a_rows = tl.load(tokens + rows, rows < m, height).to(tl.int64)
+    else:
+        a_rows, height = rows, m
     first = tl.program_id(1) * k_tiles * SPEC.tile_k
     k = k // SPEC.k_multiple * SPEC.k_multiple  # so that Triton keeps vectors whole at the edge
     if not SPEC.tma:
-        a = tile_pointers(a, rows, first, a_strides, A, SPEC.tile_k)
+        a = tile_pointers(a, a_rows, first, a_strides, A, SPEC.tile_k)
         b = tile_pointers(b, columns, first, b_strides, B, SPEC.tile_k)
 
     acc = tl.zeros((rows.shape[0], columns.shape[0]), tl.dtype(SPEC.acc_dtype))
@@ -72,12 +83,14 @@ def gemm(
         if SPEC.tma:
             x, y = a.load([first_m, start]), b.load([first_n, start]).T
         else:
-            x = load_tile(a, scale_a, aux_a, rows, m, start, k, a_strides, A, SPEC)
+            x = load_tile(a, scale_a, aux_a, a_rows, height, start, k, a_strides, A, SPEC)
             y = load_tile(b, scale_b, aux_b, columns, n, start, k, b_strides, B, SPEC).T
             a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
             b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
         if A.scales_in == "dot":
-            scales_a = load_scales(scale_a, rows, m, start, k, a_strides, A, SPEC.tile_k // A.group)
+            scales_a = load_scales(
+                scale_a, a_rows, height, start, k, a_strides, A, SPEC.tile_k // A.group
+            )
             scales_b = load_scales(
                 scale_b, columns, n, start, k, b_strides, B, SPEC.tile_k // B.group
             )
@@ -85,7 +98,7 @@ def gemm(
                 x, scales_a, constexpr(A.element), y, scales_b, constexpr(B.element), acc
             )
         elif A.scales_in == "acc" or B.scales_in == "acc":
-            scales_a = k_tile_scales(scale_a, rows, m, start, k, a_strides, A)
+            scales_a = k_tile_scales(scale_a, a_rows, height, start, k, a_strides, A)
             scales_b = k_tile_scales(scale_b, columns, n, start, k, b_strides, B)
             acc += tl.dot(x, y) * (scales_a * scales_b.T)
         elif x.dtype == tl.int8 and acc.dtype == tl.float32:
@@ -97,8 +110,8 @@ def gemm(
 
     if workspace is None:
         epilogue(
-            out, acc, scale_a, scale_b, aux_a, aux_b, bias, residual, rows, columns, m, n,
-            a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
+            out, acc, epilogue_scales(scale_a, aux_a, a_rows, height, a_strides, A), scale_b, aux_b,
+            bias, residual, rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
         )  # fmt: skip
     else:
         part = workspace + (tl.program_id(1) * m + rows)[:, None] * n + columns[None, :]
@@ -119,8 +132,8 @@ def reduce_splits(
     for split in range(splits):
         acc += tl.load(workspace + (split * m + rows)[:, None] * n + columns[None, :], in_bounds, 0)
     epilogue(
-        out, acc, scale_a, scale_b, aux_a, aux_b, bias, residual, rows, columns, m, n,
-        a_strides, b_strides, out_strides, bias_stride, A, B, SPEC,
+        out, acc, epilogue_scales(scale_a, aux_a, rows, m, a_strides, A), scale_b, aux_b, bias,
+        residual, rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
     )  # fmt: skip
 
 
@@ -148,13 +161,11 @@ def low_rank_product(
 
 @triton.jit
 def epilogue(
-    out: tensor, acc: tensor, scale_a: tensor, scale_b: tensor, aux_a: tensor,
-    aux_b: tensor, bias: tensor, residual: tensor, rows: tensor, columns: tensor, m: int, n: int,
-    a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
-    A: constexpr, B: constexpr, SPEC: constexpr,
+    out: tensor, acc: tensor, scales_a: tensor, scale_b: tensor, aux_b: tensor, bias: tensor,
+    residual: tensor, rows: tensor, columns: tensor, m: int, n: int, b_strides: tl.tuple,
+    out_strides: tl.tuple, bias_stride: int, B: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
     if out.dtype.element_ty != tl.int32:
-        scales_a = epilogue_scales(scale_a, aux_a, rows, m, a_strides, A)
         scales_b = epilogue_scales(scale_b, aux_b, columns, n, b_strides, B)
         acc = acc.to(tl.float32) * (scales_a[:, None] * scales_b[None, :])
         if bias is not None:
@@ -162,7 +173,7 @@ def epilogue(
         if SPEC.gated:
             gate, up = acc.reshape(SPEC.tile_m, SPEC.tile_n // 2, 2).split()
             acc, n = apply_gate(gate, up, constexpr(SPEC.activation)), n // 2
-            columns = tl.min(columns) + tl.arange(0, SPEC.tile_n // 2)
+            columns = tl.min(columns) // (1 + SPEC.interleaved) + tl.arange(0, SPEC.tile_n // 2)
         else:
             acc = activate(acc, constexpr(SPEC.activation))
     in_bounds = (rows < m)[:, None] & (columns < n)[None, :]
@@ -188,7 +199,7 @@ def tile_coord(tile: tensor, start: int, end: int, n: int, SPEC: constexpr) -> t
     row, column = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, RASTER_GROUP)
     rows = start + row.to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
     columns = column.to(tl.int64) * SPEC.tile_n + tl.arange(0, SPEC.tile_n)
-    if SPEC.gated:  # the tile takes a column from each half in turn, and N stands for none
+    if SPEC.gated and not SPEC.interleaved:  # it takes a column from each half in turn, or else N
         columns = tl.where(columns < n, columns // 2 + columns % 2 * (n // 2), n)
     return start + row * SPEC.tile_m, column * SPEC.tile_n, rows, columns
 
@@ -210,6 +221,17 @@ def find_group(offsets: tensor, count: int, m: int, n: int, SPEC: constexpr) -> 
     start = tl.sum(tl.where(group == expert, starts, 0))
     end = tl.sum(tl.where(group == expert, ends, 0))
     return expert.to(tl.int64), tile, start, end
+
+
+@triton.jit
+def find_row(ids: tensor, count: int, m: int, n: int, SPEC: constexpr) -> tl.tuple:
+    """The same, where each row is a group."""
+    row, tile = (
+        tl.program_id(0) // tl.cdiv(n, SPEC.tile_n),
+        tl.program_id(0) % tl.cdiv(n, SPEC.tile_n),
+    )
+    expert = tl.load(ids + row, row < m, -1).to(tl.int64)
+    return tl.where(expert < 0, count, expert), tile, row, tl.where(row < m, row + 1, 0)
 
 
 @triton.jit

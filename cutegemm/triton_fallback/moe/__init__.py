@@ -1,0 +1,1 @@
+"""The steps around the two products of `moe`."""
