@@ -132,7 +132,7 @@ def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        x = x * tl.sigmoid(GELU_FACTOR * x * (1 + 0.044715 * x * x))
+        x = x * tl.sigmoid(x * GELU_FACTOR * (1 + 0.044715 * x * x))
     elif ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     return x

@@ -48,7 +48,7 @@ def add_up(
             pair = token * top_k + first + i
             counts = load_experts(ids, pair, end, experts) < experts
             row = pair if rows is None else tl.load(rows + pair, pair < end, 0).to(tl.int64)
-            values = tl.load(results + row * width + columns, counts & (columns < width), 0)
+            values = tl.load(results + row * width + columns, columns < counts * width, 0)
             total += values.to(tl.float32) * tl.load(weights + pair, counts, 0).to(tl.float32)
     tl.store(out + token * width + columns, total, columns < width)
 
