@@ -24,6 +24,11 @@ def perplexity(forward: Callable[..., CausalLMOutput], windows: torch.Tensor) ->
     return exp(sum(forward(x[None], labels=x[None]).loss.item() for x in windows) / len(windows))
 
 
+def windows_of(model: str, text: Path, count: int, device: str) -> torch.Tensor:
+    tokens = AutoTokenizer.from_pretrained(model)(text.read_text()).input_ids
+    return torch.tensor(tokens[: count * WINDOW], device=device).view(-1, WINDOW)
+
+
 def with_fp8_cache(model: PreTrainedModel, tokens: torch.Tensor, labels: torch.Tensor) -> object:
     cache = cutegemm.hf.Fp8Cache(model.config, WINDOW)
     return model(tokens, labels=labels, past_key_values=cache)
@@ -42,8 +47,7 @@ def main() -> None:
     add("--fp8-cache", action="store_true", help="also measure the BF16 model with Fp8Cache")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()).input_ids
-    windows = torch.tensor(tokens[: options.windows * WINDOW], device=device).view(-1, WINDOW)
+    windows = windows_of(options.model, options.text, options.windows, device)
     plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
     base = perplexity(plain, windows)
     rows = [["bf16", f"{base:.2f}", None, None]]

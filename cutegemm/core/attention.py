@@ -21,6 +21,8 @@ MAX_SPLITS = 128
 # difference could overflow exp2. Such a row is scaled by a power of two instead, which is exact,
 # and only the blocks that hold its maximum count. Its scores' own rounding errors are larger.
 HUGE_SCORE = 2.0**26
+LARGEST_8_BIT = {"int8": 127.0, "float8_e4m3fn": 240.0}  # both kinds of E4M3 hold 240
+FP8_P_POWER = 7  # in FP8, the largest probability of a block is 2 to this power
 
 Factor: TypeAlias = Tensor | float | None  # a scale or a shift, which broadcasts over D
 
@@ -34,10 +36,13 @@ class SoftmaxOptions(NamedTuple):
     key_mask: Tensor | None = None  # [B, keys], which is false for padding
     lse: Tensor | None = None  # receives the log of each denominator: [B, S, H] in FP32
 
-    def names(self, k: Tensor, v: Tensor) -> str:
+    def names(self) -> str:
         """The options in use, as a problem holds them."""
-        used = [name for name, value in self._asdict().items() if value is not None]
-        return ", ".join(used + ["a separate head size for v"] * (k.shape[3] != v.shape[3]))
+        return ", ".join(name for name, value in self._asdict().items() if value is not None)
+
+    @property
+    def sinks_dtype(self) -> str | None:
+        return None if self.sinks is None else dtype_name(self.sinks.dtype)
 
 
 PLAIN_SOFTMAX = SoftmaxOptions()
@@ -54,10 +59,18 @@ class AttentionProblem(Problem):
     positive_scale: bool = True
     aligned: bool = True  # TMA can read q, k and v
     options: str = ""
+    v_dim: int = 0  # V's head size, if that is not `head_dim`
+    sinks_dtype: str | None = None
+    pv: str | None = None
+
+    @property
+    def restores_mean(self) -> bool:
+        """Whether the softmax would notice that `qk` removes the keys' mean."""
+        return bool(self.qk) and any(x in self.options for x in ("softcap", "sinks", "lse"))
 
 
 class AttentionArgs(NamedTuple):
-    """Packed sequences have B = 1."""
+    """Packed sequences have B = 1, and the rows that belong to none get the result of no keys."""
 
     out: Tensor
     q: Tensor
@@ -68,19 +81,31 @@ class AttentionArgs(NamedTuple):
     qk: str | None = None
     fp16_acc: bool = False  # P @ V may accumulate in FP16
     cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None  # like cu_seqlens_q, it never decreases
+    cu_seqlens_k: Tensor | None = None
     softmax: SoftmaxOptions = PLAIN_SOFTMAX
+    pv: str | None = None
 
     def problem(self) -> AttentionProblem:
         return AttentionProblem(
             dtype_name(self.q.dtype), self.q.shape[3], self.qk, self.cu_seqlens_q is not None,
             self.scale > 0, all(map(tma_strides, (self.q, self.k, self.v))),
-            self.softmax.names(self.k, self.v),
+            self.softmax.names(), _v_dim(self.k, self.v), self.softmax.sinks_dtype, self.pv,
         )  # fmt: skip
 
 
-# It returns the keys in 8 bits, contiguous, then their scales and the means that it removed.
-KeyQuantizer: TypeAlias = Callable[[AttentionArgs], tuple[Tensor, Tensor, Tensor]]
+class PreparedInputs(NamedTuple):
+    """What an attention kernel reads. Each sequence starts a new block of keys."""
+
+    k: Tensor  # contiguous, if it is quantised
+    v: Tensor  # [B * blocks, H, padded D, keys in a block], if it is quantised
+    k_scales: Tensor | None = None  # [B, H, blocks]
+    k_means: Tensor | None = None  # [sequences, H, padded D]
+    v_scales: Tensor | None = None  # likewise
+    q_starts: Tensor | None = None  # these never fall, and stay inside their tensors
+    k_starts: Tensor | None = None
+
+
+InputPreparer: TypeAlias = Callable[[AttentionArgs], PreparedInputs]
 
 
 class KvCache(NamedTuple):
@@ -129,6 +154,8 @@ class DecodeProblem(Problem):
     fp32_scales_only: bool = True  # the cache has no shift, and no scale of another dtype
     aligned: bool = True  # every row of q and of the cache starts on 16 bytes
     options: str = ""
+    v_dim: int = 0  # as in `AttentionProblem`
+    sinks_dtype: str | None = None
 
 
 class DecodeArgs(NamedTuple):
@@ -148,7 +175,7 @@ class DecodeArgs(NamedTuple):
             dtype_name(q.dtype), dtype_name(k.data.dtype), head_dim, batch, kv_heads,
             positions * heads // kv_heads, 0 if self.block_table is None else page_size,
             _has_fp32_scales_only(k, v), all(map(tma_strides, (q, k.data, v.data))),
-            self.softmax.names(k.data, v.data),
+            self.softmax.names(), _v_dim(k.data, v.data), self.softmax.sinks_dtype,
         )  # fmt: skip
 
     def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:
@@ -195,13 +222,17 @@ class AppendKvArgs(NamedTuple):
         )
 
 
+def _v_dim(k: Tensor, v: Tensor) -> int:
+    return 0 if k.shape[3] == v.shape[3] else v.shape[3]
+
+
 def _has_fp32_scales_only(k: KvCache, v: KvCache) -> bool:
     scales = [x for x in (k.scale, v.scale) if isinstance(x, Tensor)]
     return k.shift is v.shift is None and all(x.dtype == torch.float32 for x in scales)
 
 
 def quantized_keys_like(k: Tensor) -> Tensor:
-    """A meta tensor with the layout of the keys that a `KeyQuantizer` returns."""
+    """A meta tensor with the layout of the keys that `qk` quantises."""
     return torch.empty(k.shape, dtype=torch.int8, device="meta")
 
 

@@ -12,6 +12,7 @@ from cutegemm.sm100 import host as sm100
 from cutegemm.sm120 import host as sm120
 from cutegemm.triton_fallback.attention import decode as triton_decode
 from cutegemm.triton_fallback.attention import host as triton_attention
+from cutegemm.triton_fallback.attention.inputs import prepare_inputs
 from cutegemm.triton_fallback.gemm import host as triton_gemm
 from cutegemm.triton_fallback.lora import host as triton_lora
 from cutegemm.triton_fallback.moe import host as triton_moe
@@ -23,7 +24,7 @@ _ALL: list[Kernel] = [
     *sm90.KERNELS,
     Sm90GroupedOuter(),
     # Back ends do not import each other, so this one is given its Triton helper here.
-    Sm90Attention(triton_attention.prepare_keys),
+    Sm90Attention(prepare_inputs),
     Sm90Decode(),
     *sm100.KERNELS,
     *sm120.KERNELS,

@@ -21,6 +21,7 @@ from cutegemm.core.attention import (
     DecodeArgs,
     DecodeProblem,
     KvCache,
+    SoftmaxOptions,
 )
 from cutegemm.core.gemm import (
     PYTHON_FLOAT,
@@ -194,32 +195,44 @@ def _moe_sum(like: MoeSumProblem) -> Sample:
 
 @_sample.register
 def _attention(like: AttentionProblem) -> Sample:
-    q, k, v = _attention_inputs(like.dtype, like.head_dim, (2, 200, 4), (2, KEYS, 2))
+    q, k, v = _attention_inputs(like.dtype, (1, 400, 4), (1, KEYS, 2), like.head_dim, like.v_dim)
+    starts = (_indices([0, 150, x]) if like.packed else None for x in (390, KEYS))
     args = AttentionArgs(
-        _output(like.dtype, *q.shape), q, k, v, 4 * like.head_dim**-0.5, True, like.qk
-    )
-    return _described(args, 2 * ROUNDED if like.qk else ROUNDED)
+        _output(like.dtype, *q.shape[:3], v.shape[3]), q, k, v, 4 * like.head_dim**-0.5, True,
+        like.qk, False, next(starts), next(starts), _softmax(like, q), like.pv,
+    )  # fmt: skip
+    return _described(args, 3 * ROUNDED if like.qk or like.pv else ROUNDED)
 
 
 @_sample.register
 def _decode(like: DecodeProblem) -> Sample:
-    q, k, v = _attention_inputs(like.dtype, like.head_dim, (2, 1, 8), (2, KEYS, 2))
+    q, k, v = _attention_inputs(like.dtype, (2, 1, 8), (2, KEYS, 2), like.head_dim, like.v_dim)
     caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
-    lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape)
-    return _described(DecodeArgs(out, q, *caches, lengths, None, 4 * like.head_dim**-0.5), ROUNDED)
+    lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape[:3], v.shape[3])
+    args = DecodeArgs(out, q, *caches, lengths, None, 4 * like.head_dim**-0.5, _softmax(like, q))
+    return _described(args, ROUNDED)
+
+
+def _softmax(like: AttentionProblem | DecodeProblem, q: Tensor) -> SoftmaxOptions:
+    return SoftmaxOptions(
+        200 if "window" in like.options else None, 3.0 if "softcap" in like.options else None,
+        _integers(like.sinks_dtype, q.shape[2]) if like.sinks_dtype else None, None,
+        _output("float32", *q.shape[:3]) if "lse" in like.options else None,
+    )  # fmt: skip
 
 
 @_sample.register
 def _append_kv(like: AppendKvProblem) -> Sample:
-    new, k, v = _attention_inputs(like.dtype, 128, (2, 5, 2), (2, 40, 2))
+    new, k, v = _attention_inputs(like.dtype, (2, 5, 2), (2, 40, 2), 128)
     caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
     return _described(AppendKvArgs(new, 2 * new, *caches, _indices((40, 7)), None))
 
 
 def _attention_inputs(
-    dtype: str, head_dim: int, queries: tuple[int, ...], keys: tuple[int, ...]
+    dtype: str, queries: tuple[int, ...], keys: tuple[int, ...], head_dim: int, v_dim: int = 0
 ) -> list[Tensor]:
-    return [_integers(dtype, *shape, head_dim) / 2 for shape in (queries, keys, keys)]
+    shapes = (*queries, head_dim), (*keys, head_dim), (*keys, v_dim or head_dim)
+    return [_integers(dtype, *shape) / 2 for shape in shapes]
 
 
 def _cache(x: Tensor, dtype: str) -> KvCache:

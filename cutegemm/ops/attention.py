@@ -36,7 +36,7 @@ def attention(
     qk: str | None = None, accumulate: str = "fp32", cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, kernel: str | Plan | None = None,
     window: int | None = None, softcap: float | None = None, sinks: Tensor | None = None,
-    key_mask: Tensor | None = None, return_lse: bool = False,
+    key_mask: Tensor | None = None, pv: str | None = None, return_lse: bool = False,
 ) -> Attended:  # fmt: skip
     """Computes `softmax(scale * q @ k.T) @ v` over whole sequences. It has no backward.
 
@@ -55,6 +55,7 @@ def attention(
         softcap: a number c, which turns each scaled score s into `c * tanh(s / c)`.
         sinks: `[H]`: one more logit for each head, which counts only in the softmax's denominator.
         key_mask: `[B, Sk]` or `[T]` booleans. No query sees a key whose entry is false.
+        pv: "fp8", to compute `P @ V` in 8 bits, with each block's sums added up in FP32.
         return_lse: whether to also return the natural log of each softmax's denominator.
 
     Returns:
@@ -70,22 +71,22 @@ def attention(
         q, k, v = autocast(q), autocast(k), autocast(v)
     values = q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask
     if not is_compiling():
-        options = causal, scale, qk, accumulate, kernel, window, softcap, return_lse
+        options = causal, scale, qk, accumulate, kernel, window, softcap, pv, return_lse
         if call := find_call(_prepare, values, options):
             return call(*values)
-    _check(*values, causal, qk, accumulate, window, softcap)
+    _check(*values, causal, qk, accumulate, window, softcap, pv)
     refuse_gradients("attention", q, k, v, sinks)
     fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
     return (_lse_op if return_lse else _op)(
         *values[:5], bool(causal), softmax_scale(scale, q.shape[-1]), qk, fp16_acc,
-        *as_forced(kernel), window, softcap, sinks, key_mask,
+        *as_forced(kernel), window, softcap, sinks, key_mask, pv,
     )  # fmt: skip
 
 
 def _check(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
     sinks: Tensor | None, key_mask: Tensor | None, causal: bool, qk: str | None, accumulate: str,
-    window: int | None, softcap: float | None,
+    window: int | None, softcap: float | None, pv: str | None,
 ) -> None:  # fmt: skip
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     dims = "T, H, D" if is_packed else "B, S, H, D"
@@ -98,12 +99,13 @@ def _check(
     elif q.shape[0] != k.shape[0]:
         raise ValueError(f"q has a batch of {q.shape[0]}, but k and v of {k.shape[0]}.")
     check_option("qk", qk, (None, "int8", "fp8"))
+    check_option("pv", pv, (None, "fp8"))
     check_option("accumulate", accumulate, ("fp32", "fp16"))
     check_softmax(q, k.shape[:-2], sinks, key_mask, window, softcap)
     if window is not None and not causal:
         raise ValueError("A window ends at each query's own position. Pass causal=True with it.")
-    if qk and key_mask is not None:
-        raise ValueError("Masked keys would set the scales of qk. Pack the keys with cu_seqlens.")
+    if (qk or pv) and key_mask is not None:
+        raise ValueError("Masked keys would set the 8-bit scales. Pack the keys with cu_seqlens.")
     one_device(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
@@ -123,20 +125,23 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
     causal: bool, scale: float, qk: str | None, half_sums: bool, kernel_name: str | None = None,
     config: str | None = None, window: int | None = None, softcap: float | None = None,
-    sinks: Tensor | None = None, key_mask: Tensor | None = None, *, return_lse: bool,
+    sinks: Tensor | None = None, key_mask: Tensor | None = None, pv: str | None = None, *,
+    return_lse: bool,
 ) -> Attended:  # fmt: skip
     values = q, k, v, q_starts, k_starts, sinks, key_mask
     options = causal, scale, qk, "fp16" if half_sums else "fp32", Forced(kernel_name, config)
-    return run_cached(_prepare, values, *options, window, softcap, return_lse)
+    return run_cached(_prepare, values, *options, window, softcap, pv, return_lse)
 
 
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor | None, k_starts: Tensor | None,
     sinks: Tensor | None, key_mask: Tensor | None, causal: bool, scale: float | None,
     qk: str | None, accumulate: str, kernel: KernelOption, window: int | None,
-    softcap: float | None, return_lse: bool,
+    softcap: float | None, pv: str | None, return_lse: bool,
 ) -> Callable[..., Attended]:  # fmt: skip
-    _check(q, k, v, q_starts, k_starts, sinks, key_mask, causal, qk, accumulate, window, softcap)
+    _check(
+        q, k, v, q_starts, k_starts, sinks, key_mask, causal, qk, accumulate, window, softcap, pv
+    )
     fp16_acc = accumulate == "fp16" and q.dtype == torch.float16
     options = softmax_scale(scale, q.shape[-1]), bool(causal), qk, fp16_acc
     allocate = allocator((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
@@ -144,7 +149,7 @@ def _prepare(
     if not (q.numel() and k.numel()) or (q_starts is not None and len(q_starts) < 2):
         return lambda *values: attended(*results(values[5], None, True))
     repeats_heads = k.stride(-2) == v.stride(-2) == 0
-    rest = *options, None, None, PLAIN_SOFTMAX
+    rest = *options, None, None, PLAIN_SOFTMAX, pv
 
     def call_as_given(q: Tensor, k: Tensor, v: Tensor, *_: None) -> Tensor:
         launch(new_tuple(AttentionArgs, (out := allocate(), q, k, v, *rest)))
@@ -157,17 +162,13 @@ def _prepare(
         if repeats_heads:
             k, v = k[..., :1, :], v[..., :1, :]
         q, k, v = map(contiguous_rows, (q, k, v))
-        if q_starts is None or k_starts is None:
-            out, softmax = results(sinks, key_mask, False)
-            launch(AttentionArgs(out, q, k, v, *options, None, None, softmax))
-            return attended(out, softmax)
-        # The queries may end on padding that belongs to no sequence, and the starts on zeros.
-        out, softmax = results(sinks, key_mask, True)
-        rows = q_starts.cummax(0).values
-        keys = rows if k_starts is q_starts else k_starts.cummax(0).values
-        key_mask, lse = (x if x is None else x[None] for x in (softmax.key_mask, softmax.lse))
-        batched = softmax._replace(key_mask=key_mask, lse=lse)
-        launch(AttentionArgs(out[None], q[None], k[None], v[None], *options, rows, keys, batched))
+        out, softmax = results(sinks, key_mask, False)
+        tensors, own = (out, q, k, v), softmax
+        if q_starts is not None:
+            key_mask, lse = (x if x is None else x[None] for x in (softmax.key_mask, softmax.lse))
+            tensors = out[None], q[None], k[None], v[None]
+            own = softmax._replace(key_mask=key_mask, lse=lse)
+        launch(AttentionArgs(*tensors, *options, q_starts, k_starts, own, pv))
         return attended(out, softmax)
 
     is_plain = q_starts is sinks is key_mask is window is softcap is None and not return_lse

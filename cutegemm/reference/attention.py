@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.attention import (
+    FP8_P_POWER,
+    LARGEST_8_BIT,
     AppendKvArgs,
     AppendKvProblem,
     AttentionArgs,
@@ -17,9 +19,9 @@ from cutegemm.core.attention import (
     KvCache,
     SoftmaxOptions,
 )
-from cutegemm.formats.numeric import E4M3, FP8, as_bytes, encode, largest
+from cutegemm.formats.numeric import E4M3, FP8, as_bytes, dtype_name, encode, largest
 
-QK_FORMATS = {"int8": (torch.int8, 127), "fp8": (E4M3, 240)}
+DTYPES_8_BIT = {"int8": torch.int8, "fp8": E4M3}
 KEY_BLOCK = 128  # the keys that share a scale; on a GPU, the kernel's tile decides this
 
 Slots: TypeAlias = tuple[Tensor, Tensor]  # the pages, and the rows in them
@@ -30,7 +32,11 @@ def attention(problem: AttentionProblem, args: AttentionArgs) -> None:
     if args.cu_seqlens_q is None or args.cu_seqlens_k is None:
         spans = [(batch, slice(None), slice(None)) for batch in range(len(args.q))]
     else:
-        starts = (x.clamp(min=0).tolist() for x in (args.cu_seqlens_q, args.cu_seqlens_k))
+        args.out.zero_()
+        if args.softmax.lse is not None:
+            args.softmax.lse[:] = -torch.inf if args.softmax.sinks is None else args.softmax.sinks
+        given = args.cu_seqlens_q, args.cu_seqlens_k
+        starts = (x.clamp(min=0).cummax(0).values.tolist() for x in given)
         pairs = zip(*map(pairwise, starts), strict=True)
         spans = [(0, slice(*rows), slice(*keys)) for rows, keys in pairs]
     key_mask, lse = args.softmax.key_mask, args.softmax.lse
@@ -46,7 +52,7 @@ def attention(problem: AttentionProblem, args: AttentionArgs) -> None:
             blocks = (k - k.mean(0)).split(KEY_BLOCK)
             k = torch.cat([_rounded(block, args.qk, (0, 2)) for block in blocks])
         scores = args.scale * (_products(q, k) + offsets[..., None])
-        args.out[batch, rows], logs = _attend(scores, v, is_key, args.causal, args.softmax)
+        args.out[batch, rows], logs = _attend(scores, v, is_key, args.causal, args.softmax, args.pv)
         if lse is not None:
             lse[batch, rows] = logs
 
@@ -82,8 +88,9 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _attend(
-    scores: Tensor, v: Tensor, is_key: Tensor, causal: bool, options: SoftmaxOptions
-) -> tuple[Tensor, Tensor]:
+    scores: Tensor, v: Tensor, is_key: Tensor, causal: bool, options: SoftmaxOptions,
+    pv: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """One sequence's output, and the log of each denominator."""
     queries, heads, keys = scores.shape
     seen = is_key.expand(queries, keys)
@@ -97,13 +104,17 @@ def _attend(
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks.double()[:, None].expand(queries, heads, 1)], 2)
     weights = scores.softmax(2)[..., :keys].where(seen[:, None], 0)
+    if pv and keys:
+        blocks = [_rounded(x, pv, (2,), 2.0**FP8_P_POWER) for x in weights.split(KEY_BLOCK, 2)]
+        weights, v = torch.cat(blocks, 2), _rounded(v, pv, (0,))
     v = v.where(seen.any(0)[:, None, None], 0).repeat_interleave(heads // v.shape[1], 1)
     return torch.einsum("qhk,khd->qhd", weights, v), scores.logsumexp(2)
 
 
-def _rounded(x: Tensor, qk: str, dims: tuple[int, ...]) -> Tensor:
-    dtype, most = QK_FORMATS[qk]
-    scale = x.abs().amax(dims, keepdim=True).clamp(min=1e-10) / most
+def _rounded(x: Tensor, format: str, dims: tuple[int, ...], most: float | None = None) -> Tensor:
+    dtype = DTYPES_8_BIT[format]
+    scale = x.abs().amax(dims, keepdim=True).clamp(min=1e-30)
+    scale /= most or LARGEST_8_BIT[dtype_name(dtype)]
     return encode((x / scale).float(), dtype).double() * scale
 
 

@@ -39,7 +39,7 @@ from cutegemm.tools.cases import ExpertLayer, example, format_pair, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
 SHAPES = [(m, n, k) for m, n in ((4096, 4096), (1, 128)) for k in (4096, 4096 + 32)]
-HALVES = "bfloat16", "float16"
+HALVES, HEAD_SIZES = ("bfloat16", "float16"), (64, 128, 256)
 
 
 def gemm_plans(formats: str, gpu: Gpu) -> list[Plan]:
@@ -149,14 +149,19 @@ def _lora(formats: list[str]) -> Iterator[Problem]:
 
 
 def _attention(formats: list[str]) -> Iterator[Problem]:
-    for dtype, qk in product(HALVES, (None, "int8", "fp8")):
-        yield AttentionProblem(dtype, 128, qk)
+    for dtype in HALVES:
+        yield from (
+            AttentionProblem(dtype, size, None, x) for size in HEAD_SIZES for x in (False, True)
+        )
+        for qk, pv in product(("int8", "fp8"), (None, "fp8")):
+            yield AttentionProblem(dtype, 128, qk, pv=pv)
 
 
 def _decode(formats: list[str]) -> Iterator[Problem]:
     for dtype in HALVES:
         for cache in (dtype, "float8_e4m3fn", "float8_e5m2"):
-            yield from (DecodeProblem(dtype, cache, 128, 1, 1, 8), AppendKvProblem(dtype, cache))
+            yield from (DecodeProblem(dtype, cache, size, 1, 1, 8) for size in HEAD_SIZES[:2])
+            yield AppendKvProblem(dtype, cache)
 
 
 def _quantizers(formats: list[str]) -> Iterator[Problem]:

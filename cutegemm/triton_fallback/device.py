@@ -23,6 +23,11 @@ def pdl_wait(PDL: constexpr) -> None:
 
 
 @triton.jit
+def maximum(x: tensor, y: tensor) -> tensor:
+    return tl.maximum(x, y)
+
+
+@triton.jit
 def load_block(
     x: tensor, strides: tl.tuple, rows: tensor, height: int, columns: tensor, width: int
 ) -> tensor:

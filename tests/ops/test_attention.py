@@ -11,16 +11,17 @@ from torch.nn.functional import scaled_dot_product_attention
 import cutegemm
 
 interpreted = pytest.mark.interpreted
-OPTIONS = {"window", "softcap", "sinks", "key_mask", "return_lse", "cu_seqlens_q"}
 ERRORS = {torch.float16: 6e-4, torch.bfloat16: 4e-3, "int8": 0.02, "fp8": 0.06}
+on_each_backend = pytest.mark.parametrize("kernel", [None, "triton"][: 1 + (DEVICE == "cuda")])
 
 
 def attention(q, k, v, **options):
     """`cutegemm.attention`, asserting which kernel the chip runs."""
+    options = {name: x for name, x in options.items() if x is not None}
     out = cutegemm.attention(q, k, v, **options)
     if q.numel() and k.numel():
-        is_plain = v.shape[-1] == 128 and not OPTIONS & options.keys()
-        is_cute = CHIP.folder == "sm90" and q.shape[-1] == 128 and is_plain
+        is_aligned = all(x.data_ptr() % 16 == 0 for x in (q, k, v))
+        is_cute = CHIP.folder == "sm90" and is_aligned and not {"key_mask", "kernel"} & set(options)
         kernel = cutegemm.explain(cutegemm.attention, q, k, v, gpu=CHIP.gpu, **options).kernel
         assert kernel == ("sm90.attention" if is_cute else "triton_fallback.attention")
     return out
@@ -49,10 +50,11 @@ def by_torch(q, k, v, causal=False, scale=None):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("size", [64, 96, 128, 256])
-def test_head_sizes(size, causal):
+@pytest.mark.parametrize("size", [40, 64, 96, 128, 192, 256])
+@on_each_backend
+def test_head_sizes(size, causal, kernel):
     q, k, v = inputs(700, 700, size, torch.bfloat16)
-    out = attention(q, k, v, causal=causal)
+    out = attention(q, k, v, causal=causal, kernel=kernel)
     assert relative_error(out, by_torch(q, k, v, causal)) < ERRORS[torch.bfloat16]
 
 
@@ -67,17 +69,59 @@ def test_the_causal_mask_is_aligned_to_the_bottom_right(size, queries, keys):
 
 
 @interpreted
-@pytest.mark.parametrize(("causal", "qk"), [(False, None), (True, None), (True, "int8")])
-def test_packed_sequences_never_see_each_other(causal, qk):
+@pytest.mark.parametrize(
+    ("causal", "qk", "pv"),
+    [(False, None, None), (True, None, None), (True, "int8", None), (True, "int8", "fp8")][
+        : 3 if INTERPRETED else 4
+    ],
+)
+@on_each_backend
+def test_packed_sequences_never_see_each_other(causal, qk, pv, kernel):
     queries, keys = [130, 0, 5, 64, 9, 3], [260, 7, 0, 64, 131, 4]
     q, k, v = (x[0] for x in inputs(sum(queries) + 2, sum(keys), batch=1, heads=(2, 1)))
     k[260:267], v[260:267] = torch.nan, torch.nan  # no query belongs with these
     starts = (torch.tensor([0, *accumulate(x)], device=DEVICE).int() for x in (queries, keys))
     options = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True))
+    options |= {"pv": pv, "kernel": kernel}
     *parts, padding = attention(q, k, v, causal=causal, qk=qk, **options).split([*queries, 2])
     for part, *own in zip(parts, q[:-2].split(queries), k.split(keys), v.split(keys), strict=True):
-        assert relative_error(part, by_torch(*own, causal)) < ERRORS[qk or torch.float16]
+        assert relative_error(part, by_torch(*own, causal)) < ERRORS[pv or qk or torch.float16]
     assert not padding.any()
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"qk": "int8", "pv": "fp8"}], ids=str)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_many_ragged_tiles_for_each_sm(size, options):
+    lengths = [1500, 3, 0, 700, 129, 1, 128, 900, 385, 64]
+    q, k, v = (x[0] for x in inputs(sum(lengths), sum(lengths), size, batch=1, heads=(32, 4)))
+    starts, options = torch.tensor([0, *accumulate(lengths)]).int().cuda(), dict(options)
+    options |= {"pv": None} if size > 128 else {}
+    out = attention(q, k, v, causal=True, cu_seqlens_q=starts, cu_seqlens_k=starts, **options)
+    for part, *own in zip(*(x.split(lengths) for x in (out, q, k, v)), strict=True):
+        assert (
+            relative_error(part, by_torch(*own, True))
+            < ERRORS["fp8" if "qk" in options else q.dtype]
+        )
+
+
+@on_each_backend
+@pytest.mark.parametrize(("qk", "size"), [(None, 128), ("int8", 128), ("fp8", 64), ("int8", 96)])
+def test_fp8_values_whose_channels_differ_in_size(qk, size, kernel):
+    q, k, v = inputs(700, 900, size, torch.bfloat16)
+    sizes = 2.0 ** torch.linspace(-60, 60, size, device=DEVICE).round()
+    out = attention(q, k, (v * sizes).bfloat16(), causal=True, qk=qk, pv="fp8", kernel=kernel)
+    assert 0.01 < relative_error(out / sizes, by_torch(q, k, v, True)) < ERRORS["fp8"]
+
+
+@on_each_backend
+@pytest.mark.parametrize("top", [0, 4000, 8191])
+def test_fp8_keeps_many_small_probabilities(top, kernel):
+    q, k, v = (torch.zeros_like(x) for x in inputs(1, 8192, batch=1, heads=(1, 1)))
+    q[..., 0], k[:, top, :, 0], v[:] = 1, 13, 64
+    v[:, top] = 0
+    out = attention(q, k, v, scale=1.0, pv="fp8", kernel=kernel)
+    assert relative_error(out, by_torch(q, k, v, scale=1.0)) < 0.02
 
 
 @pytest.mark.parametrize("size", [96, 128])
@@ -107,17 +151,20 @@ def test_8_bit_scores_pass_on_a_nan():
     assert is_nan.sum() == 128
 
 
-def test_fp16_sums_do_not_overflow():
+@on_each_backend
+def test_fp16_sums_do_not_overflow(kernel):
     q, k, v = inputs(300, 700)
     q, v = q / 8, 20000 + 5000 * v
-    assert relative_error(attention(q, k, v, accumulate="fp16"), by_torch(q, k, v)) < 2e-3
+    out = attention(q, k, v, accumulate="fp16", kernel=kernel)
+    assert relative_error(out, by_torch(q, k, v)) < 2e-3
 
 
 @interpreted
-def test_fp16_sums_keep_many_small_probabilities():
+@on_each_backend
+def test_fp16_sums_keep_many_small_probabilities(kernel):
     q, k, v = (torch.zeros_like(x) for x in inputs(1, 8192, batch=1, heads=(1, 1)))
     q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 13, 64
-    out = attention(q, k, v, scale=1.0, accumulate="fp16")
+    out = attention(q, k, v, scale=1.0, accumulate="fp16", kernel=kernel)
     assert relative_error(out, by_torch(q, k, v, scale=1.0)) < 0.02
 
 
@@ -128,6 +175,8 @@ def test_the_largest_fp16_scores_choose_the_best_key(size):
     q, k = ((x * 2e4).clamp(-6e4, 6e4) for x in (q, k))
     for causal in (False, True):
         assert torch.equal(attention(q, k, v, causal=causal), by_torch(q, k, v, causal).half())
+    if not INTERPRETED:
+        assert relative_error(attention(q, k, v, pv="fp8"), by_torch(q, k, v)) < ERRORS["fp8"]
 
 
 @interpreted
@@ -178,6 +227,7 @@ def test_refused():
         "k and v must match": lambda: attention(q, k, v[:, 1:]),
         "a batch of 1": lambda: attention(q[:1], k, v),
         "'int8', 'fp8'": lambda: attention(q, k, v, qk="int4"),
+        "pv='int8' is not one": lambda: attention(q, k, v, pv="int8"),
         "Pass both": lambda: attention(q[0], k[0], v[0], cu_seqlens_q=starts.int()),
         "int32, not int64": lambda: attention(
             q[0], k[0], v[0], cu_seqlens_q=starts, cu_seqlens_k=starts

@@ -65,7 +65,8 @@ class Filled:
         batches, _, heads, size = self.k.shape
         (q,) = random(self.k.dtype, (batches, queries, group * heads, size))
         arguments = q, *self.caches, self.lengths
-        is_cute = CHIP.folder == "sm90" and size == 128 and self.page != 1
+        is_cute = CHIP.folder == "sm90" and size % 64 == 0 and self.page not in (1, 48)
+        is_cute &= queries * group <= 64 and not any("shift" in name for name in self.options)
         kernel = explain(decode_attention, *arguments, gpu=CHIP.gpu, **self.options).kernel
         assert kernel == ("sm90.decode" if is_cute else "triton_fallback.decode_attention")
         out = decode_attention(*arguments, **self.options)
@@ -137,6 +138,30 @@ def test_many_splits_of_one_sequence(capacity, length):
     assert relative_error(out[0], expected) < ERRORS[q.dtype]
 
 
+@needs_gpu
+@pytest.mark.parametrize(("size", "cache"), [(64, None), (64, E4M3), (256, None), (256, E4M3)])
+@pytest.mark.parametrize(("queries", "group"), [(1, 4), (9, 7)])
+def test_other_head_sizes_and_more_queries(size, cache, queries, group):
+    scales = {"k_scale": "token", "v_scale": "token"} if cache else {}
+    filled = Filled([384, 0, 1, 17, 257], torch.bfloat16, cache, 16, size, **scales)
+    filled.check(queries, group, 0.04 if cache else 0.0)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("batch", "kv_heads"), [(5, 1), (64, 1), (40, 4), (100, 1), (600, 1)])
+def test_a_few_long_sequences_among_short_ones(batch, kv_heads):
+    q, k, v = random(torch.float16, (batch, 1, 2 * kv_heads, 128), *[(1, 30000, kv_heads, 128)] * 2)
+    lengths = [(i * 37) % 300 for i in range(batch)]
+    lengths[1], lengths[3], lengths[-1] = 9000, 2500, 30000
+    pages = torch.arange(30000 // 16).int().cuda().expand(batch, -1)
+    arguments = q, *(x.view(-1, 16, kv_heads, 128) for x in (k, v)), on_device(lengths)
+    kernel = explain(decode_attention, *arguments, block_table=pages).kernel
+    assert kernel == "sm90.decode" or CHIP.folder != "sm90"
+    for i, out in enumerate(decode_attention(*arguments, block_table=pages)):
+        expected = by_torch(q[i], k[0, : lengths[i]], v[0, : lengths[i]])
+        assert relative_error(out, expected) < ERRORS[q.dtype], i
+
+
 def test_what_hoppers_kernel_leaves_to_triton():
     def kernel(heads=16, size=128, page=16, offset=0, gpu="H100", **factors):
         q = torch.empty(2, 1, heads, size).half()
@@ -147,7 +172,7 @@ def test_what_hoppers_kernel_leaves_to_triton():
         ).kernel
 
     assert kernel() == kernel(page=64, k_scale=torch.ones(())) == "sm90.decode"
-    others = {"heads": 18, "size": 64, "page": 48, "offset": 8, "gpu": "A100", "k_shift": 1.0}
+    others = {"heads": 130, "size": 96, "page": 48, "offset": 8, "gpu": "A100", "k_shift": 1.0}
     for name, value in (others | {"v_scale": torch.ones(()).half()}).items():
         assert kernel(**{name: value}) == "triton_fallback.decode_attention", name
 
@@ -173,7 +198,7 @@ def test_appending_one_token_changes_only_its_slot():
 
 
 @interpreted
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [48, 128])
 def test_pages_outside_the_cache_are_neither_written_nor_read(size):
     q, k, v = random(torch.float16, (2, 1, 2, size), *[(2, 64, 1, size)] * 2)
     memory = nans((2, 6, 16, 1, size), torch.float16)

@@ -4,9 +4,9 @@ from itertools import accumulate
 
 import pytest
 import torch
-from chips import CHIP
-from exact import DEVICE, E4M3, relative_error
-from test_attention import ERRORS, attention, random
+from chips import CHIP, INTERPRETED
+from exact import DEVICE, E4M3, needs_gpu, relative_error
+from test_attention import ERRORS, attention, on_each_backend, random
 from test_decode import nans, on_device
 
 import cutegemm
@@ -50,30 +50,48 @@ def inputs(batch, queries, keys, sizes=(64, 64)):
 
 def decode(*arguments, **options):
     plan = cutegemm.explain(cutegemm.decode_attention, *arguments, gpu=CHIP.gpu, **options)
-    assert plan.kernel == "triton_fallback.decode_attention"
+    is_cute = CHIP.folder == "sm90" and arguments[0].shape[1] <= 32 and not options.get("kernel")
+    assert plan.kernel == ("sm90.decode" if is_cute else "triton_fallback.decode_attention")
     return cutegemm.decode_attention(*arguments, return_lse=True, **options)
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("queries", "keys"), [(140, 400), (20, 9)])
-def test_whole_sequences(queries, keys, case):
+@on_each_backend
+def test_whole_sequences(queries, keys, case, kernel):
     q, k, v = inputs(1, queries, keys, (128, 128))
-    out, lse = attention(q, k, v, causal=True, return_lse=True, **CASES[case])
+    out, lse = attention(q, k, v, causal=True, return_lse=True, kernel=kernel, **CASES[case])
     assert_close((out[0], lse[0]), by_rows(q[0], k[0], v[0], **CASES[case]))
 
 
-@pytest.mark.parametrize("qk", [None, "int8"])
+@needs_gpu
+@pytest.mark.parametrize("sizes", [(64, 64), (256, 256), (128, 256)], ids=str)
+def test_a_window_of_several_blocks(sizes):
+    q, k, v = inputs(1, 900, 1000, sizes)
+    options = CASES["all"] | {"window": 500}
+    out, lse = attention(q, k, v, causal=True, return_lse=True, **options)
+    assert_close((out[0], lse[0]), by_rows(q[0], k[0], v[0], **options))
+    out, lse = decode(q[:, -5:], k, v, on_device([1000]), **options)
+    assert_close((out[0], lse[0]), by_rows(q[0, -5:], k[0], v[0], **options))
+
+
+@pytest.mark.parametrize(
+    ("qk", "pv"), [(None, None), ("int8", None), ("int8", "fp8")][: 2 if INTERPRETED else 3]
+)
 @pytest.mark.parametrize("case", ["sinks", "all"])
-def test_packed_sequences_whose_keys_have_a_mean(case, qk):
+@on_each_backend
+def test_packed_sequences_whose_keys_have_a_mean(case, qk, pv, kernel):
     queries, keys = [130, 5, 40], [150, 0, 41]
     q, k, v = (x[0] for x in inputs(1, sum(queries) + 1, sum(keys), (192, 128)))
     k[:150, :, :4] += 9
     starts = (on_device([0, *accumulate(x)]) for x in (queries, keys))
     options = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True)) | CASES[case]
-    result = attention(q, k, v, causal=True, qk=qk, return_lse=True, **options)
+    result = attention(
+        q, k, v, causal=True, qk=qk, pv=pv, return_lse=True, kernel=kernel, **options
+    )
     parts = zip(q.split([*queries, 1]), k.split([*keys, 0]), v.split([*keys, 0]), strict=True)
     expected = zip(*(by_rows(*part, **CASES[case]) for part in parts), strict=True)
-    assert_close(result, [torch.cat(x) for x in expected], ERRORS[qk or torch.float16])
+    assert_close(result, [torch.cat(x) for x in expected], ERRORS[pv or qk or torch.float16])
 
 
 @pytest.mark.parametrize("case", ["a window", "sinks"])
@@ -92,18 +110,20 @@ def test_masked_keys_have_no_effect(case):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("queries", "lengths"), [(1, [500]), (3, [2, 300, 0]), (70, [290])])
-def test_decoding(queries, lengths, case):
+@on_each_backend
+def test_decoding(queries, lengths, case, kernel):
     q, k, v = inputs(len(lengths), queries, 512)
     for i, length in enumerate(lengths):
         first = max(length - queries + 1 - CASES[case].get("window", length), 0)
         v[i, :first], v[i, length:] = torch.nan, torch.nan
-    out, lse = decode(q, k, v, on_device(lengths), **CASES[case])
+    out, lse = decode(q, k, v, on_device(lengths), kernel=kernel, **CASES[case])
     for i, end in enumerate(lengths):
         assert_close((out[i], lse[i]), by_rows(q[i], k[i, :end], v[i, :end], **CASES[case]))
 
 
 @pytest.mark.parametrize("length", [0, 200])
-def test_a_paged_fp8_cache_with_two_head_sizes(length):
+@on_each_backend
+def test_a_paged_fp8_cache_with_two_head_sizes(length, kernel):
     q, k, v = inputs(1, 12, 200, (192, 128))
     caches = [nans((13, 16, 1, x.shape[3]), E4M3) for x in (k, v)]
     scales = {name: nans((13, 16, 1, 1), torch.float32) for name in ("k_scale", "v_scale")}
@@ -112,7 +132,7 @@ def test_a_paged_fp8_cache_with_two_head_sizes(length):
     pairs = zip(caches, scales.values(), strict=True)
     stored = [(x.double() * scale).flip(0).flatten(0, 1)[:length] for x, scale in pairs]
     assert relative_error(stored[1], v[0, :length].double()) < 0.04
-    out, lse = decode(q, *caches, on_device([length]), **options, **CASES["all"])
+    out, lse = decode(q, *caches, on_device([length]), kernel=kernel, **options, **CASES["all"])
     assert_close((out[0], lse[0]), by_rows(q[0], *stored, **CASES["all"]))
 
 

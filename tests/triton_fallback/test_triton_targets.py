@@ -168,4 +168,7 @@ def test_the_options_of_attention(gpu, compiled):
     launch(AttentionArgs(*packed, 0.1, True, "int8", False, starts, starts, options), gpu)
     caches = (KvCache(x.to(torch.float8_e4m3fn), empty(2, 512, 2, 1).float()) for x in (k, v))
     launch(DecodeArgs(out[:, :20], q[:, :20], *caches, empty(2).int(), None, 0.1, masked), gpu)
-    assert sum(bool(re.search(r"v_mfma|mma\.sync|wgmma", x)) for x in compiled) == 3
+    if gpu.name != "A10":
+        launch(AttentionArgs(out, q, k, v, 0.1, True, "fp8", pv="fp8"), gpu)
+    count = sum(bool(re.search(r"v_mfma|mma\.sync|wgmma", x)) for x in compiled)
+    assert count == 3 + (gpu.name != "A10")

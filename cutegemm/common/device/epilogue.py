@@ -180,6 +180,7 @@ class EpilogueParams:
                 index = cutlass.min(first + cute.arch.lane_idx(), spec.tile[mode] - 1)
                 last = params.operands[mode].layout.rows - 1
                 own, row = params.of_row(spec, mode, cutlass.min(work.origin[mode] + index, last))
+                row = params.token_of(spec, row) if operand.gathered else row
                 is_known = operand.input_dtype or (operand.uniform_scale and first)
                 if operand.has_epilogue_scale and not is_known:
                     scale = _load_scale(operand, own.operands[mode], Int64(row))

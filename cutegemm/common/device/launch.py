@@ -136,13 +136,15 @@ class GemmParams(NamedTuple):
 
     def of_row(self, spec: GemmSpec, mode: int, row: Int32) -> tuple["GemmParams", Int32]:
         """Where a row of a tile's operand is. A gated weight's rows come from each half in turn."""
-        if spec.operands[mode].gathered and spec.id_dtype:
-            return self, ptx.div_mod(row, self.top_k)[0]
-        if spec.operands[mode].gathered:
-            return self, ptx.load_global(self.extras.tokens, Int32, row)
         if not spec.operands[mode].gated:
             return self, row
         return self.of_half(spec, (row >> 3) & 1), (row >> 4) * 8 + (row & 7)
+
+    def token_of(self, spec: GemmSpec, row: Int32) -> Int32:
+        """The row of `a` that a row of the product gathers."""
+        if spec.id_dtype:
+            return ptx.div_mod(row, self.top_k)[0]
+        return ptx.load_global(self.extras.tokens, Int32, row)
 
     def expert_of(self, spec: GemmSpec, row: Int32) -> Int32:
         """The expert of a row that was not sorted, or -1 if it has none."""

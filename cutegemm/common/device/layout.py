@@ -7,11 +7,12 @@ Value `i` of lane `l` is at row `l // 4 + 8 * (i // 2 % 2)` and column
 
 from dataclasses import dataclass
 
+import cutlass
 from cutlass import Float32, Int32, Numeric, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.ptx import div_mod
+from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.host.spec import GemmSpec, OperandSpec
 from cutegemm.formats.numeric import itemsize
 
@@ -100,6 +101,22 @@ class SmemTile:
         strip, byte = divmod(bytes, self.swizzle_bytes)
         ahead = strip * self.strip_bytes + lines * self.swizzle_bytes + (byte & 15)
         return (offset ^ (byte & -16)) + ahead
+
+
+@cute.jit
+def zero_lines(tile: SmemTile, stage: Int32, first: Int32, warps: int, barrier: Int) -> None:
+    """Clears a stage from this line on, for a wgmma that these consecutive warps issue next.
+
+    TMA stops only at the edge of a tensor, and what follows a group of rows in it may be NaN.
+    """
+    if first < tile.lines:
+        thread = div_mod(cute.arch.thread_idx()[0], 32 * warps)[1]
+        start = first * tile.swizzle_bytes + 16 * thread
+        for offset in cutlass.range(start, tile.strip_bytes, 16 * 32 * warps, unroll=1):
+            for strip in cutlass.range_constexpr(0, tile.bytes, tile.strip_bytes):
+                ptx.smem_tensor(stage + strip + offset, Int32, 4).fill(0)
+        cute.arch.fence_view_async_shared()
+        cute.arch.barrier(barrier_id=barrier, number_of_threads=32 * warps)
 
 
 def swizzled_layout(

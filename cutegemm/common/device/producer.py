@@ -7,7 +7,7 @@ tile keeps stale bytes, which reach only outputs that are never stored.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Numeric, const_expr, cute
@@ -17,13 +17,13 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.epilogue import PipelinedEpilogueParams
-from cutegemm.common.device.gather import gather_rows
+from cutegemm.common.device.gather import gather_rows, load_tokens
 from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import SmemTile, allocate_tiles
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Bool, Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
-from cutegemm.common.device.scheduler import GroupTable, TileScheduler, WorkTile, low_rank_k_tiles
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.split_k import SplitKReducer
 from cutegemm.common.device.store import allocate_store_buffers
 from cutegemm.common.device.stream_k import StreamKReducer
@@ -80,10 +80,7 @@ class TmaBox:
             if operand.gated:
                 sizes, box = [sizes[0], 8, 2, rows // 16], [8, 2, height // 16]
                 strides = [pitch, params.extras.half_data // self.tile.itemsize, 8 * pitch]
-            if spec.ragged_k:  # as in `TmaStore`, a window of K slides to end where a group does
-                address -= k * pitch * self.tile.itemsize
-                sizes, strides = [*sizes, k + 1], [*strides, pitch]
-            elif spec.batched or (spec.grouped and is_b):
+            if (spec.batched and not spec.ragged_k) or (spec.grouped and is_b):
                 sizes, strides = [*sizes, layout.matrices], [*strides, layout.group_stride]
             return self.tensor_map(address, sizes, strides, box)
 
@@ -197,9 +194,10 @@ class SharedStorage:
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
         params_base = ptx.allocate_bytes(smem, spec.epilogue_param_bytes)
         pipeline = Pipeline.allocate(smem, spec.stages)
+        token_base = ptx.allocate_bytes(smem, size) if (size := spec.token_bytes) else 0
         input_base = ptx.allocate_bytes(smem, size, 32) if (size := spec.input_scale_bytes) else 0
         chunks = Pipeline.allocate(smem, spec.scale_stages)
-        scales = scales_type(spec, chunks, scale_base, input_base)
+        scales = scales_type(spec, chunks, scale_base, input_base, token_base)
         params = PipelinedEpilogueParams(
             spec, params_base, Pipeline.allocate(smem, spec.epilogue_param_stages)
         )
@@ -316,6 +314,8 @@ class Producer:
             for tile_iter in cutlass.range(self.scheduler.num_tiles, unroll=1):
                 work = self.scheduler.work_tile(tile_iter)
                 params = self.params.of_group(spec, work.group)
+                if const_expr(spec.gathers):
+                    load_tokens(scales, params, work)
                 for first in cutlass.range(0, work.k_tiles, spec.chunk_k_tiles, unroll=1):
                     if const_expr(spec.scale_bytes):
                         pipeline.producer_acquire(state)
@@ -327,7 +327,7 @@ class Producer:
                             self.storage.pipeline.producer_acquire(stage)
                             base = self.storage.stage_base(spec.m_mode)
                             gather_rows(
-                                spec, params, work, work.k_begin + k_tile, base, stage.index
+                                scales, params, work, work.k_begin + k_tile, base, stage.index
                             )
                             stage = _commit_copies(self.storage.pipeline, stage)
 
@@ -370,9 +370,8 @@ class Producer:
             outer = (self.params.operands[mode].matrix_of(work.group),)
         first_row = self.first_row(mode, work)
         if self.spec.ragged_k:
-            begin, end = cast(GroupTable, self.scheduler.table).rows(work.group)
-            load = loader.plan(maps, first_row, rows, (end,))
-            return [load._replace(first_k=self.params.k - end + begin)]
+            first_k = self.scheduler.group_rows(work.group)[0]
+            return [loader.plan(maps, first_row, rows)._replace(first_k=first_k)]
         return [
             loader.plan(maps[i : i + 2], first_row, rows, outer) for i in range(0, len(maps), 2)
         ]

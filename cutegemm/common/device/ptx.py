@@ -146,6 +146,11 @@ def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
 
 
+def tanh(x: Float32) -> Float32:
+    """Its relative error is at most 2^-11."""
+    return compute("tanh.approx.f32 {$w0}, {$r0};", Float32, x)
+
+
 def fabs(x: Float32) -> Float32:
     return compute("abs.f32 {$w0}, {$r0};", Float32, x)
 

@@ -41,6 +41,7 @@ class BlockScales:
     pipeline: Pipeline  # sm80 has no mbarriers, and passes only a `CircularBuffer`
     base: Int32  # the shared address of [stage][word][scales of mma_a, then those of mma_b]
     input_base: Int32 = 0  # that of the scales of a `mma_b` that the kernel quantises itself
+    token_base: Int32 = 0  # that of the token in each row of a gathered tile
 
     def address(self, chunk: PipelineState, word: Int, mode: int, index: Int) -> Int32:
         start, pitch = self.spec.scale_row
@@ -61,6 +62,11 @@ class BlockScales:
         return self.input_base + 4 * (
             (stage.index * (tile_k // scale.group) + group) * tile_n + row
         )
+
+    def token_address(self, row: Int) -> Int32:
+        """A thread's rows are 8 apart, and their tokens lie side by side."""
+        count = self.spec.token_bytes // 4 // ROWS_PER_PASS
+        return self.token_base + 4 * ((row & 7) * count + (row >> 3))
 
     def position(self, index: Int) -> Int:
         """Where a scale is among its operand's words."""
@@ -191,6 +197,8 @@ class BlockScales:
                 # The data is zero past the edges, so the last row's scale will do there.
                 in_tile = _first_row_under(operand, run, index)
                 source, at = params.of_row(spec, mode, cutlass.min(first_row + in_tile, rows - 1))
+                if const_expr(operand.gathered):
+                    at = ptx.smem_tensor(self.token_address(index), Int32)[0]
                 target, at = self.address(chunk, word, mode, index), div_mod(at, scale.rows)[0]
                 copy(scale, source.operands[mode], target, at, column, columns)
                 if const_expr(operand.zero_point):

@@ -28,6 +28,7 @@ class WorkTile(NamedTuple):
     split: Int32  # which of the CTAs that share this output tile has this part of K
     splits: Int32
     slot: Int32  # under stream-K, the place of a shared tile in the workspace
+    k_rows: Int32  # where K is a group's rows, how many it has
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,6 @@ class GroupTable:
 
     def entry(self, group: Int32) -> cute.Tensor:
         return ptx.smem_tensor(self.base + 8 * group, Int32, 2)
-
-    def rows(self, group: Int32) -> tuple[Int32, Int32]:
-        """The group's first row, and the row that it ends before."""
-        return self.entry(group)[0], self.entry(group + 1)[0]
 
     @cute.jit
     def fill(self, spec: GemmSpec, params: GemmParams, m: Int32, cluster_rows: int) -> None:
@@ -58,10 +55,10 @@ class GroupTable:
                     end, count = group + 1, Int32(params.expert_of(spec, group) >= 0)
                 else:
                     end = cutlass.min(ptx.load_global(params.extras.offsets, Int32, group), m)
-                    end = _inclusive_scan(cutlass.max(end, row), cutlass.max)
+                    end = inclusive_scan(cutlass.max(end, row), cutlass.max)
                     start = cutlass.select_(lane == 0, row, _shuffle_up(end, 1))
                     count = ceil_div(end - start, cluster_rows)
-                total = clusters + _inclusive_scan(count, operator.add)
+                total = clusters + inclusive_scan(count, operator.add)
                 if first + lane < self.groups:
                     self._write(group + 1, end, total)
                 row, clusters = cute.arch.shuffle_sync(end, 31), cute.arch.shuffle_sync(total, 31)
@@ -181,12 +178,13 @@ class TileScheduler:
             )
             slot = tile * self.spec.cluster_size + cute.arch.block_idx_in_cluster()
         clusters, mode = self.clusters, self.spec.m_mode
-        group, m_begin, m_end = Int32(0), 0, self.m
+        group, m_begin, m_end, k_rows = Int32(0), 0, self.m, Int32(0)
         if self.spec.batched:
             group, index = div_mod(index, clusters[0] * clusters[1])
         if self.table is not None and self.spec.ragged_k:
-            begin, end = self.table.rows(group)  # an empty group multiplies one K tile of zeros
-            part = part[0], cutlass.max(ceil_div(end - begin, self.spec.tile[2]), 1), *part[2:]
+            begin, end = self.group_rows(group)  # an empty group multiplies one K tile of zeros
+            k_rows = end - begin
+            part = part[0], cutlass.max(ceil_div(k_rows, self.spec.tile[2]), 1), *part[2:]
         elif self.table is not None:
             along_n = clusters[1 - mode]
             group = self.table.search(div_mod(index, along_n)[0])
@@ -197,7 +195,12 @@ class TileScheduler:
             group = self.params.expert_of(self.spec, group) if self.spec.id_dtype else group
         origin = self._rasterize(index, clusters)
         origin[mode] += m_begin
-        return WorkTile((origin[0], origin[1]), group, m_end, *part, slot)
+        return WorkTile((origin[0], origin[1]), group, m_end, *part, slot, k_rows)
+
+    def group_rows(self, group: Int32) -> tuple[Int32, Int32]:
+        """The group's first row, and the row that it ends before."""
+        assert self.table is not None
+        return self.table.entry(group)[0], self.table.entry(group + 1)[0]
 
     def groups_end(self) -> Int32:
         """The row that the last group of a grouped GEMM ends before."""
@@ -232,7 +235,7 @@ def _k_range(spec: GemmSpec, params: GemmParams) -> tuple[Int32, Int32]:
     return begin, count
 
 
-def _inclusive_scan(value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
+def inclusive_scan(value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
     for distance in (1, 2, 4, 8, 16):
         both = combine(value, _shuffle_up(value, distance))
         value = cutlass.select_(cute.arch.lane_idx() >= distance, both, value)

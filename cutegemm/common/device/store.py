@@ -158,26 +158,8 @@ class SmemStore(DirectStore):
     def write(self, subtile: Subtile, values: list[Numeric]) -> None:
         buffer = self.fill_buffer(values, self.warp)
         cute.arch.sync_warp()
-        if self.spec.aligned_out:
-            self.drain_vectors(subtile, buffer)
-        else:
-            self.drain_values(buffer, *self.corner(subtile))
+        self.drain_values(buffer, *self.corner(subtile))
         cute.arch.sync_warp()
-
-    def drain_vectors(self, subtile: Subtile, buffer: Int32) -> None:
-        """Each lane stores 16 bytes at a time."""
-        out, size = self.out, itemsize(self.spec.out_dtype)
-        row_bytes = size * _store_tile(self.spec)[1]
-        first_row, first_column = self.output_coord(subtile)
-        for first in range(0, self.buffer_bytes, 32 * 16):
-            offset = first + 16 * cute.arch.lane_idx()
-            line, byte = div_mod(offset, row_bytes)
-            row, column = first_row + line, first_column + div_mod(byte, size)[0]
-            words = ptx.smem_tensor(buffer + swizzle(offset, row_bytes), Int32, 4).load()
-            line = subtile.flat_row(self.spec, row) * out.pitch
-            in_bounds = (row < subtile.m_end) & (column < out.columns)
-            address = out.address + (line + Int64(column)) * size
-            ptx.store_global(address, [words[i] for i in range(4)], in_bounds)
 
     def corner(self, subtile: Subtile) -> tuple[Int64, Int32, Int32]:
         """A subtile's address in the output, and the rows and columns that are left from there."""
@@ -240,11 +222,7 @@ class SmemStore(DirectStore):
 
 @dataclass(frozen=True)
 class TmaStore(SmemStore):
-    """Fills the same buffers, and lets TMA drain them while the warp goes on.
-
-    TMA stops only at the edge of its tensor map. A grouped GEMM's map has a third dimension with
-    the stride of a row, which slides a window of M rows to end where the group does.
-    """
+    """Fills the same buffers, and lets TMA drain them while the warp goes on."""
 
     tma: cpasync.TmaInfo
 
@@ -254,21 +232,16 @@ class TmaStore(SmemStore):
         if spec.store_policy != "tma":
             return None
         out, dtype, tile = params.out, ptx.DTYPES[spec.out_dtype], _store_tile(spec)
-        m, address = params.operands[spec.m_mode].layout.rows, out.address
+        pointer = cute.make_ptr(dtype, out.address, cutlass.AddressSpace.gmem, assumed_align=16)
+        m, dims = params.operands[spec.m_mode].layout.rows, 2 + spec.batched
         pitch, step = (cute.assume(x, divby=128 // dtype.width) for x in (out.pitch, m * out.pitch))
-        shape, strides = [m, out.columns], [pitch, 1]
-        if spec.batched:
-            shape, strides = [*shape, params.groups], [*strides, step]
-        elif spec.grouped:
-            shape, strides = [*shape, m + 1], [*strides, pitch]
-            address -= m * out.pitch * itemsize(spec.out_dtype)
-        pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
-        matrix = cute.make_tensor(pointer, cute.make_layout(tuple(shape), stride=tuple(strides)))
+        shape, strides = (m, out.columns, params.groups)[:dims], (pitch, 1, step)[:dims]
+        matrix = cute.make_tensor(pointer, cute.make_layout(shape, stride=strides))
         layout = cute.slice_(swizzled_layout(dtype, tile, 1), (None, None, 0))
         return cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileS2GOp(), matrix, layout, tile)
 
     def write(self, subtile: Subtile, values: list[Numeric]) -> None:
-        count, tile = self.spec.store_buffers[0], _store_tile(self.spec)
+        count = self.spec.store_buffers[0]
         if subtile.number == 0 or subtile.number >= count:
             # TMA must have read what was last put in this buffer.
             cute.arch.cp_async_bulk_wait_group(count - 1 if subtile.number else 0, read=True)
@@ -277,16 +250,43 @@ class TmaStore(SmemStore):
         self.fill_buffer(values, index)
         cute.arch.fence_view_async_shared()  # TMA reads through another proxy
         cute.arch.sync_warp()
-        matrix, (row, column) = self.tma.tma_tensor, self.output_coord(subtile)
+        row, column = self.output_coord(subtile)
         if self.spec.grouped:
-            matrix, row = matrix[None, None, subtile.m_end], row + matrix.shape[0] - subtile.m_end
-        elif self.spec.batched:
-            matrix = matrix[None, None, subtile.batch]
+            self.drain_in_group(subtile.m_end - row, index, row, column)
+        else:
+            self.drain_by_tma(index, row, column, subtile.batch)
+        cute.arch.cp_async_bulk_commit_group()
+
+    @cute.jit
+    def drain_in_group(self, rows: Int32, index: Int32, row: Int32, column: Int32) -> None:
+        """TMA cannot stop where a group's rows end."""
+        if rows >= _store_tile(self.spec)[0]:
+            self.drain_by_tma(index, row, column, None)
+        else:
+            self.drain_vectors(index, Int64(row), column, rows)
+
+    @cute.jit
+    def drain_vectors(
+        self, index: Int32, first_row: Int64, first_column: Int32, rows: Int32
+    ) -> None:
+        """Each lane stores 16 bytes at a time."""
+        out, size = self.out, itemsize(self.spec.out_dtype)
+        row_bytes = size * _store_tile(self.spec)[1]
+        buffer = self.buffers.iterator.toint() + index * self.buffer_bytes
+        for offset in cutlass.range(16 * cute.arch.lane_idx(), rows * row_bytes, 32 * 16, unroll=1):
+            line, byte = div_mod(offset, row_bytes)
+            column = first_column + div_mod(byte, size)[0]
+            words = ptx.smem_tensor(buffer + swizzle(offset, row_bytes), Int32, 4).load()
+            address = out.address + ((first_row + line) * out.pitch + Int64(column)) * size
+            ptx.store_global(address, [words[i] for i in range(4)], column < out.columns)
+
+    def drain_by_tma(self, index: Int32, row: Int32, column: Int32, batch: Int32 | None) -> None:
+        matrix, tile = self.tma.tma_tensor, _store_tile(self.spec)
+        matrix = matrix[None, None, batch] if self.spec.batched else matrix
         tiles = cute.local_tile(cute.domain_offset((row, column), matrix), tile, (None, None))
         both = cute.group_modes(self.buffers, 0, 2), cute.group_modes(tiles, 0, 2)
         source, target = cpasync.tma_partition(self.tma.atom, 0, cute.make_layout(1), *both)
         cute.copy(self.tma.atom, source[None, index], target[None, 0, 0])
-        cute.arch.cp_async_bulk_commit_group()
 
     def tail(self) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads

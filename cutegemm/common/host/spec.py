@@ -332,6 +332,10 @@ class GemmSpec:
         return 4 * words * tile_n if self.mma_b.input_dtype else 0
 
     @property
+    def token_bytes(self) -> int:
+        return 256 * ceil_div(self.tile[self.m_mode], 64) * self.gathers
+
+    @property
     def epilogue_param_stages(self) -> int:
         return 1
 
@@ -343,7 +347,7 @@ class GemmSpec:
     @property
     def other_smem_bytes(self) -> int:
         """All shared memory but the operands' stages and the store buffers."""
-        table = GROUP_TABLE_BYTES * (self.grouped or self.ragged_k)
+        table = GROUP_TABLE_BYTES * (self.grouped or self.ragged_k) + self.token_bytes
         scales = self.scale_bytes + self.input_scale_bytes
         return BARRIER_BYTES + scales + self.epilogue_param_bytes + table
 

@@ -3,83 +3,161 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 import tvm_ffi
 
 from cutegemm.common.host.launch import address, ensure_context
 from cutegemm.core.attention import (
     AttentionArgs,
     AttentionProblem,
-    KeyQuantizer,
+    InputPreparer,
+    PreparedInputs,
     heads_in_l2,
+    padded_head_dim,
     quantized_keys_like,
     tma_strides,
 )
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
+from cutegemm.core.torch_private import allocator
+from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.jit.cache import load
 
-BLOCK = 128  # the queries, and the keys, in a tile
-HEAD_DIM = 128
 QK_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
+SMEM_BYTES, MAX_STAGES = 226 * 1024, 4
+STATIC_TILES = 3  # a CTA takes this many tiles by its index, and then asks a counter for more
 
 
 @dataclass(frozen=True)
 class Sm90AttentionSpec:
     dtype: str
     qk_dtype: str  # of the operands of Q @ K.T
+    pv_dtype: str
+    head_dim: int  # both are rounded up to a multiple of 64
+    v_dim: int
+    tile_q: int
+    tile_kv: int
+    packed: bool
+    window: bool
+    softcap: bool
+    sinks_dtype: str | None
+    restores_mean: bool  # the softmax needs what removing the keys' mean took from the scores
+    pingpong: bool
+
+    @staticmethod
+    def of(problem: AttentionProblem) -> "Sm90AttentionSpec":
+        sizes = problem.head_dim, problem.v_dim or problem.head_dim
+        head_dim, v_dim = (64 * ceil_div(size, 64) for size in sizes)
+        is_8_bit, tile_kv = bool(problem.qk or problem.pv), 128
+        if head_dim + v_dim > 320 or v_dim > 128:  # the registers or the stages would not fit
+            tile_kv = 64 if is_8_bit else 96 if max(head_dim, v_dim) == 192 else 80
+        # At a head size of 64 the softmax takes longest, and a third warpgroup hides more of it.
+        tile_q = 192 if head_dim == v_dim == 64 and not is_8_bit else 128
+        return Sm90AttentionSpec(
+            problem.dtype, QK_DTYPES[problem.qk] if problem.qk else problem.dtype,
+            "float8_e4m3fn" if problem.pv else problem.dtype, head_dim, v_dim, tile_q, tile_kv,
+            problem.packed, "window" in problem.options, "softcap" in problem.options,
+            problem.sinks_dtype, problem.restores_mean, True,
+        )  # fmt: skip
+
+    @property
+    def consumers(self) -> int:
+        return self.tile_q // 64
+
+    @property
+    def quantizes_qk(self) -> bool:
+        return self.qk_dtype != self.dtype
+
+    @property
+    def quantizes_pv(self) -> bool:
+        return self.pv_dtype != self.dtype
+
+    @property
+    def q_in_registers(self) -> bool:
+        """Elsewhere the registers are too few, and wgmma reads Q from shared memory."""
+        has_room = self.consumers == 2 and max(self.head_dim, self.v_dim) <= 128
+        return self.quantizes_qk or (has_room and not self.quantizes_pv)
+
+    @property
+    def q_stages(self) -> int:
+        return 2 if self.consumers > 2 else 1
+
+    @property
+    def stages(self) -> int:
+        q = 2 * self.q_stages * self.tile_q * self.head_dim
+        key = self.head_dim * itemsize(self.qk_dtype) + self.v_dim * itemsize(self.pv_dtype)
+        return min((SMEM_BYTES - q) // (self.tile_kv * key), MAX_STAGES)
 
 
 @dataclass(frozen=True)
 class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
-    # This prepares a quantiser of the keys, for blocks of a given size. Triton supplies it.
-    prepare_keys: Callable[[AttentionArgs, int, Gpu], KeyQuantizer]
+    # Triton supplies this. It takes the keys in a block, and whether V's are in wgmma's order.
+    prepare_inputs: Callable[[AttentionArgs, Gpu, int, bool], InputPreparer | None]
 
     name, problem_type = "sm90.attention", AttentionProblem
 
     def refusal(self, problem: AttentionProblem, gpu: Gpu) -> str | None:
         if gpu.arch != "sm90":
             return f"it needs an sm90 GPU, not {gpu.arch}"
-        if problem.head_dim != HEAD_DIM:
-            return f"it needs a head size of {HEAD_DIM}"
-        if problem.options:
-            return f"it does not take {problem.options}"
-        if problem.packed or not problem.positive_scale:
-            return "it needs a scale above zero, and no cu_seqlens"
+        if problem.head_dim % (16 if problem.qk else 8) or problem.v_dim % 8:
+            return "it needs head sizes that are multiples of 8, or of 16 for qk"
+        if problem.pv and (problem.v_dim or problem.head_dim) > 128:
+            return "it has the registers for pv up to a head size of 128"
+        if "key_mask" in problem.options or not problem.positive_scale:
+            return "it needs a scale above zero, and no key_mask"
         return None if problem.aligned else "it needs every row of q, k and v to start on 16 bytes"
 
     def family(self, problem: AttentionProblem, config: None) -> str:
-        return f"{self.name}, {problem.dtype}, qk={problem.qk}"
+        spec = Sm90AttentionSpec.of(problem)
+        words = f"qk={problem.qk}", f"pv={problem.pv}", f"D={spec.head_dim}/{spec.v_dim}"
+        return ", ".join([self.name, problem.dtype, *words, *["packed"] * problem.packed])
 
     def builds(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[Build]:
-        spec = Sm90AttentionSpec(
-            problem.dtype, QK_DTYPES[problem.qk] if problem.qk else problem.dtype
-        )
+        spec = Sm90AttentionSpec.of(problem)
         return [Build(self.name, "cutegemm.sm90.attention.kernel", spec, gpu.target)]
 
     def copies(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[str]:
-        return [f"k, quantised to {problem.qk}"] if problem.qk else []
+        return [f"{x}, quantised to {to}" for x, to in (("k", problem.qk), ("v", problem.pv)) if to]
 
     def bind(self, problem: AttentionProblem, config: None, gpu: Gpu) -> Launch[AttentionArgs]:
-        run = load(*self.builds(problem, config, gpu)).run
+        run, spec = load(*self.builds(problem, config, gpu)).run, Sm90AttentionSpec.of(problem)
 
         def prepare(like: AttentionArgs) -> Launch[AttentionArgs]:
-            q, k, v = like.q, like.k, like.v
-            (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-            diagonal = keys - queries if like.causal else keys
-            shape = batch, queries, keys, heads, kv_heads, diagonal, heads_in_l2(q, k)
-            quantize_keys = self.prepare_keys(like, BLOCK, gpu) if problem.qk else None
-            k = quantized_keys_like(k) if problem.qk else k
-            layout = tvm_ffi.convert((*map(tma_strides, (q, k, v)), shape))
+            prepare_inputs = self.prepare_inputs(like, gpu, spec.tile_kv, True)
+            layout, has_counter = _layout(like, spec, gpu)
+            allocate_counter = allocator([1], torch.int32, like.q.device) if has_counter else None
+            is_plain, no_extras = not (prepare_inputs or problem.options), tvm_ffi.convert((0,) * 7)
 
             def launch(args: AttentionArgs) -> None:
-                k, k_scales, _ = quantize_keys(args) if quantize_keys else (args.k, None, None)
+                k, v, extras = args.k, args.v, no_extras
+                if not is_plain:
+                    k, v, *rest = prepare_inputs(args) if prepare_inputs else PreparedInputs(k, v)
+                    extras = tuple(map(address, (*rest, args.softmax.sinks, args.softmax.lse)))
+                counter = allocate_counter and allocate_counter()
                 ensure_context()
                 run(
-                    args.out, args.q.data_ptr(), k.data_ptr(), args.v.data_ptr(), address(k_scales),
-                    args.scale, layout,
+                    args.out, args.q.data_ptr(), k.data_ptr(), v.data_ptr(), address(counter),
+                    extras, layout,
                 )  # fmt: skip
 
             return launch
 
         return LayoutLaunch(prepare)
+
+
+def _layout(like: AttentionArgs, spec: Sm90AttentionSpec, gpu: Gpu) -> tuple[object, bool]:
+    """The kernel's `AttentionLayout`, and whether its CTAs need a counter."""
+    q, k, v, starts, softmax = like.q, like.k, like.v, like.cu_seqlens_q, like.softmax
+    (batch, queries, heads, head_dim), (_, keys, kv_heads, v_dim) = q.shape, v.shape
+    sequences = 1 if starts is None else len(starts) - 1
+    tiles = queries // spec.tile_q + sequences if spec.packed else ceil_div(queries, spec.tile_q)
+    ctas = min(total := tiles * batch * heads, gpu.sms)
+    shape = (
+        batch, queries, keys, heads, kv_heads, head_dim, v_dim, padded_head_dim(head_dim),
+        padded_head_dim(v_dim), sequences, keys // spec.tile_kv + sequences, tiles,
+        heads_in_l2(q, k, sequences), int(like.causal), softmax.window or 0, ctas,
+        like.scale, softmax.softcap or 0.0,
+    )  # fmt: skip
+    strides = map(tma_strides, (q, quantized_keys_like(k) if like.qk else k, v))
+    return tvm_ffi.convert((*strides, shape)), total > STATIC_TILES * ctas

@@ -1,59 +1,93 @@
-"""The online softmax of a fragment of scores, and the quantiser of its queries.
+"""The online softmax of a fragment of scores.
 
 A lane holds a part of two rows, and shares them with three other lanes. Scores are in base 2.
 """
 
 import operator
+from dataclasses import dataclass
 from functools import reduce
 from math import inf
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Numeric, cute
 from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import ROW_LANES, lane_coord, value_coord
-from cutegemm.core.attention import HUGE_SCORE
+from cutegemm.core.attention import FP8_P_POWER, HUGE_SCORE
 
 LOWEST = -1e30  # this is finite, so that a row with no keys yet gives no NaN
+# In FP8, P is relative to its own block's maximum, so that small probabilities survive. That is
+# at most 2^40 below the row's, and above 2^20 the FMA's error could push P out of FP8's range.
+FP8_REACH, FP8_HUGE_SCORE = 40.0, 2.0**20
 
 
-class OnlineSoftmax(NamedTuple):
-    row_max: cute.Tensor
+class Scores(NamedTuple):
+    """A block's products, with what makes them scores. Each list has an entry for each row."""
+
+    products: cute.Tensor
+    scales: list[Float32]  # above zero
+    cap: Float32 | None = None
+    offsets: cute.Tensor | None = None  # added before the cap
+    first_columns: list[Int32] | None = None  # that the row sees
+    last_columns: list[Int32] | None = None
+
+    def row(self, row: int) -> tuple[dict[int, Numeric], Float32]:
+        """The row's values by their index, and the scale that they still need.
+
+        Integers stay as they are if they can, because Hopper compares three of them at a time.
+        """
+        indices = [i for i in range(cute.size(self.products)) if value_coord(i)[0] == 8 * row]
+        values, scale = {i: self.products[i] for i in indices}, self.scales[row]
+        if self.cap is not None or self.last_columns:
+            values = {i: Float32(x) for i, x in values.items()}
+        if self.cap is not None:
+            inverse = cute.arch.rcp_approx(self.cap)
+            factor, addend = (
+                scale * inverse,
+                0.0 if self.offsets is None else self.offsets[row] * inverse,
+            )
+            values, scale = {i: ptx.tanh(x * factor + addend) for i, x in values.items()}, self.cap
+        if self.last_columns:
+            last = self.last_columns[row] - lane_coord()[1]
+            first = self.first_columns[row] - lane_coord()[1] if self.first_columns else None
+            for i, x in values.items():
+                column = value_coord(i)[1]
+                is_seen = column <= last if first is None else (column <= last) & (column >= first)
+                values[i] = cutlass.select_(is_seen, x, Float32(-inf))
+        return values, scale
+
+
+@dataclass(frozen=True)
+class OnlineSoftmax:
+    dtype: str  # of P
+    row_max: cute.Tensor  # what the probabilities are relative to
     row_sum: cute.Tensor  # of this lane's columns only
     rescale: cute.Tensor  # what the last change of `row_max` multiplies earlier results by
+    true_max: cute.Tensor  # this differs from `row_max` only in FP8
     p: cute.Tensor  # the last block's probabilities, before normalisation
 
     @staticmethod
-    def make(count: int) -> "OnlineSoftmax":
-        self = OnlineSoftmax(*(cute.make_rmem_tensor(size, Float32) for size in (2, 2, 2, count)))
-        self.row_max.fill(LOWEST)
-        self.row_sum.fill(0.0)
+    def make(count: int, dtype: str) -> "OnlineSoftmax":
+        tensors = (cute.make_rmem_tensor(size, Float32) for size in (2, 2, 2, 2, count))
+        self = OnlineSoftmax(dtype, *tensors)
+        self._clear()
         return self
 
-    def update(
-        self, scores: cute.Tensor, scales: list[Float32], last_columns: list[Int32] | None
-    ) -> None:
-        """Takes in a block. Each row has a scale above zero, and may have a last visible column."""
+    def update(self, scores: Scores) -> None:
         for row in range(2):
-            indices = [i for i in range(cute.size(scores)) if value_coord(i)[0] == 8 * row]
-            values = {i: Float32(scores[i]) for i in indices}
-            if last_columns:
-                last, hidden = last_columns[row] - lane_coord()[1], Float32(-inf)
-                values = {
-                    i: cutlass.select_(value_coord(i)[1] <= last, x, hidden)
-                    for i, x in values.items()
-                }
-            block_max = ptx.all_reduce(
-                reduce(cute.arch.fmax, values.values()), cute.arch.fmax, ROW_LANES
-            )
-            row_max = cute.arch.fmax(self.row_max[row], block_max * scales[row])
+            values, scale = scores.row(row)
+            each = list(values.values())
+            largest = cutlass.max if isinstance(each[0], Int32) else cute.arch.fmax
+            own_max = Float32(largest(*(reduce(largest, each[i::2]) for i in range(2))))
+            block_max = ptx.all_reduce(own_max, cute.arch.fmax, ROW_LANES)
+            row_max, is_huge = self._new_max(row, block_max * scale)
             self.rescale[row] = ptx.exp2(self.row_max[row] - row_max)
             row_sum = self.row_sum[row] * self.rescale[row]
-            scale, offset = _exponent_terms(scales[row], block_max, row_max)
+            factor, addend = _exponent_terms(scale, block_max, row_max, is_huge)
             for i, value in values.items():
-                self.p[i] = _ordered_exp2(value, scale, offset)
+                self.p[i] = _ordered_exp2(Float32(value), factor, addend)
                 row_sum += self.p[i]
             self.row_max[row], self.row_sum[row] = row_max, row_sum
 
@@ -61,38 +95,54 @@ class OnlineSoftmax(NamedTuple):
         for i in range(cute.size(acc)):
             acc[i] *= self.rescale[value_coord(i)[0] // 8]
 
-    def pack(self, pairs: cute.Tensor, dtype: str) -> None:
-        """One MMA's accumulators have the same layout as the next one's A operand."""
-        for i in range(cute.size(pairs)):
-            pairs[i] = ptx.pack(self.p[2 * i], self.p[2 * i + 1], dtype)
+    def promote(self, acc: cute.Tensor, partial_acc: cute.Tensor) -> None:
+        """Adds the last block's own P @ V, in FP32."""
+        for i in range(cute.size(acc)):
+            acc[i] = ptx.ordered_fma(acc[i], self.rescale[value_coord(i)[0] // 8], partial_acc[i])
 
-    def inverse_row_sum(self, row: int) -> Float32:
-        total = ptx.all_reduce(self.row_sum[row], operator.add, ROW_LANES)
-        return cutlass.select_(total == 0.0, Float32(0.0), 1.0 / total)
+    def pack(self, words: cute.Tensor) -> None:
+        """One MMA's accumulators are the next one's A operand. In FP8, V's keys are reordered."""
+        for i in range(cute.size(words)):
+            if "float8" in self.dtype:
+                first = 8 * (i // 2) + 2 * (i % 2)
+                words[i] = ptx.pack_bytes([self.p[first + j] for j in (0, 1, 4, 5)], self.dtype)
+            else:
+                words[i] = ptx.pack(self.p[2 * i], self.p[2 * i + 1], self.dtype)
+
+    def restart(self, offsets: list[Float32] | None) -> list[tuple[Float32, Float32]]:
+        """Returns each row's row_max, plus any offset, and the sum of all its columns."""
+        totals = [
+            (
+                self.row_max[row] + offsets[row] if offsets else self.row_max[row],
+                ptx.all_reduce(self.row_sum[row], operator.add, ROW_LANES),
+            )
+            for row in range(2)
+        ]
+        self._clear()
+        return totals
+
+    def _clear(self) -> None:
+        self.row_max.fill(LOWEST)
+        self.true_max.fill(LOWEST)
+        self.row_sum.fill(0.0)
+
+    def _new_max(self, row: int, block_max: Float32) -> tuple[Float32, Boolean]:
+        """The next `row_max`, and whether it is huge."""
+        if "float8" not in self.dtype:
+            row_max = cute.arch.fmax(self.row_max[row], block_max)
+            return row_max, ptx.fabs(row_max) > HUGE_SCORE
+        self.true_max[row] = cute.arch.fmax(self.true_max[row], block_max)
+        row_max = cute.arch.fmax(block_max, self.true_max[row] - FP8_REACH)
+        is_huge = ptx.fabs(row_max) > FP8_HUGE_SCORE
+        return cutlass.select_(is_huge, row_max, row_max - FP8_P_POWER), is_huge
 
 
-def quantize_row(values: list[Float32], dtype: str) -> tuple[list[Int32], Float32]:
-    """A lane's part of one row as words of four INT8 or FP8 values, and the row's scale."""
-    magnitudes = [ptx.fabs(x) for x in values]
-    amax = ptx.all_reduce(reduce(_max_or_nan, magnitudes, Float32(1e-10)), _max_or_nan, ROW_LANES)
-    scale = amax * (1 / (127 if dtype == "int8" else 240))
-    inverse, pairs = 1.0 / scale, []
-    for low, high in zip(values[::2], values[1::2], strict=True):
-        if dtype == "int8":  # adding 1.5 * 2^23 leaves the rounded integer in the low bits
-            low, high = ((x * inverse + 12582912.0).bitcast(Int32) for x in (low, high))
-            pairs.append(ptx.prmt(low, high, 0x40))
-        else:
-            convert = "cvt.rn.satfinite.e4m3x2.f32 t, {$r1}, {$r0};"
-            code = "{ .reg .b16 t; " + convert + " cvt.u32.u16 {$w0}, t; }"
-            pairs.append(ptx.compute(code, Int32, low * inverse, high * inverse))
-    return [ptx.prmt(pairs[i], pairs[i + 1], 0x5410) for i in range(0, len(pairs), 2)], scale
-
-
-def _exponent_terms(scale: Float32, block_max: Float32, row_max: Float32) -> tuple[Float32, ...]:
+def _exponent_terms(
+    scale: Float32, block_max: Float32, row_max: Float32, is_huge: Boolean
+) -> tuple[Float32, Float32]:
     """The factor and the addend that take a block's scores to exponents: see `HUGE_SCORE`."""
     power = (scale.bitcast(Int32) & 0x7F800000).bitcast(Float32)
     exact = cutlass.select_(block_max * scale == row_max, -block_max * power, Float32(-inf))
-    is_huge = ptx.fabs(row_max) > HUGE_SCORE
     return cutlass.select_(is_huge, power, scale), cutlass.select_(is_huge, exact, -row_max)
 
 
@@ -100,7 +150,3 @@ def _ordered_exp2(x: Float32, scale: Float32, offset: Float32) -> Float32:
     """`exp2(x * scale + offset)`, which the compiler may not delay past the wait for a wgmma."""
     code = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2}; ex2.approx.ftz.f32 {$w0}, {$w0};"
     return inline_ptx(code, write_only_types=[Float32], read_only_args=[x, scale, offset])
-
-
-def _max_or_nan(x: Float32, y: Float32) -> Float32:
-    return ptx.compute("max.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)

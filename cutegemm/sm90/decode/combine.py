@@ -1,12 +1,14 @@
 """Combines the outputs of a query's splits, each weighted by its share of the softmax.
 
-A CTA has one query of one head, and each lane has four of its channels. A warp takes eight splits.
-If there are several warps, the first then adds the others' sums from shared memory.
+A CTA has 128 channels of one query of one head, and each lane has four. A warp takes eight splits
+at a time. If there are several warps, the first then adds the others' sums from shared memory.
 """
 
 from collections.abc import Sequence
 from functools import reduce
+from math import inf, log
 from operator import add
+from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -14,70 +16,103 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.core.attention import MAX_SPLITS
-from cutegemm.sm90.decode.host import HEAD_DIM
+from cutegemm.sm90.attention.softmax import LOWEST
+from cutegemm.sm90.decode.host import MAX_COMBINE_WARPS, WARP_SPLITS, Sm90DecodeSpec
+from cutegemm.sm90.decode.scheduler import DecodeShape
 
-SPLIT_PITCH = HEAD_DIM + 4  # a split's FP32 output, its log-sum-exp in base 2, and padding
-WARP_SPLITS = 8
-MAX_WARPS = MAX_SPLITS // WARP_SPLITS
 # A lane's partial result is four channels, the sum of their weights, and the exponent of all five.
 PARTIAL_FLOATS = 6
 
 
+class Results(NamedTuple):
+    """A line is one head of one position of a sequence.
+
+    The workspace has a header: the number of split sequences, and then each one's index, first
+    slot and splits, in 16 bytes each. Then comes [slot][line], each with an FP32 output, its
+    log-sum-exp in base 2, and padding.
+    """
+
+    out: Int64
+    lse: Int64
+    workspace: Int64
+
+    def split(self, spec: Sm90DecodeSpec, shape: DecodeShape, slot: Int32, line: Int32) -> Int64:
+        index = Int64(slot) * lines_of(shape) + line
+        return self.workspace + 16 * (shape.batch + 1) + 4 * (spec.v_dim + 4) * index
+
+    def store_lse(self, line: Int64, lse: Float32, condition: Boolean) -> None:
+        natural = cutlass.select_(lse <= LOWEST, Float32(-inf), lse * log(2))
+        ptx.store_global(self.lse + 4 * line, [natural], condition & (self.lse != 0))
+
+
+def lines_of(shape: DecodeShape) -> Int32:
+    return shape.positions * shape.kv_heads * shape.group
+
+
 class CombineKernel:
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(self, spec: Sm90DecodeSpec) -> None:
+        self.spec = spec
 
     @cute.jit
-    def __call__(
-        self, out: Int64, workspace: Int64, lines: Int32, splits: Int32, stream: CUstream
-    ) -> None:
-        self.kernel(out, workspace, splits).launch(
-            grid=(lines, 1, 1), block=(32 * ptx.ceil_div(splits, WARP_SPLITS), 1, 1),
-            max_number_threads=(32 * MAX_WARPS, 1, 1), use_pdl=True, stream=stream,
+    def __call__(self, results: Results, shape: DecodeShape, stream: CUstream) -> None:
+        sequences = cutlass.min(shape.batch, shape.slots - shape.batch)
+        self.kernel(results, shape).launch(
+            grid=(lines_of(shape), sequences, max(self.spec.v_dim // 128, 1)),
+            block=(32 * shape.combine_warps, 1, 1),
+            max_number_threads=(32 * MAX_COMBINE_WARPS, 1, 1), use_pdl=True, stream=stream,
         )  # fmt: skip
 
     @cute.kernel
-    def kernel(self, out: Int64, workspace: Int64, splits: Int32) -> None:
-        line, thread = Int64(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
-        warp, lane, threads = thread >> 5, thread & 31, cute.arch.block_dim()[0]
-        shared = ptx.allocate_bytes(SmemAllocator(), 4 * PARTIAL_FLOATS * 32 * MAX_WARPS)
-        source = workspace + 4 * SPLIT_PITCH * line * splits
-        total = cute.make_rmem_tensor(PARTIAL_FLOATS, Float32)
+    def kernel(self, results: Results, shape: DecodeShape) -> None:
+        spec, (line, entry, part) = self.spec, cute.arch.block_idx()
+        warp, lane, threads = cute.arch.warp_idx(), cute.arch.lane_idx(), cute.arch.block_dim()[0]
+        shared = ptx.allocate_bytes(SmemAllocator(), 4 * PARTIAL_FLOATS * 32 * MAX_COMBINE_WARPS)
+        total, channel = cute.make_rmem_tensor(PARTIAL_FLOATS, Float32), 128 * part + 4 * lane
+        total.fill(0.0)
+        total[5] = LOWEST
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        _merge(total, *_load_splits(source, 4 * lane, WARP_SPLITS * warp, splits))
-        if threads > 32:
-            _smem(shared, thread).store(total.load())
-            cute.arch.sync_threads()
-            if warp == 0:
-                _merge(total, *_load_warps(shared, lane, threads))
-        values = [total[i] * cute.arch.rcp_approx(total[4]) for i in range(4)]
-        words = [ptx.pack(values[i], values[i + 1], self.dtype) for i in (0, 2)]
-        ptx.store_global(out + 2 * (line * HEAD_DIM + 4 * lane), words, warp == 0)
+        sequence, slot, splits, _ = ptx.load_words(results.workspace + 16 * (1 + entry), 16)
+        if entry < ptx.load_global(results.workspace, Int32):
+            for first in cutlass.range(
+                WARP_SPLITS * warp, splits, threads // 32 * WARP_SPLITS, unroll=1
+            ):
+                sources = [
+                    results.split(spec, shape, slot + cutlass.min(first + i, splits - 1), line)
+                    for i in range(WARP_SPLITS)
+                ]
+                loaded = [_load_split(x, channel & (spec.v_dim - 1), spec.v_dim) for x in sources]
+                _merge(total, loaded, [first + i < splits for i in range(WARP_SPLITS)])
+            if (splits > WARP_SPLITS) & (threads > 32):
+                _smem(shared, 32 * warp + lane).store(total.load())
+                cute.arch.sync_threads()
+                if warp == 0:
+                    _merge(total, *_load_warps(shared, lane, threads))
+            values = [total[i] * cute.arch.rcp_approx(total[4]) for i in range(4)]
+            words = [ptx.pack(values[i], values[i + 1], spec.dtype) for i in (0, 2)]
+            whole = Int64(sequence) * lines_of(shape) + line
+            target = results.out + 2 * (whole * spec.v_dim + channel)
+            ptx.store_global(target, words, (warp == 0) & (channel < spec.v_dim))
+            lse = total[5] + cute.math.log2(total[4], fastmath=True)
+            results.store_lse(whole, lse, (warp == 0) & (channel == 0))
 
 
-Partials = tuple[list[Sequence[Float32]], list[Boolean]]  # with whether each one counts
+def _load_split(source: Int64, channel: Int32, v_dim: int) -> Sequence[Float32]:
+    values = ptx.gmem_tensor(source + 4 * channel, Float32, 4).load()
+    return [*(values[j] for j in range(4)), Float32(1.0), ptx.load_global(source, Float32, v_dim)]
 
 
-def _load_splits(source: Int64, channel: Int32, first: Int32, splits: Int32) -> Partials:
-    """Places past the last split read it again."""
-    partials: list[Sequence[Float32]] = []
-    for i in range(WARP_SPLITS):
-        start = source + 4 * SPLIT_PITCH * Int64(cutlass.min(first + i, splits - 1))
-        values = ptx.gmem_tensor(start + 4 * channel, Float32, 4).load()
-        lse = ptx.load_global(start, Float32, HEAD_DIM)
-        partials.append([*(values[j] for j in range(4)), Float32(1.0), lse])
-    return partials, [first + i < splits for i in range(WARP_SPLITS)]
-
-
-def _load_warps(shared: Int32, lane: Int32, threads: Int32) -> Partials:
-    starts = range(0, 32 * MAX_WARPS, 32)
+def _load_warps(
+    shared: Int32, lane: Int32, threads: Int32
+) -> tuple[list[Sequence[Float32]], list[Boolean]]:
+    starts = range(32, 32 * MAX_COMBINE_WARPS, 32)
     partials = [_smem(shared, cutlass.min(start, threads - 32) + lane).load() for start in starts]
     return partials, [start < threads for start in starts]
 
 
 def _merge(total: cute.Tensor, partials: list[Sequence[Float32]], counts: list[Boolean]) -> None:
+    """Adds those that count to the total. The others repeat one that does."""
+    partials, counts = [total.load(), *partials], [Boolean(True), *counts]
     exponent = reduce(cute.arch.fmax, (x[5] for x in partials))
     weights = [
         cutlass.select_(does_count, ptx.exp2(x[5] - exponent), Float32(0.0))

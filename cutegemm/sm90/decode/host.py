@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass
 
+import torch
 import tvm_ffi
 
 from cutegemm.common.host.launch import address
 from cutegemm.common.host.memory_bound import cache_strides, scale_arguments
-from cutegemm.core.attention import DecodeArgs, DecodeProblem, fills_gpu
+from cutegemm.core.attention import MAX_SPLITS, DecodeArgs, DecodeProblem, fills_gpu
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
+from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.jit.cache import load
 
-HEAD_DIM = 128
+HEAD_DIMS, V_DIMS = (64, 128, 192, 256), (64, 128, 256)
 BLOCK_KEYS = 16  # the keys that a warp takes in one iteration
-MAX_QUERIES = 8  # for one KV head, over all positions
+BLOCK_QUERIES = 8  # of one KV head, in one CTA
+MAX_QUERIES = 64  # with more, Triton's wider tiles read the keys fewer times
+SEQUENCES_PER_THREAD = 4  # in the plan; a larger batch is not split
+WARP_SPLITS, MAX_COMBINE_WARPS = 8, MAX_SPLITS // 8
 BYTES_IN_FLIGHT = 64 * 1024  # on one SM; memory is slower with more, and with fewer
 FP8_CACHES = "float8_e4m3fn", "float8_e5m2"
 
@@ -32,6 +37,11 @@ class Sm90DecodeConfig:
 class Sm90DecodeSpec:
     dtype: str
     cache_dtype: str
+    head_dim: int
+    v_dim: int
+    window: bool
+    softcap: bool
+    sinks_dtype: str | None
     ctas_per_sm: int
 
     @property
@@ -44,7 +54,18 @@ class Sm90DecodeSpec:
 
     @property
     def warps(self) -> int:
-        return BYTES_IN_FLIGHT // (2 * BLOCK_KEYS * HEAD_DIM * self.itemsize * self.ctas_per_sm)
+        block_bytes = BLOCK_KEYS * (self.head_dim + self.v_dim) * self.itemsize
+        return min(BYTES_IN_FLIGHT // block_bytes, 16) // self.ctas_per_sm
+
+    @property
+    def channel_pairs(self) -> int:
+        """In a lane's accumulators."""
+        return self.v_dim // 16
+
+    @property
+    def v_vector_bytes(self) -> int:
+        """A lane loads an eighth of a row of V."""
+        return min(self.v_dim * self.itemsize // 8, 16)
 
 
 class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
@@ -54,10 +75,10 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
         page_size = problem.page_size
         if gpu.arch != "sm90":
             return f"it needs an sm90 GPU, not {gpu.arch}"
-        if problem.head_dim != HEAD_DIM or problem.queries > MAX_QUERIES:
-            return f"it needs D = {HEAD_DIM}, and at most {MAX_QUERIES} queries for each KV head"
-        if problem.options:
-            return f"it does not take {problem.options}"
+        if problem.head_dim not in HEAD_DIMS or (problem.v_dim or problem.head_dim) not in V_DIMS:
+            return f"it needs a head size among {HEAD_DIMS} for k, and among {V_DIMS} for v"
+        if problem.queries > MAX_QUERIES or "key_mask" in problem.options:
+            return f"it takes at most {MAX_QUERIES} queries for each KV head, and no key_mask"
         if page_size and (page_size < BLOCK_KEYS or page_size.bit_count() != 1):
             return f"it needs a page size that is a power of two, and at least {BLOCK_KEYS}"
         if "fnuz" in problem.cache_dtype or not problem.fp32_scales_only:
@@ -68,14 +89,18 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
 
     def candidates(self, problem: DecodeProblem, gpu: Gpu) -> list[Sm90DecodeConfig]:
         """Half-size CTAs come first where whole ones would leave a tenth of the SMs idle."""
-        order = (1, 2) if fills_gpu(problem.batch * problem.kv_heads, gpu.sms) else (2, 1)
+        order = (1, 2) if fills_gpu(problem.batch * _ctas_in_slot(problem), gpu.sms) else (2, 1)
         return [Sm90DecodeConfig(count) for count in order]
 
     def family(self, problem: DecodeProblem, config: Sm90DecodeConfig) -> str:
-        return f"{self.name}, {problem.dtype}, {problem.cache_dtype} cache"
+        return f"{self.name}, {problem.dtype}, {problem.cache_dtype} cache, D={problem.head_dim}"
 
     def spec(self, problem: DecodeProblem, config: Sm90DecodeConfig) -> Sm90DecodeSpec:
-        return Sm90DecodeSpec(problem.dtype, problem.cache_dtype, config.ctas_per_sm)
+        return Sm90DecodeSpec(
+            problem.dtype, problem.cache_dtype, problem.head_dim, problem.v_dim or problem.head_dim,
+            "window" in problem.options, "softcap" in problem.options, problem.sinks_dtype,
+            config.ctas_per_sm,
+        )  # fmt: skip
 
     def builds(self, problem: DecodeProblem, config: Sm90DecodeConfig, gpu: Gpu) -> list[Build]:
         return [
@@ -85,32 +110,53 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
     def bind(
         self, problem: DecodeProblem, config: Sm90DecodeConfig, gpu: Gpu
     ) -> Launch[DecodeArgs]:
-        run = load(*self.builds(problem, config, gpu)).run
-        cta_keys = self.spec(problem, config).warps * BLOCK_KEYS
-        batch, kv_heads = problem.batch, problem.kv_heads
-        most_splits = gpu.sms * config.ctas_per_sm // (batch * kv_heads)
-        page_bits = problem.page_size.bit_length() - 1 if problem.page_size else 31
+        run, spec = load(*self.builds(problem, config, gpu)).run, self.spec(problem, config)
+        shares = gpu.sms * config.ctas_per_sm // _ctas_in_slot(problem)
+        batch, page_bits = problem.batch, (problem.page_size or 2**31).bit_length() - 1
 
         def prepare(like: DecodeArgs) -> Launch[DecodeArgs]:
             (_, positions, heads, _), table = like.q.shape, like.block_table
-            capacity, group = like.k.capacity(table), heads // kv_heads
-            splits, allocate_workspace = like.plan_splits(min(most_splits, capacity // cta_keys))
-            inverse_group = ceil_div(256, group)
-            pages = like.k.data.shape[0], page_bits
-            shape = batch, positions, kv_heads, group, inverse_group, *pages, capacity, splits
+            capacity, group = like.k.capacity(table), heads // problem.kv_heads
+            window = like.softmax.window or 0
+            seen = min(capacity, window + positions) if window else capacity
+            slots = _slots(spec, batch, shares, seen)
+            combined = max(min(batch, slots - batch), 1) * positions * heads
+            splits = min(slots - batch + 1, MAX_SPLITS)
+            warps = min(ceil_div(splits, WARP_SPLITS), max(20 * gpu.sms // combined, 1))  # one wave
+            shape = (
+                batch, positions, problem.kv_heads, group, ceil_div(2**16, group),
+                ceil_div(problem.queries, BLOCK_QUERIES), len(like.k.data), page_bits, capacity,
+                window, slots, shares, max((seen * slots).bit_length() - 30, 0),
+                warps,
+            )  # fmt: skip
             strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
-            layout = tvm_ffi.convert((*strides, 0 if table is None else table.stride(0), shape))
+            table_stride, softcap = 0 if table is None else table.stride(0), like.softmax.softcap
+            layout = tvm_ffi.convert((*strides, table_stride, softcap or 0.0, shape))
+            size = 4 * (batch + 1) + slots * positions * heads * (spec.v_dim + 4)
+            allocate = allocator([size], torch.float32, like.q.device) if slots > batch else None
 
             def launch(args: DecodeArgs) -> None:
-                out, q, k, v, lengths, table, scale, _ = args
+                out, q, k, v, lengths, table, scale, (_, _, sinks, _, lse) = args
                 (k_scales, k_scale), (v_scales, v_scale) = scale_arguments(k), scale_arguments(v)
-                workspace = allocate_workspace()
+                workspace = allocate and allocate()
                 run(
-                    out, address(workspace), q.data_ptr(), k.data.data_ptr(), k_scales,
-                    v.data.data_ptr(), v_scales, lengths.data_ptr(), address(table),
-                    scale * k_scale, v_scale, layout,
+                    out, address(lse), address(workspace), q.data_ptr(), k.data.data_ptr(),
+                    k_scales, v.data.data_ptr(), v_scales, lengths.data_ptr(), address(table),
+                    address(sinks), scale * k_scale, v_scale, layout,
                 )  # fmt: skip
 
             return launch
 
         return LayoutLaunch(prepare)
+
+
+def _ctas_in_slot(problem: DecodeProblem) -> int:
+    return problem.kv_heads * ceil_div(problem.queries, BLOCK_QUERIES)
+
+
+def _slots(spec: Sm90DecodeSpec, batch: int, shares: int, keys: int) -> int:
+    """A small batch fills one wave. A larger one gets a further wave, for its long sequences."""
+    most_splits = min(keys // (spec.warps * BLOCK_KEYS), MAX_SPLITS)
+    if shares < 2 or most_splits < 2 or batch > 32 * spec.warps * SEQUENCES_PER_THREAD:
+        return batch
+    return min(shares if 2 * batch <= shares else batch + shares, batch * most_splits)

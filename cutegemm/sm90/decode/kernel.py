@@ -1,6 +1,6 @@
 """Attention of a few queries over a KV cache, which goes from global memory straight to registers.
 
-A CTA has one KV head of one sequence, and every `splits`-th block of its keys. Each warp takes one
+A CTA has 8 queries of one KV head of one sequence, and a share of its keys. Each warp takes one
 block at a time and keeps a softmax of its own, so the warps synchronise only at the end.
 
 Both products are transposed, which puts the 8 queries on the narrow side of `mma.sync`:
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Numeric, cute
+from cutlass import Float32, Int32, Int64, Numeric, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
@@ -31,22 +31,19 @@ from cutegemm.common.device.launch import (
 )
 from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
-from cutegemm.common.device.ptx import Int
+from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.sm90.attention.softmax import LOWEST
-from cutegemm.sm90.decode.combine import SPLIT_PITCH, CombineKernel
-from cutegemm.sm90.decode.host import BLOCK_KEYS, HEAD_DIM, Sm90DecodeSpec
+from cutegemm.sm90.decode.combine import CombineKernel, Results, lines_of
+from cutegemm.sm90.decode.host import BLOCK_KEYS, BLOCK_QUERIES, Sm90DecodeSpec
 from cutegemm.sm90.decode.loads import (
     BlockTable,
-    DecodeShape,
     DecodeTile,
     GmemCache,
     KvBlock,
     channel_of,
     load_query,
 )
-
-CHANNEL_PAIRS = HEAD_DIM // 16  # in a lane's accumulators
-WARP_RESULT_BYTES = (CHANNEL_PAIRS + 1) * 32 * 16  # of shared memory
+from cutegemm.sm90.decode.scheduler import DecodeShape, Split, find_split
 
 
 class DecodeLayout(NamedTuple):
@@ -56,11 +53,19 @@ class DecodeLayout(NamedTuple):
     v: HeadStrides
     v_scales: HeadStrides
     table_stride: Int64
+    softcap: Float32
     shape: DecodeShape
 
 
+class Softmax(NamedTuple):
+    scale: Float32
+    softcap: Float32
+    sinks: Int64
+    out_scale: Float32
+
+
 def entry(spec: Sm90DecodeSpec) -> tuple[object, ...]:
-    inputs = *[Int64(0)] * 8, Float32(0), Float32(0), zeros(DecodeLayout)
+    inputs = *[Int64(0)] * 10, Float32(0), Float32(0), zeros(DecodeLayout)
     return Sm90DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
@@ -70,11 +75,11 @@ class Sm90DecodeKernel:
 
     @cute.jit
     def __call__(
-        self, out: cute.Tensor, workspace: Int64, q: Int64, k: Int64, k_scales: Int64, v: Int64,
-        v_scales: Int64, lengths: Int64, table: Int64, scale: Float32, out_scale: Float32,
-        layout: DecodeLayout, stream: CUstream,
+        self, out: cute.Tensor, lse: Int64, workspace: Int64, q: Int64, k: Int64, k_scales: Int64,
+        v: Int64, v_scales: Int64, lengths: Int64, table: Int64, sinks: Int64, scale: Float32,
+        out_scale: Float32, layout: DecodeLayout, stream: CUstream,
     ) -> None:  # fmt: skip
-        target, shape = out.iterator.toint(), layout.shape
+        results, shape = Results(out.iterator.toint(), lse, workspace), layout.shape
         cache = GmemCache(
             layout.k.at(k),
             layout.k_scales.at(k_scales),
@@ -82,101 +87,129 @@ class Sm90DecodeKernel:
             layout.v_scales.at(v_scales),
         )
         inputs = layout.q.at(q), cache, lengths, BlockTable(table, layout.table_stride)
-        self.kernel(target, workspace, *inputs, scale, out_scale, shape).launch(
-            grid=(shape.batch * shape.kv_heads, shape.splits, 1),
+        self.kernel(
+            results, *inputs, Softmax(scale, layout.softcap, sinks, out_scale), shape
+        ).launch(
+            grid=(shape.slots * shape.kv_heads * shape.query_blocks, 1, 1),
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
             preferred_smem_carveout=40,  # loads in flight need room in L1
             use_pdl=True,
             stream=stream,
         )
-        if shape.splits > 1:
-            lines = shape.batch * shape.positions * shape.kv_heads * shape.group
-            CombineKernel(self.spec.dtype)(target, workspace, lines, shape.splits, stream)
+        if shape.slots > shape.batch:
+            CombineKernel(self.spec)(results, shape, stream)
 
     @cute.kernel
     def kernel(
-        self, out: Int64, workspace: Int64, q: HeadTensor, cache: GmemCache, lengths: Int64,
-        table: BlockTable, scale: Float32, out_scale: Float32, shape: DecodeShape,
+        self, results: Results, q: HeadTensor, cache: GmemCache, lengths: Int64, table: BlockTable,
+        softmax: Softmax, shape: DecodeShape,
     ) -> None:  # fmt: skip
-        spec, warp, tile = self.spec, cute.arch.warp_idx(), DecodeTile.of_this_cta(shape)
-        results = ptx.allocate_bytes(SmemAllocator(), spec.warps * WARP_RESULT_BYTES)
-        # A warp's blocks do not depend on the length, so its first page need not wait for that.
-        first = (warp * shape.splits + tile.split) * BLOCK_KEYS
-        stride = spec.warps * shape.splits * BLOCK_KEYS
+        spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        by_warp = ptx.allocate_bytes(smem, spec.warps * _warp_bytes(spec))
+        slot, part = div_mod(cute.arch.block_idx()[0], shape.kv_heads * shape.query_blocks)
+        kv_head, query_block = div_mod(part, shape.query_blocks)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        length = cutlass.min(ptx.load_global(lengths, Int32, tile.batch), shape.capacity)
-        coord = tile.block_coord(tile.page_of(table, first), first, length)
+        split = find_split(spec, shape, lengths, slot, results.workspace, smem)
+        tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
+        if split.splits > 0:
+            self.attend(tile, split, q, cache, table, softmax).write_result(by_warp, warp)
+            cute.arch.sync_threads()
+            for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
+                self.store(results, softmax, by_warp, tile, split, slot, i >> 1, i & 1)
+
+    @cute.jit
+    def attend(
+        self, tile: DecodeTile, split: Split, q: HeadTensor, cache: GmemCache, table: BlockTable,
+        softmax: Softmax,
+    ) -> "LaneAttention":  # fmt: skip
+        spec, length = self.spec, split.length
+        first_key = tile.shape.first_key(spec, length)
+        seen = first_key if const_expr(spec.window) else None, length
+        first = (cute.arch.warp_idx() * split.splits + split.split) * BLOCK_KEYS
+        first, stride = first + (first_key & -BLOCK_KEYS), spec.warps * split.splits * BLOCK_KEYS
+        coord = tile.block_coord(tile.page_of(table, first), first, *seen)
         page = tile.page_of(table, first + stride)
         query, block = load_query(spec, tile, q), KvBlock.allocate(spec)
         is_loaded = (first < length) & tile.has_page(coord.page)
         if is_loaded:
             block.load(cache, coord)
-        lane = LaneAttention.make(spec, tile, query, scale, length)
+        lane = LaneAttention.make(spec, tile, query, softmax, length)
         # Loading one iteration ahead keeps ptxas from delaying V's loads until K's have arrived.
         for start in cutlass.range(first, length, stride, unroll=1):
             if is_loaded:
                 lane.attend(block, start)
             is_loaded = (start + stride < length) & tile.has_page(page)
             if is_loaded:
-                block.load(cache, tile.block_coord(page, start + stride, length))
+                block.load(cache, tile.block_coord(page, start + stride, *seen))
             page = tile.page_of(table, start + 2 * stride)
-        lane.write_result(results, warp)
-        cute.arch.sync_threads()
-        for i in cutlass.range(warp, 2 * CHANNEL_PAIRS, spec.warps, unroll=1):
-            self.store(out, workspace, out_scale, results, tile, i >> 1, i & 1)
+        return lane
 
     @cute.jit
     def store(
-        self, out: Int64, workspace: Int64, scale: Float32, results: Int32, tile: DecodeTile,
-        pair: Int32, j: Int32,
+        self, results: Results, softmax: Softmax, by_warp: Int32, tile: DecodeTile, split: Split,
+        slot: Int32, pair: Int32, j: Int32,
     ) -> None:  # fmt: skip
-        """Stores a pair of channels of the lane's query `j`. A split ends with its log-sum-exp."""
-        spec, shape, query = self.spec, tile.shape, lane_coord()[1] + j
-        even, odd, lse = combine_warps(results, spec.warps, pair, j)
+        """Stores a pair of channels of the lane's query `j`."""
+        spec, shape, query, sink = self.spec, tile.shape, lane_coord()[1] + j, None
         (position, head), channel = tile.query_coord(query), channel_of(spec, pair)
-        token = Int64(tile.batch) * shape.positions + position
-        line = token * (shape.kv_heads * shape.group) + head
-        if query < shape.positions * shape.group:
-            if workspace == 0:
-                packed = ptx.pack(even * scale, odd * scale, spec.dtype)
-                ptx.gmem_tensor(out + 2 * (line * HEAD_DIM + channel), Int32, 1)[0] = packed
+        if const_expr(spec.sinks_dtype):  # it counts once, in the first split
+            sink = Float32(ptx.load_global(softmax.sinks, ptx.DTYPES[str(spec.sinks_dtype)], head))
+            sink = cutlass.select_(split.split == 0, sink * log2(e), Float32(-inf))
+        even, odd, lse = combine_warps(spec, by_warp, pair, j, sink)
+        even, odd = even * softmax.out_scale, odd * softmax.out_scale
+        line = position * (shape.kv_heads * shape.group) + head
+        if tile.first_query + query < shape.positions * shape.group:
+            if split.splits == 1:
+                whole = Int64(tile.batch) * lines_of(shape) + line
+                target = results.out + 2 * (whole * spec.v_dim + channel)
+                ptx.store_global(target, [ptx.pack(even, odd, spec.dtype)])
+                results.store_lse(whole, lse, channel == 0)
             else:
-                split = workspace + 4 * (line * shape.splits + tile.split) * SPLIT_PITCH
-                target = ptx.gmem_tensor(split + 4 * channel, Float32, 2)
-                target[0], target[1] = even * scale, odd * scale
-                if channel == 0:
-                    ptx.gmem_tensor(split + 4 * HEAD_DIM, Float32, 1)[0] = lse
+                target = results.split(spec, shape, slot, line)
+                ptx.store_global(target + 4 * channel, [even, odd])
+                ptx.store_global(target + 4 * spec.v_dim, [lse], channel == 0)
 
 
 @dataclass(frozen=True)
 class LaneAttention:
-    """For each of two queries, a lane has the scores of two keys and the output of 16 channels."""
+    """For each of two queries, a lane has the scores of two keys and an eighth of the channels."""
 
     spec: Sm90DecodeSpec
     query: list[Int32]  # the B operand of K @ Q.T
     scales: list[Float32]  # these take its results to scores in base 2
     last_keys: list[Int32]  # the last key that each query sees
+    window: Int32
+    cap: Float32  # in base 2
     acc: cute.Tensor  # (value, pair of channels)
     softmax: cute.Tensor  # each query's row_max, then each one's row_sum over this lane's keys
 
     @staticmethod
     def make(
-        spec: Sm90DecodeSpec, tile: DecodeTile, query: list[Int32], scale: Float32, length: Int32
+        spec: Sm90DecodeSpec, tile: DecodeTile, query: list[Int32], options: Softmax, length: Int32
     ) -> "LaneAttention":
-        queries, scale = [lane_coord()[1] + j for j in range(2)], scale * log2(e)
+        queries, scale = [lane_coord()[1] + j for j in range(2)], options.scale * log2(e)
         if spec.is_fp8:
             query, divisor = _fit_fp16(query, spec.dtype)
             scale *= divisor
         scales = [cute.arch.shuffle_sync(scale, 4 * each) for each in queries]
         last_keys = [length - tile.shape.positions + tile.query_coord(each)[0] for each in queries]
-        acc = cute.make_rmem_tensor((4, CHANNEL_PAIRS), Float32)
+        acc = cute.make_rmem_tensor((4, spec.channel_pairs), Float32)
         softmax = cute.make_rmem_tensor(4, Float32)
         acc.fill(0.0)
         for i, value in enumerate((LOWEST, LOWEST, 0.0, 0.0)):
             softmax[i] = value
-        return LaneAttention(spec, query, scales, last_keys, acc, softmax)
+        return LaneAttention(
+            spec,
+            query,
+            scales,
+            last_keys,
+            tile.shape.window,
+            options.softcap * log2(e),
+            acc,
+            softmax,
+        )
 
     def attend(self, block: KvBlock, start: Int32) -> None:
         # FP8 converts to FP16 at a quarter of the cost of BF16.
@@ -191,7 +224,7 @@ class LaneAttention:
 
         values = _rows(block.v)
         low, high = (self.dequant(self.interleave(*values[i : i + 2])) for i in (0, 2))
-        for pair in range(CHANNEL_PAIRS):
+        for pair in range(self.spec.channel_pairs):
             a = low[2 * pair : 2 * pair + 2] + high[2 * pair : 2 * pair + 2]
             total = mma_16bit(dtype, a, b, [self.acc[i, pair] for i in range(4)])
             for i in range(4):
@@ -204,8 +237,12 @@ class LaneAttention:
         is_fp8, softmax, scores = self.spec.is_fp8, self.softmax, []
         k_scales, v_scales = _rows(block.scales) if is_fp8 else [[1.0, 1.0]] * 2
         for i, x in enumerate(products):
-            is_seen = key + 8 * i <= self.last_keys[j]
-            scores.append(cutlass.select_(is_seen, x * self.scales[j] * k_scales[i], Float32(-inf)))
+            score, is_seen = x * self.scales[j] * k_scales[i], key + 8 * i <= self.last_keys[j]
+            if self.spec.softcap:
+                score = self.cap * ptx.tanh(score * cute.arch.rcp_approx(self.cap))
+            if self.spec.window:
+                is_seen &= key + 8 * i > self.last_keys[j] - self.window
+            scores.append(cutlass.select_(is_seen, score, Float32(-inf)))
         # With V's scale counted in the maximum, the scaled probabilities fit FP16's range.
         bounds = [scores[i] + _exponent(v_scales[i]) for i in range(2)] if is_fp8 else scores
         row_max = cute.arch.fmax(
@@ -213,7 +250,7 @@ class LaneAttention:
         )
         rescale, p = ptx.exp2(softmax[j] - row_max), [ptx.exp2(x - row_max) for x in scores]
         softmax[j], softmax[2 + j] = row_max, softmax[2 + j] * rescale + add(*p)
-        for i, pair in product((j, 2 + j), range(CHANNEL_PAIRS)):
+        for i, pair in product((j, 2 + j), range(self.spec.channel_pairs)):
             self.acc[i, pair] *= rescale
         return [p[i] * v_scales[i] for i in range(2)]
 
@@ -234,19 +271,23 @@ class LaneAttention:
         for j in (2, 3):
             self.softmax[j] = ptx.all_reduce(self.softmax[j], add, COLUMN_LANES)
         for index, x in enumerate(
-            [*(self.acc[None, i] for i in range(CHANNEL_PAIRS)), self.softmax]
+            [*(self.acc[None, i] for i in range(self.spec.channel_pairs)), self.softmax]
         ):
             for j in range(2):
-                target = _warp_result(results, warp, index, j)
+                target = _warp_result(self.spec, results, warp, index, j)
                 target[0], target[1] = x[j], x[2 + j]
 
 
-def combine_warps(results: Int32, warps: int, pair: Int32, j: Int32) -> tuple[Float32, ...]:
+def combine_warps(
+    spec: Sm90DecodeSpec, results: Int32, pair: Int32, j: Int32, sink: Float32 | None
+) -> tuple[Float32, ...]:
     """For the lane's query `j`: its output in a pair of channels, and its log-sum-exp."""
     accs, softmaxes = (
-        [_warp_result(results, warp, index, j).load() for warp in range(warps)]
-        for index in (pair, CHANNEL_PAIRS)
+        [_warp_result(spec, results, warp, index, j).load() for warp in range(spec.warps)]
+        for index in (pair, spec.channel_pairs)
     )
+    if sink is not None:  # a key with no value
+        accs, softmaxes = [*accs, (0.0, 0.0)], [*softmaxes, (sink, 1.0)]
     row_max = reduce(cute.arch.fmax, (softmax[0] for softmax in softmaxes))
     rescales = [ptx.exp2(softmax[0] - row_max) for softmax in softmaxes]
     even, odd, row_sum = (
@@ -258,10 +299,16 @@ def combine_warps(results: Int32, warps: int, pair: Int32, j: Int32) -> tuple[Fl
     return even * inverse, odd * inverse, cutlass.select_(row_sum == 0.0, Float32(LOWEST), lse)
 
 
-def _warp_result(results: Int32, warp: Int, index: Int, j: Int) -> cute.Tensor:
+def _warp_bytes(spec: Sm90DecodeSpec) -> int:
+    return (spec.channel_pairs + 1) * 32 * 16
+
+
+def _warp_result(
+    spec: Sm90DecodeSpec, results: Int32, warp: Int, index: Int, j: Int
+) -> cute.Tensor:
     """For one query: a warp's pair of channels, or after the last pair its row_max and row_sum."""
     position = 32 * (2 * index + j) + cute.arch.lane_idx()
-    return ptx.smem_tensor(results + warp * WARP_RESULT_BYTES + 8 * position, Float32, 2)
+    return ptx.smem_tensor(results + warp * _warp_bytes(spec) + 8 * position, Float32, 2)
 
 
 def _fit_fp16(words: list[Int32], dtype: str) -> tuple[list[Int32], Float32]:

@@ -5,6 +5,7 @@ bytes, and the MMA takes them in place of the channels that it expects.
 """
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import cutlass
@@ -14,8 +15,8 @@ from cutlass.cute.arch import inline_ptx
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import HeadTensor
 from cutegemm.common.device.layout import lane_coord
-from cutegemm.common.device.ptx import div_mod
-from cutegemm.sm90.decode.host import HEAD_DIM, Sm90DecodeSpec
+from cutegemm.sm90.decode.host import Sm90DecodeSpec
+from cutegemm.sm90.decode.scheduler import DecodeShape
 
 
 class GmemCache(NamedTuple):
@@ -30,49 +31,34 @@ class BlockTable(NamedTuple):
     stride: Int64
 
 
-class DecodeShape(NamedTuple):
-    batch: Int32
-    positions: Int32
-    kv_heads: Int32
-    group: Int32  # the query heads for each KV head
-    inverse_group: Int32  # in 256ths, rounded up
-    pages: Int32
-    page_bits: Int32
-    capacity: Int32
-    splits: Int32
-
-
 class BlockCoord(NamedTuple):
     """Where a block of keys is in the cache."""
 
     page: Int32
     first_row: Int32  # in the page
     head: Int32
-    last_row: Int32  # in the block; later rows repeat it, because past the length there may be NaN
+    # The first and last rows of the block that are seen. Others repeat them, as they may be NaN.
+    seen: tuple[Int32 | None, Int32]
 
     def address(self, x: HeadTensor, row: Int32, itemsize: int) -> Int64:
+        row = row if self.seen[0] is None else cutlass.max(row, self.seen[0])
         start = x.data + itemsize * (self.page * x.batch_stride + self.head * x.head_stride)
         return start + itemsize * x.row_stride * Int64(
-            self.first_row + cutlass.min(row, self.last_row)
+            self.first_row + cutlass.min(row, self.seen[1])
         )
 
 
 class DecodeTile(NamedTuple):
     batch: Int32
     kv_head: Int32
-    split: Int32
+    first_query: Int32
     shape: DecodeShape
-
-    @staticmethod
-    def of_this_cta(shape: DecodeShape) -> "DecodeTile":
-        index, split, _ = cute.arch.block_idx()
-        return DecodeTile(*div_mod(index, shape.kv_heads), split, shape)
 
     def query_coord(self, query: Int32) -> tuple[Int32, Int32]:
         """The position and head of one of the MMA's 8 queries. Unused ones repeat the last."""
         shape = self.shape
-        query = cutlass.min(query, shape.positions * shape.group - 1)
-        position = (query * shape.inverse_group) >> 8
+        query = cutlass.min(self.first_query + query, shape.positions * shape.group - 1)
+        position = (query * shape.inverse_group) >> 16
         return position, (self.kv_head - position) * shape.group + query
 
     def page_of(self, table: BlockTable, key: Int32) -> Int32:
@@ -82,9 +68,12 @@ class DecodeTile(NamedTuple):
     def has_page(self, page: Int32) -> Boolean:
         return (page >= 0) & (page < self.shape.pages)
 
-    def block_coord(self, page: Int32, start: Int32, length: Int32) -> BlockCoord:
-        bits = self.shape.page_bits
-        return BlockCoord(page, start - (start >> bits << bits), self.kv_head, length - start - 1)
+    def block_coord(
+        self, page: Int32, start: Int32, first_key: Int32 | None, length: Int32
+    ) -> BlockCoord:
+        bits, first = self.shape.page_bits, None if first_key is None else first_key - start
+        seen = first, length - start - 1
+        return BlockCoord(page, start - (start >> bits << bits), self.kv_head, seen)
 
 
 @dataclass(frozen=True)
@@ -94,41 +83,42 @@ class KvBlock:
     k: cute.Tensor  # a quarter of each of two rows
     v: cute.Tensor  # an eighth of each of four rows
     scales: cute.Tensor  # of those two rows: K's, then V's
-    itemsize: int
+    spec: Sm90DecodeSpec
 
     @staticmethod
     def allocate(spec: Sm90DecodeSpec) -> "KvBlock":
-        k, v = (cute.make_rmem_tensor((16 * spec.itemsize // rows, rows), Int32) for rows in (2, 4))
-        return KvBlock(k, v, cute.make_rmem_tensor((2, 2), Float32), spec.itemsize)
+        k = cute.make_rmem_tensor((spec.head_dim * spec.itemsize // 16, 2), Int32)
+        v = cute.make_rmem_tensor((spec.v_dim * spec.itemsize // 32, 4), Int32)
+        return KvBlock(k, v, cute.make_rmem_tensor((2, 2), Float32), spec)
 
     def load(self, cache: GmemCache, coord: BlockCoord) -> None:
-        row, column = lane_coord()
+        (row, column), size, vector = lane_coord(), self.spec.itemsize, self.spec.v_vector_bytes
         for i, down in enumerate((0, 8)):
-            self.load_row(
-                self.k[None, i], coord.address(cache.k, row + down, self.itemsize) + 8 * column, 64
-            )
+            _load_row(self.k[None, i], coord.address(cache.k, row + down, size) + 8 * column, 4, 16)
         for i, down in enumerate((0, 1, 8, 9)):
-            self.load_row(
-                self.v[None, i],
-                coord.address(cache.v, column + down, self.itemsize) + 16 * row,
-                128,
-            )
-        for j, x in enumerate((cache.k_scales, cache.v_scales) if self.itemsize == 1 else ()):
+            start = coord.address(cache.v, column + down, size) + vector * row
+            _load_row(self.v[None, i], start, 8, vector)
+        for j, x in enumerate((cache.k_scales, cache.v_scales) if size == 1 else ()):
             for i in range(2):
                 address = coord.address(x, row + 8 * i, 4)
                 self.scales[i, j] = _load_word_if(x.data != 0, address, Float32(1.0))
 
-    def load_row(self, words: cute.Tensor, start: Int64, stride: int) -> None:
-        hint = f".L1::no_allocate.L2::{HEAD_DIM * self.itemsize}B"  # the first load fetches the row
-        for vector in range(cute.size(words) // 4):
-            for i, word in enumerate(ptx.load_words(start + vector * stride, 16, hint=hint)):
-                words[4 * vector + i] = word
+
+def _load_row(words: cute.Tensor, start: Int64, lanes: int, vector_bytes: int) -> None:
+    """This many lanes share the row. Their first load fetches as much of it as L2 will take."""
+    count, row_bytes = vector_bytes // 4, 4 * cute.size(words) * lanes
+    hint = f".L1::no_allocate.L2::{gcd(row_bytes, 256)}B"
+    for vector in range(cute.size(words) // count):
+        address = start + vector * lanes * vector_bytes
+        for i, word in enumerate(ptx.load_words(address, vector_bytes, hint=hint)):
+            words[count * vector + i] = word
 
 
 def channel_of(spec: Sm90DecodeSpec, pair: Int32) -> Int32:
     """Where one of this lane's pairs of V's channels starts."""
-    row = lane_coord()[0]
-    return 16 * row + 2 * pair if spec.is_fp8 else 64 * (pair >> 2) + 8 * row + 2 * (pair & 3)
+    width = spec.v_vector_bytes // spec.itemsize
+    vector, within = ptx.div_mod(2 * pair, width)
+    return (8 * vector + lane_coord()[0]) * width + within
 
 
 def load_query(spec: Sm90DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[Int32]:
@@ -138,7 +128,9 @@ def load_query(spec: Sm90DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[In
     line = tile.batch * q.batch_stride + position * q.row_stride + head * q.head_stride
     start = q.data + 2 * line + column * per_vector
     offsets = [
-        2 * (x + y) for x in range(0, HEAD_DIM, 4 * per_vector) for y in range(0, per_vector, 8)
+        2 * (x + y)
+        for x in range(0, spec.head_dim, 4 * per_vector)
+        for y in range(0, per_vector, 8)
     ]
     return [word for offset in offsets for word in ptx.load_words(start + offset, 16)]
 

@@ -33,6 +33,7 @@ from cutegemm.common.device.layout import (
     acc_dtype,
     lane_coord,
     value_coord,
+    zero_lines,
 )
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.producer import (
@@ -51,6 +52,7 @@ from cutegemm.sm90.gemm.config import PRODUCER_REGISTERS, Sm90GemmSpec
 from cutegemm.sm90.gemm.quantizer import InputQuantizer
 
 PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
+RAGGED_BARRIER = 3
 DEQUANT_K = 64  # weights are dequantised this many values of K at a time, into 16 registers
 
 Dequantized = dict[tuple[int, int], cute.Tensor]  # A registers, by their K and their fragment
@@ -243,6 +245,8 @@ class Mainloop:
                 pipeline.consumer_release(stage, spec.cluster_size)
             else:
                 pipeline.consumer_wait(stage)
+                if const_expr(spec.ragged_k):
+                    self.zero_past_group(stage, work.k_rows - i * spec.tile[2])
                 self.mma(acc, k_tile, accumulate=first + i > 0)
                 # This K tile stays in flight, so the tensor cores stay busy.
                 warpgroup.wait_group(1)
@@ -275,6 +279,12 @@ class Mainloop:
             pipeline.consumer_release(stage, self.spec.cluster_size)
             stage = pipeline.advance(stage)
         return stage, chunk
+
+    def zero_past_group(self, stage: PipelineState, rows: Int32) -> None:
+        for mode in range(2):
+            tile = SmemTile.of(self.spec, mode)
+            base = self.storage.stage_base(mode) + stage.index * tile.bytes
+            zero_lines(tile, base, rows, self.spec.consumer_warps, RAGGED_BARRIER)
 
     def mma(self, acc: cute.Tensor, k_tile: KTile, accumulate: Boolean) -> None:
         """Adds one K tile's products in the tensor cores' own accumulators."""
@@ -346,7 +356,7 @@ class Mainloop:
             blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
             a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
         layout = cute.make_layout(mma.partition_shape_C((64, spec.mma_n)))
-        if spec.gathers and not half:  # `cp.async` wrote the stage through another proxy
+        if spec.gathers and not (half or ks.start):  # `cp.async` wrote it through another proxy
             cute.arch.fence_view_async_shared()
         warpgroup.fence()  # orders earlier register accesses before the wgmmas
         for (k, fragment), operand_a in zip(steps, a, strict=True):

@@ -18,6 +18,7 @@ from cutegemm.tools import timing
 from cutegemm.tools.timing import Timing, Work, contest, random, require_close
 
 CAPACITY, GROUP, PAGES = 32768, 5, (16, 64)
+HEADS, OTHER_BATCHES = ((GROUP, 1), (32, 8)), ((32, 8192), (128, 8192), (256, 4096))
 
 
 def by_torch(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -35,11 +36,39 @@ def prefill() -> Iterator[Timing]:
         "cuDNN": cudnn,
         "FlashAttention-2": partial(by_torch, SDPBackend.FLASH_ATTENTION),
     }
-    for qk, length in product((None, "int8", "fp8"), (4096, 8192, 16384)):
-        inputs = [random(2, length, heads, 128) for heads in (32, 8, 8)]
-        ours = cast(Callable[..., Tensor], partial(attention, causal=True, qk=qk))
-        require_close(ours(*inputs), cudnn(*inputs), 0.06 if qk else 0.01)
-        yield contest(f"{qk or 'bf16'}, S={length}", ours, peers, inputs)
+    modes = (None, None), ("int8", None), ("fp8", None), ("int8", "fp8"), ("fp8", "fp8")
+    for (qk, pv), length in product(modes, (4096, 8192, 16384)):
+        inputs = _heads(2, length, 128)
+        ours = cast(Work, partial(attention, causal=True, qk=qk, pv=pv))
+        require_close(cast(Tensor, ours(*inputs)), cudnn(*inputs), 0.08 if qk else 0.01)
+        yield contest(f"{qk or 'bf16'}{', pv=fp8' * bool(pv)}, S={length}", ours, peers, inputs)
+    yield from other_prefills()
+
+
+def other_prefills() -> Iterator[Timing]:
+    """Other head sizes, short sequences, and the options. Each batch has 8192 tokens."""
+    causal = cast(Callable[..., Tensor], partial(attention, causal=True))
+    for size, length in ((64, 4096), (256, 4096), (128, 1024), (128, 256)):
+        inputs = _heads(8192 // length, length, size)
+        require_close(causal(*inputs), cudnn(*inputs), 0.01)
+        yield contest(f"bf16, D={size}, S={length}", causal, {"cuDNN": cudnn}, inputs)
+
+    starts, inputs = torch.arange(0, 8193, 1024, device="cuda").int(), _heads(8, 1024, 128)
+
+    def packed(*qkv: Tensor) -> Tensor:
+        return causal(*(x.flatten(0, 1) for x in qkv), cu_seqlens_q=starts, cu_seqlens_k=starts)
+
+    require_close(packed(*inputs), cudnn(*inputs).flatten(0, 1), 0.01)
+    yield contest("bf16, S=1024, cu_seqlens", packed, {"cuDNN": cudnn}, inputs)
+    inputs = _heads(1, 8192, 128)
+    for name, value in {"window": 1024, "softcap": 30.0, "sinks": random(32)}.items():
+        ours = partial(causal, **{name: value})
+        require_close(ours(*inputs), ours(*inputs, kernel="triton"), 0.01)
+        yield contest(f"bf16, S=8192, {name}", ours, {"ours without it": causal}, inputs)
+
+
+def _heads(batch: int, length: int, size: int) -> list[Tensor]:
+    return [random(batch, length, heads, size) for heads in (32, 8, 8)]
 
 
 def decode() -> Iterator[Timing]:
@@ -59,6 +88,28 @@ def decode() -> Iterator[Timing]:
             )
             case = f"{'fp8' if fp8 else 'bf16'}, B={batch}, S={length}"
             yield Timing(f"{case} ({batch * length * 512 / 1e6:.0f} MB)", median(ours), ratios)
+    yield from other_decodes()
+
+
+def other_decodes() -> Iterator[Timing]:
+    """Other head sizes, and a ragged batch beside an even one with as many keys."""
+    ours = cast(Callable[..., Tensor], decode_attention)
+    for size, (batch, length), (heads, kv_heads) in product((64, 256), OTHER_BATCHES, HEADS):
+        batch = ceil_div(batch, kv_heads)
+        inputs = [random(batch, 1, heads, size), *random(2, batch, length, kv_heads, size)]
+        even = partial(ours, lengths=torch.full((batch,), length, dtype=torch.int32, device="cuda"))
+        require_close(even(*inputs), cudnn(*inputs), 0.01)
+        case = f"bf16, D={size}, B={batch}, S={length}, {heads}:{kv_heads} heads"
+        yield contest(case, even, {"cuDNN": cudnn}, inputs)
+    lengths = [torch.tensor(x).int().cuda() for x in ([512] * 63 + [CAPACITY], [1016] * 64)]
+    for heads, kv_heads in HEADS:
+        q = random(64, 1, heads, 128)
+        sets = [random(2, 64, CAPACITY, kv_heads, 128) for _ in range(ceil_div(5, kv_heads))]
+        last = cudnn(q[-1:], *sets[0][:, -1:])
+        require_close(ours(q, *sets[0], lengths[0])[-1:], last, 0.01)
+        ragged, flat = timing.race([[partial(ours, q, *kv, x) for kv in sets] for x in lengths])
+        case = f"bf16, 63 of 512 and one of {CAPACITY}, {heads}:{kv_heads} heads"
+        yield Timing(case, median(ragged), {"ours on 64 of 1016": timing.ratio(flat, ragged)})
 
 
 class _Caches:

@@ -1,7 +1,6 @@
 """Attention over whole sequences. A program has one block of queries of one head.
 
-Scores are kept in base 2, with an online softmax. Packed sequence `i` owns the blocks from
-`starts[i] // BLOCK + i` on, which leaves room for its partial last block and needs no prefix sum.
+Scores are kept in base 2, with an online softmax.
 """
 
 import triton
@@ -9,6 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from cutegemm.core import attention
+from cutegemm.triton_fallback.attention.inputs_kernel import bounds, find_sequence, quantize_block
 from cutegemm.triton_fallback.attention.softmax import (
     LOG2_E,
     LOWEST,
@@ -18,15 +18,15 @@ from cutegemm.triton_fallback.attention.softmax import (
 )
 from cutegemm.triton_fallback.device import row_pointer
 
-HUGE_SCORE = constexpr(attention.HUGE_SCORE)
+HUGE_SCORE, LARGEST_P = constexpr(attention.HUGE_SCORE), constexpr(2.0**attention.FP8_P_POWER)
 SIZES = ["window", "blocks", "pairs", "heads_in_l2", "count", "queries", "keys"]
 
 
 @triton.jit(do_not_specialize=SIZES)
 def attend(
     out: tensor, q: tensor, k: tensor, v: tensor, k_map: tensor, v_map: tensor, k_scales: tensor,
-    k_means: tensor, q_starts: tensor, k_starts: tensor, window: tensor, softcap: tensor,
-    sinks: tensor, key_mask: tensor, lse: tensor, scale: float,
+    k_means: tensor, v_scales: tensor, q_starts: tensor, k_starts: tensor, window: tensor,
+    softcap: tensor, sinks: tensor, key_mask: tensor, lse: tensor, scale: float,
     blocks: int, pairs: int, heads_in_l2: int, count: int, queries: int, keys: int,
     out_strides: tl.tuple, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     SPEC: constexpr,
@@ -41,6 +41,7 @@ def attend(
     kv_head = head // SPEC.group
     if k_scales is not None:
         k_scales += (pair // SPEC.group).to(tl.int64) * (keys // SPEC.tile_kv + count)
+    v_block = batch.to(tl.int64) * (keys // SPEC.tile_kv + count)
     if key_mask is not None:
         key_mask += batch.to(tl.int64) * keys
     if lse is not None:
@@ -48,12 +49,13 @@ def attend(
     first_query, first_key, sequence = 0, 0, batch
     if q_starts is not None:
         sequence, block = find_sequence(q_starts, count, block, SPEC.tile_q)
-        first_query, queries = bounds(q_starts, sequence, queries)
-        first_key, keys = bounds(k_starts, sequence, keys)
+        first_query, queries = bounds(q_starts, sequence)
+        first_key, keys = bounds(k_starts, sequence)
         if (block < 0) | (block * SPEC.tile_q >= queries):
             return
         if k_scales is not None:
             k_scales += first_key // SPEC.tile_kv + sequence
+        v_block += first_key // SPEC.tile_kv + sequence
         if key_mask is not None:
             key_mask += first_key
 
@@ -81,7 +83,11 @@ def attend(
     )
     end = tl.minimum(first_diagonal + SPEC.tile_q, keys) if SPEC.causal else keys
     k_blocks = (k_map, row_pointer(k, k_strides, batch, first_key, kv_head), k_strides[1])
-    v_blocks = (v_map, row_pointer(v, v_strides, batch, first_key, kv_head), v_strides[1])
+    if SPEC.fp8_pv:  # as [block][head][channel][key]
+        v += (v_block * (SPEC.heads // SPEC.group) + kv_head) * (SPEC.padded_v_dim * SPEC.tile_kv)
+    else:
+        v = row_pointer(v, v_strides, batch, first_key, kv_head)
+    v_blocks = (v_map, v, v_strides[1])
     origin = batch, first_key, kv_head
     scoring, mask = (query, score_scale, k_scales, softcap), (keys, last_keys, window, key_mask)
     inputs = k_blocks, v_blocks, origin, scoring, mask
@@ -104,6 +110,9 @@ def attend(
     if offsets is not None and softcap is None:
         row_max += offsets
     factors, logs = normalize(row_max, row_sum, None if sinks is None else load_sinks(sinks, head))
+    if SPEC.fp8_pv:
+        v_scales += (sequence.to(tl.int64) * (SPEC.heads // SPEC.group) + kv_head) * v_dims.shape[0]
+        acc *= tl.load(v_scales + v_dims)[None, :]
     target = row_pointer(out, out_strides, batch, first_query + rows, head)[:, None] + v_dims
     tl.store(target, acc * factors[:, None], (rows < queries)[:, None] & (v_dims < SPEC.v_dim))
     if lse is not None:
@@ -149,9 +158,17 @@ def attend_to_block(
         p = tl.exp2(scores - new_max[:, None])
 
     rescale, block_sum = tl.exp2(row_max - new_max), tl.sum(p, 1)
-    v = load_keys(v_blocks, origin, start, is_key, SPEC.v_dim, SPEC.padded_v_dim, SPEC)
     acc *= rescale[:, None]
-    if SPEC.fp16_acc:  # weights that sum to a half can neither overflow FP16 nor all vanish
+    if SPEC.fp8_pv:  # P is relative to its own block's maximum, so small probabilities survive
+        dims, steps = tl.arange(0, SPEC.padded_v_dim), tl.arange(0, SPEC.tile_kv)
+        first = v_blocks[1] + tl.cast(start, tl.int64) * (SPEC.heads // SPEC.group * dims.shape[0])
+        v = tl.load(first + dims[None, :] * SPEC.tile_kv + steps[:, None])
+    else:
+        v = load_keys(v_blocks, origin, start, is_key, SPEC.v_dim, SPEC.padded_v_dim, SPEC)
+    if SPEC.fp8_pv:
+        unit = tl.maximum(tl.max(p, 1), 1e-30)[:, None] / LARGEST_P
+        acc += tl.dot((p * (1 / unit)).to(v.dtype), v) * unit
+    elif SPEC.fp16_acc:  # weights that sum to a half can neither overflow FP16 nor all vanish
         total = 2 * tl.maximum(block_sum, 1e-30)[:, None]
         acc += tl.dot((p * (1 / total)).to(tl.float16), v, out_dtype=tl.float16) * total
     else:
@@ -189,81 +206,3 @@ def load_keys(
         first += tl.cast(start, tl.int64) * stride
         block = tl.load(first + (steps.to(tl.int64) * stride + dims), in_bounds, 0.0)
     return block
-
-
-@triton.jit
-def quantize_block(values: tensor, DTYPE: constexpr, AXIS: constexpr) -> tl.tuple:
-    """Quantises to INT8 or FP8, with a scale for each row, or with one scale if AXIS is None."""
-    LARGEST: constexpr = 127.0 if tl.int8 == DTYPE else 240.0  # both kinds of E4M3 hold 240
-    # The sum is zero, unless it passes on a NaN that the maximum would drop.
-    scale = tl.maximum(tl.max(tl.abs(values), AXIS), 1e-10) / LARGEST + tl.sum(values * 0, AXIS)
-    values = values / (scale if AXIS is None else scale[:, None])
-    if tl.int8 == DTYPE:
-        values = tl.floor(values + 0.5)
-    return values.to(DTYPE), scale
-
-
-@triton.jit
-def average_keys(
-    means: tensor, k: tensor, starts: tensor, keys: int, strides: tl.tuple, HEAD_DIM: constexpr
-) -> None:
-    """A program takes 16 channels of one head of one sequence."""
-    sequence, head, first = tl.program_id(0), tl.program_id(1), 0
-    batch, dims = sequence, tl.program_id(2) * 16 + tl.arange(0, 16)
-    if starts is not None:
-        first, keys = bounds(starts, sequence, keys)
-        batch *= 0
-    acc = tl.zeros((1024, 16), tl.float32)
-    for start in range(0, keys, 1024):
-        rows = start + tl.arange(0, 1024)
-        source = row_pointer(k, strides, batch, first + rows, head)[:, None] + dims
-        acc += tl.load(source, (rows < keys)[:, None] & (dims < HEAD_DIM), 0).to(tl.float32)
-    target = means + (sequence.to(tl.int64) * tl.num_programs(1) + head) * tl.num_programs(2) * 16
-    tl.store(target + dims, tl.sum(acc, 0) / tl.maximum(keys, 1))
-
-
-@triton.jit
-def quantize_keys(
-    out: tensor, scales: tensor, k: tensor, means: tensor, starts: tensor, count: int, keys: int,
-    out_strides: tl.tuple, strides: tl.tuple, HEAD_DIM: constexpr, PADDED_DIM: constexpr,
-    BLOCK: constexpr,
-) -> None:  # fmt: skip
-    """One scale for each block. Removing the mean shifts all of a query's scores alike."""
-    blocks, head, first = keys // BLOCK + count, tl.program_id(1), 0
-    batch, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    scales += (batch.to(tl.int64) * tl.num_programs(1) + head) * blocks + block
-    sequence = batch
-    if starts is not None:
-        sequence, block = find_sequence(starts, count, block, BLOCK)
-        first, keys = bounds(starts, sequence, keys)
-    rows, dims = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PADDED_DIM)
-    in_bounds = ((rows >= 0) & (rows < keys))[:, None] & (dims < HEAD_DIM)[None, :]
-    values = tl.load(
-        row_pointer(k, strides, batch, first + rows, head)[:, None] + dims, in_bounds, 0
-    )
-    mean = tl.load(means + (sequence.to(tl.int64) * tl.num_programs(1) + head) * PADDED_DIM + dims)
-    values, scale = quantize_block(
-        tl.where(in_bounds, values - mean, 0.0), out.dtype.element_ty, None
-    )
-    tl.store(
-        row_pointer(out, out_strides, batch, first + rows, head)[:, None] + dims, values, in_bounds
-    )
-    tl.store(scales, scale)
-
-
-@triton.jit
-def find_sequence(starts: tensor, count: int, block: tensor, BLOCK: constexpr) -> tl.tuple:
-    """The packed sequence that a block belongs to, and which of its blocks that is."""
-    low, high = block * 0, block * 0 + count
-    while high - low > 1:
-        middle = (low + high) // 2
-        is_before = tl.maximum(tl.load(starts + middle), 0) // BLOCK + middle <= block
-        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle)
-    return low, block - (tl.maximum(tl.load(starts + low), 0) // BLOCK + low)
-
-
-@triton.jit
-def bounds(starts: tensor, sequence: tensor, total: int) -> tl.tuple:
-    """A packed sequence's first position and length, clamped to the tensor."""
-    first = tl.minimum(tl.maximum(tl.load(starts + sequence), 0), total)
-    return first, tl.minimum(tl.maximum(tl.load(starts + sequence + 1), first), total) - first

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.triton_fallback.device import activate, apply_gate, load_block
+from cutegemm.triton_fallback.device import activate, apply_gate, load_block, maximum
 from cutegemm.triton_fallback.gemm.loads import (
     epilogue_scales,
     k_tile_scales,
@@ -237,11 +237,6 @@ def find_row(ids: tensor, count: int, m: int, n: int, SPEC: constexpr) -> tl.tup
 @triton.jit
 def running_end(offsets: tensor, m: int) -> tensor:
     return tl.associative_scan(tl.minimum(tl.maximum(offsets, 0), m), 0, maximum)
-
-
-@triton.jit
-def maximum(x: tensor, y: tensor) -> tensor:
-    return tl.maximum(x, y)
 
 
 @triton.jit(do_not_specialize=["height"])

@@ -1,0 +1,251 @@
+"""The warpgroups that multiply, in Hopper's attention.
+
+A block's softmax runs while the previous block's P @ V does, even if that block was the previous
+tile's. The warpgroups take turns to issue their wgmmas, so one's softmax also runs beside the
+others' products.
+"""
+
+from dataclasses import dataclass
+from math import e, log2
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, lane_coord, zero_lines
+from cutegemm.common.device.pipeline import Pipeline
+from cutegemm.common.host.spec import OperandSpec
+from cutegemm.sm90.attention.host import Sm90AttentionSpec
+from cutegemm.sm90.attention.rows import Queries, store_tile
+from cutegemm.sm90.attention.scheduler import AttentionScheduler, Field
+from cutegemm.sm90.attention.softmax import OnlineSoftmax, Scores
+
+PINGPONG_BARRIER = 1  # a named barrier for each warpgroup from here on, and then a second one
+
+
+class Stages(NamedTuple):
+    """An operand's tiles in shared memory. A step counts the tiles that this CTA has loaded."""
+
+    tiles: cute.Tensor  # (row, K, stage), as an operand of its product
+    pipeline: Pipeline
+
+    def stage(self, step: Int32) -> Int32:
+        return self.pipeline.state_at(step).index
+
+    def wait(self, step: Int32) -> None:
+        self.pipeline.consumer_wait(self.pipeline.state_at(step))
+
+    def release(self, step: Int32) -> None:
+        self.pipeline.consumer_release(self.pipeline.state_at(step))
+
+
+@dataclass(frozen=True)
+class Consumer:
+    spec: Sm90AttentionSpec
+    scheduler: AttentionScheduler
+    q: Stages
+    k: Stages
+    v: Stages
+    out: Int64
+    warp: Int32
+    queries: Queries
+    acc_s: cute.Tensor  # Q @ K.T
+    p: cute.Tensor  # wgmma's A operand, as words
+    acc_o: cute.Tensor  # P @ V
+    softmax: OnlineSoftmax
+
+    @staticmethod
+    def make(
+        scheduler: AttentionScheduler, q: Stages, k: Stages, v: Stages, out: Int64, warp: Int32
+    ) -> "Consumer":
+        spec, count = scheduler.spec, scheduler.spec.tile_kv // 2
+        acc_s = cute.make_rmem_tensor(count, Int32 if spec.qk_dtype == "int8" else Float32)
+        p = cute.make_rmem_tensor(count // (4 if spec.quantizes_pv else 2), Int32)
+        acc_o = cute.make_rmem_tensor(spec.v_dim // 2, Float32)
+        acc_o.fill(0.0)
+        registers = Queries.make(spec), acc_s, p, acc_o, OnlineSoftmax.make(count, spec.pv_dtype)
+        return Consumer(spec, scheduler, q, k, v, out, warp, *registers)
+
+    @cute.jit
+    def attend(self) -> None:
+        spec, scheduler, number, step = self.spec, self.scheduler, Int32(0), Int32(0)
+        has_tile = scheduler.wait(number)
+        if has_tile:
+            if self.warp >> 2 == spec.consumers - 1:  # the first warpgroup has the first turn
+                self.pass_turn()
+            self.first_block()
+            while has_tile:
+                tile = scheduler.tile(number)
+                for i in cutlass.range(1, tile.field(Field.UNMASKED_BEGIN), unroll=1):
+                    self.iterate(number, step + i, i, is_masked=True)
+                begin, end = tile.field(Field.UNMASKED_BEGIN), tile.field(Field.UNMASKED_END)
+                for i in cutlass.range(begin, end, unroll=1):
+                    self.iterate(number, step + i, i, is_masked=False)
+                if const_expr(spec.window):
+                    for i in cutlass.range(end, tile.field(Field.BLOCKS), unroll=1):
+                        self.iterate(number, step + i, i, is_masked=True)
+                step += tile.field(Field.BLOCKS)
+                has_tile = scheduler.wait(number + 1)
+                if has_tile:
+                    number += 1
+                    self.iterate(number, step, Int32(0), is_masked=True, starts_tile=True)
+            self.last_block(number, step - 1)
+
+    def first_block(self) -> None:
+        first = Int32(0)
+        self.load_queries(first)
+        scores = self.scores(first, first, is_masked=True)
+        self.k.wait(first)
+        self.mma_qk(first, first)
+        warpgroup.wait_group(0)
+        self.release_qk(first, first, first)
+        self.softmax.update(scores)
+        self.softmax.pack(self.p)
+        self.v.wait(first)
+        self.zero_other_values(first, first)
+
+    def iterate(
+        self, number: Int32, step: Int32, i: Int32, is_masked: bool, starts_tile: bool = False
+    ) -> None:
+        """Q @ K.T and the softmax for block `i` of a tile, and the previous step's P @ V."""
+        offsets = self.queries.softmax_offsets()
+        if starts_tile:
+            self.load_queries(number)
+        scores = self.scores(number, i, is_masked)
+        self.k.wait(step)
+        self.take_turn()
+        if self.spec.quantizes_pv:  # the registers cannot hold both products and P at once
+            partial_acc = self.mma_pv(step - 1)
+            warpgroup.wait_group(0)
+            self.mma_qk(number, step)
+            self.pass_turn()
+            self.v.release(step - 1)
+            self.v.wait(step)  # between two waits, ptxas keeps the additions beside the wgmmas
+            self.softmax.promote(self.acc_o, partial_acc)
+            self.k.wait(step)
+            warpgroup.wait_group(0)
+        else:
+            self.mma_qk(number, step)
+            self.mma_pv(step - 1)
+            self.pass_turn()
+            warpgroup.wait_group(1)
+        self.release_qk(number, step, i)
+        totals = self.softmax.restart(offsets) if starts_tile else None
+        self.softmax.update(scores)
+        if not self.spec.quantizes_pv:
+            self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
+            warpgroup.wait_group(0)
+            self.v.release(step - 1)
+        self.softmax.pack(self.p)
+        if totals:
+            self.zero_other_values(number, step)
+            self.store(number - 1, totals)
+        elif not self.spec.quantizes_pv:
+            self.softmax.rescale_acc(self.acc_o)
+
+    def last_block(self, number: Int32, step: Int32) -> None:
+        partial_acc = self.mma_pv(step)
+        warpgroup.wait_group(0)
+        if self.spec.quantizes_pv:
+            self.softmax.promote(self.acc_o, partial_acc)
+        self.store(number, self.softmax.restart(self.queries.softmax_offsets()))
+
+    def zero_other_values(self, number: Int32, step: Int32) -> None:
+        """A tile's first block may reach into the next sequence, unless V was quantised."""
+        spec, tile = self.spec, self.scheduler.tile(number)
+        if spec.packed and not spec.quantizes_pv:
+            smem = SmemTile(OperandSpec(spec.dtype), spec.tile_kv, spec.v_dim)
+            stage = self.v.tiles.iterator.toint() + self.v.stage(step) * smem.bytes
+            keys = tile.field(Field.KEYS) - tile.field(Field.LAST_BLOCK) * spec.tile_kv
+            zero_lines(smem, stage, keys, 4, PINGPONG_BARRIER + spec.consumers + (self.warp >> 2))
+
+    def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
+        row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
+        store_tile(self.scheduler, self.scheduler.tile(number), row, self.out, self.acc_o, totals)
+        self.scheduler.release(number)
+        self.acc_o.fill(0.0)
+
+    def load_queries(self, number: Int32) -> None:
+        self.q.wait(number)
+        if self.spec.q_in_registers:
+            stages, tile = self.q.tiles.iterator.toint(), self.scheduler.tile(number)
+            self.queries.load(self.scheduler, tile, stages, self.q.stage(number), self.warp)
+            cute.arch.fence_view_async_shared()  # TMA refills the stage through another proxy
+            self.q.release(number)
+
+    @cute.jit
+    def release_qk(self, number: Int32, step: Int32, i: Int32) -> None:
+        self.k.release(step)
+        if const_expr(not self.spec.q_in_registers):
+            if i + 1 == self.scheduler.tile(number).field(Field.BLOCKS):
+                self.q.release(number)
+
+    def scores(self, number: Int32, i: Int32, is_masked: bool) -> Scores:
+        """How a block's products will become scores."""
+        spec, shape, tile = self.spec, self.scheduler.shape, self.scheduler.tile(number)
+        block, scales = tile.field(Field.LAST_BLOCK) - i, [shape.scale * log2(e)] * 2
+        if spec.quantizes_qk:
+            head = tile.field(Field.BATCH) * shape.kv_heads + tile.field(Field.KV_HEAD)
+            index = Int64(head) * shape.key_blocks + (tile.field(Field.FIRST_KEY_BLOCK) + block)
+            k_scale = ptx.load_global(self.scheduler.extras.k_scales, Float32, index)
+            scales = [self.queries.scales[half] * k_scale for half in range(2)]
+        scores = Scores(self.acc_s, scales)
+        if spec.softcap:
+            scores = scores._replace(cap=shape.softcap * log2(e), offsets=self.queries.offsets)
+        if not is_masked:
+            return scores
+        start, row = block * spec.tile_kv, FRAGMENT_ROWS * self.warp + lane_coord()[0]
+        own = [tile.field(Field.DIAGONAL) + row + down - start for down in (0, 8)]
+        last = [cutlass.min(x, tile.field(Field.KEYS) - 1 - start) for x in own]
+        first = [x + 1 - shape.window for x in own] if spec.window else None
+        return scores._replace(first_columns=first, last_columns=last)
+
+    def take_turn(self) -> None:
+        if self.spec.pingpong:
+            cute.arch.barrier(barrier_id=PINGPONG_BARRIER + (self.warp >> 2), number_of_threads=256)
+
+    def pass_turn(self) -> None:
+        if self.spec.pingpong:
+            following = ptx.div_mod((self.warp >> 2) + 1, self.spec.consumers)[1]
+            cute.arch.barrier_arrive(barrier_id=PINGPONG_BARRIER + following, number_of_threads=256)
+
+    def mma_qk(self, number: Int32, step: Int32) -> None:
+        a = self.queries.words if self.spec.q_in_registers else self.q.tiles
+        place = None if self.spec.q_in_registers else (self.warp >> 2, self.q.stage(number))
+        wgmma(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
+
+    def mma_pv(self, step: Int32) -> cute.Tensor:
+        """FP8 accumulators keep only about 14 bits, so there each block gets its own."""
+        is_fp8 = self.spec.quantizes_pv
+        acc = cute.make_rmem_tensor(cute.size(self.acc_o), Float32) if is_fp8 else self.acc_o
+        wgmma(acc, self.p, None, self.v.tiles, self.v.stage(step), is_fp8, accumulate=not is_fp8)
+        return acc
+
+
+def wgmma(
+    acc: cute.Tensor, a: cute.Tensor, a_place: tuple[Int32, Int32] | None, b_tiles: cute.Tensor,
+    b_stage: Int32, b_is_k_major: bool, accumulate: bool,
+) -> None:  # fmt: skip
+    """Issues one group. `a` is words in registers, or else `a_place` has its block and stage."""
+    dtype, shape = b_tiles.element_type, (64, 2 * cute.size(acc))
+    source = warpgroup.OperandSource.SMEM if a_place else warpgroup.OperandSource.RMEM
+    majors = OperandMajorMode.K, OperandMajorMode.K if b_is_k_major else OperandMajorMode.MN
+    mma = make_trivial_tiled_mma(dtype, dtype, *majors, acc.element_type, (1, 1, 1), shape, source)
+    b = mma.make_fragment_B(mma.get_slice(0).partition_B(b_tiles))[None, 0, None, b_stage]
+    if a_place:
+        a = mma.make_fragment_A(mma.get_slice(0).partition_A(a))[None, a_place[0], None, a_place[1]]
+    else:
+        words = a.load()
+        a = mma.make_fragment_A(mma.partition_shape_A((64, cute.size(b_tiles, mode=[1]))))
+        cute.recast_tensor(cute.make_tensor(a.iterator, cute.size(a)), Int32).store(words)
+        a = a[None, 0, None]
+    target = cute.make_tensor(acc.iterator, cute.make_layout(mma.partition_shape_C(shape)))
+    warpgroup.fence()
+    for k in range(cute.size(b, mode=[1])):
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
+        operands = (cute.append_ones(x[None, k], up_to_rank=3) for x in (a, b))
+        cute.gemm(mma, target, *operands, target)
+    warpgroup.commit_group()

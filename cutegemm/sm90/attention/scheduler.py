@@ -1,0 +1,205 @@
+"""Which tiles of queries a persistent CTA takes, and which blocks of keys each one sees.
+
+The heads whose keys fit in L2 run together. Among them the last queries go first, as they take
+longest. One thread works out each tile, and leaves it in shared memory for the other warps.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass.cute.arch import inline_ptx
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.pipeline import Pipeline
+from cutegemm.common.device.ptx import ceil_div, div_mod
+from cutegemm.sm90.attention.host import STATIC_TILES, Sm90AttentionSpec
+
+
+class AttentionShape(NamedTuple):
+    batch: Int32
+    queries: Int32
+    keys: Int32
+    heads: Int32
+    kv_heads: Int32
+    head_dim: Int32
+    v_dim: Int32
+    means_pitch: Int32
+    v_scales_pitch: Int32
+    sequences: Int32  # that are packed in one row of the batch
+    key_blocks: Int32  # in one row of the batch, as the quantisers count them
+    tiles: Int32  # of one head in one row of the batch
+    heads_in_l2: Int32
+    causal: Int32
+    window: Int32
+    ctas: Int32
+    scale: Float32
+    softcap: Float32
+
+
+class Extras(NamedTuple):
+    """The addresses that only some calls use. The first are those of `PreparedInputs`."""
+
+    k_scales: Int64
+    k_means: Int64
+    v_scales: Int64
+    q_starts: Int64
+    k_starts: Int64
+    sinks: Int64
+    lse: Int64
+
+
+class Field(IntEnum):
+    BLOCKS = 0  # of keys; 0 marks the end of the CTA's work
+    LAST_BLOCK = auto()  # the blocks are taken from here down, so the diagonal comes first
+    UNMASKED_BEGIN = auto()  # the iterations in which every query sees the whole block
+    UNMASKED_END = auto()
+    BATCH = auto()
+    SEQUENCE = auto()  # the same as the batch, unless sequences are packed
+    HEAD = auto()
+    KV_HEAD = auto()
+    FIRST_ROW = auto()  # of `q`
+    ROWS = auto()
+    FIRST_KEY = auto()
+    KEYS = auto()
+    DIAGONAL = auto()  # row `i` of the tile sees the sequence's keys up to `i + DIAGONAL`
+    FIRST_KEY_BLOCK = auto()  # of the sequence, among `key_blocks`
+
+
+class AttentionTile(NamedTuple):
+    """A field is read where it is needed, because consumers have no registers to keep it in."""
+
+    address: Int32
+
+    def field(self, field: Field) -> Int32:
+        return ptx.smem_tensor(self.address + 4 * int(field), Int32)[0]
+
+
+@dataclass(frozen=True)
+class AttentionScheduler:
+    spec: Sm90AttentionSpec
+    shape: AttentionShape
+    extras: Extras
+    counter: Int64  # 0 if no CTA needs it
+    pipeline: Pipeline
+    base: Int32
+
+    @staticmethod
+    def allocate(
+        smem: SmemAllocator, spec: Sm90AttentionSpec, shape: AttentionShape, extras: Extras,
+        counter: Int64,
+    ) -> "AttentionScheduler":  # fmt: skip
+        base = ptx.allocate_bytes(smem, 4 * len(Field) * STATIC_TILES)
+        pipeline = Pipeline.allocate(smem, STATIC_TILES)
+        return AttentionScheduler(spec, shape, extras, counter, pipeline, base)
+
+    def tile(self, number: Int32) -> AttentionTile:
+        """This CTA's tile of that number, which is valid between `wait` and `release`."""
+        return AttentionTile(self.base + 4 * len(Field) * self.pipeline.state_at(number).index)
+
+    def wait(self, number: Int32) -> Boolean:
+        """Returns whether there is such a tile."""
+        self.pipeline.consumer_wait(self.pipeline.state_at(number))
+        return self.tile(number).field(Field.BLOCKS) > 0
+
+    def release(self, number: Int32) -> None:
+        self.pipeline.consumer_release(self.pipeline.state_at(number))
+
+    @cute.jit
+    def run(self) -> None:
+        """The role of one thread. All other reads of global memory follow from its tiles."""
+        total = self.shape.tiles * self.shape.batch * self.shape.heads
+        number, turn, is_done = Int32(0), Int32(0), Boolean(False)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        while not is_done:
+            self.pipeline.producer_acquire(self.pipeline.state_at(number))
+            index = self._claim(turn)
+            is_done, turn = index >= total, turn + 1
+            rows = self._describe(self.tile(number), cutlass.min(index, total - 1), is_done)
+            if is_done | (rows > 0):  # packed sequences have some tiles to spare
+                self.pipeline.producer_commit(self.pipeline.state_at(number))
+                number += 1
+
+    @cute.jit
+    def _claim(self, turn: Int32) -> Int32:
+        """The first turns go back and forth over the CTAs, which evens out their work."""
+        cta, ctas = cute.arch.block_idx()[0], self.shape.ctas
+        index = turn * ctas + cutlass.select_((turn & 1) == 1, ctas - 1 - cta, cta)
+        if (turn >= STATIC_TILES) & (self.counter != 0):
+            code = "atom.relaxed.gpu.global.add.s32 {$w0}, [{$r0}], 1;"
+            taken = inline_ptx(code, write_only_types=[Int32], read_only_args=[self.counter])
+            index = STATIC_TILES * ctas + taken
+        return index
+
+    def _describe(self, tile: AttentionTile, index: Int32, is_done: Boolean) -> Int32:
+        """Fills in the tile, and returns its number of rows."""
+        shape, extras, tile_q, tile_kv = (
+            self.shape,
+            self.extras,
+            self.spec.tile_q,
+            self.spec.tile_kv,
+        )
+
+        def write(field: Field, value: Int32) -> Int32:
+            ptx.smem_tensor(tile.address + 4 * int(field), Int32)[0] = value
+            return value
+
+        section, within = div_mod(index, shape.heads_in_l2 * shape.tiles)
+        first = section * shape.heads_in_l2
+        size = cutlass.min(shape.heads_in_l2, shape.batch * shape.heads - first)
+        from_last, offset = div_mod(within, size)
+        batch, head = div_mod(first + offset, shape.heads)
+        sequence, position = write(Field.BATCH, batch), shape.tiles - 1 - from_last
+        write(Field.KV_HEAD, div_mod(write(Field.HEAD, head) * shape.kv_heads, shape.heads)[0])
+        first_row, queries, first_key, keys, first_block = 0, shape.queries, 0, shape.keys, 0
+        if self.spec.packed:
+            sequence = self._find_sequence(position)
+            first_row, queries = _bounds(extras.q_starts, sequence)
+            first_key, keys = _bounds(extras.k_starts, sequence)
+            position -= div_mod(first_row, tile_q)[0] + sequence
+            first_block = div_mod(first_key, tile_kv)[0] + sequence
+        write(Field.SEQUENCE, sequence)
+        write(Field.FIRST_KEY, Int32(first_key))
+        write(Field.FIRST_KEY_BLOCK, Int32(first_block))
+        query = position * tile_q
+        write(Field.FIRST_ROW, first_row + query)
+        rows = write(Field.ROWS, cutlass.min(queries - query, tile_q) * Int32(query >= 0))
+        diagonal = cutlass.select_(shape.causal != 0, query + keys - queries, keys)
+        write(Field.DIAGONAL, diagonal)
+        write(Field.KEYS, keys)
+
+        def block_of(key: Int32) -> Int32:
+            return div_mod(cutlass.max(cutlass.min(key, keys), 0), tile_kv)[0]
+
+        last = write(Field.LAST_BLOCK, block_of(cutlass.min(diagonal + rows, keys) - 1))
+        begin = write(Field.UNMASKED_BEGIN, cutlass.max(last + 1 - block_of(diagonal + 1), 1))
+        blocks = end = last + 1
+        if self.spec.window:
+            blocks = last + 1 - block_of(diagonal + 1 - shape.window)
+            edge = ceil_div(cutlass.max(diagonal + rows - shape.window, 0), tile_kv)
+            begin = write(Field.UNMASKED_BEGIN, cutlass.min(begin, blocks))
+            end = cutlass.max(last + 1 - edge, begin)
+        write(Field.UNMASKED_END, end)
+        write(Field.BLOCKS, blocks * Int32(is_done == 0))
+        return rows
+
+    @cute.jit
+    def _find_sequence(self, position: Int32) -> Int32:
+        """Sequence `i` owns the tiles from `starts[i] // tile_q + i` on."""
+        low, high = Int32(0), self.shape.sequences
+        while high - low > 1:
+            middle = (low + high) >> 1
+            start = ptx.load_global(self.extras.q_starts, Int32, middle)
+            is_before = div_mod(start, self.spec.tile_q)[0] + middle <= position
+            low = cutlass.select_(is_before, middle, low)
+            high = cutlass.select_(is_before, high, middle)
+        return low
+
+
+def _bounds(starts: Int64, sequence: Int32) -> tuple[Int32, Int32]:
+    first, end = (ptx.load_global(starts, Int32, sequence + i) for i in range(2))
+    return first, end - first
