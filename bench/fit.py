@@ -39,8 +39,11 @@ def read(path: Path) -> dict[str, list[list[Timing]]]:
         default = explain(*example(*case, "meta"), gpu="H100")
         problem, gpu = default.problem, default.gpu
         configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
-        timings = [Timing(c, cost.work_of(problem, c, gpu), timed[str(c)]) for c in configs]
-        kinds[mainloop_kind(problem)] += [timings] if timings else []
+        for kind in {mainloop_kind(problem, c.rounded) for c in configs}:
+            own = [c for c in configs if mainloop_kind(problem, c.rounded) == kind]
+            kinds[kind].append(
+                [Timing(c, cost.work_of(problem, c, gpu), timed[str(c)]) for c in own]
+            )
     return kinds
 
 

@@ -20,7 +20,7 @@ class MoeSortProblem(Problem):
 
 
 class MoeSortArgs(NamedTuple):
-    """A stable sort of the pairs by expert, which puts those that have no expert last."""
+    """Sorts the pairs by expert, with those that have none last. Ties keep one fixed order."""
 
     out: Tensor  # [E]: the row that each expert's pairs end before
     tokens: Tensor  # [T * k]: each row's token

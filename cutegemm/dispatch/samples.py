@@ -181,8 +181,8 @@ def _grouped_outer(like: GroupedOuterProblem) -> Sample:
 
 @_sample.register
 def _moe_sort(like: MoeSortProblem) -> Sample:
-    ids = torch.randint(-1, 10, (M, 10), dtype=getattr(torch, like.dtype))
-    offsets, tokens, rows = (_output("int32", size) for size in (9, 10 * M, 10 * M))
+    ids = torch.randint(-1, 10, (M, 3), dtype=getattr(torch, like.dtype))
+    offsets, tokens, rows = (_output("int32", size) for size in (9, 3 * M, 3 * M))
     return _described(MoeSortArgs(offsets, tokens, rows, ids))
 
 

@@ -99,15 +99,16 @@ def test_biases_and_the_rows_of_gpt_oss(format, interleaved, sizes):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize(("tokens", "k", "experts"), [(1, 1, 1), (500, 10, 7), (30, 3, 64)])
-def test_the_sort_is_stable(tokens, k, experts):
+def test_the_sort(tokens, k, experts):
     ids = torch.randint(-2, experts + 2, (tokens, k), device=DEVICE)
     ids[0, 0] = 2**32  # which is no expert's id, though its low half is
     found = [guarded(ids.new_zeros(x, dtype=torch.int32)) for x in (experts, *[tokens * k] * 2)]
     run_step(MoeSortArgs, (*found, ids))
-    keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
+    keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten(), found[2].argsort()
     assert found[0].tolist() == [int((keys <= e).sum()) for e in range(experts)]
     assert found[1].tolist() == (order // k).tolist()
-    assert found[2].tolist() == order.argsort().tolist()
+    assert found[2][order].tolist() == list(range(tokens * k))
+    assert keys[order].tolist() == sorted(keys.tolist())
 
 
 @pytest.mark.parametrize("options", ["top2 gated", "top2 unsorted"])

@@ -1,32 +1,25 @@
 """The routines that dequantise a format to 16-bit floats, exactly, two values to a register.
 
 A format names its routine, and `ROUTINES` lists them. Every CuTe kernel dequantises through these.
-Beside FP8 activations, a 4-bit format instead gives a table of its 16 values in E4M3.
+Beside FP8 activations, a 4-bit format instead looks its values up in a table of E4M3.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import ClassVar, cast
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.layout import SmemTile, lane_coord
-from cutegemm.common.device.scales import (
-    FP4_TO_FP8_POWER,
-    BlockScales,
-    KTile,
-    e8m0_to_bf16x2,
-    largest_byte,
-)
+from cutegemm.common.device.scales import FP4_TO_FP8_POWER, e8m0_to_bf16x2, largest_byte
 from cutegemm.common.host.spec import GemmSpec
 from cutegemm.formats.descriptors import Int4
 
 FP4_NAME = "float4_e2m1fn_x2"
 FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float8_e5m2": 5, "float8_e4m3fn": 4, FP4_NAME: 2}
-SIGNS = ~0x7FFF7FFF
+SIGNS, BYTE_SIGNS = ~0x7FFF7FFF, ~0x7F7F7F7F
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,9 @@ class Dequant:
 
     acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
 
+    # Where scales are relative to their row's largest: the exponent at which that changes nothing.
+    neutral_exponent: ClassVar[int] = 127
+
     @staticmethod
     def of(spec: GemmSpec) -> "Dequant":
         routine = ROUTINES[cast(str, spec.mma_a.dequant)]
@@ -48,18 +44,42 @@ class Dequant:
         """Two unscaled values, from the low bits of `code`."""
         return self._convert(code, self.source)
 
-    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
-        """Each code's E4M3 value, given a group's zero point or a byte of its word of scales."""
+    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
+        """Four 4-bit codes in E4M3, given their zero point or a byte of their word of scales.
+
+        A code is a selector of `prmt`. Its top bit asks for a byte's sign, which gives 0 here.
+        """
         raise NotImplementedError
 
     def scales(self, code: Int32) -> Int32:
         """Two packed block scales, from the two low bytes of `code`."""
         raise NotImplementedError
 
+    def word_values(self, codes: Int32, zero_point: Int32 | None = None) -> list[Int32]:
+        """The eight values of a word of 4-bit codes. Register `i` has values `i` and `i + 4`."""
+        return [
+            self._times_power_of_two(x, self._rebias(FP4_NAME)) for x in self._place_word(codes)
+        ]
+
     def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
         """Two values times one byte of a word of packed block scales."""
-        scales = self.scales(scale_word >> 16 * (byte // 2))
-        return ptx.multiply_by_half(self.values(code), scales, byte % 2, self.target)
+        return self._scaled(self.values(code), scale_word, byte)
+
+    def scaled_word_values(self, codes: Int32, scale_word: Int32, byte: int) -> list[Int32]:
+        return [self._scaled(x, scale_word, byte) for x in self.word_values(codes)]
+
+    def _scaled(self, values: Int32, scale_word: Int32, byte: int, power: int = 0) -> Int32:
+        scales = self._times_power_of_two(self.scales(scale_word >> 16 * (byte // 2)), power)
+        return ptx.multiply_by_half(values, scales, byte % 2, self.target)
+
+    def _place_word(self, codes: Int32) -> list[Int32]:
+        """As `_place_fp4`, in the order of `word_values`, which needs fewer instructions."""
+        if self.target == "float16":
+            tops = [codes << 12 - 4 * i for i in range(4)]
+            return [(x >> 3) & 0x0E000E00 | x & Int32(SIGNS) for x in tops]
+        masks = [(0x000F000F << 4 * i, 0x1040 >> 4 * i) for i in range(2)]
+        placed = [(x & mask) * copies for x in (codes, codes >> 8) for mask, copies in masks]
+        return [x & Int32(SIGNS | 0x01C001C0) for x in placed]
 
     def _convert(self, code: Int32, dtype: str) -> Int32:
         if dtype == FP4_NAME:
@@ -110,21 +130,36 @@ class Dequant:
 
 
 class MxDequant(Dequant):
+    neutral_exponent = 128
+
     def scales(self, code: Int32) -> Int32:
         assert self.target == "bfloat16", "FP16 cannot hold an E8M0 scale"
         return e8m0_to_bf16x2(code)
 
-    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
+    def relative_values(self, code: Int32, scale_word: Int32, byte: int, exponent: Int32) -> Int32:
+        """Two values times a relative scale. It takes on FP4's rebias, which saves a product."""
+        bits = EXPONENT_BITS[self.target]
+        offsets = ((2**bits - 2 - exponent) & 0xFFFF) * 0x10001
+        scales = ptx.prmt(scale_word, Int32(0), 0x4342 if byte // 2 else 0x4140)
+        add_and_clamp = "{ .reg .b32 x; add.s16x2 x, {$r0}, {$r1}; max.s16x2 {$w0}, x, {$r2}; }"
+        fields = ptx.compute(add_and_clamp, Int32, scales, offsets, Int32(0))
+        return ptx.multiply_by_half(
+            self._place_fp4(code), fields << 15 - bits, byte % 2, self.target
+        )
+
+    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
         """A scale is taken relative to the largest in its word, which the accumulators get.
 
         That only lowers the exponents. A group that would leave E4M3's normal range becomes zeros.
         """
         below = largest_byte(group) - ptx.prmt(group, Int32(0), 0x4440 + byte)
         raised, is_normal = FP4_TO_FP8_POWER - below, below <= FP4_TO_FP8_POWER + 5
-        # 0, 0.5, 1 and 1.5, then 2, 3, 4 and 6. An exponent starts at bit 3 of its byte.
-        words = 0x3C383000 + raised * 0x08080800, 0x4C484440 + raised * 0x08080808
-        positive = [cutlass.select_(is_normal, word, Int32(0)) for word in words]
-        return [*positive, *(word | ~0x7F7F7F7F for word in positive)]
+        # -0, -0.5, -1 and -1.5, then -2, -3, -4 and -6. An exponent starts at bit 3 of its byte.
+        steps = (0x3C383000, 0x08080800), (0x4C484440, 0x08080808)
+        words = ((first | BYTE_SIGNS) + raised * step for first, step in steps)
+        low, high = (cutlass.select_(is_normal, word, Int32(BYTE_SIGNS)) for word in words)
+        is_positive = ptx.prmt(Int32(0x01010101), Int32(0x01010101), codes)
+        return ptx.prmt(low, high, codes & 0x7777) - is_positive * 0x80
 
 
 class Nvfp4Dequant(Dequant):
@@ -137,13 +172,18 @@ class Nvfp4Dequant(Dequant):
         return self._convert(code, "float8_e4m3fn")
 
     def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
-        scales, values = self.scales(scale_word >> 16 * (byte // 2)), self._place_fp4(code)
-        scales = self._times_power_of_two(scales, self._rebias(FP4_NAME) - self.DEFERRED_REBIAS)
-        return ptx.multiply_by_half(values, scales, byte % 2, self.target)
+        power = self._rebias(FP4_NAME) - self.DEFERRED_REBIAS
+        return self._scaled(self._place_fp4(code), scale_word, byte, power)
+
+    def scaled_word_values(self, codes: Int32, scale_word: Int32, byte: int) -> list[Int32]:
+        power = self._rebias(FP4_NAME) - self.DEFERRED_REBIAS
+        return [self._scaled(x, scale_word, byte, power) for x in self._place_word(codes)]
 
 
 class Int4Dequant(Dequant):
-    """`code - zero_point` is exact in every target. The accumulators get the scale, in FP32."""
+    """`code - zero_point` is exact in every target. Usually the accumulators get the scale."""
+
+    neutral_exponent = 127 + 11  # 15 times a scale of under 2^12 fits in FP16
 
     # The floats whose last bit is worth 1, so that a code in their low bits is added to them.
     BASES: ClassVar = {"float16": 0x6400, "bfloat16": 0x4300}
@@ -153,10 +193,30 @@ class Int4Dequant(Dequant):
         biased = ptx.mask_and_set(code * 0x1001, 0x000F000F, self.BASES[self.target] * 0x10001)
         return self._less(biased, zero_point, self.target)
 
-    def table(self, group: Int32 | None, byte: int) -> list[Int32]:
-        codes = [Int32((self.BASES["float16"] + i) * 0x10001 + 0x10000) for i in range(0, 16, 2)]
-        pairs = [self._less(pair, group, "float16") for pair in codes]
-        return [_f16x2s_to_e4m3(*pairs[i : i + 2]) for i in range(0, 8, 2)]
+    def word_values(self, codes: Int32, zero_point: Int32 | None = None) -> list[Int32]:
+        base = self.BASES[self.target] * 0x10001
+        biased = [ptx.mask_and_set(codes >> 4 * i, 0x000F000F, base) for i in range(4)]
+        return [self._less(x, zero_point, self.target) for x in biased]
+
+    def rounded_values(self, values: Int32, scale: Float32, dtype: str) -> Int32:
+        """Two values times a scale of this dtype. One that the target cannot hold has two terms."""
+        high = ptx.pack(scale, scale, self.target)
+        if dtype == self.target:
+            return ptx.multiply_pairs(values, high, self.target)
+        rest = scale - ptx.unpack(high, 0, self.target)
+        low = ptx.multiply_pairs(values, ptx.pack(rest, rest, self.target), self.target)
+        return ptx.fma_pairs(values, high, low, self.target)
+
+    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
+        if group is None:  # 0x80 is -0. Adding gives -8 to -1, and subtracting gives 1 to 7
+            low = ptx.prmt(Int32(0x4A4C4E50), Int32(0x38404448), codes)
+            high = ptx.prmt(Int32(0x3C404800), Int32(0x32343638), codes ^ 0x8888)
+            return BYTE_SIGNS + low - high
+        halves = [Int32((self.BASES["float16"] + i) * 0x10001 + 0x10000) for i in range(0, 16, 2)]
+        pairs = [self._less(pair, group, "float16") for pair in halves]
+        table = [_f16x2s_to_e4m3(*pairs[i : i + 2]) for i in range(0, 8, 2)]
+        low, high = (ptx.prmt(table[i], table[i + 1], codes & 0x7777) for i in (0, 2))
+        return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
 
     def _less(self, biased: Int32, zero_point: Int32 | None, dtype: str) -> Int32:
         offset = Int32(Int4.SYMMETRIC_ZERO_POINT) if zero_point is None else zero_point
@@ -170,42 +230,15 @@ ROUTINES: dict[str, type[Dequant]] = {
 }  # fmt: skip
 
 
-def dequant_fragment(
-    stages: Int32, scales: BlockScales, k_tile: KTile, k: int, row: Int32
-) -> list[Int32]:
-    """The MMA's A registers for 16 rows and one step of K, from a stage of the stored weight."""
-    spec, (lane_row, lane_column) = scales.spec, lane_coord()
-    dequant, tile, bits = Dequant.of(spec), SmemTile.of(spec, 0), spec.mma_a.bits
-    count = 32 // spec.mma_b.bits  # the values in a register
-    size = count * bits // 8
-    stage = stages + k_tile.stage.index * tile.bytes
-    first = stage + tile.offset(row + lane_row, lane_column * size // 2)
-    registers = []
-    for across, down in product((0, 4 * count), (0, 8)):
-        address, own_row = tile.shift(first, down, (k + across) * bits // 8), row + lane_row + down
-        code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
-        group, byte = scales.zero_point(k_tile, k, own_row) if spec.mma_a.zero_point else None, 0
-        if spec.packed_scales:
-            group, byte = scales.packed_word(k_tile, k, 0, own_row)
-        if count == 4:
-            registers.append(_look_up(dequant.table(group, byte), code))
-        elif spec.packed_scales and not spec.promote_k:
-            registers.append(dequant.scaled_values(code, group, byte))
-        else:
-            registers.append(dequant.values(code, group if spec.mma_a.zero_point else None))
-    return registers
+def interleave_halves(words: Sequence[Int32]) -> list[Int32]:
+    """Puts eight 16-bit values in the order of `word_values`."""
+    return [ptx.prmt(words[i], words[i + 2], x) for i in range(2) for x in (0x5410, 0x7632)]
 
 
 def apply_acc_scale(spec: GemmSpec, acc: cute.Tensor) -> None:
     """A kernel calls this once its main loop is done."""
     if spec.dequantizes and (scale := Dequant.of(spec).acc_scale) != 1:
         acc.store(acc.load() * scale)
-
-
-def _look_up(table: list[Int32], codes: Int32) -> Int32:
-    """The bytes for four codes. `prmt` picks among eight, so the top bit needs a second step."""
-    low, high = (ptx.prmt(table[i], table[i + 1], codes & 0x7777) for i in (0, 2))
-    return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
 
 
 def _f16x2s_to_e4m3(low: Int32, high: Int32) -> Int32:

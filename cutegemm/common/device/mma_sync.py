@@ -13,10 +13,11 @@ from cutlass import Float16, Float32, Int32, Numeric, cute
 from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import apply_acc_scale, dequant_fragment
+from cutegemm.common.device.dequant import apply_acc_scale
 from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype
 from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scales import BlockScales, KTile
+from cutegemm.common.device.weights import weight_reader
 from cutegemm.common.host.spec import MmaSyncSpec
 
 PTX_TYPES = {
@@ -86,8 +87,8 @@ class WarpMma:
 
     def _load_a(self, k_tile: KTile, k: int, fragment: int) -> Sequence[Int32]:
         if self.spec.dequantizes:
-            row = self.corner[0] + FRAGMENT_ROWS * fragment
-            return dequant_fragment(self.bases[0], self.scales, k_tile, k, row)
+            read = weight_reader(self.bases[0], self.scales, k_tile, self.corner[0])
+            return read(k, FRAGMENT_ROWS * fragment)
         return self._ldmatrix(0, k_tile, k, FRAGMENT_ROWS * fragment)
 
     def _ldmatrix(self, mode: int, k_tile: KTile, k: int, row: int) -> Sequence[Int32]:

@@ -17,7 +17,7 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.epilogue import PipelinedEpilogueParams
-from cutegemm.common.device.gather import gather_rows, load_tokens
+from cutegemm.common.device.gather import gather_rows, load_tokens, read_tokens
 from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import SmemTile, allocate_tiles
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
@@ -320,16 +320,23 @@ class Producer:
                     if const_expr(spec.scale_bytes):
                         pipeline.producer_acquire(state)
                         scales.load_chunk(state, params, work.origin, work.k_begin + first)
-                        state = _commit_copies(pipeline, state)
+                        ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(state))
+                        pipeline.producer_commit(state)
+                        state = pipeline.advance(state)
                     if const_expr(spec.gathers):
-                        end = cutlass.min(first + spec.chunk_k_tiles, work.k_tiles)
-                        for k_tile in cutlass.range(first, end, unroll=1):
-                            self.storage.pipeline.producer_acquire(stage)
-                            base = self.storage.stage_base(spec.m_mode)
-                            gather_rows(
-                                scales, params, work, work.k_begin + k_tile, base, stage.index
-                            )
-                            stage = _commit_copies(self.storage.pipeline, stage)
+                        k_begin, count = work.k_begin + first, work.k_tiles - first
+                        stage = self.gather(stage, k_begin, cutlass.min(count, spec.chunk_k_tiles))
+
+    @cute.jit
+    def gather(self, stage: PipelineState, k_begin: Int32, k_tiles: Int32) -> PipelineState:
+        pipeline, base = self.storage.pipeline, self.storage.stage_base(self.spec.m_mode)
+        tokens = read_tokens(self.storage.scales)
+        for k_tile in cutlass.range(k_begin, k_begin + k_tiles, unroll=1):
+            pipeline.producer_acquire(stage)
+            gather_rows(self.spec, self.params, tokens, k_tile, base, stage.index)
+            ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(stage), counts=True)
+            stage = pipeline.advance(stage)
+        return stage
 
     # A Blackwell CTA pair overrides the next three.
 
@@ -384,12 +391,6 @@ class Producer:
         is_operand = k_tile >= skipped
         load = loads[0]._replace(map=cutlass.select_(is_operand, loads[0].map, loads[1].map))
         return load, cutlass.select_(is_operand, k_tile - skipped, k_tile)
-
-
-def _commit_copies(pipeline: Pipeline, state: PipelineState) -> PipelineState:
-    ptx.cp_async_mbarrier_arrive(pipeline.full_barrier(state))
-    pipeline.producer_commit(state)
-    return pipeline.advance(state)
 
 
 def map_addresses(maps: Sequence[TensorMap]) -> list[Int64]:

@@ -128,9 +128,11 @@ def _product(dtype: str, factor: str) -> str:
 
 def add_pairs(x: Int32, y: Int32, dtype: str) -> Int32:
     ones = 0x3F803F80 if dtype == "bfloat16" else 0x3C003C00  # Ampere has no BF16 `add` either
-    return compute(
-        f"fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}}, {{$r2}};", Int32, x, Int32(ones), y
-    )
+    return fma_pairs(x, Int32(ones), y, dtype)
+
+
+def fma_pairs(x: Int32, y: Int32, z: Int32, dtype: str) -> Int32:
+    return compute(f"fma.rn.{PAIRS[dtype]} {{$w0}}, {{$r0}}, {{$r1}}, {{$r2}};", Int32, x, y, z)
 
 
 def mask_and_set(x: Int32, mask: int, bits: int) -> Int32:
@@ -266,9 +268,13 @@ def cp_async(
     inline_ptx(code + ";", read_only_args=inputs, predicate=predicate)
 
 
-def cp_async_mbarrier_arrive(barrier: cute.Pointer) -> None:
-    """Keeps the barrier's phase open until this thread's `cp.async` copies have completed."""
-    inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[barrier.toint()])
+def cp_async_mbarrier_arrive(barrier: cute.Pointer, counts: bool = False) -> None:
+    """Keeps the barrier's phase open until this thread's `cp.async` copies have completed.
+
+    With `counts`, their completion is also this thread's arrival.
+    """
+    code = f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [{{$r0}}];"
+    inline_ptx(code, read_only_args=[barrier.toint()])
 
 
 def mapa(address: Int32, rank: Int32) -> Int32:

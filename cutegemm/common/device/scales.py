@@ -15,7 +15,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8, const_expr, cute
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import GemmParams, GmemOperand, OperandLayout
-from cutegemm.common.device.layout import lane_coord, value_coord
+from cutegemm.common.device.layout import ROW_LANES, lane_coord, value_coord
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Int, ceil_div, div_mod
 from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec, GemmSpec, OperandSpec
@@ -78,6 +78,13 @@ class BlockScales:
         """`index` counts K tiles from the start of the work tile."""
         return KTile(stage, chunk, div_mod(index, self.spec.chunk_k_tiles)[1])
 
+    def following(self, k_tile: KTile, stage: PipelineState) -> KTile:
+        """The next K tile of the same work tile, which is in this stage."""
+        ends = self.ends_chunk(k_tile, Boolean(False))
+        states = zip(self.pipeline.advance(k_tile.chunk), k_tile.chunk, strict=True)
+        chunk = PipelineState(*(cutlass.select_(ends, *each) for each in states))
+        return KTile(stage, chunk, cutlass.select_(ends, Int32(0), k_tile.index_in_chunk + 1))
+
     def ends_chunk(self, k_tile: KTile, is_last: Boolean) -> Boolean:
         """A chunk also ends with the last K tile of a work tile."""
         return is_last | (k_tile.index_in_chunk == self.spec.chunk_k_tiles - 1)
@@ -107,13 +114,28 @@ class BlockScales:
         packed = ptx.smem_tensor(self.address(k_tile.chunk, first + word, mode, row), Int32)[0]
         return packed >> 8 * skipped if per_k_tile < 4 else packed, byte
 
-    def zero_point(self, k_tile: KTile, k: int, row: Int32) -> Int32:
+    def zero_point(self, k_tile: KTile, k: Int, row: Int32) -> Int32:
         address = self.zero_point_address(k_tile.chunk, self._word(k_tile, k), row)
         return Int32(ptx.smem_tensor(address, Uint8)[0]) & 0xFF
 
-    def _word(self, k_tile: KTile, k: int) -> Int32:
-        word_k = self.spec.scale_word_k
-        return k_tile.index_in_chunk * (self.spec.tile[2] // word_k) + k // word_k
+    def _word(self, k_tile: KTile, k: Int) -> Int32:
+        word_k, tile_k = self.spec.scale_word_k, self.spec.tile[2]
+        if word_k > tile_k:
+            return div_mod(k_tile.index_in_chunk, word_k // tile_k)[0]
+        return k_tile.index_in_chunk * (tile_k // word_k) + k // word_k
+
+    def weight_word(self, k_tile: KTile, k: int, row: Int32) -> Int32:
+        """The bits of a row's FP32 scale, or its packed scales from the K tile's first on."""
+        if self.spec.packed_scales:
+            return self.packed_word(k_tile, k, 0, row)[0]
+        return ptx.smem_tensor(self.address(k_tile.chunk, self._word(k_tile, k), 0, row), Int32)[0]
+
+    def largest_exponent(self, chunk: PipelineState, row: Int32) -> Int32:
+        """Among a row's scales in a chunk, with FP32's bias. The row's lanes share the work."""
+        addresses = (self.address(chunk, lane_coord()[1] + i, 0, row) for i in range(2))
+        words = [ptx.smem_tensor(address, Int32)[0] for address in addresses]
+        own = [largest_byte(x) if self.spec.packed_scales else (x >> 23) & 0xFF for x in words]
+        return ptx.all_reduce(cutlass.max(*own), cutlass.max, ROW_LANES)
 
     def reader(
         self, k_tile: KTile, k: int, row: Int32, column: Int = 0
@@ -132,7 +154,7 @@ class BlockScales:
             if scale.packed:
                 assert scale.dtype == "float8_e8m0fnu", "other packed scales are never promoted"
                 packed, byte = self.packed_word(k_tile, k, mode, firsts[mode] + index)
-                if spec.promote_k > scale.group:  # see `MxDequant.table`
+                if spec.promote_k > scale.group:  # see `MxDequant.e4m3_values`
                     return e8m0_to_float(largest_byte(packed)) * 2.0**-FP4_TO_FP8_POWER
                 return e8m0_to_float((packed >> 8 * byte) & 0xFF)
             count = 2 if mode == 1 and runs[1] == 1 else 1  # a lane's columns come in pairs
@@ -198,7 +220,7 @@ class BlockScales:
                 in_tile = _first_row_under(operand, run, index)
                 source, at = params.of_row(spec, mode, cutlass.min(first_row + in_tile, rows - 1))
                 if const_expr(operand.gathered):
-                    at = ptx.smem_tensor(self.token_address(index), Int32)[0]
+                    at = cutlass.max(ptx.smem_tensor(self.token_address(index), Int32)[0], 0)
                 target, at = self.address(chunk, word, mode, index), div_mod(at, scale.rows)[0]
                 copy(scale, source.operands[mode], target, at, column, columns)
                 if const_expr(operand.zero_point):

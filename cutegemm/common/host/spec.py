@@ -256,7 +256,17 @@ class GemmSpec:
     @property
     def dequant_reads_scales(self) -> bool:
         """Whether dequantising needs the chunk of block scales, for them or for zero points."""
-        return self.packed_scales or self.mma_a.zero_point
+        return self.packed_scales or self.mma_a.zero_point or self.folds_scales
+
+    @property
+    def folds_scales(self) -> bool:
+        """Whether dequantising multiplies the block scales into the weight."""
+        return self.dequantizes and self.mma_a.block_scale is not None and not self.promote_k
+
+    @property
+    def normalizes_scales(self) -> bool:
+        """Whether it takes them relative to the largest in their row, to keep them in range."""
+        return False
 
     @property
     def has_fp8_cvt(self) -> bool:
@@ -277,7 +287,9 @@ class GemmSpec:
     def scale_word_k(self) -> int:
         """The values of K that one word of block scales covers."""
         scale = self.mma_a.block_scale
-        return 4 * scale.group if scale and scale.packed else self.promote_k
+        if scale and scale.packed:
+            return 4 * scale.group
+        return self.promote_k or (scale.group if scale else 0)
 
     @property
     def chunk_k_tiles(self) -> int:

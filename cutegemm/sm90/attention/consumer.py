@@ -21,7 +21,7 @@ from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90.attention.host import Sm90AttentionSpec
 from cutegemm.sm90.attention.rows import Queries, store_tile
 from cutegemm.sm90.attention.scheduler import AttentionScheduler, Field
-from cutegemm.sm90.attention.softmax import OnlineSoftmax, Scores
+from cutegemm.sm90.attention.softmax import OnlineSoftmax, Scores, rescale_rows
 
 PINGPONG_BARRIER = 1  # a named barrier for each warpgroup from here on, and then a second one
 
@@ -59,14 +59,15 @@ class Consumer:
 
     @staticmethod
     def make(
-        scheduler: AttentionScheduler, q: Stages, k: Stages, v: Stages, out: Int64, warp: Int32
-    ) -> "Consumer":
+        scheduler: AttentionScheduler, q: Stages, k: Stages, v: Stages, queries: Queries,
+        out: Int64, warp: Int32,
+    ) -> "Consumer":  # fmt: skip
         spec, count = scheduler.spec, scheduler.spec.tile_kv // 2
         acc_s = cute.make_rmem_tensor(count, Int32 if spec.qk_dtype == "int8" else Float32)
         p = cute.make_rmem_tensor(count // (4 if spec.quantizes_pv else 2), Int32)
         acc_o = cute.make_rmem_tensor(spec.v_dim // 2, Float32)
         acc_o.fill(0.0)
-        registers = Queries.make(spec), acc_s, p, acc_o, OnlineSoftmax.make(count, spec.pv_dtype)
+        registers = queries, acc_s, p, acc_o, OnlineSoftmax.make(count, spec.pv_dtype)
         return Consumer(spec, scheduler, q, k, v, out, warp, *registers)
 
     @cute.jit
@@ -117,40 +118,31 @@ class Consumer:
         scores = self.scores(number, i, is_masked)
         self.k.wait(step)
         self.take_turn()
-        if self.spec.quantizes_pv:  # the registers cannot hold both products and P at once
-            partial_acc = self.mma_pv(step - 1)
-            warpgroup.wait_group(0)
-            self.mma_qk(number, step)
-            self.pass_turn()
-            self.v.release(step - 1)
-            self.v.wait(step)  # between two waits, ptxas keeps the additions beside the wgmmas
-            self.softmax.promote(self.acc_o, partial_acc)
-            self.k.wait(step)
-            warpgroup.wait_group(0)
-        else:
-            self.mma_qk(number, step)
-            self.mma_pv(step - 1)
-            self.pass_turn()
-            warpgroup.wait_group(1)
+        self.mma_qk(number, step)
+        partial_acc = self.mma_pv(step - 1)
+        self.pass_turn()
+        warpgroup.wait_group(1)
         self.release_qk(number, step, i)
+        rescales = self.softmax.rescales()
         totals = self.softmax.restart(offsets) if starts_tile else None
         self.softmax.update(scores)
-        if not self.spec.quantizes_pv:
-            self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
-            warpgroup.wait_group(0)
-            self.v.release(step - 1)
+        self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
+        warpgroup.wait_group(0)
+        self.v.release(step - 1)
         self.softmax.pack(self.p)
+        if self.spec.quantizes_pv:
+            rescale_rows(self.acc_o, rescales, partial_acc)
         if totals:
             self.zero_other_values(number, step)
             self.store(number - 1, totals)
         elif not self.spec.quantizes_pv:
-            self.softmax.rescale_acc(self.acc_o)
+            rescale_rows(self.acc_o, self.softmax.rescales())
 
     def last_block(self, number: Int32, step: Int32) -> None:
         partial_acc = self.mma_pv(step)
         warpgroup.wait_group(0)
         if self.spec.quantizes_pv:
-            self.softmax.promote(self.acc_o, partial_acc)
+            rescale_rows(self.acc_o, self.softmax.rescales(), partial_acc)
         self.store(number, self.softmax.restart(self.queries.softmax_offsets()))
 
     def zero_other_values(self, number: Int32, step: Int32) -> None:
@@ -160,7 +152,7 @@ class Consumer:
             smem = SmemTile(OperandSpec(spec.dtype), spec.tile_kv, spec.v_dim)
             stage = self.v.tiles.iterator.toint() + self.v.stage(step) * smem.bytes
             keys = tile.field(Field.KEYS) - tile.field(Field.LAST_BLOCK) * spec.tile_kv
-            zero_lines(smem, stage, keys, 4, PINGPONG_BARRIER + spec.consumers + (self.warp >> 2))
+            zero_lines(smem, stage, keys, 4, self.own_barrier)
 
     def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
         row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
@@ -170,16 +162,18 @@ class Consumer:
 
     def load_queries(self, number: Int32) -> None:
         self.q.wait(number)
-        if self.spec.q_in_registers:
+        if self.spec.q_in_registers or self.spec.stages_q:
             stages, tile = self.q.tiles.iterator.toint(), self.scheduler.tile(number)
             self.queries.load(self.scheduler, tile, stages, self.q.stage(number), self.warp)
             cute.arch.fence_view_async_shared()  # TMA refills the stage through another proxy
             self.q.release(number)
+        if self.spec.stages_q:
+            cute.arch.barrier(barrier_id=self.own_barrier, number_of_threads=128)
 
     @cute.jit
     def release_qk(self, number: Int32, step: Int32, i: Int32) -> None:
         self.k.release(step)
-        if const_expr(not self.spec.q_in_registers):
+        if const_expr(not (self.spec.q_in_registers or self.spec.stages_q)):
             if i + 1 == self.scheduler.tile(number).field(Field.BLOCKS):
                 self.q.release(number)
 
@@ -204,17 +198,22 @@ class Consumer:
         return scores._replace(first_columns=first, last_columns=last)
 
     def take_turn(self) -> None:
-        if self.spec.pingpong:
-            cute.arch.barrier(barrier_id=PINGPONG_BARRIER + (self.warp >> 2), number_of_threads=256)
+        cute.arch.barrier(barrier_id=PINGPONG_BARRIER + (self.warp >> 2), number_of_threads=256)
 
     def pass_turn(self) -> None:
-        if self.spec.pingpong:
-            following = ptx.div_mod((self.warp >> 2) + 1, self.spec.consumers)[1]
-            cute.arch.barrier_arrive(barrier_id=PINGPONG_BARRIER + following, number_of_threads=256)
+        following = ptx.div_mod((self.warp >> 2) + 1, self.spec.consumers)[1]
+        cute.arch.barrier_arrive(barrier_id=PINGPONG_BARRIER + following, number_of_threads=256)
+
+    @property
+    def own_barrier(self) -> Int32:
+        return PINGPONG_BARRIER + self.spec.consumers + (self.warp >> 2)
 
     def mma_qk(self, number: Int32, step: Int32) -> None:
-        a = self.queries.words if self.spec.q_in_registers else self.q.tiles
-        place = None if self.spec.q_in_registers else (self.warp >> 2, self.q.stage(number))
+        a, place = self.q.tiles, (self.warp >> 2, self.q.stage(number))
+        if self.spec.stages_q:
+            a, place = self.queries.staged, (self.warp >> 2, Int32(0))
+        elif self.spec.q_in_registers:
+            a, place = self.queries.words, None  # type: ignore[assignment]
         wgmma(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
 
     def mma_pv(self, step: Int32) -> cute.Tensor:

@@ -43,7 +43,6 @@ class Sm90AttentionSpec:
     softcap: bool
     sinks_dtype: str | None
     restores_mean: bool  # the softmax needs what removing the keys' mean took from the scores
-    pingpong: bool
 
     @staticmethod
     def of(problem: AttentionProblem) -> "Sm90AttentionSpec":
@@ -58,7 +57,7 @@ class Sm90AttentionSpec:
             problem.dtype, QK_DTYPES[problem.qk] if problem.qk else problem.dtype,
             "float8_e4m3fn" if problem.pv else problem.dtype, head_dim, v_dim, tile_q, tile_kv,
             problem.packed, "window" in problem.options, "softcap" in problem.options,
-            problem.sinks_dtype, problem.restores_mean, True,
+            problem.sinks_dtype, problem.restores_mean,
         )  # fmt: skip
 
     @property
@@ -76,8 +75,13 @@ class Sm90AttentionSpec:
     @property
     def q_in_registers(self) -> bool:
         """Elsewhere the registers are too few, and wgmma reads Q from shared memory."""
-        has_room = self.consumers == 2 and max(self.head_dim, self.v_dim) <= 128
-        return self.quantizes_qk or (has_room and not self.quantizes_pv)
+        is_small = self.v_dim <= 128 and self.head_dim * itemsize(self.qk_dtype) <= 256
+        return is_small and self.consumers == 2 and not self.quantizes_pv
+
+    @property
+    def stages_q(self) -> bool:
+        """Whether the quantised Q goes back to shared memory."""
+        return self.quantizes_qk and not self.q_in_registers
 
     @property
     def q_stages(self) -> int:
@@ -85,7 +89,7 @@ class Sm90AttentionSpec:
 
     @property
     def stages(self) -> int:
-        q = 2 * self.q_stages * self.tile_q * self.head_dim
+        q = (2 * self.q_stages + self.stages_q) * self.tile_q * self.head_dim
         key = self.head_dim * itemsize(self.qk_dtype) + self.v_dim * itemsize(self.pv_dtype)
         return min((SMEM_BYTES - q) // (self.tile_kv * key), MAX_STAGES)
 

@@ -27,6 +27,7 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90.attention.consumer import Consumer, Stages
 from cutegemm.sm90.attention.host import Sm90AttentionSpec
+from cutegemm.sm90.attention.rows import Queries
 from cutegemm.sm90.attention.scheduler import (
     AttentionScheduler,
     AttentionShape,
@@ -116,6 +117,7 @@ class Sm90AttentionKernel:
                 smem, spec.pv_dtype, (spec.v_dim, spec.tile_kv), spec.stages, spec.quantizes_pv
             ),
         ]
+        queries = Queries.allocate(smem, spec)
         counts = spec.q_stages, spec.stages, spec.stages
         stages = [Stages(x, Pipeline.allocate(smem, counts[i])) for i, x in enumerate(tiles)]
         scheduler = AttentionScheduler.allocate(smem, spec, shape, extras, counter)
@@ -137,7 +139,9 @@ class Sm90AttentionKernel:
                     scheduler.run()
         else:
             cute.arch.setmaxregister_increase(REGISTERS[spec.consumers][1])
-            Consumer.make(scheduler, stages[Q], stages[K], stages[V], out, warp - 4).attend()
+            Consumer.make(
+                scheduler, stages[Q], stages[K], stages[V], queries, out, warp - 4
+            ).attend()
 
     @cute.jit
     def load_tiles(

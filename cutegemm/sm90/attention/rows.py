@@ -8,9 +8,16 @@ from math import e, log, log2
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
+from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.layout import FRAGMENT_ROWS, ROW_LANES, SmemTile, lane_coord
+from cutegemm.common.device.layout import (
+    FRAGMENT_ROWS,
+    ROW_LANES,
+    SmemTile,
+    allocate_tiles,
+    lane_coord,
+)
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.core.attention import LARGEST_8_BIT
 from cutegemm.formats.numeric import itemsize
@@ -22,14 +29,17 @@ from cutegemm.sm90.attention.scheduler import AttentionScheduler, AttentionTile,
 class Queries:
     spec: Sm90AttentionSpec
     words: cute.Tensor  # wgmma's A operand
+    staged: cute.Tensor | None  # the same in shared memory, if it is quantised and goes there
     scales: cute.Tensor  # with a block's own scale, these take 8-bit products to scores
     offsets: cute.Tensor | None  # what removing the keys' mean took from each row's scores
 
     @staticmethod
-    def make(spec: Sm90AttentionSpec) -> "Queries":
+    def allocate(smem: SmemAllocator, spec: Sm90AttentionSpec) -> "Queries":
         words = cute.make_rmem_tensor(spec.head_dim * itemsize(spec.qk_dtype) // 8, Int32)
         scales, offsets = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
-        return Queries(spec, words, scales, offsets if spec.restores_mean else None)
+        tile = spec.tile_q, spec.head_dim
+        staged = allocate_tiles(smem, spec.qk_dtype, tile, 1) if spec.stages_q else None
+        return Queries(spec, words, staged, scales, offsets if spec.restores_mean else None)
 
     def softmax_offsets(self) -> list[Float32] | None:
         """What the softmax's own scores lack. A soft cap has already added it."""
@@ -64,6 +74,12 @@ class Queries:
                 self.words[2 * i + half] = word
             if self.offsets is not None:
                 self.offsets[half] = factor * _times_mean(values, scheduler, tile)
+        if self.staged is not None:
+            smem = SmemTile(OperandSpec(spec.qk_dtype), spec.tile_q, spec.head_dim)
+            first = self.staged.iterator.toint() + smem.offset(row + (lane & 15), lane & 16)
+            for i in range(0, cute.size(self.words), 4):
+                words = [self.words[i + j] for j in range(4)]
+                ptx.stmatrix(smem.shift(first, 0, 8 * i), words, False)
 
 
 def _quantize_row(values: list[Float32], dtype: str) -> tuple[list[Int32], Float32]:

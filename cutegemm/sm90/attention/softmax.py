@@ -91,14 +91,8 @@ class OnlineSoftmax:
                 row_sum += self.p[i]
             self.row_max[row], self.row_sum[row] = row_max, row_sum
 
-    def rescale_acc(self, acc: cute.Tensor) -> None:
-        for i in range(cute.size(acc)):
-            acc[i] *= self.rescale[value_coord(i)[0] // 8]
-
-    def promote(self, acc: cute.Tensor, partial_acc: cute.Tensor) -> None:
-        """Adds the last block's own P @ V, in FP32."""
-        for i in range(cute.size(acc)):
-            acc[i] = ptx.ordered_fma(acc[i], self.rescale[value_coord(i)[0] // 8], partial_acc[i])
+    def rescales(self) -> list[Float32]:
+        return [self.rescale[0], self.rescale[1]]
 
     def pack(self, words: cute.Tensor) -> None:
         """One MMA's accumulators are the next one's A operand. In FP8, V's keys are reordered."""
@@ -135,6 +129,14 @@ class OnlineSoftmax:
         row_max = cute.arch.fmax(block_max, self.true_max[row] - FP8_REACH)
         is_huge = ptx.fabs(row_max) > FP8_HUGE_SCORE
         return cutlass.select_(is_huge, row_max, row_max - FP8_P_POWER), is_huge
+
+
+def rescale_rows(
+    acc: cute.Tensor, factors: list[Float32], addend: cute.Tensor | None = None
+) -> None:
+    for i in range(cute.size(acc)):
+        factor = factors[value_coord(i)[0] // 8]
+        acc[i] = acc[i] * factor if addend is None else ptx.ordered_fma(acc[i], factor, addend[i])
 
 
 def _exponent_terms(

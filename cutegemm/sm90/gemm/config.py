@@ -8,13 +8,15 @@ from cutegemm.core.gemm import GemmProblem, is_weight_only
 from cutegemm.formats.numeric import itemsize
 
 SM_SMEM_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
-PRODUCER_REGISTERS = 40
 
 
 @dataclass(frozen=True)
 class Sm90GemmConfig(GemmConfig):
     consumers: int = 2  # the warpgroups that multiply
     pingpong: bool = False  # the consumers take whole tiles in turn, instead of sharing each one
+    # Scales that 16 bits cannot hold exactly go into the weight, rather than into FP32 sums.
+    rounded: bool = False
+    x: str = ""
 
     @property
     def skips_rows(self) -> bool:
@@ -30,6 +32,8 @@ class Sm90GemmConfig(GemmConfig):
             f"consumers={self.consumers}": self.consumers != 2,
             f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
             f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
+            "rounded": self.rounded,
+            self.x: bool(self.x),
         }
 
 
@@ -77,6 +81,41 @@ class Sm90GemmSpec(GemmSpec):
         return 1
 
     @property
+    def normalizes_scales(self) -> bool:
+        return self.config.rounded and (self.packed_scales or self.mma_a_dtype == "float16")
+
+    @property
+    def mma_step(self) -> int:
+        """The values of K in one group of wgmmas. A weight is dequantised beside the last group."""
+        return min(self.tile[2] // 2, 64) if self.dequantizes else self.tile[2]
+
+    @property
+    def drains(self) -> bool:
+        """Whether a K tile's wgmmas end with it. A narrow tile gains more from the stage."""
+        return bool(self.promote_k) or (self.dequantizes and self.tile[1] <= 64)
+
+    @property
+    def stages_weight(self) -> bool:
+        """Whether the weight is dequantised into shared memory, rather than into registers.
+
+        Nothing overlaps a short FP8 wgmma that takes A from registers.
+        """
+        return (
+            self.dequantizes
+            and self.mma_b.bits == 8
+            and self.tile[1] >= 96
+            and "rs" not in self.config.x
+        )
+
+    @property
+    def staged_weight_bytes(self) -> int:
+        return 2 * self.tile[0] * self.tile[2] * self.stages_weight
+
+    @property
+    def other_smem_bytes(self) -> int:
+        return super().other_smem_bytes + self.staged_weight_bytes
+
+    @property
     def prefetches_weights(self) -> bool:
         """Small tiles start beside the previous kernel, and bring their weights into L2 early."""
         is_plain = not (self.grouped or self.low_rank)
@@ -87,9 +126,15 @@ class Sm90GemmSpec(GemmSpec):
         return 512 // ((self.config.consumers + 1) * self.config.ctas_per_sm) // 8 * 8
 
     @property
+    def producer_registers(self) -> int:
+        """A thread that gathers keeps the tokens of every eighth row."""
+        rows = self.tile[self.m_mode] * self.gathers
+        return 40 if rows <= (128 if self.promote_k else 64) else 56 if rows <= 192 else 72
+
+    @property
     def consumer_registers(self) -> int:
         """What each consumer thread has, once the producers have given up theirs."""
-        spare = self.launch_registers * (self.config.consumers + 1) - PRODUCER_REGISTERS
+        spare = self.launch_registers * (self.config.consumers + 1) - self.producer_registers
         return min(232, spare // self.config.consumers // 8 * 8)
 
     @property
@@ -105,8 +150,11 @@ class Sm90GemmSpec(GemmSpec):
 
         if self.store_policy != "tma":
             return beside(self.store_buffers[0] * self.store_buffers[1])
-        # Unless ping-pong hides the epilogue, wide store buffers gain more than a fifth stage.
-        return beside(32) if self.config.pingpong else max(beside(128), min(beside(32), 4))
+        if self.config.pingpong:  # which hides the epilogue
+            return beside(32)
+        # Wide store buffers gain more than a fifth stage. Small tiles often wait for memory.
+        is_small = self.tile[0] * self.tile[1] <= 128 * 112 and not self.config.swap_ab
+        return max(beside(128), min(beside(32), 4), min(beside(16), 7) * is_small)
 
     @cached_property
     def store_buffers(self) -> tuple[int, int]:
@@ -136,13 +184,15 @@ class Sm90GemmSpec(GemmSpec):
 
 
 def spec_of(problem: GemmProblem, config: Sm90GemmConfig) -> Sm90GemmSpec:
-    return Sm90GemmSpec.of(problem, config, problem.promote_k())
+    return Sm90GemmSpec.of(problem, config, 0 if config.rounded else problem.promote_k())
 
 
-def mainloop_kind(problem: GemmProblem) -> str:
+def mainloop_kind(problem: GemmProblem, rounded: bool = False) -> str:
     """Each kind of main loop has its own tile shapes and its own fitted costs."""
     if is_weight_only(problem.a, problem.b):
-        return "promoted_weight_only" if problem.promote_k() else "weight_only"
+        if problem.has_fp8_a:
+            return "fp8_weight_only"
+        return "promoted_weight_only" if problem.promote_k() and not rounded else "weight_only"
     if not problem.promote_k():
         return "plain"
     return "block_scaled" if problem.a.group or problem.b.group else "promoted"

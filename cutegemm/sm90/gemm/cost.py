@@ -178,14 +178,18 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
 
 
 def estimate_us(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
-    return corrected_us(config, work_of(problem, config, gpu), *_fitted(mainloop_kind(problem)))
+    fitted = _fitted(mainloop_kind(problem, config.rounded))
+    return corrected_us(config, work_of(problem, config, gpu), *fitted)
 
 
 def estimates_us(
     problem: GemmProblem, configs: list[Sm90GemmConfig], sizes: list[int], gpu: Gpu
 ) -> np.ndarray:
-    """`estimate_us` as `[M in sizes, config]`, with infinity where a split of K does not suit."""
-    rates, corrections = _fitted(mainloop_kind(problem))
+    """`estimate_us` as `[M in sizes, config]`, with infinity where a split of K does not suit.
+
+    The configs have one kind of main loop.
+    """
+    rates, corrections = _fitted(mainloop_kind(problem, configs[0].rounded))
     m, clusters = np.array(sizes), [Clusters.of(config, gpu) for config in configs]
     each = Clusters._make(map(np.array, zip(*clusters, strict=True)))
     grids = each.grid(cast(int, m[:, None]), problem.n, batches=problem.batch_count)
@@ -233,7 +237,7 @@ def tile_name(config: Sm90GemmConfig) -> str:
 def _one_k_tile(spec: Sm90GemmSpec) -> tuple[float, float, float, float, float]:
     tile_m, tile_n, tile_k = spec.tile
     bytes_a, bytes_b = tile_m * tile_k * spec.mma_a.bits / 8, tile_n * tile_k * spec.mma_b.bits / 8
-    rereads = 0 if spec.dequantizes else tile_n // spec.mma_n
+    rereads = 0 if spec.dequantizes and not spec.stages_weight else tile_n // spec.mma_n
     scalars = tile_m * tile_k / 128 if spec.dequantizes else 0
     if spec.promote_k:
         per_column = spec.block_scales[1] == tile_n

@@ -28,6 +28,9 @@ class Sm90GemvConfig(GemmConfig):
         return self.tile_k // CHUNK
 
 
+SIXTEEN_ROWS = Sm90GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
+
+
 class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
     module, native_on, persistent = "cutegemm.sm90.gemm.gemv_kernel", ("sm90",), False
 
@@ -37,8 +40,8 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
             return "it needs 4-bit weights and 16-bit activations"
         if problem.batches:
             return "it serves one product, not a batch"
-        if problem.m > 8 or problem.batch_invariant:
-            return "it serves up to 8 rows, and so is not batch-invariant"
+        if problem.m > 16 or problem.batch_invariant:
+            return "it serves up to 16 rows, and so is not batch-invariant"
         if not (a.is_k_major and scale):
             return "it needs a contiguous along K"
         if a.dtype not in format.scales_exactly_in and problem.k % CHUNK:
@@ -52,8 +55,12 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemvConfig]:
-        small, large = Sm90GemvConfig.with_warps(8), Sm90GemvConfig.with_warps(16)
-        return [small, large] if self.grid(problem, large, gpu).waves == 1 else [small]
+        if problem.m > 8:
+            return [SIXTEEN_ROWS]
+        small, medium, large = map(Sm90GemvConfig.with_warps, (4, 8, 16))
+        if self.grid(problem, large, gpu).waves == 1:
+            return [medium, large]
+        return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 
     def spec(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> GemmSpec:
         return GemmSpec.of(problem, config, problem.promote_k())

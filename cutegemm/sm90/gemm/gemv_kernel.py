@@ -1,4 +1,4 @@
-"""4-bit weights times a few rows, straight from global memory. A CTA has 16 rows of the weight.
+"""4-bit weights times a few rows, straight from global memory.
 
 The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
 whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
@@ -7,27 +7,32 @@ a quarter of each group.
 """
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint8, cute
+from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
 from cutlass.cute.arch import inline_ptx
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import Dequant, apply_acc_scale
+from cutegemm.common.device.dequant import Dequant, apply_acc_scale, interleave_halves
 from cutegemm.common.device.epilogue import EpilogueParams, epilogue
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
-from cutegemm.common.device.layout import lane_coord
+from cutegemm.common.device.layout import FRAGMENT_ROWS, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.ptx import Bool, div_mod
 from cutegemm.common.device.scales import load_float_scale, scale_offset
 from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.split_k import WARP_BYTES
 from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
+from cutegemm.formats.numeric import itemsize
 from cutegemm.sm90.gemm.gemv import CHUNK, LANE_K
+
+PREFETCHING_SMS = 132
 
 
 def entry(spec: GemmSpec) -> tuple[object, ...]:
@@ -48,30 +53,37 @@ class Sm90GemvKernel(GemmKernel):
     @cute.kernel
     def kernel(self, params: GemmParams) -> None:
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        partial_accs = ptx.allocate_bytes(smem, self.warps * 32 * 16)  # (warp, lane, value)
+        acc = cute.make_rmem_tensor((spec.tile[1] // 2, spec.tile[0] // FRAGMENT_ROWS), Float32)
+        vectors = cute.make_tensor(acc.iterator, (4, cute.size(acc) // 4))
+        pitch = self.warps * WARP_BYTES
+        partial_accs = ptx.allocate_bytes(smem, vectors.shape[1] * pitch)  # [vector][warp][lane]
         epilogue_params = EpilogueParams.allocate(smem, spec)
         work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
         lane, state = Lane(spec, params, work.origin), PipelineState.start()
-        acc = cute.make_rmem_tensor((4, 1), Float32)
         acc.fill(0.0)
 
-        lane.prefetch_weights(warp * CHUNK)
+        # The first CTAs may start beside the previous kernel. L2 sees every write, so it is safe.
+        if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
+            if const_expr(self.warps < 16):
+                lane.prefetch_chunk(warp * CHUNK)
+            elif cute.arch.thread_idx()[0] < spec.tile[0]:
+                lane.prefetch_row(cute.arch.thread_idx()[0])
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         for k in cutlass.range(warp * CHUNK, params.k, spec.tile[2], unroll=1):
             lane.mma(acc, k)
         mine = partial_accs + 16 * cute.arch.thread_idx()[0]
-        ptx.smem_tensor(mine, Float32, 4).store(acc[None, 0].load())
+        for i in cutlass.range_constexpr(vectors.shape[1]):
+            ptx.smem_tensor(mine + i * pitch, Float32, 4).store(vectors[None, i].load())
         if warp == self.warps - 1:  # it has the fewest chunks
             epilogue_params.load(state, work, params)
         cute.arch.sync_threads()
 
         if warp == 0:  # it adds up all warps' accumulators, in a fixed order
-            total = acc[None, 0]
-            for other in cutlass.range_constexpr(1, self.warps):
-                total.store(
-                    total.load() + ptx.smem_tensor(mine + other * 32 * 16, Float32, 4).load()
-                )
+            for i in cutlass.range_constexpr(vectors.shape[1]):
+                for other in cutlass.range_constexpr(1, self.warps):
+                    part = ptx.smem_tensor(mine + i * pitch + other * WARP_BYTES, Float32, 4)
+                    vectors[None, i].store(vectors[None, i].load() + part.load())
             apply_acc_scale(spec, acc)
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
 
@@ -91,11 +103,25 @@ class Lane:
     params: GemmParams
     origin: tuple[Int32, Int32]  # the first row of the weight, and of the activations
 
-    def prefetch_weights(self, chunk: Int32) -> None:
-        """This CTA may start beside the previous kernel. L2 sees every write, so it is safe."""
+    def prefetch_chunk(self, chunk: Int32) -> None:
         for weight, row in self._weight_rows():
-            address = self._weight_address(weight, row, self._first_k(chunk)[0])
+            address = self._weight_address(
+                weight, row, cutlass.min(self._first_k(chunk)[0], self.params.k - 1)
+            )
             inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
+
+    def prefetch_row(self, index: Int32) -> None:
+        """The first K tile of one row, and its scales if they lie side by side. More is slower."""
+        weight, row = self._weight_row(index)
+        k, scale = cutlass.min(self.params.k, self.spec.tile[2]), self.spec.mma_a.block_scale
+        spans = [(self._weight_address(weight, row, Int32(0)), k >> 1)]
+        if scale and not scale.swizzled:
+            size, layout = itemsize(scale.dtype), weight.layout
+            count = div_mod(k, scale.group)[0] * Int32(layout.scale_k_stride == 1)
+            spans.append((weight.scale + size * row * layout.scale_row_stride, size * count))
+        for address, size in spans:
+            code = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
+            inline_ptx(code, read_only_args=[address & -16, size & -16], predicate=size >= 16)
 
     @property
     def run_k(self) -> int:
@@ -103,26 +129,30 @@ class Lane:
 
     def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
         """Adds the products of the chunk that starts at this value of K."""
-        x, total, promotes = (
-            self.params.operands[1],
-            [acc[i] for i in range(4)],
-            self.spec.promote_k,
-        )
+        spec, x = self.spec, self.params.operands[1]
         starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
         groups = [[self._load_run(*row, *start) for row in self._weight_rows()] for start in starts]
-        row = cutlass.min(self.origin[1] + lane_coord()[0], x.layout.rows - 1)
+        first, last = self.origin[1] + lane_coord()[0], x.layout.rows - 1
+        rows = [cutlass.min(first + down, last) for down in range(0, spec.tile[1], 8)]
+        # Each MMA has a fragment of the weight, and 8 rows of `x`.
+        blocks = list(product(range(acc.shape[1]), range(len(rows))))
         for (k, in_bounds), runs in zip(starts, groups, strict=True):
-            address = x.data + 2 * (row * x.layout.pitch + Int64(k))
-            partial_acc = [Float32(0.0)] * 4 if promotes else total
+            addresses = [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
+            sums = {
+                (f, n): [Float32(0.0) if spec.promote_k else acc[4 * n + i, f] for i in range(4)]
+                for f, n in blocks
+            }
             for word in range(self.run_k // 8):
-                b = ptx.load_words(address + 16 * word, 16, in_bounds)  # 0 x inf would be NaN
-                for i in (0, 2):
-                    a = [self._dequant(run, 4 * word + i + j) for j in (0, 1) for run in runs]
-                    partial_acc = mma_16bit(self.spec.mma_b.dtype, a, b[i : i + 2], partial_acc)
-            for i, value in enumerate(partial_acc):
-                total[i] = total[i] + value * runs[i // 2].scale if promotes else value
-        for i in range(4):
-            acc[i] = total[i]
+                # Past K, `x` is zero too, because 0 x inf would be NaN.
+                b = [ptx.load_words(address + 16 * word, 16, in_bounds) for address in addresses]
+                b = [interleave_halves(words) for words in b]
+                a = [self._dequant(run, word) for run in runs]
+                for i, (f, n) in product((0, 2), blocks):
+                    fragment = [row[i + j] for j in (0, 1) for row in a[2 * f : 2 * f + 2]]
+                    sums[f, n] = mma_16bit(spec.mma_b.dtype, fragment, b[n][i : i + 2], sums[f, n])
+            for (f, n), i in product(blocks, range(4)):
+                value, scale = sums[f, n][i], runs[2 * f + i // 2].scale
+                acc[4 * n + i, f] = acc[4 * n + i, f] + value * scale if spec.promote_k else value
 
     def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
         """Where this lane's run starts, among four from `start`, and whether that is inside K."""
@@ -131,10 +161,13 @@ class Lane:
             return k, None
         return cutlass.min(k, self.params.k - self.run_k), k < self.params.k
 
+    def _weight_row(self, index: Int32) -> tuple[GmemOperand, Int32]:
+        row = cutlass.min(self.origin[0] + index, self.params.operands[0].layout.rows - 1)
+        params, row = self.params.of_row(self.spec, 0, row)
+        return params.operands[0], row
+
     def _weight_rows(self) -> list[tuple[GmemOperand, Int32]]:
-        first, last = self.origin[0] + lane_coord()[0], self.params.operands[0].layout.rows - 1
-        rows = [self.params.of_row(self.spec, 0, cutlass.min(first + x, last)) for x in (0, 8)]
-        return [(params.operands[0], row) for params, row in rows]
+        return [self._weight_row(lane_coord()[0] + x) for x in range(0, self.spec.tile[0], 8)]
 
     def _weight_address(self, weight: GmemOperand, row: Int32, k: Int32) -> Int64:
         return weight.data + row * weight.layout.pitch + Int64(k >> 1)
@@ -154,9 +187,9 @@ class Lane:
             run = run._replace(zero_point=Int32(ptx.load_global(weight.aux, Uint8, offset)) & 0xFF)
         return run._replace(scale=load_float_scale(scale.dtype, weight.scale, offset))
 
-    def _dequant(self, run: Run, byte: int) -> Int32:
-        code = ptx.prmt(run.words[byte // 4], Int32(0), 0x4440 + byte % 4)
+    def _dequant(self, run: Run, word: int) -> list[Int32]:
+        dequant, codes = Dequant.of(self.spec), run.words[word]
         if run.packed_scales is None:
-            return Dequant.of(self.spec).values(code, run.zero_point)
+            return dequant.word_values(codes, run.zero_point)
         group = cast(BlockScaleSpec, self.spec.mma_a.block_scale).group
-        return Dequant.of(self.spec).scaled_values(code, run.packed_scales, 2 * byte // group)
+        return dequant.scaled_word_values(codes, run.packed_scales, 8 * word // group)

@@ -1,7 +1,9 @@
 """The Hopper GEMMs as dispatch sees them. `kernel.py` serves all of them."""
 
 from dataclasses import replace
+from itertools import groupby
 from math import inf, prod
+from statistics import NormalDist
 from typing import cast
 
 import numpy as np
@@ -15,6 +17,7 @@ from cutegemm.sm90.gemm import cost, tiles
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.gemv import Sm90Gemv
 
+SKEW = 0.05  # how much groups are taken to differ in size, beyond what chance gives
 MAX_ROW_SCALED_INPUT_ROWS = 2  # beyond this, a separate quantiser is at least a tenth faster
 RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
 
@@ -29,6 +32,9 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
             return False
         is_by_row = scale.rows and not scale.group
         return problem.m <= (MAX_ROW_SCALED_INPUT_ROWS if is_by_row else MAX_INPUT_ROWS)
+
+    def family(self, problem: GemmProblem, config: Sm90GemmConfig) -> str | None:
+        return f"{super().family(problem, config)}{', rounded' * config.rounded}"
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
         return tiles.configs(problem, swap_ab=self.kind != "wide")
@@ -45,7 +51,8 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
         if problem.experts or problem.m > RANGE_ENDS[-1]:
             return super().rank(problem, gpu)
         configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
-        times = cost.estimates_us(problem, configs, RANGE_ENDS, gpu)
+        kinds = groupby(configs, lambda config: config.rounded)
+        times = np.hstack([cost.estimates_us(problem, list(x), RANGE_ENDS, gpu) for _, x in kinds])
         if problem.out_format:
             every_m = replace(problem, m=cast(int, np.array(RANGE_ENDS)))
             for column, config in zip(times.T, configs, strict=True):
@@ -80,7 +87,7 @@ class Sm90GroupedGemm(Sm90Gemm):
         assert experts is not None
         if (problem.m if experts.id_dtype else experts.count) > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} experts"
-        if experts.top_k and not a.is_k_major:
+        if experts.top_k and not (a.is_k_major and a.pitch < 2**29):
             return "it gathers only rows that are contiguous"
         if a.descriptor.microscaled or (a.scale and a.scale.rows > 1):
             return f"a group may start inside a block of {a.format}'s scales"
@@ -103,8 +110,12 @@ class Sm90GroupedGemm(Sm90Gemm):
         if 2 * rows <= cluster_m:
             n = groups * cluster_n * ceil_div(problem.n, cluster_n)
             stand_in = replace(problem, m=rows, n=n, experts=replace(problem.experts, count=1))
-        else:  # on average, a group's last tile is half empty
-            stand_in = replace(problem, m=problem.m + groups * cluster_m // 2)
+        else:
+            sizes = NormalDist(rows, rows**0.5 + SKEW * rows)
+            whole = max(int(rows - 3 * sizes.stdev) // cluster_m, 0)  # tiles that every group has
+            more = range(whole * cluster_m, int(rows + 3 * sizes.stdev), cluster_m)
+            tiles_each = whole + sum(1 - sizes.cdf(start) for start in more)
+            stand_in = replace(problem, m=round(groups * tiles_each) * cluster_m)
         return cost.estimate_us(stand_in, config, gpu)
 
 

@@ -14,7 +14,9 @@ the producer loads as the first K tiles.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
+from typing import cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -24,13 +26,14 @@ from cutlass.memory import SmemAllocator
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import apply_acc_scale, dequant_fragment
+from cutegemm.common.device.dequant import apply_acc_scale
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
     SmemTile,
     acc_dtype,
+    allocate_tiles,
     lane_coord,
     value_coord,
     zero_lines,
@@ -43,19 +46,17 @@ from cutegemm.common.device.producer import (
     TmaBox,
     map_addresses,
 )
-from cutegemm.common.device.ptx import Bool, ceil_div
+from cutegemm.common.device.ptx import Bool, Int, ceil_div
 from cutegemm.common.device.scales import KTile
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.store import DirectStore, TmaStore, make_store
+from cutegemm.common.device.weights import RowExponents, WeightReader, stage_weight, weight_reader
 from cutegemm.common.host.spec import QUANTIZER_WARPS, OperandSpec
-from cutegemm.sm90.gemm.config import PRODUCER_REGISTERS, Sm90GemmSpec
+from cutegemm.sm90.gemm.config import Sm90GemmSpec
 from cutegemm.sm90.gemm.quantizer import InputQuantizer
 
 PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
-RAGGED_BARRIER = 3
-DEQUANT_K = 64  # weights are dequantised this many values of K at a time, into 16 registers
-
-Dequantized = dict[tuple[int, int], cute.Tensor]  # A registers, by their K and their fragment
+RAGGED_BARRIER, WARPGROUP_BARRIER = 3, 4  # the second is the first of one for each warpgroup
 
 
 def entry(spec: Sm90GemmSpec) -> tuple[object, ...]:
@@ -81,6 +82,9 @@ class Sm90GemmKernel(GemmKernel):
         params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        staged = None
+        if const_expr(spec.stages_weight):
+            staged = allocate_tiles(smem, spec.mma_a_dtype, spec.tile[::2], 2)
         storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
@@ -105,7 +109,7 @@ class Sm90GemmKernel(GemmKernel):
 
         if warp < 4:
             if const_expr(spec.config.consumers > 1):
-                cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+                cute.arch.setmaxregister_decrease(spec.producer_registers)
             if warp == 0:
                 producer.load_tiles(spec.prefetches_weights)
             elif warp == 1:
@@ -116,20 +120,21 @@ class Sm90GemmKernel(GemmKernel):
             if const_expr(spec.config.consumers > 1):
                 cute.arch.setmaxregister_increase(spec.consumer_registers)
             store = make_store(spec, params.out, storage.store_buffers, warp - 4, tma_out)
-            self.consume_tiles(params, scheduler, storage, store, warp)
+            self.consume_tiles(params, scheduler, storage, store, staged, warp)
         elif const_expr(quantizes):
             quantizer.quantize_tiles(scheduler, warp - 4 - spec.consumer_warps)
 
     @cute.jit
     def consume_tiles(
         self, params: GemmParams, scheduler: TileScheduler, storage: SharedStorage,
-        store: DirectStore, warp: Int32,
+        store: DirectStore, staged: cute.Tensor | None, warp: Int32,
     ) -> None:  # fmt: skip
         spec, pingpong, warpgroup_index = self.spec, self.spec.config.pingpong, (warp >> 2) - 1
         pipeline, epilogue_params = storage.pipeline, storage.epilogue_params
         block = Int32(0) if const_expr(pingpong) else warpgroup_index * spec.fragments
         row = 64 * block + FRAGMENT_ROWS * (warp & 3)
-        mainloop = Mainloop(spec, params, storage, block, row)
+        exponents = RowExponents(storage.scales, row, cute.make_rmem_tensor(2, Int32))
+        mainloop = Mainloop(spec, params, storage, block, row, exponents, staged)
 
         stage = chunk = epilogue_stage = PipelineState.start()
         first, stride = (warpgroup_index, 2) if const_expr(pingpong) else (0, 1)
@@ -190,6 +195,8 @@ class Mainloop:
     storage: SharedStorage
     block: Int32  # this warpgroup's first block of 64 rows in the tile
     row: Int32  # this warp's first row in the tile
+    exponents: RowExponents
+    staged: cute.Tensor | None  # the dequantised weight, for even and for odd K tiles
 
     @cute.jit
     def run(
@@ -205,6 +212,13 @@ class Mainloop:
         if const_expr(spec.promote_k):
             acc.fill(0.0)
             pipeline.consumer_wait(stage)  # each K tile then waits for the next one
+        if const_expr(spec.normalizes_scales):
+            self.exponents.restart()
+        if const_expr(spec.stages_weight):
+            if const_expr(spec.dequant_reads_scales):
+                scale_pipeline.consumer_wait(chunk)
+            self.sync_warpgroup()
+            self.stage_weight(KTile(stage, chunk, Int32(0)), Int32(0), range(0, spec.tile[2], 64))
 
         if const_expr(spec.scale_bytes):
             assert not spec.config.pingpong, "it would have to skip the other warpgroup's chunks"
@@ -212,6 +226,9 @@ class Mainloop:
                 count = cutlass.min(k_tiles - first, spec.chunk_k_tiles)
                 if const_expr(spec.dequant_reads_scales):
                     scale_pipeline.consumer_wait(chunk)
+                if const_expr(spec.normalizes_scales):
+                    warpgroup.wait_group(0)
+                    self.exponents.update(acc, chunk)
                 stage = self.loop(acc, partial_acc, work, stage, chunk, first, count)
                 scale_pipeline.consumer_release(chunk)
                 chunk = scale_pipeline.advance(chunk)
@@ -232,26 +249,19 @@ class Mainloop:
         self, acc: cute.Tensor, partial_acc: cute.Tensor, work: WorkTile, stage: PipelineState,
         chunk: PipelineState, first: Int32, count: Int32,
     ) -> PipelineState:  # fmt: skip
-        """The main loop, over `count` K tiles from `first` on, in its three forms."""
-        spec, pipeline, previous = self.spec, self.storage.pipeline, stage
+        """The main loop, over `count` K tiles from `first` on, in its two forms."""
+        spec, pipeline = self.spec, self.storage.pipeline
+        previous = pipeline.previous(stage)
         for i in cutlass.range(count, unroll=spec.unroll):
             k_tile = KTile(stage, chunk, i)
             if const_expr(spec.promote_k):
-                self.mma_and_promote(acc, partial_acc, k_tile, first + i + 1 < work.k_tiles)
-            elif const_expr(spec.dequantizes):
-                pipeline.consumer_wait(stage)
-                self.mma(acc, k_tile, accumulate=first + i > 0)
-                warpgroup.wait_group(0)
-                pipeline.consumer_release(stage, spec.cluster_size)
+                self.mma_and_promote(acc, partial_acc, k_tile, first + i, work.k_tiles)
             else:
                 pipeline.consumer_wait(stage)
                 if const_expr(spec.ragged_k):
                     self.zero_past_group(stage, work.k_rows - i * spec.tile[2])
-                self.mma(acc, k_tile, accumulate=first + i > 0)
-                # This K tile stays in flight, so the tensor cores stay busy.
-                warpgroup.wait_group(1)
-                if i > 0:
-                    pipeline.consumer_release(previous, spec.cluster_size)
+                is_in_flight = (i if const_expr(spec.masked) else first + i) > 0
+                self.mma(acc, k_tile, first + i > 0, previous, is_in_flight)
             previous, stage = stage, pipeline.advance(stage)
         return stage
 
@@ -259,11 +269,12 @@ class Mainloop:
     def finish(self, acc: cute.Tensor, k_tiles: Int32, stage: PipelineState) -> None:
         """Waits for the K tile that `loop` left in flight, and releases its stage."""
         spec, pipeline = self.spec, self.storage.pipeline
-        if const_expr(not (spec.promote_k or spec.dequantizes)):
+        if const_expr(not spec.drains):
             warpgroup.wait_group(0)
-            if k_tiles > 0:
-                pipeline.consumer_release(pipeline.previous(stage), spec.cluster_size)
+            self.release_if(k_tiles > 0, pipeline.previous(stage))
         apply_acc_scale(spec, acc)
+        if const_expr(spec.normalizes_scales):
+            self.exponents.finish(acc)
 
     @cute.jit
     def skip(
@@ -286,18 +297,45 @@ class Mainloop:
             base = self.storage.stage_base(mode) + stage.index * tile.bytes
             zero_lines(tile, base, rows, self.spec.consumer_warps, RAGGED_BARRIER)
 
-    def mma(self, acc: cute.Tensor, k_tile: KTile, accumulate: Boolean) -> None:
-        """Adds one K tile's products in the tensor cores' own accumulators."""
-        tile_k = self.spec.tile[2]
-        step = DEQUANT_K if self.spec.dequantizes else tile_k
-        targets = {fragment: acc[None, fragment] for fragment in range(self.spec.fragments)}
-        for k in range(0, tile_k, step):
-            self.wgmma(targets, 0, range(k, k + step), k_tile, accumulate if k == 0 else True, {})
-            if k + step < tile_k:
-                warpgroup.wait_group(1)  # frees the A registers of the previous step
+    def mma(
+        self, acc: cute.Tensor, k_tile: KTile, accumulate: Boolean, previous: PipelineState,
+        is_in_flight: Boolean,
+    ) -> None:  # fmt: skip
+        """Adds one K tile's products in the tensor cores' own accumulators.
+
+        Its last group of wgmmas usually stays in flight, so that the tensor cores stay busy.
+        """
+        spec, tile_k, weights = self.spec, self.spec.tile[2], self.weights(k_tile)
+        targets = {fragment: acc[None, fragment] for fragment in range(spec.fragments)}
+        for k in range(0, tile_k, spec.mma_step):
+            ks = range(k, k + spec.mma_step)
+            self.wgmma(targets, 0, ks, k_tile, accumulate if k == 0 else True, weights)
+            warpgroup.wait_group(0 if spec.drains and ks.stop == tile_k else 1)
+            if k == 0 and not spec.drains:
+                self.release_if(is_in_flight, previous)
+        if spec.drains:
+            self.storage.pipeline.consumer_release(k_tile.stage, spec.cluster_size)
+
+    @cute.jit
+    def release_if(self, condition: Boolean, stage: PipelineState) -> None:
+        if condition:
+            self.storage.pipeline.consumer_release(stage, self.spec.cluster_size)
+
+    def weights(self, k_tile: KTile) -> WeightReader | None:
+        """Both halves of a wide tile take the same registers, so they are kept."""
+        if not self.spec.dequantizes or self.spec.stages_weight:
+            return None
+        exponents = self.exponents if self.spec.normalizes_scales else None
+        stages, scales = self.storage.stage_base(0), self.storage.scales
+        return cache(weight_reader(stages, scales, k_tile, self.row, exponents))
 
     def mma_and_promote(
-        self, acc: cute.Tensor, partial_acc: cute.Tensor, k_tile: KTile, has_next: Boolean
+        self,
+        acc: cute.Tensor,
+        partial_acc: cute.Tensor,
+        k_tile: KTile,
+        index: Int32,
+        k_tiles: Int32,
     ) -> None:
         """Adds one K tile's products to `acc` in FP32, times their block scales.
 
@@ -309,20 +347,27 @@ class Mainloop:
         count = spec.mma_n // 2
         groups = product(range(0, tile_k, spec.promote_k), range(spec.fragments))
         readers = {(k, f): scales.reader(k_tile, k, self.row + 64 * f) for k, f in groups}
-        dequantized: Dequantized = {}  # both halves of a wide tile take the same A registers
+        weights = self.weights(k_tile)
         rounds = list(product(readers, range(tile_n // spec.mma_n)))
+        following = scales.following(k_tile, self.storage.pipeline.advance(k_tile.stage))
+        if spec.stages_weight:
+            cute.arch.fence_view_async_shared()  # wgmma reads it through another proxy
+            self.sync_warpgroup()
         for number, ((k, fragment), half) in enumerate(rounds, 1):
             scale, is_last = readers[k, fragment], number == len(rounds)
             ks = range(k, k + spec.promote_k)
-            self.wgmma({fragment: partial_acc}, half, ks, k_tile, False, dequantized)
+            self.wgmma({fragment: partial_acc}, half, ks, k_tile, False, weights, index & 1)
             if spec.scale_bytes and number == 1 and not spec.dequant_reads_scales:
                 # Waiting on every K tile keeps ptxas from moving the reads in among the wgmmas.
                 scales.pipeline.consumer_wait(k_tile.chunk)
             if half == 0 and spec.preloads_scales:
                 for i in range(tile_n // 2):
                     scale(i)
-            if is_last:
-                self.wait_for_next(k_tile.stage, has_next)
+            if number == (1 if spec.stages_weight else len(rounds)):
+                self.wait_for_next(following, index + 1 < k_tiles)
+            if spec.stages_weight and (parts := range(0, tile_k, 64)[number - 1 :: len(rounds)]):
+                self.stage_weight(following, (index + 1) & 1, parts)
+                self.storage.pipeline.consumer_wait(k_tile.stage)  # keeps the next wait below
             warpgroup.wait_group(0)
             if is_last:
                 self.storage.pipeline.consumer_release(k_tile.stage, spec.cluster_size)
@@ -332,13 +377,27 @@ class Mainloop:
                 )
 
     @cute.jit
-    def wait_for_next(self, stage: PipelineState, has_next: Boolean) -> None:
+    def wait_for_next(self, following: KTile, has_next: Boolean) -> None:
         if has_next:
-            self.storage.pipeline.consumer_wait(self.storage.pipeline.advance(stage))
+            self.storage.pipeline.consumer_wait(following.stage)
+            if const_expr(self.spec.stages_weight and self.spec.dequant_reads_scales):
+                self.storage.scales.pipeline.consumer_wait(following.chunk)
+
+    def stage_weight(self, k_tile: KTile, buffer: Int32, ks: range) -> None:
+        """After the last K tile this converts stale bytes, which nothing multiplies."""
+        spec, stages = self.spec, self.storage.stage_base(0)
+        target = cast(cute.Tensor, self.staged).iterator.toint() + buffer * (
+            spec.staged_weight_bytes // 2
+        )
+        for k in ks:
+            stage_weight(stages, self.storage.scales, k_tile, self.row, k, target)
+
+    def sync_warpgroup(self) -> None:
+        cute.arch.barrier(barrier_id=WARPGROUP_BARRIER + self.block, number_of_threads=128)
 
     def wgmma(
         self, targets: dict[int, cute.Tensor], half: int, ks: range, k_tile: KTile,
-        accumulate: Bool, dequantized: Dequantized,
+        accumulate: Bool, weights: WeightReader | None, buffer: Int = 0,
     ) -> None:  # fmt: skip
         """Issues one group of wgmmas over a range of K, for each fragment into its target.
 
@@ -346,15 +405,15 @@ class Mainloop:
         """
         spec, mma, stage = self.spec, self.tiled_mma(), k_tile.stage.index
         smem_a, smem_b = self.storage.stages
+        smem_a, stage_a = (self.staged, buffer) if spec.stages_weight else (smem_a, stage)
         thread, mma_k = mma.get_slice(0), 256 // spec.mma_b.bits
         b = mma.make_fragment_B(thread.partition_B(smem_b))  # (mma, half, k, stage)
         steps = [(k, fragment) for k in ks[::mma_k] for fragment in targets]
-        if spec.dequantizes:
-            dequantized |= {x: self.dequant_a(mma, k_tile, *x) for x in steps if not half}
-            a = [dequantized[x] for x in steps]
+        if weights:
+            a = [self.as_fragment(mma, weights(k, 64 * fragment)) for k, fragment in steps]
         else:
             blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
-            a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
+            a = [blocks[None, self.block + fragment, k // mma_k, stage_a] for k, fragment in steps]
         layout = cute.make_layout(mma.partition_shape_C((64, spec.mma_n)))
         if spec.gathers and not (half or ks.start):  # `cp.async` wrote it through another proxy
             cute.arch.fence_view_async_shared()
@@ -369,8 +428,9 @@ class Mainloop:
     def tiled_mma(self) -> cute.TiledMma:
         spec, source = self.spec, warpgroup.OperandSource.SMEM
         a, b = spec.operands
-        if spec.dequantizes:  # registers hold the dequantised weight, and are always K-major
-            a, source = OperandSpec(spec.mma_a_dtype), warpgroup.OperandSource.RMEM
+        if spec.dequantizes:  # the dequantised weight is always K-major
+            a = OperandSpec(spec.mma_a_dtype)
+            source = source if spec.stages_weight else warpgroup.OperandSource.RMEM
         if b.dtype == "float32":
             return cute.make_tiled_mma(Tf32MmaOp(spec.mma_n))
         dtypes = ptx.DTYPES[a.dtype], ptx.DTYPES[b.dtype]
@@ -379,13 +439,12 @@ class Mainloop:
             *dtypes, *majors, acc_dtype(spec), (1, 1, 1), (64, spec.mma_n), source
         )
 
-    def dequant_a(self, mma: cute.TiledMma, k_tile: KTile, k: int, fragment: int) -> cute.Tensor:
+    def as_fragment(self, mma: cute.TiledMma, words: list[Int32]) -> cute.Tensor:
         shape = mma.partition_shape_A((64, 256 // self.spec.mma_b.bits))
         a = cute.make_rmem_tensor(shape, ptx.DTYPES[self.spec.mma_a_dtype])
-        registers, row = cute.recast_tensor(a, Int32), self.row + 64 * fragment
-        pairs = dequant_fragment(self.storage.stage_base(0), self.storage.scales, k_tile, k, row)
-        for i, pair in enumerate(pairs):
-            registers[i] = pair
+        registers = cute.recast_tensor(a, Int32)
+        for i, word in enumerate(words):
+            registers[i] = word
         return a[None, 0, 0]
 
     def load_mask(self, work: WorkTile) -> cute.Tensor:

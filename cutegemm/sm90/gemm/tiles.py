@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from cutegemm.core.gemm import GemmProblem
+from cutegemm.formats.numeric import itemsize
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
 
 ALONG_M, ALONG_N = (2, 1), (1, 2)  # a cluster's CTAs share `mma_b`, or `mma_a`
@@ -18,13 +19,16 @@ SKINNY = [swapped(64, 16, 256, 1, ctas_per_sm=2), swapped(64, 32, 128, 1, ctas_p
 TILES = {
     "plain": [
         *SKINNY,
+        swapped(64, 80, 256, 1),
         *(swapped(64, n, 128, 1, cluster=ALONG_N) for n in (112, 144)),
-        *(swapped(128, n, 128, cluster=ALONG_N) for n in (80, 96, 144)),
+        *(swapped(128, n, 128, cluster=ALONG_N) for n in (80, 96, 112, 144)),
+        swapped(128, 128, 128, cluster=(4, 1)),
         *(swapped(128, n, 128, cluster=ALONG_M) for n in (176, 208)),
         swapped(256, 160, 128, cluster=ALONG_M),
         *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (96, 112)),
         *(swapped(192, n, 128, 3) for n in (144, 160)),
         *(Config(64, n, 256, 1) for n in (64, 128)),
+        Config(128, 48, 256),
         *(Config(128, n, 128) for n in (80, 192, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 256)),
         *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 160)),
@@ -39,7 +43,9 @@ TILES = {
         *(swapped(128, n, 128, cluster=ALONG_M) for n in (144, 176)),
         *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (80, 96)),
         swapped(256, 96, 128),
-        Config(128, 64, 256),
+        swapped(64, 80, 256, 1),
+        swapped(128, 128, 128, cluster=(4, 1)),
+        *(Config(128, n, 256) for n in (48, 64)),
         *(Config(128, n, 128) for n in (80, 128, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 160)),
         Config(128, 128, 128, cluster=(4, 1)),
@@ -49,8 +55,9 @@ TILES = {
         *SKINNY,
         swapped(64, 48, 128, 1, ctas_per_sm=2),
         swapped(128, 176, 128),
-        Config(64, 128, 256, 1),
-        Config(128, 64, 256),
+        *(Config(64, n, 256, 1) for n in (64, 128)),
+        *(Config(128, n, 256) for n in (48, 64)),
+        Config(128, 128, 128, cluster=(4, 1)),
         *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 128, 192, 256)),
         *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (96, 128)),
@@ -95,6 +102,7 @@ WEIGHT_ONLY = [
     swapped(128, 64, 128, ctas_per_sm=2),
     *(swapped(128, n, 128) for n in (96, 128)),
     *(swapped(128, n, 64) for n in (160, 192, 224, 256)),
+    swapped(128, 256, 64, cluster=ALONG_M),
 ]
 # Partial accumulators take a second set of registers.
 PROMOTED_WEIGHT_ONLY = [
@@ -104,7 +112,7 @@ PROMOTED_WEIGHT_ONLY = [
 # For a 4-bit weight whose accumulators are promoted every 128 values, by the bits of `a`.
 WIDE_4_BIT = {
     16: [swapped(128, n, 128) for n in (176, 208)],
-    8: [swapped(128, 192, 128), swapped(128, 256, 128), swapped(128, 256, 128, cluster=ALONG_M)],
+    8: [*(swapped(128, n, 128) for n in (192, 224, 256)), swapped(128, 256, 128, cluster=ALONG_M)],
 }
 
 
@@ -116,6 +124,9 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
         if problem.promote_k() == 128 and problem.b.bits == 4:
             found = found + WIDE_4_BIT[problem.a.bits]
+        if can_round(problem):  # in narrow tiles, only MX gains from it
+            wide = [x for x in WEIGHT_ONLY if x.tile_n > 64 or problem.b.descriptor.microscaled]
+            found = found + [replace(config, rounded=True) for config in wide]
         found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
     if kind in STREAM_K_TILES and not (problem.batch_invariant or problem.extension):
         found = found + _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)
@@ -129,6 +140,13 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         if config.swap_ab == swap_ab
         and (mma_b.is_k_major or config.tile_n % 64 == 0 or config.tile_n <= 32)
     ]
+
+
+def can_round(problem: GemmProblem) -> bool:
+    """A 16-bit result is rounded as much itself. Under `batch_invariant`, M must not decide."""
+    a, b = problem.a, problem.b
+    has_16_bits = a.bits == 16 and not a.global_scale and itemsize(problem.out_dtype) == 2
+    return has_16_bits and b.descriptor.takes_fp8 and b.group > 0 and not problem.batch_invariant
 
 
 def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:

@@ -76,7 +76,7 @@ def _quantizer(
     blocks, padded = keys // block + sequences, padded_head_dim(size)
     by_channel = Launcher(
         inputs_kernel.reduce_channels, (batch * sequences, heads, padded // 16), keys, strides,
-        size, is_v, num_warps=8,
+        size, is_v, num_warps=16,
     )  # fmt: skip
     by_block = Launcher(
         inputs_kernel.quantize_blocks, (batch * blocks, heads), sequences, keys,

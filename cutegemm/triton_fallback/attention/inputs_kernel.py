@@ -12,6 +12,7 @@ from cutegemm.core.attention import LARGEST_8_BIT
 from cutegemm.triton_fallback.device import maximum, row_pointer
 
 LARGEST_INT8, LARGEST_FP8 = (constexpr(LARGEST_8_BIT[x]) for x in ("int8", "float8_e4m3fn"))
+REDUCED_ROWS = constexpr(2048)
 
 
 @triton.jit(do_not_specialize=["count", "queries", "keys"])
@@ -71,17 +72,19 @@ def reduce_channels(
     if starts is not None:
         first, keys = bounds(starts, sequence)
         batch *= 0
-    acc = tl.zeros((1024, 16), tl.float32)
-    for start in range(0, keys, 1024):
-        rows = start + tl.arange(0, 1024)
+    # Any vector can be taken from the keys, so the mean of an even sample of them will do.
+    step = 1 if IS_V else tl.maximum(tl.cdiv(keys, REDUCED_ROWS), 1)
+    acc = tl.zeros((REDUCED_ROWS, 16), tl.float32)
+    for start in range(0, keys, REDUCED_ROWS * step):
+        rows = start + step * tl.arange(0, REDUCED_ROWS)
         source = row_pointer(x, strides, batch, first + rows, head)[:, None] + dims
         values = tl.load(source, (rows < keys)[:, None] & (dims < HEAD_DIM), 0).to(tl.float32)
-        acc = tl.maximum(acc, tl.abs(values)) if IS_V else acc + values
+        acc = tl.maximum(acc, tl.abs(values)) if IS_V else values
     out += (sequence.to(tl.int64) * tl.num_programs(1) + head) * tl.num_programs(2) * 16
     if IS_V:
         tl.store(out + dims, tl.maximum(tl.max(acc, 0), 1e-30) / LARGEST_FP8)
     else:
-        tl.store(out + dims, tl.sum(acc, 0) / tl.maximum(keys, 1))
+        tl.store(out + dims, tl.sum(acc, 0) / tl.maximum(tl.cdiv(keys, step), 1))
 
 
 @triton.jit

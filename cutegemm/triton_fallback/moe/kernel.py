@@ -17,22 +17,24 @@ def sort(
     """A program places one expert's pairs, and the last one places those that have none.
 
     Each reads all the ids twice, from L2. That needs no second launch, no atomics and no workspace.
+    Every lane of a block counts for itself, so the lanes meet only once.
     """
-    expert = tl.program_id(0)
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     pdl_wait(PDL)
-    earlier = tl.zeros([BLOCK], tl.int32)
+    earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        earlier += (load_experts(ids, pair, pairs, experts) < expert).to(tl.int32)
-    end = tl.sum(earlier)
+        found = load_experts(ids, start + lanes, pairs, experts)
+        earlier += (found < expert).to(tl.int32)
+        own += ((found == expert) & (start + lanes < pairs)).to(tl.int32)
+    ends = tl.sum(earlier) + tl.cumsum(own, 0)
+    tl.store(offsets + expert + 0 * lanes, ends, lanes == tl.where(expert < experts, BLOCK - 1, -1))
+    row = ends - own
     for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
+        pair = start + lanes
         is_own = (load_experts(ids, pair, pairs, experts) == expert) & (pair < pairs)
-        row = end + tl.cumsum(is_own.to(tl.int32), 0) - 1
         tl.store(tokens + row, pair // top_k, is_own)
         tl.store(rows + pair, row, is_own)
-        end += tl.sum(is_own.to(tl.int32))
-    tl.store(offsets + expert, end, expert < experts)
+        row += is_own.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["top_k", "experts"])

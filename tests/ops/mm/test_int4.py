@@ -8,14 +8,17 @@ from exact import (
     E4M3,
     E5M2,
     E8M0,
+    PLAIN,
     check,
+    explain,
     forced,
     integers,
     on_each_backend,
     operand,
     operands,
+    run,
     stacked,
-)  # fmt: skip
+)
 
 from cutegemm import Quantized, quantize
 
@@ -36,15 +39,18 @@ def test_each_group_and_scale(formats, backend):
 
 
 @on_hopper
+@pytest.mark.parametrize("m", [5, 13])
 @pytest.mark.parametrize("formats", [*VARIANTS, "bf16:int4-128z", "fp16:int4-128"])
-def test_the_gemv(formats):
-    a, b, expected = int4_operands(formats, 5, 328, 2432)
+def test_the_gemv(formats, m):
+    a, b, expected = int4_operands(formats, m, 328, 2432)
     check(expected, a, b, **forced("sm90.gemv"))
 
 
 @on_hopper
-def test_the_gemv_takes_mxfp4_with_fp16():
-    a, b, expected = operands("fp16:mxfp4", 8, 328, 2432)
+@pytest.mark.parametrize("shape", [(8, 328, 2432), (16, 328, 2432), (3, 17000, 640)])
+@pytest.mark.parametrize("formats", ["fp16:mxfp4", "bf16:mxfp4", "fp16:nvfp4", "bf16:nvfp4"])
+def test_each_tile_of_the_gemv_on_fp4(formats, shape):
+    a, b, expected = operands(formats, *shape)
     check(expected, a, b, **forced("sm90.gemv"))
 
 
@@ -83,6 +89,37 @@ def test_tiny_huge_and_unrounded_scales(formats, backend, m):
     a = torch.eye(k, device=DEVICE, dtype=dtype)[torch.arange(m) * 131 % k]
     is_gemv = m <= 8 and backend.startswith("sm90")
     check(a.double() @ value.T, a, weight.T, **forced("sm90.gemv" if is_gemv else backend))
+
+
+@on_hopper
+@pytest.mark.parametrize("formats", [*VARIANTS[:4], "fp16:int4-128", "bf16:mxfp4", "fp16:mxfp4"])
+def test_rounded_weights_take_tiny_huge_and_nan_scales(formats):
+    """The scales of a row rise and fall along K, which rescales its accumulators on the way."""
+    m, n, k = 2176, 2056, 2176
+    left, right = formats.split(":")
+    dtype = E8M0 if right == "mxfp4" else SCALE_DTYPES[right.partition("-")[2]]
+    weight, value = operand(right, n, k)
+    groups = weight.scale.shape[1]
+    powers = integers(n, 1, top=7 if dtype == torch.float16 else 100) + integers(n, groups, top=5)
+    scale = (1.2345 * 2**powers).float().to(dtype)
+    scale.view(torch.uint8)[5, -dtype.itemsize :] = 0xFF
+    value = value * (scale.double() / weight.scale.double()).repeat_interleave(k // groups, 1)
+    value[5] = torch.nan
+    b = Quantized(weight.data, scale, weight.format, zero_point=weight.zero_point).T
+    a, options = torch.eye(m, device=DEVICE, dtype=PLAIN[left]), {"out_dtype": torch.bfloat16}
+    assert explain(a, b, **options).config.rounded
+    assert not explain(a, b, out_dtype=torch.float32).config.rounded
+    assert not explain(a, b, batch_invariant=True, **options).config.rounded
+    result = run(a, b, runs="sm90.weight_only", **options).double()
+    torch.testing.assert_close(result, value.T, rtol=2**-7, atol=0, equal_nan=True)
+
+
+@on_hopper
+@pytest.mark.parametrize("formats", ["fp8_row:int4-128", "fp8_group:int4-32z", "fp8_group:mxfp4"])
+def test_fp8_activations_on_wide_tiles(formats):
+    a, b, expected = operands(formats, 1093, 4104, 2336)
+    assert explain(a, b).config.tile_n >= 96
+    check(expected, a, b, **forced("sm90.weight_only"))
 
 
 @on_each_backend("bf16:int4-128z")
