@@ -19,7 +19,7 @@ from cutegemm.tools.cases import example
 from cutegemm.tools.tables import markdown_table
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
-KEPT_PULL = 10.0  # toward values that earlier surveys gave
+KEPT_PULL = 1.0  # toward values that earlier surveys gave
 
 
 class Timing(NamedTuple):

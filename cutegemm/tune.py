@@ -48,7 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tp", type=count, default=1, metavar="N", help="the model's tensor-parallel ranks")
     add("--m", type=counts, default=models.ROWS, help="the model's values of M, such as 1,16,512")
     add("--unfused", action="store_true", help="keep the model's Q, K, V, gate and up apart")
-    add("--moe", action="store_true", help="take the products of the model's experts instead")
+    add("--moe", action="store_true", help="take the grouped products of experts instead")
     add("--formats", help="for shapes that name none, such as fp8_block,bf16:nvfp4 (default: bf16)")
     add("--shard", type=shard, default=slice(None), metavar="I/N", help="only this part of them")
     add("--dry-run", action="store_true", help="print the shapes as CSV; needs no GPU")
@@ -68,7 +68,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def shapes_of(options: Namespace) -> list[Shape]:
     shapes = gather.from_file(options.shapes, options.formats) if options.shapes else []
-    shapes += gather.from_record(options.record) if options.record else []
+    recorded = gather.from_record(options.record) if options.record else []
+    shapes += [shape for shape in recorded if bool(shape.number("experts")) == options.moe]
     if options.model:
         model = models.Model(options.model, options.tp)
         if options.moe:
@@ -106,8 +107,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("name some shapes (--shapes, --from, --model), or --merge, or --check")
     if options.dry_run and not has_shapes:
         parser.error("--dry-run goes with --shapes, --from or --model")
-    if options.moe and not options.model:
-        parser.error("--moe goes with --model")
+    if options.moe and not (options.model or options.record):
+        parser.error("--moe goes with --model or --from")
     out = options.out or settings.tuned_table() or Path("tuned.csv")
     try:
         errors = act(options, out)

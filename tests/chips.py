@@ -47,7 +47,12 @@ def stand_in(name):
     if name == "sm120":  # an H100 would prefer its own kernels
         for other in matching("sm90") + matching("sm80"):
             del KERNELS[other]
-        for own in ("quantize", "quantize_both_ways", "append_kv"):  # these refuse other GPUs
+        for own in (
+            "quantize",
+            "quantize_both_ways",
+            "append_kv",
+            "decode",
+        ):  # these refuse other GPUs
             key = f"sm120.{own}"
             KERNELS[key] = replace(KERNELS[key], native_on=(CHIP.gpu.arch,))
     if CHIP.emulated:  # these builds must never be taken for the real ones

@@ -31,9 +31,12 @@ def pytest_configure(config):
         chips.interpret()
 
 
-def pytest_ignore_collect(collection_path, config):
-    is_other = collection_path.parent != EXACT_SUITE
-    return True if config.getoption("chip") and collection_path.is_file() and is_other else None
+def pytest_collection_modifyitems(items, config):
+    def is_exact(item):
+        return item.path.parent == EXACT_SUITE or item.get_closest_marker("every_chip")
+
+    if config.getoption("chip"):
+        items[:] = filter(is_exact, items)
 
 
 def refuse_skip(report, config):

@@ -14,7 +14,7 @@ import cutegemm
 from cutegemm import Quantized
 from cutegemm.core import settings
 from cutegemm.core.build import torch_cuda
-from cutegemm.dispatch import record
+from cutegemm.dispatch import choice, record
 from cutegemm.formats.numeric import as_bytes
 from cutegemm.jit import cache
 
@@ -28,6 +28,7 @@ PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BLOCKS = {"tensor": (0, 0), "row": (1, 0), "group": (1, 128), "block": (128, 128)}
 MICRO = {"mxfp8": (32, E8M0), "mxfp4": (32, E8M0), "nvfp4": (16, E4M3)}
 MARGIN = 256
+SCALED_MMA = ["mxfp8", "mxfp4", "mxfp8:mxfp4", "nvfp4"] if CHIP.gpu.arch.startswith("sm1") else []
 
 
 def guarded(x, pitch=None, offset=0):
@@ -160,12 +161,20 @@ def skip_unless_tested_here(plan):
     a = plan.problem.a
     if CHIP.gpu.arch in ("sm80", "sm86") and "float8" in a.dtype and a.format != "mxfp8":
         pytest.skip("this chip has no FP8 MMA")
-    if CHIP.folder == "sm100" and plan.kernel.startswith("sm80"):
-        pytest.skip("this chip borrows an sm80 kernel here")
     if CHIP.emulated and CHIP.folder == "sm120" and plan.builds():
         spec = plan.builds()[-1].spec
-        if not (spec.unit_scales or spec.block_scaled_mma):
+        if not (getattr(spec, "unit_scales", False) or spec.block_scaled_mma or spec.has_fp4_cvt):
             pytest.skip("`--chip sm120` runs this kernel with no emulator")
+
+
+def own_plans(problem, kind):
+    """Every config of the chip's own kernels for a grouped or a low-rank product."""
+    plans = choice.plans(problem, CHIP.gpu)
+    skip_unless_tested_here(plans[0])
+    assert plans[0].kernel.startswith(
+        "triton" if CHIP.folder == "triton" else f"{CHIP.folder}.{kind}"
+    )
+    return plans
 
 
 def run(*arguments, runs=None, kernel=None, **options):
@@ -205,16 +214,19 @@ def backends(formats):
     has_scaled_mma = CHIP.gpu.arch.startswith(("sm10", "sm11", "sm12"))
     if left == "fp32" or folder == "triton":
         names = []
-    elif micro and has_scaled_mma and right in ("", left):
+    elif micro and has_scaled_mma and right in ("", left, "mxfp4"):
         names = [f"{folder}.block_scaled"]
     elif micro or (left in PLAIN and right) or right.startswith(("int4", "mxfp4")):
-        names = [] if folder == "sm100" else [f"{folder}.weight_only"]
+        names = [f"{folder}.weight_only"]
     else:
         names = [
             f"{folder}.{'multistage' if folder == 'sm80' else 'persistent'}",
             f"{folder}.skinny",
         ]
     return names + ["triton_fallback"] * (not CHIP.stands_in)
+
+
+GEMV = f"{CHIP.folder}.gemv"
 
 
 def on_each_backend(*formats):

@@ -24,6 +24,15 @@ def dump(cubin, flag):
     return subprocess.run(command, capture_output=True, text=True, env=environment).stdout
 
 
+def others_for_each_mma(sass):
+    """In the innermost loop that has MMAs. The count includes branches that are seldom taken."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+([^;]+);", sass)]
+    jumps = ((re.search(r"BRA.*0x(\w+)", text), at) for at, text in code)
+    loops = ([x for at, x in code if int(to[1], 16) <= at <= end] for to, end in jumps if to)
+    loop = min((x for x in loops if any("MMA" in text for text in x)), key=len)
+    return len(loop) / sum("MMA" in text for text in loop) - 1
+
+
 def compiled(build, folder):
     compile_library(build, torch_cuda(), folder)
     (cubin,) = folder.glob("*.cubin")

@@ -16,6 +16,7 @@ from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
 
 L2_BYTES = 24 * 2**20  # the part of L2 that keys and values may take
+LOWEST = -1e30  # a score that is finite, so that a row with no keys yet gives no NaN
 MAX_SPLITS = 128
 # An FMA subtracts the rounded maximum from an unrounded scaled score. Above this maximum, the
 # difference could overflow exp2. Such a row is scaled by a power of two instead, which is exact,

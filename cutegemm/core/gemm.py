@@ -220,8 +220,18 @@ class GemmProblem(Problem):
     @property
     def has_block_scaled_mma(self) -> bool:
         """Whether one kind of block-scaled MMA takes both operands, on a GPU that has it."""
-        kind = self.a.descriptor.mma_kind
-        return kind is not None and kind == self.b.descriptor.mma_kind
+        a, b = self.a.descriptor, self.b.descriptor
+        return a.mma_kind is not None and a.family == b.family and self.a.bits >= self.b.bits
+
+    @property
+    def can_round_weight(self) -> bool:
+        """Whether a kernel may multiply the scales into a 4-bit weight, and round it to 16 bits.
+
+        A 16-bit result is rounded as much itself. Under `batch_invariant`, M must not decide.
+        """
+        a, b = self.a, self.b
+        has_16_bits = a.bits == 16 and not a.global_scale and itemsize(self.out_dtype) == 2
+        return has_16_bits and b.descriptor.takes_fp8 and b.group > 0 and not self.batch_invariant
 
     @property
     def moved_bits(self) -> int:

@@ -56,6 +56,8 @@ class Gpu:
 
 CPU = Gpu("CPU", "cpu", "cpu", 1, 0)
 
+# The rates are those of the MMAs that we issue. On the RTX 5090, plain FP8 MMA has half the rate of
+# the block-scaled kind. The B300 is faster in FP4 only with an MMA that takes 96 values of K.
 NAMED = {
     gpu.name: gpu
     for gpu in (
@@ -66,8 +68,9 @@ NAMED = {
         Gpu("H100", "nvidia", "sm90", 132, 227, 3350, (989, 1979, 1979, None)),
         Gpu("H200", "nvidia", "sm90", 132, 227, 4800, (989, 1979, 1979, None)),
         Gpu("B200", "nvidia", "sm100", 148, 227, 7700, (2250, 4500, 4500, 9000)),
-        Gpu("B300", "nvidia", "sm103", 148, 227, 7700, (2250, 4500, None, 13500)),
-        Gpu("RTX5090", "nvidia", "sm120", 170, 99, 1792, (210, 419, 838, 1676)),
+        Gpu("B300", "nvidia", "sm103", 148, 227, 7700, (2250, 4500, None, 9000)),
+        Gpu("Thor", "nvidia", "sm110", 20, 227, 273, (258, 517, 517, 1035)),
+        Gpu("RTX5090", "nvidia", "sm120", 170, 99, 1792, (210, 838, 838, 1676)),
         Gpu("RTXPRO6000", "nvidia", "sm120", 188, 99, 1792, (504, 1008, 1008, 2015)),
         Gpu("GB10", "nvidia", "sm121", 48, 99, 273, (None, None, None, 500)),
         Gpu("MI300X", "amd", "gfx942", 304, 64, 5300, (1307, 2615, 2615, None)),
@@ -79,7 +82,7 @@ NAMED = {
 def find_gpu(name: str | Gpu) -> Gpu:
     if isinstance(name, Gpu):
         return name
-    if gpu := NAMED.get(re.sub(r"[\s_-]", "", str(name)).upper()):
+    if gpu := {x.upper(): NAMED[x] for x in NAMED}.get(re.sub(r"[\s_-]", "", str(name)).upper()):
         return gpu
     raise ValueError(f"Unknown GPU {name!r}. Use one of: {', '.join(NAMED)}.")
 
@@ -106,6 +109,6 @@ def _probe(index: int) -> Gpu:
     label = re.sub(r"[\s_-]", "", device.name).upper()
     for known in NAMED.values():
         same_chip = (known.arch, known.sms) == (gpu.arch, gpu.sms)
-        if same_chip and known.name in label and not re.search("PCIE|NVL", label):
+        if same_chip and known.name.upper() in label and not re.search("PCIE|NVL", label):
             return replace(gpu, bandwidth=known.bandwidth, tflops=known.tflops)
     return gpu

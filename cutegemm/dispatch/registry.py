@@ -1,11 +1,11 @@
 """Every kernel of every op. Among kernels with no estimate, the earlier one is chosen."""
 
+from cutegemm.common.decode.host import CuteDecode
 from cutegemm.common.host import memory_bound
 from cutegemm.core.kernel import Kernel, Problem
 from cutegemm.reference import host as reference
 from cutegemm.sm80 import host as sm80
 from cutegemm.sm90.attention.host import Sm90Attention
-from cutegemm.sm90.decode.host import Sm90Decode
 from cutegemm.sm90.gemm import host as sm90
 from cutegemm.sm90.gemm.grouped_outer import Sm90GroupedOuter
 from cutegemm.sm100 import host as sm100
@@ -25,13 +25,15 @@ _ALL: list[Kernel] = [
     Sm90GroupedOuter(),
     # Back ends do not import each other, so this one is given its Triton helper here.
     Sm90Attention(prepare_inputs),
-    Sm90Decode(),
     *sm100.KERNELS,
     *sm120.KERNELS,
     *(
         kernel
         for gemm, *_ in (sm80.KERNELS, sm90.KERNELS, sm100.KERNELS, sm120.KERNELS)
-        for kernel in memory_bound.kernels(gemm.back_end, gemm.native_on)
+        for kernel in (
+            *memory_bound.kernels(gemm.back_end, gemm.native_on),
+            CuteDecode(f"{gemm.back_end}.decode", gemm.native_on),
+        )
     ),
     *triton_gemm.KERNELS,
     *triton_quantize.KERNELS,

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
+from typing import cast
 
-from cutegemm.common.host.cost import roofline_us
+from cutegemm.common.host.cost import plain_grid, roofline_us
 from cutegemm.common.host.gemm import CuteGemm
-from cutegemm.common.host.spec import MAX_STAGES, GemmConfig, GemmSpec
+from cutegemm.common.host.gemv import Gemv
+from cutegemm.common.host.spec import MAX_STAGES, BlockScaleSpec, GemmConfig, GemmSpec, OperandSpec
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
@@ -13,20 +15,23 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 SMEM_BYTES = 227 * 1024
 TMEM_COLUMNS = 512  # each of 128 lanes. A CTA has its SM to itself, and allocates them all
 MAX_LOAD_COLUMNS = 64  # that an epilogue warp reads from tensor memory at a time
-MAX_PROMOTED_COLUMNS = 128  # of accumulators in the epilogue warps' registers
+MAX_PROMOTED_COLUMNS = 128  # of accumulators in the registers of the warps that promote
+MAX_ACC_STAGES = MAX_WEIGHT_STAGES = 4
 ATOM_ROWS = 128  # the MMA takes scales in atoms of 128 words, and each atom fills 4 columns
 TILE_K_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Sm100GemmConfig(GemmConfig):
+    rounded: bool = False  # INT4's scales go into a BF16 weight, rather than into FP32 sums
+
     @property
     def pair(self) -> bool:
         """Whether two CTAs issue one MMA of 256 rows. Each then loads half of `mma_b`."""
         return self.cluster[0] == 2
 
     def options(self) -> dict[str, bool]:
-        return {"pair": self.pair}
+        return {"pair": self.pair, "rounded": self.rounded}
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,42 @@ class Sm100GemmSpec(GemmSpec):
 
     @property
     def epilogue_columns(self) -> int:
-        return self.tile[1] if self.promote_k else self.load_columns
+        return self.load_columns
+
+    @property
+    def transforms(self) -> bool:
+        """Whether warps convert the weight, and put it in tensor memory for the MMA."""
+        return self.dequantizes or self.widens_fp4
+
+    @property
+    def promotes_apart(self) -> bool:
+        """Whether warps other than the epilogue's promote. Elsewhere the registers are too few."""
+        return bool(self.promote_k) and not (self.transforms or self.grouped or self.gated)
+
+    @property
+    def has_fp4_cvt(self) -> bool:
+        return self.mma_a.bits == 4 and self.mma_b.dtype == "float16"
+
+    @property
+    def registers(self) -> tuple[int, ...]:
+        """Of a thread in each warpgroup, or nothing if an equal share is enough."""
+        if self.promotes_apart:
+            return 80, 80, 56, 40, 112, 112
+        if self.transforms:
+            return (128, 128, 56, 40, 64, 64) if self.promote_k else (104, 104, 96, 48, 64, 64)
+        return (176, 176, 96, 64) if self.promote_k else ()
+
+    @property
+    def scale_consumers(self) -> int:
+        """The arrivals that free a chunk of scales: one commit, or each warp that reads them."""
+        if self.block_scaled_mma:
+            return 1
+        return 8 * (bool(self.promote_k) + self.dequant_reads_scales)
 
     def can_split(self, splits: int) -> bool:
-        """Splits exchange accumulators in registers, so a warp must hold all of its own."""
-        in_registers = self.epilogue_columns == self.tile[1]
-        return in_registers and not self.config.pair and super().can_split(splits)
+        return not self.config.pair and not self.accs_overlap and super().can_split(splits)
 
-    # Tensor memory holds the accumulators, and then one K tile's scales.
+    # Tensor memory holds the accumulators, any promoted total, a K tile's scales, and the weight.
 
     @property
     def scale_atoms(self) -> int:
@@ -59,42 +92,72 @@ class Sm100GemmSpec(GemmSpec):
 
     @property
     def scale_columns(self) -> int:
-        return 4 * self.scale_atoms * self.tile[2] // self.scale_word_k if self.packed_scales else 0
+        words = self.tile[2] // self.scale_word_k if self.block_scaled_mma else 0
+        return 4 * self.scale_atoms * words
+
+    @property
+    def weight_columns(self) -> int:
+        """Of one K tile."""
+        return self.tile[2] * self.mma_b.bits // 32 * self.transforms
+
+    @property
+    def acc_columns(self) -> int:
+        """Those that the accumulators may take."""
+        total = self.tile[1] * bool(self.promote_k)
+        return TMEM_COLUMNS - total - self.scale_columns - 2 * self.weight_columns
 
     @property
     def accs_overlap(self) -> bool:
-        """Whether the two accumulators must share some columns, to leave room for the scales."""
-        return 2 * self.tile[1] + self.scale_columns > TMEM_COLUMNS
+        """Whether the two accumulators must share some columns, to leave room for the rest."""
+        return 2 * self.tile[1] > self.acc_columns
 
     @property
     def acc_stages(self) -> int:
         """Two accumulators that overlap have one stage, which stands for their shared columns."""
-        return 1 if self.accs_overlap else 4 if self.promote_k else 2
+        if self.promote_k:
+            return min(self.acc_columns // self.tile[1], MAX_ACC_STAGES)
+        return 1 if self.accs_overlap else 2
 
     @property
     def acc_pitch(self) -> int:
-        return self.tile[1] - MAX_LOAD_COLUMNS * self.accs_overlap
+        """A low-rank term that is masked has its own accumulator, after that of the product."""
+        return self.tile[1] * (1 + self.masked) - MAX_LOAD_COLUMNS * self.accs_overlap
+
+    @property
+    def total_column(self) -> int:
+        return self.acc_stages * self.acc_pitch
 
     @property
     def first_scale_column(self) -> int:
-        return max(self.acc_pitch + self.tile[1], 32)
+        end = self.total_column if self.promote_k else self.acc_pitch
+        return max(end + self.tile[1], 32)
+
+    @property
+    def weight_stages(self) -> int:
+        """They end with the last column."""
+        free = TMEM_COLUMNS - self.first_scale_column - self.scale_columns
+        return min(free // self.weight_columns, MAX_WEIGHT_STAGES) if self.transforms else 1
 
     # Shared memory.
 
     @property
     def stage_bytes(self) -> int:
         tile_m, tile_n, tile_k = self.tile
-        return (tile_m + tile_n // self.cluster_size) * tile_k * self.mma_a.bits // 8
+        return (
+            (tile_m * self.mma_a.bits + tile_n // self.cluster_size * self.mma_b.bits) * tile_k // 8
+        )
 
     @property
     def scale_row(self) -> tuple[int, int]:
         return (
-            (ATOM_ROWS, ATOM_ROWS * self.scale_atoms) if self.packed_scales else super().scale_row
+            (ATOM_ROWS, ATOM_ROWS * self.scale_atoms)
+            if self.block_scaled_mma
+            else super().scale_row
         )
 
     @property
     def other_smem_bytes(self) -> int:
-        return super().other_smem_bytes + 256  # for the barriers of the accumulators and the relay
+        return super().other_smem_bytes + 384  # for the barriers of tensor memory and the relay
 
     @property
     def epilogue_param_stages(self) -> int:
@@ -115,45 +178,99 @@ def _tile(tile_n: int, pair: bool = False, swap_ab: bool = False) -> Sm100GemmCo
 
 
 NARROW = [_tile(n, swap_ab=True) for n in (16, 32, 64)]
+SWAPPED = [*NARROW, _tile(128, swap_ab=True), *(_tile(n, True, True) for n in (128, 256))]
 MEDIUM = [_tile(64), _tile(128), _tile(128, pair=True)]
 TILES = {
-    "wide": [*MEDIUM, _tile(192, pair=True), _tile(256, pair=True)],
-    "skinny": NARROW,
-    "block_scaled": [*NARROW, *MEDIUM, _tile(256, pair=True)],
+    "wide": [*MEDIUM, _tile(192, pair=True), _tile(256), _tile(256, pair=True)],
+    "skinny": [*SWAPPED, _tile(192, True, True)],
+    "block_scaled": [*SWAPPED, *MEDIUM, _tile(256, pair=True)],
 }
+# By `tile_n`, the values of K. Narrow tiles are deep, so that the weight comes in long rows.
+TRANSFORMING_TILES = {16: 256, 32: 256, 64: 128, 128: 128, 192: 64, 256: 64}
 
 
 class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
     module, native_on = "cutegemm.sm100.kernel", ("sm100", "sm103", "sm110")
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        if self.kind == "weight_only" and problem.has_block_scaled_mma:
+            return "the block-scaled MMA takes these operands as they are"
         if problem.a.dtype == "int8" and gpu.arch == "sm103":
             return "sm103 has no INT8 in tcgen05"
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm100GemmConfig]:
-        def suits(config: Sm100GemmConfig) -> bool:
-            if problem.promote_k(fp8_acc_is_lossy=False):
-                return config.tile_n <= MAX_PROMOTED_COLUMNS
-            # An operand that is contiguous along its rows needs whole strips of 128 bytes.
-            return config.tile_n != 192 or problem.b.is_k_major
+        bits = problem.a.bits
+        if self.kind == "weight_only" or bits > problem.b.bits:
+            sizes = (
+                (n, min(depth, 1024 // problem.b.bits)) for n, depth in TRANSFORMING_TILES.items()
+            )
+            found = [Sm100GemmConfig(128, *size, swap_ab=True) for size in sizes]
+        else:
+            tiles = (config for kind in self.tile_kinds for config in TILES[kind])
+            found = [replace(config, tile_k=TILE_K_BYTES * 8 // bits) for config in tiles]
+        if problem.can_round_weight and problem.a.dtype == "bfloat16" and problem.promote_k():
+            found += [replace(config, rounded=True) for config in found if config.tile_n >= 128]
+        return [config for config in found if self._suits(problem, config)]
 
-        tile_k = TILE_K_BYTES * 8 // problem.a.bits
-        return [replace(config, tile_k=tile_k) for config in TILES[self.kind] if suits(config)]
+    def _suits(self, problem: GemmProblem, config: Sm100GemmConfig) -> bool:
+        is_masked = problem.low_rank and problem.low_rank.masked
+        if (_promote_k(problem, config) or is_masked) and config.tile_n > MAX_PROMOTED_COLUMNS:
+            return False
+        has_column_scales = self.kind == "wide" and config.swap_ab and _promote_k(problem, config)
+        if problem.experts and has_column_scales and config.tile_n > 64:  # the registers spill
+            return False
+        # `cp.async` cannot signal the other CTA, and each gathered row takes a part of a register.
+        if problem.top_k and (config.pair or (config.swap_ab and config.tile_n > 192)):
+            return False
+        if self.kind == "block_scaled" and config.tile_k < 128:  # a word of scales covers that
+            return False
+        # An operand that is contiguous along its rows needs whole strips of 128 bytes.
+        return config.tile_n != 192 or (problem.a if config.swap_ab else problem.b).is_k_major
 
     def spec(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> Sm100GemmSpec:
-        return Sm100GemmSpec.of(problem, config, problem.promote_k(fp8_acc_is_lossy=False))
+        spec = Sm100GemmSpec.of(problem, config, _promote_k(problem, config))
+        if _has_e8m0_scales(problem):
+            return replace(spec, mma_a=_as_mxfp8(spec.mma_a), mma_b=_as_mxfp8(spec.mma_b))
+        return spec
 
     def launch_us(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> float:
-        spec, waves = self.spec(problem, config, gpu), self.grid(problem, config, gpu).waves
+        spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
         return roofline_us(
             problem, spec, config.split_k, gpu, tiles_per_sm=waves,
             smem_read_bytes=spec.stage_bytes, reduction_us=1.0 * waves, hides_epilogue=True,
         )  # fmt: skip
 
 
+def _promote_k(problem: GemmProblem, config: Sm100GemmConfig) -> int:
+    if config.rounded or _has_e8m0_scales(problem):
+        return 0
+    return problem.promote_k(fp8_acc_is_lossy=False)
+
+
+def _has_e8m0_scales(problem: GemmProblem) -> bool:
+    """Whether both operands are FP8 in groups or blocks whose scales the MMA can apply."""
+    return problem.has_fp8_a and all(
+        x.bits == 8 and x.group in (32, 64, 128) and x.scale and x.scale.dtype == "float8_e8m0fnu"
+        for x in (problem.a, problem.b)
+    )
+
+
+def _as_mxfp8(operand: OperandSpec) -> OperandSpec:
+    """Each scale is repeated for every row, and every 32 values, that it covers."""
+    scale = cast(BlockScaleSpec, operand.block_scale)
+    repeated = replace(scale, group=32, packed=True, mma_kind="mxf8f6f4", repeats=scale.group // 32)
+    return replace(operand, block_scale=repeated)
+
+
 KERNELS = (
     Sm100Gemm("sm100.persistent", "wide"),
     Sm100Gemm("sm100.skinny", "skinny"),
     Sm100Gemm("sm100.block_scaled", "block_scaled"),
+    Sm100Gemm("sm100.weight_only", "weight_only"),
+    Sm100Gemm("sm100.low_rank", "wide", "low_rank"),
+    Sm100Gemm("sm100.grouped", "wide", "grouped"),
+    Sm100Gemm("sm100.grouped_block_scaled", "block_scaled", "grouped"),
+    Sm100Gemm("sm100.grouped_weight_only", "weight_only", "grouped"),
+    Gemv("sm100.gemv", "weight_only", archs=Sm100Gemm.native_on),
 )

@@ -3,28 +3,31 @@
     warps 0 to 7   store_tiles            read the accumulators, then the epilogue
     warp 8         load_tiles             TMA loads of both operands into the pipeline's stages
     warp 9         multiply_tiles         issues the MMAs; in a pair, for both CTAs
-    warps 10, 11   load_scales            block scales
+    warps 10, 11   load_scales            block scales, and gathered rows
     warp 12        load_epilogue_params   row scales and bias
-    warp 13        relay_scales           tells warp 9 that MX or NVFP4 scales have arrived
+    warp 13        relay_scales           tells warp 9 that the MMA's scales have arrived
+    warps 16 to 23 transform_tiles        convert a quantised weight into tensor memory, or else
+                   promote_tiles          apply the block scales that the MMA cannot
 
-Tensor memory holds two accumulators, so a tile's epilogue runs beside the next tile's MMAs. The
-MMA cannot apply an FP32 block scale. With those, each group of K gets an accumulator of its own,
-which the epilogue warps scale and add up in registers.
+Tensor memory holds two accumulators, so a tile's epilogue runs beside the next tile's MMAs. Where
+there are too few registers for the last eight warps to promote, the epilogue's warps do it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.epilogue import epilogue
+from cutegemm.common.device.dequant import apply_acc_scale
+from cutegemm.common.device.dropout import apply_mask, load_mask
+from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
-from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype
+from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.producer import (
     Producer,
@@ -35,13 +38,14 @@ from cutegemm.common.device.producer import (
 )
 from cutegemm.common.device.ptx import Int
 from cutegemm.common.device.scales import BlockScales, KTile
-from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.scheduler import TileScheduler, low_rank_k_tiles
 from cutegemm.common.device.store import DirectStore, TmaStore, make_store
 from cutegemm.sm100 import tcgen05
-from cutegemm.sm100.host import ATOM_ROWS, Sm100GemmSpec
+from cutegemm.sm100.host import ATOM_ROWS, TMEM_COLUMNS, Sm100GemmSpec
 from cutegemm.sm100.producer import LEADER, AtomScales, PairProducer
+from cutegemm.sm100.tensor_memory import Promoter, TmemStages, transform_tiles
 
-LOAD_WARP, MMA_WARP, EPILOGUE_PARAMS_WARP, RELAY_WARP = 8, 9, 12, 13
+LOAD_WARP, MMA_WARP, EPILOGUE_PARAMS_WARP, RELAY_WARP, CONVERTING_WARP = 8, 9, 12, 13, 16
 EPILOGUE_BARRIER = 1  # a named barrier; barrier 0 belongs to sync_threads
 
 
@@ -49,68 +53,15 @@ def entry(spec: Sm100GemmSpec) -> tuple[object, ...]:
     return Sm100GemmKernel(spec).compile_arguments()
 
 
-@dataclass(frozen=True)
-class Accumulators:
-    """The accumulators in tensor memory, which the MMA warp fills and the epilogue warps read."""
-
-    spec: Sm100GemmSpec
-    pipeline: Pipeline
-    base: Int32  # in tensor memory
-
-    def address(self, state: PipelineState) -> Int32:
-        index = state.phase if self.spec.accs_overlap else state.index
-        return self.base + index * self.spec.acc_pitch
-
-    def producer_acquire(self, state: PipelineState) -> None:
-        self.pipeline.producer_acquire(state)
-        tcgen05.fence_after_sync()
-
-    def producer_commit(self, state: PipelineState) -> None:
-        tcgen05.commit(self.pipeline.full_barrier(state), self.spec.cluster_size)
-
-    def consumer_wait(self, state: PipelineState) -> None:
-        self.pipeline.consumer_wait(state)
-        tcgen05.fence_after_sync()
-
-    @cute.jit
-    def consumer_release(self, state: PipelineState) -> None:
-        tcgen05.fence_before_sync()
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            rank = LEADER if const_expr(self.spec.config.pair) else None
-            cute.arch.mbarrier_arrive(self.pipeline.empty_barrier(state), rank)
-
-    def load(self, state: PipelineState, row: Int32, column: Int) -> cute.Tensor:
-        """Reads one fragment of `load_columns` into registers."""
-        address, dtype = self.address(state) + (row << 16) + column, acc_dtype(self.spec)
-        acc = cute.make_rmem_tensor((self.spec.load_columns // 2, 1), dtype)
-        for i, value in enumerate(tcgen05.load_fragment(address, self.spec.load_columns, dtype)):
-            acc[i] = value
-        return acc
-
-    def promote(
-        self, acc: cute.Tensor, state: PipelineState, row: Int32, scale: Callable[[int], Float32]
-    ) -> None:
-        """Adds one group's products to `acc`, times their FP32 scales."""
-        tile_n, step = self.spec.tile[1], self.spec.load_columns
-        self.consumer_wait(state)
-        for column in range(0, tile_n, step):
-            partial_acc = self.load(state, row, column)
-            if column + step == tile_n:
-                self.consumer_release(state)
-            for i in range(column // 2, (column + step) // 2):
-                acc[i] = ptx.ordered_fma(partial_acc[i - column // 2], scale(i), acc[i])
-
-
 class Sm100GemmKernel(GemmKernel):
     spec: Sm100GemmSpec
 
     def __init__(self, spec: Sm100GemmSpec) -> None:
-        super().__init__(spec, warps=RELAY_WARP + 1)
+        super().__init__(spec, warps=4 * len(spec.registers) or RELAY_WARP + 1)
         tile_b = replace(SmemTile.of(spec, 1), rows=spec.tile[1] // spec.cluster_size)
         self.boxes = [TmaBox(SmemTile.of(spec, 0)), TmaBox(tile_b)]
         self.producer_type = PairProducer if spec.config.pair else Producer
-        self.scales_type = AtomScales if spec.packed_scales else BlockScales
+        self.scales_type = AtomScales if spec.block_scaled_mma else BlockScales
 
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
@@ -127,11 +78,15 @@ class Sm100GemmKernel(GemmKernel):
             smem, spec, params.extras.workspace, self.boxes, self.scales_type
         )
         acc_pipeline = Pipeline.allocate(smem, spec.acc_stages)
+        total_pipeline = Pipeline.allocate(smem, 1)
+        weight_pipeline = Pipeline.allocate(smem, spec.weight_stages)
         relay = Pipeline.allocate(smem, spec.scale_stages)
         tmem_address = ptx.allocate_bytes(smem, 4)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
         producer = self.producer_type(spec, params, scheduler, storage, self.boxes, maps)
+        if const_expr(spec.grouped):
+            zero_spare_rows(spec, scheduler)
 
         if warp == LOAD_WARP:
             producer.prefetch_tensor_maps()
@@ -139,10 +94,10 @@ class Sm100GemmKernel(GemmKernel):
                 cpasync.prefetch_descriptor(tma_out.atom)
         if warp == MMA_WARP:
             with cute.arch.elect_one():
-                # A commit frees a stage, and packed scales. The epilogue warps free FP32 scales.
-                scale_consumers = 1 if const_expr(spec.packed_scales) else spec.acc_warps
-                storage.init_barriers(spec.cluster_size, 1, scale_consumers)
+                storage.init_barriers(spec.cluster_size, 1, spec.scale_consumers)
                 acc_pipeline.init(1, spec.acc_warps * spec.cluster_size)
+                total_pipeline.init(spec.acc_warps, spec.acc_warps)
+                weight_pipeline.init(spec.acc_warps, 1)
                 relay.init(spec.cluster_size, 1)
                 cute.arch.mbarrier_init_fence()
         if const_expr(spec.config.pair):  # both CTAs must be running, with their barriers set up
@@ -153,24 +108,44 @@ class Sm100GemmKernel(GemmKernel):
         tcgen05.fence_before_sync()
         cute.arch.sync_threads()
         tcgen05.fence_after_sync()
-        accs = Accumulators(spec, acc_pipeline, ptx.smem_tensor(tmem_address, Int32)[0])
+        base = ptx.smem_tensor(tmem_address, Int32)[0]
+        accs = TmemStages(
+            spec, acc_pipeline, base, spec.acc_pitch, spec.cluster_size, spec.accs_overlap
+        )
+        totals = TmemStages(spec, total_pipeline, base + spec.total_column, 0)
+        first_weight = base + (TMEM_COLUMNS - spec.weight_stages * spec.weight_columns)
+        weights = TmemStages(spec, weight_pipeline, first_weight, spec.weight_columns)
+        # A warp can reach only its own quarter of tensor memory's lanes.
+        row = 32 * (warp & 3) + FRAGMENT_ROWS * ((warp >> 2) & 1)
+        promoter = Promoter(spec, storage, accs, totals, row)
 
         if warp < LOAD_WARP:
+            self.set_registers(0)
             store = make_store(spec, params.out, storage.store_buffers, warp, tma_out)
-            self.store_tiles(scheduler, storage, accs, store, warp)
-        elif warp == LOAD_WARP:
-            producer.load_tiles()
-        elif warp == MMA_WARP:
-            if scheduler.cta_coord[0] == LEADER:
-                with cute.arch.elect_one():
-                    self.multiply_tiles(scheduler, storage, accs, relay)
+            self.store_tiles(scheduler, storage, promoter, store, warp)
         elif warp < EPILOGUE_PARAMS_WARP:
-            producer.load_scales()
-        elif warp == EPILOGUE_PARAMS_WARP:
-            producer.load_epilogue_params()
-        elif const_expr(spec.packed_scales):
-            with cute.arch.elect_one():
-                self.relay_scales(scheduler, storage.scales.pipeline, relay)
+            self.set_registers(LOAD_WARP)
+            if warp == LOAD_WARP:
+                producer.load_tiles()
+            elif warp > MMA_WARP:
+                producer.load_scales()
+            elif scheduler.cta_coord[0] == LEADER:
+                with cute.arch.elect_one():
+                    self.multiply_tiles(scheduler, storage, accs, weights, relay)
+        elif warp < CONVERTING_WARP:
+            self.set_registers(EPILOGUE_PARAMS_WARP)
+            if warp == EPILOGUE_PARAMS_WARP:
+                producer.load_epilogue_params()
+            elif const_expr(spec.block_scaled_mma):
+                if warp == RELAY_WARP:
+                    with cute.arch.elect_one():
+                        self.relay_scales(scheduler, storage.scales.pipeline, relay)
+        elif const_expr(spec.transforms or spec.promotes_apart):
+            self.set_registers(CONVERTING_WARP)
+            if const_expr(spec.transforms):
+                transform_tiles(scheduler, storage, weights, warp - CONVERTING_WARP)
+            else:
+                promoter.promote_tiles(scheduler)
 
         # Tensor memory is freed once all its readers are done.
         tcgen05.fence_before_sync()
@@ -182,6 +157,17 @@ class Sm100GemmKernel(GemmKernel):
         if warp == 0:
             tcgen05.fence_after_sync()
             tcgen05.free(accs.base, spec.cluster_size)
+
+    def set_registers(self, first_warp: int) -> None:
+        registers = self.spec.registers
+        if registers and (own := registers[first_warp // 4]) != (
+            mean := sum(registers) // len(registers)
+        ):
+            (
+                cute.arch.setmaxregister_increase
+                if own > mean
+                else cute.arch.setmaxregister_decrease
+            )(own)
 
     @cute.jit
     def relay_scales(self, scheduler: TileScheduler, scales: Pipeline, relay: Pipeline) -> None:
@@ -197,62 +183,74 @@ class Sm100GemmKernel(GemmKernel):
 
     @cute.jit
     def multiply_tiles(
-        self, scheduler: TileScheduler, storage: SharedStorage, accs: Accumulators, relay: Pipeline
-    ) -> None:
+        self, scheduler: TileScheduler, storage: SharedStorage, accs: TmemStages,
+        weights: TmemStages, relay: Pipeline,
+    ) -> None:  # fmt: skip
         spec, pipeline, scales = self.spec, storage.pipeline, storage.scales
         tile_k, promote_k = spec.tile[2], spec.promote_k
-        stage = chunk = acc_stage = PipelineState.start()
+        stage = chunk = acc_stage = weight_stage = PipelineState.start()
         for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
             work = scheduler.work_tile(tile_iter)
             if const_expr(not promote_k):
                 accs.producer_acquire(acc_stage)
             for i in cutlass.range(work.k_tiles, unroll=1):
                 k_tile = scales.k_tile(stage, chunk, i)
-                if const_expr(spec.packed_scales):
+                if const_expr(spec.block_scaled_mma):
                     if k_tile.index_in_chunk == 0:
                         relay.consumer_wait(chunk)
                 pipeline.consumer_wait(stage)
+                if const_expr(spec.transforms):
+                    weights.pipeline.consumer_wait(weight_stage)
+                if const_expr(spec.gathers):  # `cp.async` wrote it through another proxy
+                    cute.arch.fence_view_async_shared()
                 tcgen05.fence_after_sync()
+                mma = partial(self.mma, storage, accs.base, k_tile, weights.address(weight_stage))
                 if const_expr(promote_k):
                     for k in cutlass.range_constexpr(0, tile_k, promote_k):
                         accs.producer_acquire(acc_stage)
-                        self.mma(storage, accs, acc_stage, k_tile, range(k, k + promote_k), 0)
-                        accs.producer_commit(acc_stage)
+                        mma(accs.address(acc_stage), range(k, k + promote_k), 0)
+                        accs.commit_mmas(acc_stage)
                         acc_stage = accs.pipeline.advance(acc_stage)
+                elif const_expr(spec.masked):
+                    past = i - low_rank_k_tiles(spec, scheduler.params)
+                    column = spec.tile[1] * Int32(past < 0)
+                    mma(accs.address(acc_stage, 0, column), range(tile_k), Int32(past != 0) * i)
                 else:
-                    self.mma(storage, accs, acc_stage, k_tile, range(tile_k), i)
+                    mma(accs.address(acc_stage), range(tile_k), i)
                 tcgen05.commit(pipeline.empty_barrier(stage), spec.cluster_size)
-                if const_expr(spec.packed_scales):
+                if const_expr(spec.transforms):
+                    tcgen05.commit(weights.pipeline.empty_barrier(weight_stage), 1)
+                    weight_stage = weights.pipeline.advance(weight_stage)
+                if const_expr(spec.block_scaled_mma):
                     if scales.ends_chunk(k_tile, i + 1 == work.k_tiles):
                         tcgen05.commit(scales.pipeline.empty_barrier(chunk), spec.cluster_size)
                         chunk = scales.pipeline.advance(chunk)
                 stage = pipeline.advance(stage)
             if const_expr(not promote_k):
-                accs.producer_commit(acc_stage)
+                accs.commit_mmas(acc_stage)
                 acc_stage = accs.pipeline.advance(acc_stage)
 
     def mma(
-        self, storage: SharedStorage, accs: Accumulators, acc_stage: PipelineState, k_tile: KTile,
+        self, storage: SharedStorage, tmem: Int32, k_tile: KTile, weight: Int32, acc: Int32,
         ks: range, accumulate: Int,
     ) -> None:  # fmt: skip
         """Issues the MMAs over a range of one K tile."""
-        spec, tiles = self.spec, [box.tile for box in self.boxes]
-        for k in ks[:: 256 // spec.mma_a.bits]:
-            a, b = (
-                tcgen05.operand_descriptor(
-                    tile, storage.stage_base(i) + k_tile.stage.index * tile.bytes, k
-                )
-                for i, tile in enumerate(tiles)
-            )
+        spec, bits = self.spec, self.spec.mma_b.bits
+
+        def descriptor(mode: int, k: int) -> Int64:
+            tile = self.boxes[mode].tile
+            stage = storage.stage_base(mode) + k_tile.stage.index * tile.bytes
+            return tcgen05.operand_descriptor(tile, stage, k)
+
+        for k in ks[:: 256 // bits]:
+            a = weight + k * bits // 32 if spec.transforms else descriptor(0, k)
             scales = (
-                self.copy_scales(storage.scales, accs, k_tile, k) if spec.packed_scales else None
+                self.copy_scales(storage.scales, tmem, k_tile, k) if spec.block_scaled_mma else None
             )
-            tcgen05.mma(
-                spec, accs.address(acc_stage), a, b, accumulate if k == ks.start else 1, scales
-            )
+            tcgen05.mma(spec, acc, a, descriptor(1, k), accumulate if k == ks.start else 1, scales)
 
     def copy_scales(
-        self, scales: BlockScales, accs: Accumulators, k_tile: KTile, k: int
+        self, scales: BlockScales, tmem: Int32, k_tile: KTile, k: int
     ) -> tcgen05.TmemScales:
         """Copies a new word of scales into tensor memory, and says where the scales of `k` are.
 
@@ -261,7 +259,7 @@ class Sm100GemmKernel(GemmKernel):
         """
         spec = self.spec
         word, within = divmod(k, spec.scale_word_k)
-        tmem = accs.base + spec.first_scale_column + 4 * spec.scale_atoms * word
+        tmem += spec.first_scale_column + 4 * spec.scale_atoms * word
         if within == 0:
             word += k_tile.index_in_chunk * (spec.tile[2] // spec.scale_word_k)
             smem = scales.address(k_tile.chunk, word, 0, 0)
@@ -271,43 +269,38 @@ class Sm100GemmKernel(GemmKernel):
 
     @cute.jit
     def store_tiles(
-        self, scheduler: TileScheduler, storage: SharedStorage, accs: Accumulators,
+        self, scheduler: TileScheduler, storage: SharedStorage, promoter: Promoter,
         store: DirectStore, warp: Int32,
     ) -> None:  # fmt: skip
-        spec, scales, epilogue_params = self.spec, storage.scales, storage.epilogue_params
-        # A warp can read only its own quarter of tensor memory's lanes.
-        row = 32 * (warp & 3) + FRAGMENT_ROWS * (warp >> 2)
-        chunk = acc_stage = epilogue_stage = PipelineState.start()
+        spec, epilogue_params, row = self.spec, storage.epilogue_params, promoter.row
+        accs, width = (
+            promoter.totals if const_expr(spec.promote_k) else promoter.accs,
+            spec.load_columns,
+        )
+        partial_stage = chunk = acc_stage = epilogue_stage = PipelineState.start()
         for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
             work = scheduler.work_tile(tile_iter)
-            if const_expr(spec.promote_k):
-                acc = cute.make_rmem_tensor((spec.tile[1] // 2, 1), Float32)
-                acc.fill(0.0)
-                for i in cutlass.range(work.k_tiles, unroll=1):
-                    k_tile = scales.k_tile(acc_stage, chunk, i)
-                    scales.consumer_wait(k_tile)
-                    for k in cutlass.range_constexpr(0, spec.tile[2], spec.promote_k):
-                        accs.promote(acc, acc_stage, row, scales.reader(k_tile, k, row))
-                        acc_stage = accs.pipeline.advance(acc_stage)
-                    chunk = scales.consumer_release(k_tile, i + 1 == work.k_tiles)
-                epilogue_params.consumer_wait(epilogue_stage)
-                if storage.reducer.reduce(acc, work, warp):
-                    epilogue(acc, epilogue_params, epilogue_stage, store, work, (row, 0))
-            else:
-                epilogue_params.consumer_wait(epilogue_stage)
-                accs.consumer_wait(acc_stage)
-                # Where the two accumulators overlap, their shared columns are read first.
-                loads = spec.tile[1] // spec.load_columns
-                first = (acc_stage.phase ^ 1) * (loads - 1) * spec.accs_overlap
-                releases_after = 0 if const_expr(spec.accs_overlap) else loads - 1
-                for i in cutlass.range(loads, unroll=1):
-                    column = (first + i) % loads * spec.load_columns
-                    acc = accs.load(acc_stage, row, column)
-                    if i == releases_after:
-                        accs.consumer_release(acc_stage)
-                    if storage.reducer.reduce(acc, work, warp):
-                        epilogue(acc, epilogue_params, epilogue_stage, store, work, (row, column))
-                acc_stage = accs.pipeline.advance(acc_stage)
+            if const_expr(spec.promote_k and not spec.promotes_apart):
+                partial_stage, chunk = promoter.promote_tile(work, tile_iter, partial_stage, chunk)
+            epilogue_params.consumer_wait(epilogue_stage)
+            accs.consumer_wait(acc_stage)
+            # Where the two accumulators overlap, their shared columns are read first.
+            loads = spec.tile[1] // width
+            first = (acc_stage.phase ^ 1) * (loads - 1) * spec.accs_overlap
+            releases_after = 0 if const_expr(spec.accs_overlap) else loads - 1
+            for i in cutlass.range(loads, unroll=1):
+                column = (first + i) % loads * width
+                acc = accs.load(acc_stage, row, column, width)
+                if const_expr(spec.masked):
+                    term = accs.load(acc_stage, row, spec.tile[1] + column, width)
+                    apply_mask(term, load_mask(term, scheduler.params, work, (row, column)))
+                    acc.store(acc.load() + term.load())
+                if i == releases_after:
+                    accs.consumer_release(acc_stage)
+                apply_acc_scale(spec, acc)
+                if storage.reducer.reduce(acc, work, warp, i, loads):
+                    epilogue(acc, epilogue_params, epilogue_stage, store, work, (row, column))
+            acc_stage = accs.pipeline.advance(acc_stage)
             epilogue_params.consumer_release(epilogue_stage)
             epilogue_stage = epilogue_params.pipeline.advance(epilogue_stage)
 

@@ -3,6 +3,7 @@
 A tensor-memory address is `lane << 16 | column`. `ctas` is 1, or 2 for a pair.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cutlass import Int32, Int64, Numeric, cute
@@ -67,6 +68,17 @@ def load_fragment(address: Int32, columns: int, dtype: type[Numeric]) -> tuple[N
     return tuple(inline_ptx(code, write_only_types=results, read_only_args=[address]))
 
 
+def store(address: Int32, shape: str, values: Sequence[Numeric]) -> None:
+    """With "32x32b", each lane writes its own row. "16x256b" takes a fragment."""
+    count = len(values) // (4 if shape == "16x256b" else 1)
+    code = f"tcgen05.st.sync.aligned.{shape}.x{count}.b32 [{{$r0}}], "
+    _run(code + f"{ptx.vector('r', 1, len(values))};", address, *values)
+
+
+def wait_for_stores() -> None:
+    _run("tcgen05.wait::st.sync.aligned;")
+
+
 def copy_scales(target: Int32, shared: Int32, ctas: int) -> None:
     """Copies one atom, which is 32 lines of 16 bytes, into each quarter of the lanes."""
     code = f"tcgen05.cp.cta_group::{ctas}.32x128b.warpx4 [{{$r0}}], {{$r1}};"
@@ -82,14 +94,16 @@ def operand_descriptor(tile: SmemTile, stage: Int32, k: int) -> Int64:
 
 
 def mma(
-    spec: Sm100GemmSpec, acc: Int32, a: Int64, b: Int64, accumulate: Int, scales: TmemScales | None
-) -> None:
-    """One MMA over 32 bytes of K."""
-    kind = PLAIN_KINDS.get(spec.mma_a.dtype, "f8f6f4")
+    spec: Sm100GemmSpec, acc: Int32, a: Int64 | Int32, b: Int64, accumulate: Int,
+    scales: TmemScales | None,
+) -> None:  # fmt: skip
+    """One MMA over 32 bytes of K. `a` is a descriptor, or a transformed weight's address."""
+    kind = PLAIN_KINDS.get(spec.mma_b.dtype, "f8f6f4")
     if scaled := spec.block_scaled_mma:
         kind = f"{scaled}.block_scale{SCALE_BLOCKS[scaled]}"
-    code = f"tcgen05.mma.cta_group::{spec.cluster_size}.kind::{kind} [{{$r0}}], {{$r1}}, {{$r2}}, "
-    code += "shape, " + "[{$r4}], [{$r5}], " * bool(scales) + "keep;"
+    code = f"tcgen05.mma.cta_group::{spec.cluster_size}.kind::{kind} [{{$r0}}], "
+    code += "[{$r1}]" if spec.transforms else "{$r1}"
+    code += ", {$r2}, shape, " + "[{$r4}], [{$r5}], " * bool(scales) + "keep;"
     shape = f".reg .b32 shape; mov.b32 shape, {_instruction(spec, scales.byte if scales else 0)};"
     predicate = ".reg .pred keep; setp.ne.b32 keep, {$r3}, 0;"
     addresses = (scales.a, scales.b) if scales else ()
@@ -99,13 +113,13 @@ def mma(
 def _instruction(spec: Sm100GemmSpec, scale_byte: int) -> int:
     """The instruction descriptor."""
     a, b = spec.operands
-    bits = DTYPE_CODES[a.dtype] << 7 | DTYPE_CODES[b.dtype] << 10
+    bits = DTYPE_CODES[spec.mma_a_dtype] << 7 | DTYPE_CODES[b.dtype] << 10
     bits |= (not a.k_major) << 15 | (not b.k_major) << 16
     bits |= spec.tile[1] // 8 << 17 | spec.tile[0] * spec.cluster_size // 16 << 24
     if a.block_scale and spec.block_scaled_mma:
         is_e8m0 = a.block_scale.dtype == "float8_e8m0fnu"
         return bits | scale_byte << 4 | is_e8m0 << 23 | scale_byte << 29
-    return bits | (2 if a.dtype == "int8" else 1) << 4  # INT32 accumulators, or FP32
+    return bits | (2 if b.dtype == "int8" else 1) << 4  # INT32 accumulators, or FP32
 
 
 def _descriptor(address: Int32, line_bytes: int, strip_bytes: int) -> Int64:

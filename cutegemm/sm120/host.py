@@ -1,37 +1,106 @@
 """The GEMMs for compute capability 12 as dispatch sees them."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from typing import Literal
 
-from cutegemm.common.host.cost import roofline_us
+from cutegemm.common.host.cost import plain_grid, roofline_us
 from cutegemm.common.host.gemm import MmaSyncGemm
+from cutegemm.common.host.gemv import Gemv
 from cutegemm.common.host.spec import MmaSyncConfig, MmaSyncSpec
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import itemsize
 
 SMEM_KIB = 99
 
 Config = MmaSyncConfig
 swapped = partial(MmaSyncConfig, swap_ab=True)
+pingpong = partial(MmaSyncConfig, warps=(2, 2), pingpong=True)
 
 # For each kind: the tiles without promotion, then those with it, which needs more registers.
 SMALL = [Config(128, 64, 128, (2, 2)), Config(64, 64, 128, (2, 2))]
+LARGE = [pingpong(128, 128, 128), pingpong(128, 128, 64), Config(128, 128, 64, (2, 2))]
 SKINNY = [swapped(64, 16, 256, (4, 1)), swapped(64, 32, 128, (4, 1))]
 FEW_ROWS = [swapped(128, n, 128, (8, 1)) for n in (16, 32)]
+FEW_SCALED_ROWS = [swapped(64, n, 128, (4, 1)) for n in (16, 32)]
 TILES = {
     "wide": (
-        [Config(128, 128, 128, (2, 2)), Config(128, 128, 64, (2, 2)), *SMALL],
-        [Config(128, 128, 128, (4, 2)), Config(128, 64, 128, (4, 2)), SMALL[1]],
+        [*LARGE, Config(128, 128, 128, (2, 2)), *SMALL],
+        [pingpong(64, 128, 128), *(Config(128, n, 128, (4, 2)) for n in (128, 64)), SMALL[1]],
     ),
     "skinny": (SKINNY, SKINNY),
     "weight_only": (
-        [*FEW_ROWS, *(swapped(128, n, 64, (4, 1)) for n in (64, 128))],
+        [
+            *FEW_ROWS,
+            *(swapped(128, n, 64, (4, 1)) for n in (64, 128)),
+            swapped(128, 128, 64, (4, 1), pingpong=True),
+        ],
         [*FEW_ROWS, swapped(64, 64, 128, (4, 1))],
     ),
     "block_scaled": (
-        [Config(128, 128, 64, (2, 2)), *SMALL, *(swapped(64, n, 128, (4, 1)) for n in (16, 32))],
+        [*LARGE, *SMALL, *FEW_SCALED_ROWS],
         [],
     ),
 }
+# For MXFP8 with an MXFP4 weight, which is widened in registers.
+MIXED_TILES = [
+    *FEW_SCALED_ROWS,
+    swapped(128, 64, 128, (4, 1)),
+    swapped(128, 128, 128, (4, 1), pingpong=True),
+]
+
+
+@dataclass(frozen=True)
+class Sm120GemmSpec(MmaSyncSpec):
+    is_native: bool  # an H100 lacks the block-scaled MMA, and the `cvt` from FP4
+
+    @property
+    def unit_scales(self) -> bool:
+        """On GeForce chips, plain FP8 MMA runs at half the rate of the block-scaled kind."""
+        return self.is_native and "float8" in self.mma_b.dtype and not self.block_scaled_mma
+
+    @property
+    def has_fp4_cvt(self) -> bool:
+        return self.is_native and self.mma_a.bits == 4 and self.mma_b.dtype == "float16"
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.acc_warps * (1 + self.config.pingpong)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a producer's thread and a consumer's, in ping-pong."""
+        return (56, 224) if self.gathers else (40, 232)
+
+    @property
+    def epilogue_param_stages(self) -> int:
+        return 1 + self.config.pingpong
+
+    @property
+    def smem_bytes(self) -> int:
+        """Ping-pong gives up a stage for store buffers. Other tiles have them if they fit."""
+        return super().smem_bytes + self.config.pingpong * self._store_bytes(32)
+
+    @cached_property
+    def store_buffers(self) -> tuple[int, int]:
+        spare = 1024 * SMEM_KIB - super().smem_bytes
+        widths = [n for n in (self.store_width, 32) if n <= self.store_width]
+        for count, width in product((2, 1), widths):
+            if count * self._store_bytes(width) <= spare:
+                return count, width
+        return 0, 0
+
+    @property
+    def store_policy(self) -> Literal["direct", "smem", "tma"]:
+        return super().store_policy if self.store_buffers[0] else "direct"
+
+    def can_split(self, splits: int) -> bool:
+        return not self.config.pingpong and super().can_split(splits)
+
+    def _store_bytes(self, width: int) -> int:
+        return self.consumer_warps * 16 * width * itemsize(self.out_dtype)
 
 
 class Sm120Gemm(MmaSyncGemm):
@@ -45,23 +114,28 @@ class Sm120Gemm(MmaSyncGemm):
         return None
 
     def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[MmaSyncConfig]:
-        return TILES[self.kind][self._promote_k(problem, gpu) > 0]
+        if self.kind == "block_scaled" and problem.a.bits > problem.b.bits:
+            return MIXED_TILES
+        promotes = self._promote_k(problem, gpu) > 0
+        found = [config for kind in self.tile_kinds for config in TILES[kind][promotes]]
+        # Rows are gathered in lines of 128 bytes.
+        return [
+            x for x in found if x.tile_k >= 128 or self.kind == "weight_only" or not problem.top_k
+        ]
 
     def smem_kib(self, gpu: Gpu) -> int:
         return SMEM_KIB
 
-    def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> MmaSyncSpec:
-        # On GeForce chips, plain FP8 MMA runs at half the rate of the block-scaled kind.
-        return MmaSyncSpec.of(
-            problem, config, self._promote_k(problem, gpu), fp16_acc=problem.has_fp16_acc,
-            unit_scales=problem.has_fp8_a and self.is_native(gpu),
-        )  # fmt: skip
+    def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm120GemmSpec:
+        options = {"fp16_acc": problem.has_fp16_acc, "is_native": self.is_native(gpu)}
+        return Sm120GemmSpec.of(problem, config, self._promote_k(problem, gpu), **options)
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
-        spec, waves = self.spec(problem, config, gpu), self.grid(problem, config, gpu).waves
+        spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
         return roofline_us(
             problem, spec, config.split_k, gpu, tiles_per_sm=waves,
             smem_read_bytes=spec.ldmatrix_bytes, reduction_us=1.0 * waves,
+            hides_epilogue=config.pingpong,
         )  # fmt: skip
 
     def _promote_k(self, problem: GemmProblem, gpu: Gpu) -> int:
@@ -73,4 +147,9 @@ KERNELS = (
     Sm120Gemm("sm120.skinny", "skinny"),
     Sm120Gemm("sm120.block_scaled", "block_scaled"),
     Sm120Gemm("sm120.weight_only", "weight_only"),
+    Sm120Gemm("sm120.low_rank", "wide", "low_rank"),
+    Sm120Gemm("sm120.grouped", "wide", "grouped"),
+    Sm120Gemm("sm120.grouped_block_scaled", "block_scaled", "grouped"),
+    Sm120Gemm("sm120.grouped_weight_only", "weight_only", "grouped"),
+    Gemv("sm120.gemv", "weight_only", archs=Sm120Gemm.native_on),
 )

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 from functools import partial
+from math import prod
+from typing import Literal
 
-from cutegemm.common.host.cost import roofline_us
+from cutegemm.common.host.cost import plain_grid, roofline_us
 from cutegemm.common.host.gemm import MmaSyncGemm
-from cutegemm.common.host.spec import MmaSyncConfig, MmaSyncSpec
+from cutegemm.common.host.gemv import Gemv
+from cutegemm.common.host.spec import FLAG_BYTES, MmaSyncConfig, MmaSyncSpec
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div
 
 WORKSPACE_BYTES = 32 * 2**20
-SECOND_LAUNCH_US = 3.0
+HANDOVER_US = 1.0  # for each split of K
+LARGE_STAGE_COST = 1.08  # as measured on an H100, beside the same tile with half the K
 MAX_SPLIT_ACC = 128 * 64  # a larger tile has too much to write out and read back
 
 Config = MmaSyncConfig
@@ -45,9 +49,28 @@ TILES = {
 
 @dataclass(frozen=True)
 class Sm80GemmSpec(MmaSyncSpec):
+    is_ampere: bool
+
     @property
     def has_fp8_cvt(self) -> bool:
-        return False  # Ada has it, but one routine for all three chips is one routine to test
+        return not self.is_ampere
+
+    @property
+    def has_pdl(self) -> bool:
+        return False
+
+    @property
+    def has_stmatrix(self) -> bool:
+        return False
+
+    @property
+    def store_policy(self) -> Literal["direct", "smem"]:
+        return "direct" if self.mma_a.gated else "smem"
+
+    @property
+    def store_buffers(self) -> tuple[int, int]:
+        """They take the place of the stages, after the main loop."""
+        return 1, self.store_width
 
     @property
     def scale_stages(self) -> int:
@@ -55,7 +78,7 @@ class Sm80GemmSpec(MmaSyncSpec):
         return 1 + ceil_div(self.stages - 1, self.chunk_k_tiles)
 
     def can_split(self, splits: int) -> bool:
-        return self.tile[0] * self.tile[1] <= MAX_SPLIT_ACC
+        return self.tile[0] * self.tile[1] <= MAX_SPLIT_ACC and self.has_uniform_k
 
 
 class Sm80Gemm(MmaSyncGemm):
@@ -69,10 +92,11 @@ class Sm80Gemm(MmaSyncGemm):
         return None
 
     def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[MmaSyncConfig]:
-        return TILES[self.kind][problem.promote_k() > 0]
+        return [x for kind in self.tile_kinds for x in TILES[kind][problem.promote_k() > 0]]
 
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm80GemmSpec:
-        return Sm80GemmSpec.of(problem, config, problem.promote_k(), fp16_acc=problem.has_fp16_acc)
+        options = {"fp16_acc": problem.has_fp16_acc, "is_ampere": not gpu.has_fp8}
+        return Sm80GemmSpec.of(problem, config, problem.promote_k(), **options)
 
     def can_split(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> bool:
         dequantized_a = 2 * problem.m * problem.k  # which may be in a workspace too
@@ -84,15 +108,17 @@ class Sm80Gemm(MmaSyncGemm):
 
     def workspace_bytes(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> int:
         parts = self.grid(problem, config, gpu).tiles * config.split_k
-        return 4 * config.tile_m * config.tile_n * parts if config.split_k > 1 else 0
+        size = 4 * config.tile_m * config.tile_n + FLAG_BYTES * prod(config.warps)
+        return size * parts if config.split_k > 1 else 0
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
         spec, splits = self.spec(problem, config, gpu), config.split_k
-        tiles_per_sm = ceil_div(self.grid(problem, config, gpu).tiles * splits, gpu.sms)
-        return roofline_us(
+        tiles_per_sm = ceil_div(plain_grid(problem, config, gpu).tiles * splits, gpu.sms)
+        handicap = LARGE_STAGE_COST if spec.stage_bytes > 32 * 1024 else 1
+        return handicap * roofline_us(
             problem, spec, splits, gpu, tiles_per_sm=tiles_per_sm,
             ctas_per_sm=min(tiles_per_sm, config.ctas_per_sm), smem_read_bytes=spec.ldmatrix_bytes,
-            reduction_us=SECOND_LAUNCH_US + 0.2 * splits,
+            reduction_us=HANDOVER_US * splits,
         )  # fmt: skip
 
 
@@ -100,4 +126,8 @@ KERNELS = (
     Sm80Gemm("sm80.multistage", "wide"),
     Sm80Gemm("sm80.skinny", "skinny"),
     Sm80Gemm("sm80.weight_only", "weight_only"),
+    Sm80Gemm("sm80.low_rank", "wide", "low_rank"),
+    Sm80Gemm("sm80.grouped", "wide", "grouped"),
+    Sm80Gemm("sm80.grouped_weight_only", "weight_only", "grouped"),
+    Gemv("sm80.gemv", "weight_only", archs=Sm80Gemm.native_on),
 )

@@ -1,8 +1,7 @@
 """The Ampere and Ada GEMM. A CTA has one tile, and each of its warps both loads and multiplies.
 
 The `cp.async` loads run `stages - 1` K tiles ahead of the MMAs, with one barrier for each K tile.
-Where K is split, each part leaves its accumulators in a workspace, and a second kernel adds them
-in a fixed order.
+Where K is split, the parts add up their accumulators through a workspace, as under stream-K.
 """
 
 from collections.abc import Callable
@@ -16,15 +15,18 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.epilogue import EpilogueParams, epilogue
+from cutegemm.common.device.dropout import apply_mask, load_mask
+from cutegemm.common.device.epilogue import EpilogueParams, epilogue, zero_spare_rows
+from cutegemm.common.device.gather import load_tokens
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
 from cutegemm.common.device.layout import SmemTile
-from cutegemm.common.device.mma_sync import WarpMma, finish_acc, warp_corner, zero_acc
+from cutegemm.common.device.mma_sync import WarpMma
 from cutegemm.common.device.pipeline import CircularBuffer, Pipeline, PipelineState
 from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
-from cutegemm.common.device.scheduler import TileScheduler, WorkTile
-from cutegemm.common.device.store import DirectStore
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
+from cutegemm.common.device.store import make_store
+from cutegemm.common.device.stream_k import StreamKReducer
 from cutegemm.sm80.host import Sm80GemmSpec
 
 Copy = Callable[[], None]
@@ -37,35 +39,45 @@ def entry(spec: Sm80GemmSpec) -> tuple[object, ...]:
 class Sm80GemmKernel(GemmKernel):
     spec: Sm80GemmSpec
 
-    @cute.jit
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
-        block = 32 * self.warps, 1, 1
         self.kernel(params).launch(
             grid=(shape.ctas, shape.split_k, 1),
-            block=block,
+            block=(32 * self.warps, 1, 1),
             min_blocks_per_mp=self.spec.config.ctas_per_sm,
             preferred_smem_carveout=100,
             stream=stream,
         )
-        if const_expr(self.spec.can_split(2)):
-            if shape.split_k > 1:
-                self.reduce_splits(params, shape.split_k).launch(
-                    grid=(shape.ctas, 1, 1), block=block, stream=stream
-                )
 
     @cute.kernel
     def kernel(self, params: GemmParams) -> None:
-        spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
-        work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
-        start = PipelineState.start()
-        own = params.of_group(spec, work.group)
-        a, b = self.allocate_loaders(smem, own, work)
+        spec, smem = self.spec, SmemAllocator()
+        sizes = [spec.stages * SmemTile.of(spec, mode).bytes for mode in range(2)]
+        a, b = (ptx.allocate_bytes(smem, size, 1024) for size in sizes)
         scale_base = ptx.allocate_bytes(smem, spec.scale_bytes)
         chunks = cast(Pipeline, CircularBuffer(spec.scale_stages))  # nothing here waits on it
-        scales = BlockScales(spec, chunks, scale_base)
+        token_base = ptx.allocate_bytes(smem, spec.token_bytes)
+        scales = BlockScales(spec, chunks, scale_base, token_base=token_base)
         epilogue_params = EpilogueParams.allocate(smem, spec)
-        producer = CpAsyncProducer(spec, own, work, a, b, scales)
+        scheduler = TileScheduler.make(spec, params, smem)
+        if const_expr(spec.grouped):
+            zero_spare_rows(spec, scheduler)
+        if not spec.grouped or scheduler.num_tiles > 0:  # only the GPU knows the groups' tiles
+            self.compute_tile(
+                params, scheduler.work_tile(Int32(0)), (a, b), scales, epilogue_params
+            )
+
+    @cute.jit
+    def compute_tile(
+        self, params: GemmParams, work: WorkTile, bases: tuple[Int32, Int32], scales: BlockScales,
+        epilogue_params: EpilogueParams,
+    ) -> None:  # fmt: skip
+        spec, warp, start = self.spec, cute.arch.warp_idx(), PipelineState.start()
+        producer = CpAsyncProducer(spec, params.of_group(spec, work.group), work, bases, scales)
         stages = CircularBuffer(spec.stages)
+        if const_expr(spec.gathers):
+            if cute.arch.thread_idx()[0] < SCALE_THREADS:
+                load_tokens(scales, params, work)
+            cute.arch.sync_threads()
 
         # Each K tile commits one group of copies, even past the end, so that they can be counted.
         ahead = spec.stages - 1
@@ -76,9 +88,12 @@ class Sm80GemmKernel(GemmKernel):
         if warp == 0:
             epilogue_params.load(start, work, params)
 
-        mma = WarpMma(spec, (a.base, b.base), scales, warp_corner(spec, warp))
-        acc, stage, free_stage = zero_acc(spec), start, Int32(ahead)
+        mma = WarpMma.make(spec, bases, scales, warp)
+        acc, stage, free_stage = mma.start(), start, Int32(ahead)
         for i in cutlass.range(work.k_tiles, unroll=1):
+            if const_expr(spec.masked):
+                if i == low_rank_k_tiles(spec, params):
+                    apply_mask(acc, load_mask(acc, params, work, mma.corner))
             cute.arch.cp_async_wait_group(ahead - 1)
             # Every thread's copies for this K tile are now in, and the previous stage is free.
             cute.arch.sync_threads()
@@ -87,53 +102,16 @@ class Sm80GemmKernel(GemmKernel):
             cute.arch.cp_async_commit_group()
             stage, free_stage = stages.advance(stage), stage.index
 
-        total = finish_acc(spec, acc)
+        total, is_owner = mma.finish(acc), Boolean(True)
+        cute.arch.sync_threads()  # the stages become the store buffers
         if const_expr(spec.can_split(2)):
-            if work.splits > 1:
-                part = self.workspace_part(params, total, work.split)
-                part.store(total.load().reshape(part.shape))
-        if work.splits == 1:
-            epilogue(total, epilogue_params, start, DirectStore(spec, params.out), work, mma.corner)
-
-    @cute.kernel
-    def reduce_splits(self, params: GemmParams, splits: Int32) -> None:
-        """Each thread adds up the accumulators that the same thread of `kernel` held."""
-        spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
-        epilogue_params = EpilogueParams.allocate(smem, spec)
-        work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
-        start = PipelineState.start()
-        if warp == 0:
-            epilogue_params.load(start, work, params)
-        corner, total = warp_corner(spec, warp), finish_acc(spec, zero_acc(spec))
-        for split in cutlass.range(splits, unroll=2):
-            part = self.workspace_part(params, total, split).load()
-            total.store(total.load() + part.reshape(total.shape))
-        cute.arch.sync_threads()  # for the epilogue's parameters
-        epilogue(total, epilogue_params, start, DirectStore(spec, params.out), work, corner)
-
-    def allocate_loaders(
-        self, smem: SmemAllocator, params: GemmParams, work: WorkTile
-    ) -> list["CpAsyncLoader"]:
-        loaders = []
-        for mode, gmem in enumerate(params.operands):
-            tile = SmemTile.of(self.spec, mode)
-            base = ptx.allocate_bytes(smem, self.spec.stages * tile.bytes, 1024)
-            place = gmem, params.extras.half_data, work.origin[mode], params.k
-            loaders.append(CpAsyncLoader(tile, 32 * self.warps, base, *place))
-        return loaders
-
-    def workspace_part(self, params: GemmParams, acc: cute.Tensor, split: Int32) -> cute.Tensor:
-        """This thread's part of the workspace, which is [split][tile][fragment][vector][thread]."""
-        (count, fragments), threads = acc.shape, 32 * self.warps
-        tile = split * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0]
-        first = tile * (count * fragments * threads) + 4 * cute.arch.thread_idx()[0]
-        pointer = ptx.gmem_tensor(
-            params.extras.workspace + Int64(4 * first), acc.element_type, 4
-        ).iterator
-        strides = (1, 4 * threads), count * threads
-        return cute.make_tensor(
-            pointer, cute.make_layout(((4, count // 4), fragments), stride=strides)
-        )
+            # The part that waits for the others is the one whose CTA starts last.
+            part = work._replace(slot=cute.arch.block_idx()[0], split=work.splits - 1 - work.split)
+            is_owner = StreamKReducer(params.extras.workspace, self.warps).reduce(total, part, warp)
+        if is_owner:
+            buffers = None if const_expr(spec.mma_a.gated) else ptx.smem_tensor(bases[0], Int32)
+            store = make_store(spec, params.out, buffers, warp, None)
+            epilogue(total, epilogue_params, start, store, work, mma.corner)
 
 
 @dataclass(frozen=True)
@@ -150,6 +128,7 @@ class CpAsyncLoader:
     half_offset: Int64  # in bytes, from one half of a gated weight to the other
     first_row: Int32
     k: Int32
+    scales: BlockScales  # it holds the tokens of a gathered operand
 
     @property
     def line_stride(self) -> int:
@@ -193,13 +172,18 @@ class CpAsyncLoader:
         start = (k_tile * tile.k_elements, self.first_row)[::order]
         end = (self.k // tile.operand.packing, layout.rows)[::order]
         along, across = start[0] + vector * count, start[1] + line
-        gmem = self.gmem.data + self._line_offset(across) + Int64(along) * tile.itemsize
+        gmem = self.gmem.data + Int64(along) * tile.itemsize
+        gmem += 0 if tile.operand.gathered else self._line_offset(across)
         size = cutlass.max(cutlass.min(end[0] - along, count), 0) * tile.itemsize
         smem = self.base + stage * tile.bytes + tile.offset(line, 16 * vector)
         return smem, gmem, end[1] - across, size
 
     def _lines_down(self, smem: Int32, gmem: Int64, lines: Int) -> tuple[Int32, Int64]:
-        return smem + lines * self.tile.swizzle_bytes, gmem + self._line_offset(lines)
+        smem += lines * self.tile.swizzle_bytes
+        if self.tile.operand.gathered:
+            line = div_mod(cute.arch.thread_idx()[0], self.tile.line_bytes // 16)[0] + lines
+            lines = cutlass.max(ptx.smem_tensor(self.scales.token_address(line), Int32)[0], 0)
+        return smem, gmem + self._line_offset(lines)
 
     def _line_offset(self, line: Int) -> Int64:
         """A gated weight's lines come from each half in turn, 8 at a time."""
@@ -218,28 +202,50 @@ class CpAsyncProducer:
     spec: Sm80GemmSpec
     params: GemmParams
     work: WorkTile
-    a: CpAsyncLoader
-    b: CpAsyncLoader
+    bases: tuple[Int32, Int32]
     scales: BlockScales
 
     def load(self, i: Int32, stage: Int32) -> list[Copy]:
         """Starts the rare copies, and returns the usual ones for the caller to start."""
         exists, k_tile = i < self.work.k_tiles, self.work.k_begin + i
-        is_interior = self.a.is_interior(k_tile) & self.b.is_interior(k_tile)
-        self._load_rare(i, stage, exists, is_interior)
-        copies = [x.interior_copies(k_tile, stage, exists & is_interior) for x in (self.a, self.b)]
-        return copies[0] + copies[1]
+        (a, index), (b, _) = (self._loader(mode, k_tile) for mode in range(2))
+        is_interior = a.is_interior(index) & b.is_interior(index)
+        self._load_rare(a, b, i, index, stage, exists, is_interior)
+        return [
+            x for own in (a, b) for x in own.interior_copies(index, stage, exists & is_interior)
+        ]
+
+    def _loader(self, mode: int, k_tile: Int32) -> tuple[CpAsyncLoader, Int32]:
+        """It loads the operand or its low-rank factor. The second result is the K tile there."""
+        spec, params, gmem, k = self.spec, self.params, self.params.operands[mode], self.params.k
+        if spec.low_rank:
+            skipped, extras = low_rank_k_tiles(spec, params), params.extras
+            factor = extras.low_rank_a if mode == spec.m_mode else extras.low_rank_b
+            pitch = Int64(params.rank if spec.operands[mode].k_major else gmem.layout.rows)
+            own, other = (
+                (gmem.data, gmem.layout.pitch, k, k_tile - skipped),
+                (factor, pitch, params.rank, k_tile),
+            )
+            data, pitch, k, k_tile = map(partial(cutlass.select_, k_tile >= skipped), own, other)
+            gmem = gmem._replace(data=data, layout=gmem.layout._replace(pitch=pitch))
+        tile, threads = SmemTile.of(spec, mode), 32 * spec.acc_warps
+        place = gmem, params.extras.half_data, self.work.origin[mode], k
+        return CpAsyncLoader(tile, threads, self.bases[mode], *place, self.scales), k_tile
 
     def chunk_of(self, i: Int32) -> PipelineState:
         return self.scales.pipeline.state_at(div_mod(i, self.spec.chunk_k_tiles)[0])
 
     @cute.jit
-    def _load_rare(self, i: Int32, stage: Int32, exists: Boolean, is_interior: Boolean) -> None:
-        k_tile = self.work.k_begin + i
+    def _load_rare(
+        self, a: CpAsyncLoader, b: CpAsyncLoader, i: Int32, k_tile: Int32, stage: Int32,
+        exists: Boolean, is_interior: Boolean,
+    ) -> None:  # fmt: skip
         if exists & (not is_interior):
-            self.a.copy_edge(k_tile, stage)
-            self.b.copy_edge(k_tile, stage)
+            a.copy_edge(k_tile, stage)
+            b.copy_edge(k_tile, stage)
         if const_expr(self.spec.scale_bytes):
             loads_scales = cute.arch.thread_idx()[0] < SCALE_THREADS
             if exists & loads_scales & (i % self.spec.chunk_k_tiles == 0):
-                self.scales.load_chunk(self.chunk_of(i), self.params, self.work.origin, k_tile)
+                # Addresses that were hoisted out of the main loop would take too many registers.
+                origin = ptx.opaque(self.work.origin[0]), self.work.origin[1]
+                self.scales.load_chunk(self.chunk_of(i), self.params, origin, k_tile)

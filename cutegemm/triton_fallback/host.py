@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
+from cutegemm.core.build import KernelUnavailableError
 from cutegemm.core.gemm import Operand, allows_tf32
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, LayoutLaunch, ProblemT
@@ -39,6 +40,8 @@ class TritonKernel(Kernel[ProblemT, None, ArgsT]):
 def triton_launch(prepare: Callable[[ArgsT], Launch[ArgsT]], dtype: str, gpu: Gpu) -> Launch[ArgsT]:
     """Runs on the tensors' device. FP32 is prepared again if torch's setting for TF32 changes."""
     launches: dict[str | bool, Launch[ArgsT]] = {}
+    if gpu.arch == "sm110":
+        _require_cuda_13_ptxas()
 
     def launch(args: ArgsT) -> None:
         precision = dtype == "float32" and fp32_precision(gpu)
@@ -48,6 +51,16 @@ def triton_launch(prepare: Callable[[ArgsT], Launch[ArgsT]], dtype: str, gpu: Gp
             (launches.get(precision) or launches.setdefault(precision, prepare(args)))(args)
 
     return launch
+
+
+def _require_cuda_13_ptxas() -> None:
+    from triton import knobs
+
+    if (version := knobs.nvidia.ptxas_blackwell.version).startswith("12."):
+        raise KernelUnavailableError(
+            f"This Triton's ptxas is from CUDA {version}, and Thor needs CUDA 13's. Install "
+            "triton>=3.9, or set TRITON_PTXAS_BLACKWELL_PATH to such a ptxas."
+        )
 
 
 class Launcher:

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from machine_code import compiled, needs_dsl
+from machine_code import compiled, needs_dsl, others_for_each_mma
 
 import cutegemm
+from cutegemm.core.attention import DecodeProblem
+from cutegemm.core.gemm import LowRank
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice
-from cutegemm.tools.cases import example
+from cutegemm.dispatch.shape import Shape
+from cutegemm.tools.cases import example, format_pair, problem_of
 
 # The MMA for each format: on sm80 and its kin, on sm100, and on sm120.
-DEQUANTIZED = r"HMMA\.16816\.F32"
+DEQUANTIZED, TRANSFORMED = r"HMMA\.16816\.F32", r"UTCHMMA tmem"
 OTHER_MMAS = {
     "bf16": (r"HMMA\.16816\.F32\.BF16", "UTCHMMA", r"HMMA\.16816\.F32\.BF16"),
     "fp16": (r"HMMA\.16816\.F16", "UTCHMMA", r"HMMA\.16816\.F16"),  # with accumulate="fp16"
@@ -23,25 +26,25 @@ OTHER_MMAS = {
     "mxfp8": (DEQUANTIZED, r"(?s)UTCCP.*UTCQMMA", r"QMMA\.SF"),
     "mxfp4": (DEQUANTIZED, r"(?s)UTCCP.*UTCOMMA(\.2CTA)? ", r"OMMA\.SF\S*\.E8"),
     "nvfp4": (DEQUANTIZED, r"(?s)UTCCP.*UTCOMMA\S*\.(4X|BLOCK16)", r"OMMA\.SF\S*\.UE4M3\.4X"),
-    "bf16:nvfp4": (DEQUANTIZED, None, DEQUANTIZED),
-    "bf16:fp8_block": (DEQUANTIZED, None, DEQUANTIZED),
-    "fp16:mxfp4": (DEQUANTIZED, None, DEQUANTIZED),
+    "mxfp8:mxfp4": (DEQUANTIZED, r"(?s)UTCCP.*UTCQMMA tmem", r"QMMA\.SF"),
+    "bf16:nvfp4": (DEQUANTIZED, TRANSFORMED, DEQUANTIZED),
+    "bf16:fp8_block": (DEQUANTIZED, TRANSFORMED, DEQUANTIZED),
+    "fp16:mxfp4": (DEQUANTIZED, TRANSFORMED, DEQUANTIZED),
 }
 DATA_PATHS = {
     "sm80": ("LDGSTS", "LDSM"),
     "sm100": ("UTMALDG", "LDTM", "UTMASTG"),
     "sm120": ("UTMALDG", "LDSM"),
 }
-GPUS = NAMED | {"Thor": replace(NAMED["B200"], name="Thor", arch="sm110", sms=20)}
 # For each GPU: formats in every config, then formats in the best one. `-m slow` has the rest.
 COMPILED = {
     "A100": ("bf16 bf16:nvfp4", "fp16 int8_row nvfp4 bf16:fp8_block fp16:mxfp4"),
     "A10": ("", "bf16 bf16:nvfp4"),
     "RTX4090": ("fp8_block", "fp8_row"),
-    "B200": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4"),
+    "B200": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4 mxfp8:mxfp4 fp16:mxfp4"),
     "B300": ("", "bf16 nvfp4 int8_row bf16:nvfp4"),
     "Thor": ("", "int8_row mxfp4"),
-    "RTX5090": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4 bf16:nvfp4 fp16:mxfp4"),
+    "RTX5090": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp8:mxfp4 bf16:nvfp4 fp16:mxfp4"),
     "GB10": ("", "bf16 nvfp4"),
 }
 
@@ -52,7 +55,7 @@ def other_plans():
         for formats in (every + " " + best).split():
             operands = example(formats, 4096, 4096, 4096, "meta")
             accumulate = "fp16" if formats == "fp16" else "fp32"
-            first = cutegemm.explain(*operands, bias=bias, accumulate=accumulate, gpu=GPUS[gpu])
+            first = cutegemm.explain(*operands, bias=bias, accumulate=accumulate, gpu=NAMED[gpu])
             for plan in choice.plans(first.problem, first.gpu, first.kernel.split(".")[0]):
                 marks = [] if plan == first or formats in every.split() else [pytest.mark.slow]
                 if plan.config.split_k == 1:
@@ -101,6 +104,42 @@ def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
         compiled(other, tmp_path / "dequant")
 
 
+# The most other instructions for each MMA, in the main loop of dispatch's choice at N = K = 8192.
+BUDGETS = [
+    ("A100", "bf16", 4096, 2.3),
+    ("A100", "bf16:nvfp4", 1, 28),
+    ("A100", "int4_group", 32, 12),
+    ("RTX4090", "fp8_block", 4096, 10),
+    ("RTX5090", "bf16", 4096, 1.2),
+    ("RTX5090", "nvfp4", 4096, 2),
+    ("RTX5090", "fp16:nvfp4", 4096, 2.2),
+    ("B200", "bf16", 4096, 12),
+    ("B200", "bf16:nvfp4", 64, 9),
+]
+
+
+@needs_dsl
+@pytest.mark.parametrize(("gpu", "formats", "m", "budget"), BUDGETS)
+def test_the_main_loop_keeps_to_its_budget(gpu, formats, m, budget, tmp_path):
+    build = cutegemm.explain(*example(formats, m, 8192, 8192, "meta"), gpu=gpu).builds()[-1]
+    assert others_for_each_mma(compiled(build, tmp_path)[1]) <= budget
+
+
+@needs_dsl
+@pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090"])
+@pytest.mark.parametrize("name", ["grouped_weight_only", "low_rank", "decode"])
+def test_moe_lora_and_decode_have_native_kernels(gpu, name, tmp_path):
+    experts = Shape(4096, 1536, 2048, *format_pair("bf16:mxfp4"), options="experts128 top8 gated")
+    problem = {
+        "grouped_weight_only": problem_of(experts),
+        "low_rank": replace(problem_of(Shape(4096, 4096, 4096)), low_rank=LowRank(16, True)),
+        "decode": DecodeProblem("bfloat16", "bfloat16", 128, 16, 8, 4),
+    }[name]
+    plan = choice.choose(problem, NAMED[gpu])
+    assert re.fullmatch(rf"sm(80|100|120)\.{name}", plan.kernel)
+    assert "MMA" in compiled(plan.builds()[-1], tmp_path)[1]
+
+
 @needs_dsl
 @pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090"])
 def test_a_batch_with_every_part_of_the_epilogue_has_no_spills(gpu, tmp_path):
@@ -118,7 +157,7 @@ def memory_bound_plans():
     x = torch.empty(2, 8, 2, 128, dtype=torch.bfloat16, device="meta")
     caches, lengths = [x.to(torch.float8_e4m3fn)] * 2, x.new_empty(2, dtype=torch.int32)
     for gpu in ("A100", "RTX4090", "H100", "B200", "RTX5090"):
-        has_fp8 = GPUS[gpu].has_fp8
+        has_fp8 = NAMED[gpu].has_fp8
         for name in ["int8_row", *["fp8_group", "mxfp8"] * has_fp8]:
             yield cutegemm.explain(cutegemm.quantize, x, name, gpu=gpu)
         yield cutegemm.explain(

@@ -26,8 +26,9 @@ CAPABILITIES = {
     "RTX4090": "sm_89 sm80 sm80 sm80 sm80.weight_only sm80.weight_only",
     "H100": "sm_90a sm90 sm90 sm90.persistent sm90.weight_only sm90.weight_only",
     "H200": "sm_90a sm90 sm90 sm90.persistent sm90.weight_only sm90.weight_only",
-    "B200": "sm_100a sm100.persistent sm100.persistent sm100 sm100.block_scaled sm80.weight_only",
-    "B300": "sm_103a sm100.persistent sm80.multistage sm100 sm100.block_scaled sm80.weight_only",
+    "B200": "sm_100a sm100.persistent sm100 sm100 sm100.block_scaled sm100.weight_only",
+    "B300": "sm_103a sm100.persistent sm80.multistage sm100 sm100.block_scaled sm100.weight_only",
+    "Thor": "sm_110a sm100.persistent sm100 sm100 sm100.block_scaled sm100.weight_only",
     "RTX5090": "sm_120a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
     "RTXPRO6000": "sm_120a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
     "GB10": "sm_121a sm120.persistent sm120 sm120 sm120.block_scaled sm120.weight_only",
@@ -56,14 +57,16 @@ def test_few_rows_get_a_narrow_swapped_tile_on_every_gpu(gpu, formats):
     chosen = plan(formats, 8, 1024, 16384, gpu=gpu)
     assert chosen.config.swap_ab
     assert chosen.config.tile_n <= 32
-    assert chosen.config.split_k > 1
+    is_gemv = chosen.kernel.endswith("gemv")  # whose own warps split K
+    assert chosen.config.split_k > 1 or (is_gemv and chosen.config.warps == 16)
     assert plan(formats, 8, 1024, 16384, gpu=gpu, batch_invariant=True).config.split_k == 1
-    assert ("partial sums" in str(chosen)) == chosen.kernel.startswith("sm80")
+    assert ("partial sums" in str(chosen)) == (chosen.kernel.startswith("sm80") and not is_gemv)
 
 
-def test_mx_operands_of_two_widths_are_dequantised_on_blackwell():
-    assert plan("mxfp8:mxfp4", 64, 512, 512, gpu="RTX5090").kernel == "sm120.weight_only"
-    assert "dequantised to BF16" in plan("mxfp8:mxfp4", 64, 512, 512, gpu="B200").copies[0]
+@pytest.mark.parametrize("gpu", ["B200", "RTX5090"])
+def test_blackwell_multiplies_mxfp8_by_mxfp4_in_8_bits(gpu):
+    assert plan("mxfp8:mxfp4", 64, 512, 512, gpu=gpu).kernel.endswith("block_scaled")
+    assert "dequantised to BF16" in plan("mxfp4:mxfp8", 64, 512, 512, gpu=gpu).copies[0]
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_row", "fp8_block", "int8_row"])
@@ -130,7 +133,7 @@ def test_a_plan_prints_its_choice_and_its_copies():
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", (9, 0), 16, None, "sm90"),
         ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 312, "sm80"),
         ("NVIDIA A40", (8, 6), 84, None, "sm80"),
-        ("NVIDIA Thor", (11, 0), 20, None, "sm100"),
+        ("NVIDIA Thor", (11, 0), 20, 258, "sm100"),
         ("NVIDIA GeForce RTX 5070", (12, 0), 48, None, "sm120"),
         ("Tesla T4", (7, 5), 40, None, "triton"),
         ("NVIDIA Future", (15, 0), 400, None, "triton"),

@@ -139,7 +139,7 @@ def test_precompile_can_name_every_cute_kernel():
     plans = []
     for gpu in ("A100", "RTX4090", "H100", "B200", "RTX5090"):
         plans += [x for name in (*FORMATS, "nvfp4") for x in gemm_plans(name, NAMED[gpu])]
-        plans += [x for op in OPS for x in op_plans(op, FORMATS, NAMED[gpu])]
+        plans += [x for op in OPS for x in op_plans(op, [*FORMATS, "nvfp4"], NAMED[gpu])]
     in_cute = {name for name in KERNELS if name.startswith("sm")}
     # A plan's builds include those of its steps, such as a quantiser after a Triton GEMM.
     assert {x.kernel for x in plans if x.kernel in [b.name for b in x.builds()]} == in_cute

@@ -99,7 +99,9 @@ def scene(tmp_path, monkeypatch):
     monkeypatch.delenv("CUTEGEMM_SELF_CHECK", raising=False)
     for module in (launch_module, explain_module):
         monkeypatch.setattr(module, "gpu_of", lambda device: UNTRIED)
-    monkeypatch.setitem(KERNELS, "sm90.skinny", Planted("sm90.skinny", "skinny", str(tmp_path)))
+    monkeypatch.setitem(
+        KERNELS, "sm90.skinny", Planted("sm90.skinny", "skinny", folder_name=str(tmp_path))
+    )
     triton = TritonGemm().bind if DEVICE == "cuda" else REFERENCE.bind
 
     def bind(problem, config, gpu):
@@ -234,7 +236,7 @@ def test_doctor_tries_each_family(gpu):
         names
         == {
             "A100": ["sm80.multistage", "sm80.skinny"],
-            "B200": ["sm100.persistent", "sm100.persistent", "sm100.skinny"],  # one CTA, and a pair
+            "B200": ["sm100.persistent"] * 2 + ["sm100.skinny"] * 2,  # one CTA, and a pair
             "RTX5090": ["sm120.persistent", "sm120.skinny"],
             "MI300X": ["triton_fallback.gemm"],
         }[gpu]

@@ -69,3 +69,9 @@ static __device__ float decode_scale(u32 raw, bool e8m0) {
   if (!e8m0) return decode(raw & 127, E4M3);
   return __uint_as_float(raw == 255 ? NAN_BITS : raw ? raw << 23 : 1 << 22);
 }
+
+// cvt.rn.f16x2.e2m1x2. The upper four bits give the upper half.
+INSTRUCTION u32 bw_fp4_pair(u32 byte) {
+  const auto half_bits = [](u32 code) { return u32(__half_as_ushort(decode(code, E2M1))); };
+  return half_bits(byte & 15) | half_bits(byte >> 4 & 15) << 16;
+}

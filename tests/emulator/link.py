@@ -28,7 +28,7 @@ def compile_emulated(build, cuda, folder):
     library = compile_library(build, cuda, folder)
     (ptx,) = (file.read_text() for file in folder.glob("*.ptx"))
     headers = ("tensor_mma", "pair_loads") if "tcgen05" in ptx else ("pair_loads", "warp_mma")
-    declarations, code = software(headers)
+    declarations, code = software(headers, 80 if "setmaxnreg" in ptx else 128)
     (folder / "software.cubin").write_bytes(code)
     (folder / "lowered.ptx").write_text(declarations + lower(ptx))
     run(
@@ -48,15 +48,15 @@ def compile_emulated(build, cuda, folder):
 
 
 @cache
-def software(headers):
+def software(headers, registers):
     """The software instructions: PTX that declares them, and their machine code."""
     with tempfile.TemporaryDirectory() as folder:
         source, tools = Path(folder, "software.cu"), toolkit() / "bin"
         source.write_text("".join(f'#include "{HERE / name}.cuh"\n' for name in headers))
         run(folder, tools / "nvcc", "-ptx", "-rdc=true", "-arch=compute_90a", "-w", source)
         ptx, cubin = source.with_suffix(".ptx"), source.with_suffix(".cubin")
-        # With more registers, the 14 warps of an sm100 kernel would not fit on an SM.
-        run(folder, tools / "ptxas", ARCH, "-c", "-maxrregcount=128", ptx, "-o", cubin)
+        # With more registers, the warps of an sm100 kernel would not fit on an SM.
+        run(folder, tools / "ptxas", ARCH, "-c", f"-maxrregcount={registers}", ptx, "-o", cubin)
         text = ptx.read_text()
         lines = re.findall(r"(?m)^\.(?:version|target|address_size) .*", text)
         lines += [f".extern {head};" for head in re.findall(r"\.visible (\.func[^{;]*)\{", text)]

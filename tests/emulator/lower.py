@@ -8,6 +8,7 @@ ELEMENTS = {"e4m3": 0, "e5m2": 1, "e2m1": 2}
 DROPPED = ("setmaxnreg", "griddepcontrol.launch_dependents")
 OPCODES = [
     *map(re.escape, (*DROPPED, "tcgen05", "mma.sync", "cp.async.bulk.tensor")),
+    r"cvt\.rn\.f16x2\.e2m1x2",
     r"(?:add|sub|mul|fma)(?=[\w.]*\.f32x2)",
     r"(?:ld|st)(?=\.global[\w.:]*\.(?:v8\.\w32|v4\.\w64))",
 ]
@@ -35,6 +36,10 @@ def lower_statement(match):
         body = scaled_warp_mma(opcode, operands)
     elif opcode.startswith(("ld.", "st.")):
         body = wide_access(opcode, operands)
+    elif opcode.endswith("e2m1x2"):
+        body = statement("cvt.u32.u8", "bw0", operands[1]) + call(
+            "bw_fp4_pair", "bw0", result=operands[0]
+        )
     elif "f32x2" in opcode:
         body = packed_arithmetic(opcode, operands)
     else:
@@ -84,7 +89,7 @@ def tensor_memory(opcode, operands):
         return address(operands[0], "bw0") + call("bw_copy_scales", ctas, "bw0", operands[1])
     if verb in ("ld", "st") and (shape := re.search(r"\.aligned\.\d+x(\d+)b\.x\d+\.b32$", opcode)):
         return register_access(verb, shape[1], operands)
-    if verb == "mma" and not re.search(r"\.(sp|ws)\.", opcode) and operands[1][0] != "[":
+    if verb == "mma" and not re.search(r"\.(sp|ws)\.", opcode):
         return tensor_mma(opcode, ctas, operands)
     return None
 
@@ -104,10 +109,18 @@ def tensor_mma(opcode, ctas, operands):
     kind = re.search(r"kind::(\w+)", opcode)[1]
     block = 0 if not kind.startswith("mx") else 16 if re.search(r"block16|4X", opcode) else 32
     addresses = operands[0], *(operands[4:6] if block else ("[0]", "[0]"))
+    in_tmem = operands[1].startswith("[")
+    a = (
+        address(operands[1], "bw0") + "cvt.u64.u32 bwd, bw0;"
+        if in_tmem
+        else f"mov.b64 bwd, {operands[1]};"
+    )
+    arguments = "bw0", "bwd", *operands[2:4], "bw1", "bw2", "bw3", int(in_tmem)
     return (
-        "".join(address(operand, f"bw{i}") for i, operand in enumerate(addresses))
+        a
+        + "".join(address(operand, f"bw{i}") for i, operand in enumerate(addresses))
         + f"mov.pred bwp, {operands[-1]}; selp.u32 bw3, 1, 0, bwp;"
-        + call("bw_mma", ctas, KINDS[kind], block, "bw0", *operands[1:4], "bw1", "bw2", "bw3")
+        + call("bw_mma", ctas, KINDS[kind], block, *arguments)
     )
 
 

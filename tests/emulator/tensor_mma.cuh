@@ -1,4 +1,4 @@
-// tcgen05.mma, with both operands in shared memory.
+// tcgen05.mma. B is in shared memory, and A is there or in TMEM.
 #pragma once
 #include "tensor_memory.cuh"
 
@@ -17,6 +17,7 @@ struct Operand {
   bool e8m0;
   u32 scales;      // a TMEM address
   u32 first_byte;  // of each word of scales
+  bool in_tmem;    // the descriptor is then an address: a lane has a row, packed into columns
 };
 
 static __device__ u32 element_of(u32 kind, u32 code) {
@@ -56,7 +57,9 @@ static __device__ __noinline__ void read_as(Operand x, u32 cta_rank, u32 owner, 
       continue;
     }
     u32 words[8];
-    for (u32 i = 0; i < 8; i += 4)
+    for (u32 i = 0; x.in_tmem && i < 8; ++i)
+      words[i] = __ldcg(cell(owner, bits(x.descriptor, 16, 16) + row, bits(x.descriptor, 0, 16) + i));
+    for (u32 i = 0; !x.in_tmem && i < 8; i += 4)
       asm volatile("ld.volatile.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
                    : "r"(in_cta(locate(x.descriptor, row, 4 * i, false), cta_rank))
@@ -109,20 +112,21 @@ static __device__ void add_patch(u32* out, const float (&sums)[PATCH][PATCH], bo
 }
 
 INSTRUCTION void bw_mma(u32 ctas, u32 kind, u32 block, u32 d, u64 a_descriptor, u64 b_descriptor,
-                        u32 shape, u32 scale_a, u32 scale_b, u32 accumulate) {
+                        u32 shape, u32 scale_a, u32 scale_b, u32 accumulate, u32 a_in_tmem) {
   const u32 rows = bits(shape, 24, 5) * 16 / ctas, n = bits(shape, 17, 6) * 8;
   const u32 depth = kind == F16 ? 16 : kind == MXF4 ? 64 : 32;
   const bool e8m0 = bits(shape, 23, 1), folded = ctas == 2 && rows == 64;
   const Operand a = {a_descriptor, element_of(kind, bits(shape, 7, 3)), bits(shape, 15, 1) == 1,
-                     block, e8m0, scale_a, bits(shape, 29, 2)};
+                     block, e8m0, scale_a, bits(shape, 29, 2), a_in_tmem == 1};
   const Operand b = {b_descriptor, element_of(kind, bits(shape, 10, 3)), bits(shape, 16, 1) == 1,
-                     block, e8m0, scale_b, bits(shape, 4, 2)};
+                     block, e8m0, scale_b, bits(shape, 4, 2), false};
   const float sign = bits(shape, 13, 1) ^ bits(shape, 14, 1) ? -1 : 1;
   REQUIRE(ctas == 1 || rank() % 2 == 0, "the even CTA of a pair issues its MMAs");
   REQUIRE((rows == 128 || rows == 64 && !block) && n && n <= 256 && n % (8 * ctas) == 0,
           "this MMA shape is illegal or not emulated");
   REQUIRE(block || bits(shape, 4, 2) == (kind == I8 ? 2 : 1),
           "only FP32 and INT32 accumulators are emulated");
+  REQUIRE(!a.in_tmem || rows == 128 && !a.mn_major, "this layout of A in TMEM is not emulated");
   REQUIRE(!block || e8m0 || block == 16, "E4M3 scales need blocks of 16");
 
   Values &left = bw_values[cta()][0], &right = bw_values[cta()][1];

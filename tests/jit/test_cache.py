@@ -228,8 +228,11 @@ def test_keys_follow_every_source_file_and_not_its_place(tmp_path):
 
     seen = [keys()]
     assert seen[0][0] == str(BUILD.path(13)) != str(BUILD.path(12))
-    for constant in ("BLOCK", "CHUNK"):  # these are defined outside the modules of their kernels
-        files = (tmp_path / "cutegemm/sm90").rglob("*.py")
+    for constant in (
+        "MAX_STAGES",
+        "CHUNK",
+    ):  # these are defined outside the modules of their kernels
+        files = (tmp_path / "cutegemm").rglob("*.py")
         file = next(x for x in files if f"\n{constant} = " in x.read_text("utf-8"))
         file.write_text(f"{file.read_text('utf-8')}{constant} = 64\n", "utf-8")
         seen.append(keys())

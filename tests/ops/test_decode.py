@@ -65,10 +65,13 @@ class Filled:
         batches, _, heads, size = self.k.shape
         (q,) = random(self.k.dtype, (batches, queries, group * heads, size))
         arguments = q, *self.caches, self.lengths
-        is_cute = CHIP.folder == "sm90" and size % 64 == 0 and self.page not in (1, 48)
+        is_cute = CHIP.folder != "triton" and size % 64 == 0 and self.page not in (1, 48)
         is_cute &= queries * group <= 64 and not any("shift" in name for name in self.options)
+        is_cute &= CHIP.gpu.has_fp8 or self.caches[0].itemsize == 2
         kernel = explain(decode_attention, *arguments, gpu=CHIP.gpu, **self.options).kernel
-        assert kernel == ("sm90.decode" if is_cute else "triton_fallback.decode_attention")
+        assert kernel == (
+            f"{CHIP.folder}.decode" if is_cute else "triton_fallback.decode_attention"
+        )
         out = decode_attention(*arguments, **self.options)
         for batch, length in enumerate(self.lengths.tolist()):
             k, v = self.stored("k", batch), self.stored("v", batch)
@@ -78,6 +81,7 @@ class Filled:
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 256])
+@pytest.mark.every_chip
 def test_a_16_bit_cache_with_nan_past_its_lengths(size):
     Filled([384, 0, 1, 129, 300], torch.bfloat16, size=size).check()
 
@@ -132,7 +136,7 @@ def test_many_splits_of_one_sequence(capacity, length):
     q, k, v = random(torch.bfloat16, (1, 1, 4, 128), *[(1, capacity, 1, 128)] * 2)
     arguments = q, k, v, on_device([length])
     kernel = explain(decode_attention, *arguments).kernel
-    assert kernel == "sm90.decode" or CHIP.folder != "sm90"
+    assert kernel == f"{CHIP.folder}.decode" or CHIP.folder == "triton"
     out = decode_attention(*arguments)
     expected = by_torch(q[0], k[0, :length].double(), v[0, :length].double(), True)
     assert relative_error(out[0], expected) < ERRORS[q.dtype]
@@ -156,7 +160,7 @@ def test_a_few_long_sequences_among_short_ones(batch, kv_heads):
     pages = torch.arange(30000 // 16).int().cuda().expand(batch, -1)
     arguments = q, *(x.view(-1, 16, kv_heads, 128) for x in (k, v)), on_device(lengths)
     kernel = explain(decode_attention, *arguments, block_table=pages).kernel
-    assert kernel == "sm90.decode" or CHIP.folder != "sm90"
+    assert kernel == f"{CHIP.folder}.decode" or CHIP.folder == "triton"
     for i, out in enumerate(decode_attention(*arguments, block_table=pages)):
         expected = by_torch(q[i], k[0, : lengths[i]], v[0, : lengths[i]])
         assert relative_error(out, expected) < ERRORS[q.dtype], i
@@ -207,7 +211,7 @@ def test_pages_outside_the_cache_are_neither_written_nor_read(size):
     append_kv(k, v, *arguments, block_table=table)
     assert memory[:, [0, 2, 4, 5]].isnan().all()
     kernel = explain(decode_attention, q, *arguments, block_table=table, gpu=CHIP.gpu).kernel
-    assert (kernel == "sm90.decode") == (CHIP.folder == "sm90" and size == 128)
+    assert (kernel == f"{CHIP.folder}.decode") == (CHIP.folder != "triton" and size == 128)
     out, kept = decode_attention(q, *arguments, block_table=table), [*range(16), *range(32, 48)]
     assert relative_error(out[0], by_torch(q[0], k[0, kept], v[0, kept])) < ERRORS[q.dtype]
     assert not out[1].any()

@@ -7,11 +7,13 @@ import torch
 from chips import CHIP, INTERPRETED
 from exact import (
     DEVICE,
+    SCALED_MMA,
     explain,
     guarded,
     integers,
     needs_gpu,
     operand,
+    own_plans,
     prepare,
     same_bits,
     stacked,
@@ -97,12 +99,12 @@ def test_an_n_whose_rows_are_not_aligned():
     assert torch.equal(case.run(), case.expected)
 
 
-@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:mxfp4"])
+@pytest.mark.every_chip
+@pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:mxfp4", *SCALED_MMA[-2:]])
 def test_every_config(formats):
-    case = Case(formats, [*ROWS, *[5, 0, 140] * 10], n=1032, k=1184, with_bias=False)
-    problem = explain(grouped_mm, case.a, case.b, case.offsets).problem
-    plans = choice.plans(problem, CHIP.gpu)
-    assert plans[0].kernel.startswith("sm90.grouped" if CHIP.folder == "sm90" else "triton")
+    n, k = (328, 544) if CHIP.emulated else (1032, 1184)
+    case = Case(formats, [*ROWS, *[5, 0, 140] * 10], n=n, k=k, with_bias=False)
+    plans = own_plans(explain(grouped_mm, case.a, case.b, case.offsets).problem, "grouped")
     a = case.a.parts if isinstance(case.a, Quantized) else Scaled(FORMATS["bf16"], case.a)
     b = case.b.parts if isinstance(case.b, Quantized) else Scaled(FORMATS["bf16"], case.b)
     for plan in plans:

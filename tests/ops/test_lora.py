@@ -4,13 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
-from chips import CHIP
-from exact import DEVICE, explain, guarded, integers, needs_gpu, operand, prepare, relative_error
+from exact import (
+    DEVICE,
+    explain,
+    guarded,
+    integers,
+    needs_gpu,
+    operand,
+    own_plans,
+    prepare,
+    relative_error,
+)
 from torch.utils.checkpoint import checkpoint
 
 from cutegemm import LoRA, linear, lora_linear, multi_lora_linear
 from cutegemm.core.gemm import GemmArgs, LowRank, LowRankInputs
-from cutegemm.dispatch import binding, choice
+from cutegemm.dispatch import binding
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.scaled import Scaled
 from cutegemm.ops.quantize import dequantize
@@ -123,6 +132,7 @@ def test_the_dequantiser_is_exact(layout):
         assert torch.equal(dequantize(weight.T, torch.float16).double(), value.T), name
 
 
+@pytest.mark.every_chip
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("shape", [(1093, 4616, 200, 72), (77, 328, 4384, 8)], ids=str)
 def test_every_config_of_the_low_rank_step_is_exact(shape, masked):
@@ -136,9 +146,7 @@ def test_every_config_of_the_low_rank_step_is_exact(shape, masked):
     expected = (a.double() @ weight.double().T + term).bfloat16()
     b, up = (guarded(weight.T), guarded(up.T).T) if masked else (guarded(weight).T, guarded(up))
     problem = replace(explain(a, b).problem, low_rank=LowRank(rank, masked))
-    plans = choice.plans(problem, CHIP.gpu)
-    assert plans[0].kernel == ("sm90.low_rank" if CHIP.folder == "sm90" else "triton_fallback.gemm")
-    for plan in plans:
+    for plan in own_plans(problem, "low_rank"):
         prepare(plan, plan)
         if DEVICE == "cuda":
             out = guarded(torch.full_like(expected, torch.nan))

@@ -3,13 +3,22 @@
 import pytest
 import torch
 from chips import CHIP
-from exact import DEVICE, explain, guarded, needs_gpu, prepare, relative_error
+from exact import (
+    DEVICE,
+    SCALED_MMA,
+    explain,
+    guarded,
+    needs_gpu,
+    own_plans,
+    prepare,
+    relative_error,
+)
 from torch.utils._pytree import tree_map_only
 
 import cutegemm
 from cutegemm import Quantized, moe, quantize
 from cutegemm.core.moe import MoeSortArgs
-from cutegemm.dispatch import binding, choice
+from cutegemm.dispatch import binding
 from cutegemm.dispatch.launch import run_step
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.shape import Shape
@@ -73,7 +82,7 @@ def kernels(*inputs, **options):
 def test_each_format_with_16_bit_activations(format, backend, sizes):
     inputs, options = layer(format, **sizes), {"activations": None, "kernel": backend}
     *sort, first, second, last = kernels(*inputs, **options)
-    product = "sm90.grouped" if CHIP.folder == "sm90" and not backend else "triton"
+    product = "triton" if backend or CHIP.folder == "triton" else f"{CHIP.folder}.grouped"
     assert (first[: len(product)], second[: len(product)]) == (product, product)
     assert (sort, last) == (["triton_fallback.moe_sort"] * (not sizes), "triton_fallback.moe_sum")
     result = moe(*inputs, **options)
@@ -111,19 +120,22 @@ def test_the_sort(tokens, k, experts):
     assert keys[order].tolist() == sorted(keys.tolist())
 
 
+@pytest.mark.every_chip
 @pytest.mark.parametrize("options", ["top2 gated", "top2 unsorted"])
 @pytest.mark.parametrize(
-    "formats", ["bf16", "fp8_row", "fp8_block", "bf16:mxfp4", "fp8_row:int4_group"]
+    "formats",
+    ["bf16", "fp8_row", "fp8_block", "bf16:mxfp4", "fp8_row:int4_group", *SCALED_MMA[-2:]],
 )
 def test_each_config_gathers_rows(formats, options):
     """These are the self-check's inputs, which are exact, ragged, and longer than a pipeline."""
     shape = Shape(14, 768, 1024, *format_pair(formats), bias=True, options=f"experts3 {options}")
     problem, args, rtol, atol = sample(problem_of(shape))
-    plans = choice.plans(problem, CHIP.gpu)
-    assert plans[0].kernel.startswith("sm90.grouped" if CHIP.folder == "sm90" else "triton")
+    plans = own_plans(problem, "grouped")
     on_device = tree_map_only(torch.Tensor, guarded, args)
     gemm(problem, args)
-    for plan in plans[: 2 if "unsorted" in options else None if DEVICE == "cuda" else 3]:
+    for plan in plans[
+        : 2 if "unsorted" in options else None if DEVICE == "cuda" or CHIP.builds else 3
+    ]:
         prepare(plan, plan)
         if DEVICE == "cuda":
             on_device.out.fill_(torch.nan)

@@ -25,6 +25,13 @@ CASES = {
     "MX scales": ("mxfp4", "128x64x256", (128, 256, 512)),
 }
 SLOW_CASES = {
+    "a transformed weight": ("bf16:nvfp4", "128x64x128 swapped", (64, 256, 768)),
+    "a transformed weight with FP32 scales": (
+        "bf16:fp8_block",
+        "128x64x128 swapped",
+        (64, 256, 768),
+    ),
+    "MXFP4 widened for MXFP8": ("mxfp8:mxfp4", "128x64x128 swapped", (64, 256, 768)),
     "FP32 scales in a pair": ("fp8_block", "128x128x128 pair", (256, 384, 384)),
     "NVFP4 scales in a pair": ("nvfp4", "128x128x256 pair", (256, 256, 1024)),
     "accumulators that overlap": ("mxfp8", "128x256x128 pair", (256, 768, 256)),
@@ -54,7 +61,10 @@ def launch_of(plan):
     maps, scalars = [], []
     for i, (operand, rows) in enumerate([(problem.a, problem.m), (problem.b, problem.n)][::order]):
         kind, size = ("bf16", 2) if operand.bits == 16 else ("u8", 1)
-        box = [128 // size, spec.tile[i] // (spec.cluster_size if i else 1)]
+        box = [
+            min(spec.tile[2] * operand.bits // 8, 128) // size,
+            spec.tile[i] // (spec.cluster_size if i else 1),
+        ]
         maps += 2 * [(kind, [problem.k * operand.bits // 8 // size, rows], box, size)]
         scalars.append(("u32", rows))
         if operand.scale:
@@ -67,7 +77,7 @@ def launch_of(plan):
     return {
         "schema": "spverify.kernel-input/v1",
         "launch": {
-            "grid_dim": [grid.ctas, 1, 1], "block_dim": [448, 1, 1],
+            "grid_dim": [grid.ctas, 1, 1], "block_dim": [128 * len(spec.registers) or 448, 1, 1],
             "cluster_dim": [spec.cluster_size, 1, 1], "dynamic_shared_bytes": 227 * 1024,
         },
         "declarations": [

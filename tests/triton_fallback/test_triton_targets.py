@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for GPUs that are not here, and reads what comes out."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from cutegemm import KernelUnavailableError
 from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, SoftmaxOptions
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
@@ -79,6 +81,7 @@ MMAS = {
         "fp8_row": r"v_mfma\w*_f32_16x16x128_f8f6f4",
         "mxfp4": "v_mfma_scale_f32_16x16x128_f8f6f4",
         "bf16:int8_row": "v_mfma_f32_16x16x32_bf16",
+        "bf16:mxfp4": "v_mfma_f32_16x16x32_bf16",
     },
     "A10": {"int8": r"mma\.sync.*s8", "fp8_block": r"mma\.sync.*bf16", "fp32": "fma"},
     "H100": {"fp8_row": r"wgmma.*e4m3", "nvfp4": r"wgmma.*bf16"},
@@ -100,6 +103,14 @@ def test_the_gemm(gpu, formats, compiled):
         kernel.bind(checked.problem, config, gpu)(checked.args(out))
     assert len(compiled) == 3
     assert re.search(MMAS[gpu.name][formats], compiled[0])
+
+
+def test_thor_is_told_which_triton_it_needs(monkeypatch):
+    checked, kernel, gpu = check(empty(64, 64), empty(64, 64)), TritonGemm(), NAMED["Thor"]
+    old = SimpleNamespace(ptxas_blackwell=SimpleNamespace(version="12.9"))
+    monkeypatch.setattr(triton.knobs, "nvidia", old)
+    with pytest.raises(KernelUnavailableError, match=r"CUDA 12\.9.*triton>=3\.9"):
+        kernel.bind(checked.problem, kernel.candidates(checked.problem, gpu)[0], gpu)
 
 
 @pytest.mark.parametrize("gpu", ["MI300X", "H100"], indirect=True)

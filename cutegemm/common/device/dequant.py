@@ -29,6 +29,7 @@ class Dequant:
     source: str  # the dtype of the data
     target: str  # BF16, FP16 or E4M3
     has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
+    has_fp4_cvt: bool = False  # Blackwell has one from FP4 to FP16
 
     acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
 
@@ -38,7 +39,7 @@ class Dequant:
     @staticmethod
     def of(spec: GemmSpec) -> "Dequant":
         routine = ROUTINES[cast(str, spec.mma_a.dequant)]
-        return routine(spec.mma_a.dtype, spec.mma_a_dtype, spec.has_fp8_cvt)
+        return routine(spec.mma_a.dtype, spec.mma_a_dtype, spec.has_fp8_cvt, spec.has_fp4_cvt)
 
     def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
         """Two unscaled values, from the low bits of `code`."""
@@ -82,6 +83,9 @@ class Dequant:
         return [x & Int32(SIGNS | 0x01C001C0) for x in placed]
 
     def _convert(self, code: Int32, dtype: str) -> Int32:
+        if dtype == FP4_NAME and self.has_fp4_cvt:
+            convert = "cvt.u8.u32 t, {$r0}; cvt.rn.f16x2.e2m1x2 {$w0}, t;"
+            return ptx.compute("{ .reg .b8 t; " + convert + " }", Int32, code)
         if dtype == FP4_NAME:
             return self._times_power_of_two(self._place_fp4(code), self._rebias(dtype))
         if dtype in FP8_PAIRS and not self.has_fp8_cvt:
@@ -158,8 +162,7 @@ class MxDequant(Dequant):
         steps = (0x3C383000, 0x08080800), (0x4C484440, 0x08080808)
         words = ((first | BYTE_SIGNS) + raised * step for first, step in steps)
         low, high = (cutlass.select_(is_normal, word, Int32(BYTE_SIGNS)) for word in words)
-        is_positive = ptx.prmt(Int32(0x01010101), Int32(0x01010101), codes)
-        return ptx.prmt(low, high, codes & 0x7777) - is_positive * 0x80
+        return _look_up_fp4(low, high, codes)
 
 
 class Nvfp4Dequant(Dequant):
@@ -172,6 +175,8 @@ class Nvfp4Dequant(Dequant):
         return self._convert(code, "float8_e4m3fn")
 
     def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
+        if self.has_fp4_cvt:
+            return self._scaled(self.values(code), scale_word, byte, -self.DEFERRED_REBIAS)
         power = self._rebias(FP4_NAME) - self.DEFERRED_REBIAS
         return self._scaled(self._place_fp4(code), scale_word, byte, power)
 
@@ -233,6 +238,17 @@ ROUTINES: dict[str, type[Dequant]] = {
 def interleave_halves(words: Sequence[Int32]) -> list[Int32]:
     """Puts eight 16-bit values in the order of `word_values`."""
     return [ptx.prmt(words[i], words[i + 2], x) for i in range(2) for x in (0x5410, 0x7632)]
+
+
+def fp4_to_e4m3(codes: Int32) -> Int32:
+    """The unscaled values of the four low codes."""
+    return _look_up_fp4(Int32(0x3C383000 | BYTE_SIGNS), Int32(0x4C484440 | BYTE_SIGNS), codes)
+
+
+def _look_up_fp4(low: Int32, high: Int32, codes: Int32) -> Int32:
+    """The two words hold the eight negative values."""
+    is_positive = ptx.prmt(Int32(0x01010101), Int32(0x01010101), codes)
+    return ptx.prmt(low, high, codes & 0x7777) - is_positive * 0x80
 
 
 def apply_acc_scale(spec: GemmSpec, acc: cute.Tensor) -> None:

@@ -39,11 +39,12 @@ def gather_rows(
 ) -> None:  # fmt: skip
     """Rows past the group's end keep stale bytes, which reach no output that is stored."""
     tile, gmem = SmemTile.of(spec, spec.m_mode), params.operands[spec.m_mode]
+    assert tile.line_bytes % 128 == 0
     row, byte = _thread_coord()[0], 16 * _thread_coord()[1]
     target, start = stages + stage * tile.bytes + tile.offset(row, byte), k_tile * tile.line_bytes
     pitch = Int32(gmem.layout.pitch * tile.itemsize)
     for across in range(0, tile.line_bytes, 128):
-        left = params.k * tile.itemsize - (start + across + byte)
+        left = params.k // tile.operand.packing * tile.itemsize - (start + across + byte)
         source = gmem.data + Int64(cutlass.select_(left > 0, start + across + byte, Int32(0)))
         size = cutlass.max(cutlass.min(left, 16), 0)  # the bytes past K become zero
         for i, token in enumerate(tokens):

@@ -3,21 +3,21 @@
 One `mma.sync` covers 16 rows by 8 columns by 32 bytes of K.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import product
-from typing import NamedTuple
+from itertools import chain, product
+from typing import NamedTuple, cast
 
 from cutlass import Float16, Float32, Int32, Numeric, cute
 from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import apply_acc_scale
-from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype
+from cutegemm.common.device.dequant import apply_acc_scale, interleave_halves
+from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype, lane_coord
 from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scales import BlockScales, KTile
-from cutegemm.common.device.weights import weight_reader
+from cutegemm.common.device.weights import Run, WeightReader, dequant_run, weight_reader
 from cutegemm.common.host.spec import MmaSyncSpec
 
 PTX_TYPES = {
@@ -41,55 +41,134 @@ class MmaScales(NamedTuple):
     lanes: int  # which lane of each four holds them; for the A operand, which two lanes
 
 
+class Step(NamedTuple):
+    """The registers for some consecutive MMAs along K, two words of a row for each MMA."""
+
+    k: int
+    a: list[Sequence[Int32]]  # by fragment
+    b: Callable[[int], Sequence[Int32]]  # from a block of 8 columns
+
+
 @dataclass(frozen=True)
 class WarpMma:
     spec: MmaSyncSpec
     bases: tuple[Int32, Int32]  # the shared addresses of each operand's stages
     scales: BlockScales
     corner: tuple[Int32, Int32]  # this warp's first row and column in the tile
+    deferred: cute.Tensor  # the registers of the last step, where its MMAs are deferred
+
+    @staticmethod
+    def make(
+        spec: MmaSyncSpec, bases: tuple[Int32, Int32], scales: BlockScales, warp: Int32
+    ) -> "WarpMma":
+        row, column = div_mod(warp, spec.config.warps[1])
+        corner = row * spec.warp_tile[0], column * spec.warp_tile[1]
+        deferred = cute.make_rmem_tensor(sum(spec.warp_tile) // 4, Int32)
+        return WarpMma(spec, bases, scales, corner, deferred)
+
+    def start(self) -> cute.Tensor:
+        """New accumulators, as (register, fragment). FP16 accumulators are two to a register."""
+        spec, (rows, columns) = self.spec, self.spec.warp_tile
+        shape = columns // (4 if spec.fp16_acc else 2), rows // FRAGMENT_ROWS
+        acc = cute.make_rmem_tensor(shape, Int32 if spec.fp16_acc else acc_dtype(spec))
+        acc.fill(acc.element_type(0))
+        for i in range(cute.size(self.deferred) * spec.defers_last_mmas):
+            # Given one zero for them all, ptxas copies the registers before each MMA.
+            self.deferred[i] = ptx.opaque(0)
+        return acc
 
     def multiply(
         self, acc: cute.Tensor, k_tile: KTile, copies: Sequence[Callable[[], None]] = ()
     ) -> None:
         """Adds one K tile's products to `acc`. The `copies` are issued between the MMAs."""
-        spec, (count, fragments) = self.spec, acc.shape
-        tile_k, mma_k, promote_k = spec.tile[2], 256 // spec.mma_b.bits, spec.promote_k
-        total = [[acc[i, fragment] for i in range(count)] for fragment in range(fragments)]
+        spec, total = self.spec, _registers(acc)
+        tile_k, promote_k = spec.tile[2], spec.promote_k
+        step_k = 4 * spec.run_k or 256 // spec.mma_b.bits
         for start in range(0, tile_k, promote_k or tile_k):
-            partial_acc = [[Float32(0.0)] * count for _ in range(fragments)] if promote_k else total
-            for k in range(start, start + (promote_k or tile_k), mma_k):
-                self._multiply_slice(partial_acc, k_tile, k)
-                for copy in copies[k // mma_k :: tile_k // mma_k]:
+            partial_acc = [[Float32(0.0)] * len(x) for x in total] if promote_k else total
+            for k in range(start, start + (promote_k or tile_k), step_k):
+                for step in self._run_steps(k_tile, k) if spec.run_k else [self._step(k_tile, k)]:
+                    step = self._defer(step) if spec.defers_last_mmas else step
+                    self._multiply_step(partial_acc, step, k_tile)
+                for copy in copies[k // step_k :: tile_k // step_k]:
                     copy()
-            for fragment in range(fragments if promote_k else 0):
+            for fragment in range(len(total) if promote_k else 0):
                 row = self.corner[0] + FRAGMENT_ROWS * fragment
                 scale = self.scales.reader(k_tile, start, row, self.corner[1])
                 for i, value in enumerate(partial_acc[fragment]):
                     total[fragment][i] = ptx.ordered_fma(value, scale(i), total[fragment][i])
-        for fragment, i in product(range(fragments), range(count)):
-            acc[i, fragment] = total[fragment][i]
+        _assign(acc, total)
 
-    def _multiply_slice(self, acc: list[list[Numeric]], k_tile: KTile, k: int) -> None:
-        """One MMA for each fragment and each 8 columns."""
+    def finish(self, acc: cute.Tensor) -> cute.Tensor:
+        """The accumulators after the main loop, one to a register."""
+        if self.spec.defers_last_mmas:
+            self._multiply_step(total := _registers(acc), self._deferred_step(), None)
+            _assign(acc, total)
+        if self.spec.fp16_acc:
+            halves = cute.recast_tensor(acc, Float16)
+            acc = cute.make_rmem_tensor(halves.shape, Float32)
+            acc.store(halves.load().to(Float32))
+        apply_acc_scale(self.spec, acc)
+        return acc
+
+    def _multiply_step(self, acc: list[list[Numeric]], step: Step, k_tile: KTile | None) -> None:
         spec, count = self.spec, 2 if self.spec.fp16_acc else 4
-        a = [self._load_a(k_tile, k, fragment) for fragment in range(len(acc))]
-        scale_word = cache(partial(self._scale_word, k_tile, k))
+        scale_word = cache(partial(self._scale_word, cast(KTile, k_tile), step.k))
         for n in range(spec.warp_tile[1] // 8):
-            if n % 2 == 0:
-                two_b = self._ldmatrix(1, k_tile, k, 8 * n)
-            b, columns = two_b[2 * (n % 2) :][:2], slice(count * n, count * (n + 1))
-            for fragment, values in enumerate(acc):
+            b, columns = step.b(n), slice(count * n, count * (n + 1))
+            for i, (fragment, values) in product(range(0, len(b), 2), enumerate(acc)):
                 scales = [MmaScales(Int32(E8M0_ONES), 0, 0)] * 2 if spec.unit_scales else []
                 if spec.block_scaled_mma:
                     scales.append(MmaScales(*scale_word(0, fragment // 2), fragment % 2))
                     scales.append(MmaScales(*scale_word(1, n // 4), n % 4))
-                values[columns] = _mma(_opcode(spec), a[fragment], b, values[columns], scales)
+                a = step.a[fragment][2 * i : 2 * i + 4]
+                values[columns] = _mma(_opcode(spec), a, b[i : i + 2], values[columns], scales)
 
-    def _load_a(self, k_tile: KTile, k: int, fragment: int) -> Sequence[Int32]:
-        if self.spec.dequantizes:
+    def _step(self, k_tile: KTile, k: int) -> Step:
+        """One MMA's operands, with K in its own order."""
+        read: WeightReader = partial(self._ldmatrix, 0, k_tile)
+        if self.spec.dequantizes or self.spec.widens_fp4:
             read = weight_reader(self.bases[0], self.scales, k_tile, self.corner[0])
-            return read(k, FRAGMENT_ROWS * fragment)
-        return self._ldmatrix(0, k_tile, k, FRAGMENT_ROWS * fragment)
+        a = [read(k, row) for row in range(0, self.spec.warp_tile[0], FRAGMENT_ROWS)]
+        two_b = cache(partial(self._ldmatrix, 1, k_tile, k))
+        return Step(k, a, lambda n: two_b(8 * (n & -2))[2 * (n % 2) :][:2])
+
+    def _run_steps(self, k_tile: KTile, k: int) -> Iterator[Step]:
+        """Each lane takes a run of K, of which a step has up to 16 bytes of `mma_b`."""
+        spec, tile, (row, pair) = self.spec, SmemTile.of(self.spec, 1), lane_coord()
+        run = Run(self.corner[0] + row, 0, k, spec.run_k // 2 * pair, spec.run_k, 4 * spec.run_k)
+        rows = [
+            dequant_run(self.bases[0], self.scales, k_tile, run._replace(down=x), spec.interleaves)
+            for x in range(0, spec.warp_tile[0], 8)
+        ]
+        stage, count = self.bases[1] + k_tile.stage.index * tile.bytes, min(len(rows[0]), 4)
+        first = tile.offset(self.corner[1] + row, run.own_k * tile.itemsize)
+
+        def load_b(start: int, n: int) -> Sequence[Int32]:
+            address = stage + tile.shift(first, 8 * n, k * tile.itemsize + 4 * start)
+            vector = ptx.smem_tensor(address, Int32, count).load()
+            words = [vector[i] for i in range(count)]
+            return interleave_halves(words) if spec.interleaves else words
+
+        for start in range(0, len(rows[0]), count):
+            a: list[Sequence[Int32]] = [
+                [each[start + i] for i in range(count) for each in rows[top : top + 2]]
+                for top in range(0, len(rows), 2)
+            ]
+            yield Step(k, a, partial(load_b, start))
+
+    def _defer(self, step: Step) -> Step:
+        """Keeps this step's registers, and returns the previous step."""
+        previous, blocks = self._deferred_step(), map(step.b, range(self.spec.warp_tile[1] // 8))
+        for i, word in enumerate(chain(*step.a, *blocks)):
+            self.deferred[i] = word
+        return previous
+
+    def _deferred_step(self) -> Step:
+        words = [self.deferred[i] for i in range(cute.size(self.deferred))]
+        first_b = self.spec.warp_tile[0] // 4
+        a: list[Sequence[Int32]] = [words[i : i + 4] for i in range(0, first_b, 4)]
+        return Step(0, a, lambda n: words[first_b + 2 * n :][:2])
 
     def _ldmatrix(self, mode: int, k_tile: KTile, k: int, row: int) -> Sequence[Int32]:
         """16 rows by 32 bytes of K. The MMA takes A's matrices by rows first, and B's by K."""
@@ -111,28 +190,13 @@ class WarpMma:
         return self.scales.packed_word(k_tile, k, mode, self.corner[mode] + 32 * block + row)
 
 
-def warp_corner(spec: MmaSyncSpec, warp: Int32) -> tuple[Int32, Int32]:
-    row, column = div_mod(warp, spec.config.warps[1])
-    return row * spec.warp_tile[0], column * spec.warp_tile[1]
+def _registers(acc: cute.Tensor) -> list[list[Numeric]]:
+    return [[acc[i, fragment] for i in range(acc.shape[0])] for fragment in range(acc.shape[1])]
 
 
-def zero_acc(spec: MmaSyncSpec) -> cute.Tensor:
-    """A warp's accumulators, as (register, fragment). FP16 accumulators are two to a register."""
-    rows, columns = spec.warp_tile
-    shape = columns // (4 if spec.fp16_acc else 2), rows // FRAGMENT_ROWS
-    acc = cute.make_rmem_tensor(shape, Int32 if spec.fp16_acc else acc_dtype(spec))
-    acc.fill(acc.element_type(0))
-    return acc
-
-
-def finish_acc(spec: MmaSyncSpec, acc: cute.Tensor) -> cute.Tensor:
-    """The accumulators after the main loop, one to a register."""
-    if spec.fp16_acc:
-        halves = cute.recast_tensor(acc, Float16)
-        acc = cute.make_rmem_tensor(halves.shape, Float32)
-        acc.store(halves.load().to(Float32))
-    apply_acc_scale(spec, acc)
-    return acc
+def _assign(acc: cute.Tensor, registers: list[list[Numeric]]) -> None:
+    for fragment, i in product(range(acc.shape[1]), range(acc.shape[0])):
+        acc[i, fragment] = registers[fragment][i]
 
 
 def mma_16bit(

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device.ptx import Int, div_mod
+
+PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
 
 
 class PipelineState(NamedTuple):
@@ -96,3 +98,16 @@ class Pipeline(CircularBuffer):
             else:
                 first = cute.arch.block_idx_in_cluster() & -cluster_size
                 cute.arch.mbarrier_arrive(self.empty_barrier(state), first + lane)
+
+
+@cute.jit
+def take_turn(warpgroup: Int32, follows_other: Boolean) -> None:
+    """In ping-pong, a warpgroup starts a tile's MMAs once the other has issued those of its own."""
+    if follows_other:
+        cute.arch.barrier(barrier_id=PINGPONG_BARRIER + warpgroup, number_of_threads=256)
+
+
+@cute.jit
+def pass_turn(warpgroup: Int32, other_follows: Boolean) -> None:
+    if other_follows:
+        cute.arch.barrier_arrive(barrier_id=PINGPONG_BARRIER + 1 - warpgroup, number_of_threads=256)

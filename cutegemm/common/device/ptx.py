@@ -49,6 +49,11 @@ def compute(code: str, result: type[Numeric], *inputs: Numeric) -> Numeric:
     )
 
 
+def opaque(x: Int) -> Int32:
+    """The same value, which the compiler neither merges with another nor moves out of a loop."""
+    return inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[Int32(x)])
+
+
 def vector(role: str, first: int, count: int) -> str:
     """A list of `count` PTX operands that are written ("w") or read ("r")."""
     return "{" + ", ".join(f"{{${role}{first + i}}}" for i in range(count)) + "}"
@@ -108,6 +113,15 @@ def ordered_fma(x: Float32, y: Float32, acc: Float32) -> Float32:
     """`x * y + acc`, which the compiler may not delay past a later wgmma."""
     code = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
     return inline_ptx(code, write_only_types=[Float32], read_only_args=[x, y, acc])
+
+
+def packed_fma(x: Sequence[Float32], y: Sequence[Float32], acc: Sequence[Float32]) -> list[Float32]:
+    """`x * y + acc` for two values, in one instruction of sm100."""
+    pairs = " ".join(f"mov.b64 {name}, {vector('r', 2 * i, 2)};" for i, name in enumerate("xyz"))
+    code = (
+        f"{{ .reg .b64 x, y, z; {pairs} fma.rn.f32x2 z, x, y, z; mov.b64 {vector('w', 0, 2)}, z; }}"
+    )
+    return list(inline_ptx(code, write_only_types=[Float32] * 2, read_only_args=[*x, *y, *acc]))
 
 
 def multiply_pairs(x: Int32, y: Int32, dtype: str) -> Int32:

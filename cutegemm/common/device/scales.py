@@ -78,13 +78,6 @@ class BlockScales:
         """`index` counts K tiles from the start of the work tile."""
         return KTile(stage, chunk, div_mod(index, self.spec.chunk_k_tiles)[1])
 
-    def following(self, k_tile: KTile, stage: PipelineState) -> KTile:
-        """The next K tile of the same work tile, which is in this stage."""
-        ends = self.ends_chunk(k_tile, Boolean(False))
-        states = zip(self.pipeline.advance(k_tile.chunk), k_tile.chunk, strict=True)
-        chunk = PipelineState(*(cutlass.select_(ends, *each) for each in states))
-        return KTile(stage, chunk, cutlass.select_(ends, Int32(0), k_tile.index_in_chunk + 1))
-
     def ends_chunk(self, k_tile: KTile, is_last: Boolean) -> Boolean:
         """A chunk also ends with the last K tile of a work tile."""
         return is_last | (k_tile.index_in_chunk == self.spec.chunk_k_tiles - 1)
@@ -214,7 +207,8 @@ class BlockScales:
                         _convert_interior(operand, targets[half::halves], zeros, *place)
         if not is_interior:
             copy = _copy_bytes if const_expr(scale.packed) else _copy_float
-            unroll = 2 if const_expr(scale.packed) else 4  # more loads in flight would spill
+            # More loads in flight would spill.
+            unroll = 2 * scale.repeats if const_expr(scale.packed) else 4
             for index in cutlass.range(first, count, ROWS_PER_PASS, unroll=unroll):
                 # The data is zero past the edges, so the last row's scale will do there.
                 in_tile = _first_row_under(operand, run, index)
@@ -346,7 +340,9 @@ def _copy_bytes(
         ptx.cp_async(target, gmem.scale + offset(cutlass.min(column, (columns - 1) & -4)), 4, valid)
         return
     word = Int32(0)
-    for i in range(4):
-        byte = ptx.load_global(gmem.scale, Uint8, offset(cutlass.min(column + i, columns - 1)))
-        word |= cutlass.select_(column + i < columns, Int32(byte) & 0xFF, Int32(0)) << 8 * i
+    for i in range(0, 4, scale.repeats):
+        stored = div_mod(cutlass.min(column + i, columns - 1), scale.repeats)[0]
+        byte = Int32(ptx.load_global(gmem.scale, Uint8, offset(stored))) & 0xFF
+        copies = byte * (0x01010101 >> 8 * (4 - scale.repeats))
+        word |= cutlass.select_(column + i < columns, copies, Int32(0)) << 8 * i
     ptx.smem_tensor(target, Int32)[0] = word

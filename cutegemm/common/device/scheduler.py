@@ -46,7 +46,8 @@ class GroupTable:
         """Offsets that fall or pass M are clamped, so nothing is written outside the output."""
         lane = cute.arch.lane_idx()
         if cute.arch.warp_idx() == 0:
-            cute.arch.griddepcontrol_wait()
+            if const_expr(spec.has_pdl):
+                cute.arch.griddepcontrol_wait()
             row, clusters = Int32(0), Int32(0)
             self._write(Int32(0), row, clusters)
             for first in cutlass.range(0, self.groups, 32, unroll=1):

@@ -11,7 +11,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.ptx import div_mod
+from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.device.scheduler import WorkTile
 from cutegemm.common.host.spec import GemmSpec
 
@@ -25,7 +25,7 @@ ORDER = (1, 0, 3, 2)
 class SplitKReducer:
     """It receives into the operands' stages, so a CTA that uses it can have only one tile."""
 
-    base: Int32  # the shared address of [owned warp][sender][vector][lane]
+    base: Int32  # the shared address of [owned warp][piece][sender][vector][lane]
     barriers: cute.Pointer  # one for each consumer warp, which expects one arrival
     warps: int  # 0 in a kernel that never splits K
     rank_stride: int  # the splits of one tile are this many cluster ranks apart
@@ -41,26 +41,36 @@ class SplitKReducer:
             cute.arch.mbarrier_init(self.barriers + warp, 1)
 
     @cute.jit
-    def reduce(self, acc: cute.Tensor, work: WorkTile, warp: Int32) -> Boolean:
-        """Returns whether this warp is the owner, in which case `acc` now holds the total."""
+    def reduce(
+        self, acc: cute.Tensor, work: WorkTile, warp: Int32, piece: Int = 0, pieces: int = 1
+    ) -> Boolean:
+        """Returns whether this warp is the owner, in which case `acc` now holds the total.
+
+        A warp whose registers hold one piece of its accumulators calls this for each in turn.
+        """
         is_owner = Boolean(True)
         if const_expr(self.warps):
             if work.splits > 1:
-                is_owner = self._exchange(acc, work.split, work.splits, warp)
+                is_owner = self._exchange(acc, work.split, work.splits, warp, piece, pieces)
         return is_owner
 
     @cute.jit
-    def _exchange(self, acc: cute.Tensor, split: Int32, splits: Int32, warp: Int32) -> Boolean:
+    def _exchange(
+        self, acc: cute.Tensor, split: Int32, splits: Int32, warp: Int32, piece: Int, pieces: int
+    ) -> Boolean:
         owned, owner = div_mod(warp, splits)
         size = cute.size(acc) // 4 * WARP_BYTES
-        first = self.base + owned * (splits - 1) * size + 16 * cute.arch.lane_idx()
+        first = (
+            self.base + (owned * pieces + piece) * (splits - 1) * size + 16 * cute.arch.lane_idx()
+        )
         barrier = self.barriers + warp
-        # Every split must be done with its stages. Warps that have exited count as arrived.
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
+        if piece == 0:  # every split must be done with its stages; exited warps count as arrived
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
         if split == owner:
-            with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(barrier, (splits - 1) * size)
+            if piece == 0:
+                with cute.arch.elect_one():
+                    cute.arch.mbarrier_arrive_and_expect_tx(barrier, pieces * (splits - 1) * size)
             cute.arch.mbarrier_wait(barrier, 0)
             for sender in cutlass.range(splits - 1, unroll=1):
                 _add(acc, first + sender * size)

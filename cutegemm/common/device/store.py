@@ -141,7 +141,7 @@ def allocate_store_buffers(smem: SmemAllocator, spec: GemmSpec) -> cute.Tensor |
 class SmemStore(DirectStore):
     """Stores through a warp's own buffer in shared memory, so that its lanes run along the rows.
 
-    TMA cannot store rows that are not aligned.
+    It serves GPUs with no TMA, and rows that are not aligned.
     """
 
     buffers: cute.Tensor
@@ -158,7 +158,12 @@ class SmemStore(DirectStore):
     def write(self, subtile: Subtile, values: list[Numeric]) -> None:
         buffer = self.fill_buffer(values, self.warp)
         cute.arch.sync_warp()
-        self.drain_values(buffer, *self.corner(subtile))
+        if self.spec.aligned_out:
+            row, column = self.output_coord(subtile)
+            rows = subtile.m_end - row
+            self.drain_vectors(self.warp, subtile.flat_row(self.spec, row), column, rows)
+        else:
+            self.drain_values(buffer, *self.corner(subtile))
         cute.arch.sync_warp()
 
     def corner(self, subtile: Subtile) -> tuple[Int64, Int32, Int32]:
@@ -182,6 +187,24 @@ class SmemStore(DirectStore):
                 value = Int32(ptx.smem_tensor(buffer + offset, dtype)[0])
                 in_bounds = (line < rows) & (lane + across < columns)
                 ptx.store_global(target + across * size, [value], in_bounds, size)
+
+    @cute.jit
+    def drain_vectors(
+        self, index: Int32, first_row: Int64, first_column: Int32, rows: Int32
+    ) -> None:
+        """Each lane stores 16 bytes at a time."""
+        out, size = self.out, itemsize(self.spec.out_dtype)
+        row_bytes = size * _store_tile(self.spec)[1]
+        buffer = self.buffers.iterator.toint() + index * self.buffer_bytes
+        unroll = 1 if const_expr(self.spec.store_policy == "tma") else 4  # beside TMA it is rare
+        for start in cutlass.range(0, self.buffer_bytes, 32 * 16, unroll=unroll):
+            offset = start + 16 * cute.arch.lane_idx()
+            line, byte = div_mod(offset, row_bytes)
+            column = first_column + div_mod(byte, size)[0]
+            words = ptx.smem_tensor(buffer + swizzle(offset, row_bytes), Int32, 4).load()
+            address = out.address + ((first_row + line) * out.pitch + Int64(column)) * size
+            in_bounds = (line < rows) & (column < out.columns)
+            ptx.store_global(address, [words[i] for i in range(4)], in_bounds)
 
     def output_coord(self, subtile: Subtile) -> list[Int32]:
         coord = [x + y for x, y in zip(subtile.warp_origin, subtile.offset, strict=True)]
@@ -210,6 +233,13 @@ class SmemStore(DirectStore):
                 (down, across), pair = value_coord(i), ptx.pack(values[i], values[i + 1], dtype)
                 target = buffer + (first ^ (across & -16)) + (down * row_bytes + across % 16)
                 ptx.smem_tensor(target, cutlass.Uint16)[0] = cutlass.Uint16(pair)
+            return buffer
+        if not self.spec.has_stmatrix:
+            lane_row, lane_column = lane_coord()[:: -1 if swap_ab else 1]
+            for i in range(0, len(values), 2):
+                (down, across), pair = value_coord(i), ptx.pack(values[i], values[i + 1], dtype)
+                target = address(lane_row + down, lane_column + across)
+                ptx.smem_tensor(target, Int32)[0] = ptx.movmatrix(pair) if swap_ab else pair
             return buffer
         # Lanes 8j to 8j + 7 point at the eight rows of matrix j.
         row, column = lane & 8, (lane >> 4) * 8
@@ -264,21 +294,6 @@ class TmaStore(SmemStore):
             self.drain_by_tma(index, row, column, None)
         else:
             self.drain_vectors(index, Int64(row), column, rows)
-
-    @cute.jit
-    def drain_vectors(
-        self, index: Int32, first_row: Int64, first_column: Int32, rows: Int32
-    ) -> None:
-        """Each lane stores 16 bytes at a time."""
-        out, size = self.out, itemsize(self.spec.out_dtype)
-        row_bytes = size * _store_tile(self.spec)[1]
-        buffer = self.buffers.iterator.toint() + index * self.buffer_bytes
-        for offset in cutlass.range(16 * cute.arch.lane_idx(), rows * row_bytes, 32 * 16, unroll=1):
-            line, byte = div_mod(offset, row_bytes)
-            column = first_column + div_mod(byte, size)[0]
-            words = ptx.smem_tensor(buffer + swizzle(offset, row_bytes), Int32, 4).load()
-            address = out.address + ((first_row + line) * out.pitch + Int64(column)) * size
-            ptx.store_global(address, [words[i] for i in range(4)], column < out.columns)
 
     def drain_by_tma(self, index: Int32, row: Int32, column: Int32, batch: Int32 | None) -> None:
         matrix, tile = self.tma.tma_tensor, _store_tile(self.spec)

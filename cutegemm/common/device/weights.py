@@ -1,24 +1,24 @@
 """How a warp turns a stage of a quantised weight into the MMA's A operand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from math import nan
-from typing import cast
+from typing import NamedTuple, cast
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import Dequant, Int4Dequant, MxDequant
+from cutegemm.common.device.dequant import Dequant, Int4Dequant, MxDequant, fp4_to_e4m3
 from cutegemm.common.device.layout import SmemTile, lane_coord, value_coord
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.scales import BlockScales, KTile
-from cutegemm.common.host.spec import BlockScaleSpec, OperandSpec
+from cutegemm.common.host.spec import BlockScaleSpec
 
 # From a value of K in the tile, and a fragment's distance from the warp's first row.
-WeightReader = Callable[[int, int], list[Int32]]
+WeightReader = Callable[[int, int], Sequence[Int32]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def weight_reader(
 ) -> WeightReader:  # fmt: skip
     """For one K tile, and the warp that starts at `row`. It reads each scale only once."""
     spec, (lane_row, lane_column) = scales.spec, lane_coord()
-    dequant, tile, bits = Dequant.of(spec), SmemTile.of(spec, 0), spec.mma_a.bits
+    tile, bits = SmemTile.of(spec, 0), spec.mma_a.bits
     count, scale = 32 // spec.mma_b.bits, cast(BlockScaleSpec, spec.mma_a.block_scale)
     size = count * bits // 8  # of the codes for one register
     stage = stages + k_tile.stage.index * tile.bytes
@@ -71,7 +71,9 @@ def weight_reader(
     def register(k: int, down: int) -> Int32:
         address = tile.shift(first, down, k * bits // 8)
         code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
-        start = k - k % (spec.scale_word_k or 1)
+        if spec.widens_fp4:
+            return fp4_to_e4m3(code)
+        dequant, start = Dequant.of(spec), k - k % (spec.scale_word_k or 1)
         zero = zero_point(start, down) if spec.mma_a.zero_point else None
         byte = k // scale.group % 4 if spec.packed_scales else 0
         if count == 4:
@@ -79,7 +81,8 @@ def weight_reader(
             return dequant.e4m3_values(code, group, byte)
         if not spec.folds_scales:
             return dequant.values(code, zero)
-        word, exponent = scale_word(start, down), exponents and exponents.values[down // 8]
+        word = scale_word(start, down)
+        exponent = exponents.values[down // 8] if exponents else None
         if isinstance(dequant, Int4Dequant):
             unit = 1.0 if exponent is None else _power_of_two(dequant.neutral_exponent - exponent)
             factor = word.bitcast(Float32) * unit
@@ -91,25 +94,58 @@ def weight_reader(
     return lambda k, down: [register(k + x, down + y) for x, y in product((0, 4 * count), (0, 8))]
 
 
-def stage_weight(
-    stages: Int32, scales: BlockScales, k_tile: KTile, row: Int32, k: int, target: Int32
-) -> None:
-    """A warp turns 64 values of its 16 rows into E4M3, in a swizzled tile of shared memory."""
-    spec, lane = scales.spec, cute.arch.lane_idx()
-    source, staged = SmemTile.of(spec, 0), SmemTile(OperandSpec(spec.mma_a_dtype), *spec.tile[::2])
-    row, own_k = row + (lane & 15), 32 * (lane >> 4)
-    first = stages + k_tile.stage.index * source.bytes + source.offset(row, own_k >> 1)
-    words = ptx.smem_tensor(source.shift(first, 0, k // 2), Int32, 4).load()
-    group = scales.weight_word(k_tile, k, row) if spec.packed_scales else None
-    group = scales.zero_point(k_tile, k + own_k, row) if spec.mma_a.zero_point else group
-    convert = partial(Dequant.of(spec).e4m3_values, group=group, byte=(k + own_k) >> 5)
-    for i in (0, 2):
-        values = [convert(words[i + j] >> shift) for j in range(2) for shift in (0, 16)]
-        address = staged.shift(target + staged.offset(row, own_k), 0, k + 8 * i)
-        vector = cute.make_rmem_tensor(4, Int32)
-        for j, value in enumerate(values):
-            vector[j] = value
-        ptx.smem_tensor(address, Int32, 4).store(vector.load())
+class Run(NamedTuple):
+    """One lane's consecutive values in a row of a K tile. No run crosses a word of scales."""
+
+    row: Int32
+    down: int  # a multiple of 8 that is added to the row
+    k: int
+    own_k: Int32  # added to `k`: a multiple of `length`, and less than `span`
+    length: int
+    span: int
+
+
+def dequant_run(
+    stages: Int32, scales: BlockScales, k_tile: KTile, run: Run, interleaved: bool = False
+) -> list[Int32]:
+    """Loads a run in whole words. With `interleaved` it is in the order of `word_values`."""
+    spec, tile, bits = scales.spec, SmemTile.of(scales.spec, 0), scales.spec.mma_a.bits
+    first = stages + k_tile.stage.index * tile.bytes + tile.offset(run.row, run.own_k * bits >> 3)
+    address = tile.shift(first, run.down, run.k * bits // 8)
+    vector = ptx.smem_tensor(address, Int32, run.length * bits // 32).load()
+    words = [vector[i] for i in range(run.length * bits // 32)]
+    size = 32 * bits // spec.mma_b.bits  # the bits of the codes for one register
+    codes = [(word >> shift) & (2**size - 1) for word in words for shift in range(0, 32, size)]
+    if spec.widens_fp4:
+        return list(map(fp4_to_e4m3, codes))
+
+    dequant, row, word_k = Dequant.of(spec), run.row + run.down, spec.scale_word_k or spec.tile[2]
+    start = run.k + run.own_k if run.span > word_k else run.k - run.k % word_k
+    zero = scales.zero_point(k_tile, start, row) if spec.mma_a.zero_point else None
+    reads_word = spec.folds_scales or (spec.packed_scales and spec.mma_b.bits == 8)
+    word = scales.weight_word(k_tile, start, row) if reads_word else zero
+    byte = ptx.div_mod(run.k + run.own_k, word_k // 4)[0] & 3
+    if spec.mma_b.bits == 8:
+        return [dequant.e4m3_values(code, word, byte) for code in codes]
+    if spec.folds_scales and spec.packed_scales:
+        word = cast(Int32, word) >> 8 * byte
+        if interleaved:
+            each = (
+                dequant.scaled_word_values(x, word, 32 * i // word_k) for i, x in enumerate(words)
+            )
+            return [value for values in each for value in values]
+        return [dequant.scaled_values(x, word, 8 * i // word_k) for i, x in enumerate(codes)]
+    if interleaved:
+        values = [value for codes in words for value in dequant.word_values(codes, zero)]
+    else:
+        values = [dequant.values(code, zero) for code in codes]
+    if not spec.folds_scales:
+        return values
+    factor, dtype = (
+        cast(Int32, word).bitcast(Float32),
+        cast(BlockScaleSpec, spec.mma_a.block_scale).dtype,
+    )
+    return [cast(Int4Dequant, dequant).rounded_values(x, factor, dtype) for x in values]
 
 
 def _scale_rows(acc: cute.Tensor, factors: list[Float32]) -> None:

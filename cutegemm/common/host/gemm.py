@@ -7,7 +7,7 @@ from itertools import islice
 from math import prod
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
-from cutegemm.common.host import launch, limits
+from cutegemm.common.host import extensions, launch, limits
 from cutegemm.common.host.grid import Clusters, Grid, plan_grid, plan_stream_k, raster_group
 from cutegemm.common.host.spec import (
     FLAG_BYTES,
@@ -40,12 +40,12 @@ def _rankings(kernel: "CuteGemm", layer: GemmProblem, gpu: Gpu) -> Ranking:
 class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     name: str
     kind: Literal["wide", "skinny", "weight_only", "block_scaled"]
+    extension: Literal["low_rank", "grouped"] | None = None  # of the problems that it serves
 
     problem_type = GemmProblem
     module: ClassVar[str]  # the module that holds the DSL code
     native_on: ClassVar[tuple[str, ...]]  # the GPUs that it was written for
     also_runs_on: ClassVar[tuple[str, ...]] = ()
-    extension: ClassVar[str | None] = None  # of the problems that it serves
     persistent: ClassVar[bool] = True
     has_tf32: ClassVar[bool] = False
 
@@ -91,6 +91,11 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     # The rest is the same in every back end.
 
+    @property
+    def tile_kinds(self) -> list[str]:
+        """One kernel serves an extension in either orientation."""
+        return ["wide", "skinny"] if self.extension and self.kind == "wide" else [self.kind]
+
     def is_native(self, gpu: Gpu) -> bool:
         return gpu.arch in self.native_on
 
@@ -110,17 +115,18 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             return f"it needs an {' or '.join(self.native_on)} GPU, not {gpu.arch}"
         if problem.extension != self.extension:
             return f"it serves {self.extension or 'plain'} products only".replace("_", "-")
-        if a.dtype == "float32" and self.has_tf32 and not problem.tf32:
+        has_tf32 = self.has_tf32 and not self.extension
+        if a.dtype == "float32" and has_tf32 and not problem.tf32:
             return "it has only TF32, which torch.set_float32_matmul_precision does not allow"
-        if (a.dtype == "float32" and not self.has_tf32) or "fnuz" in a.dtype + b.dtype:
+        if (a.dtype == "float32" and not has_tf32) or "fnuz" in a.dtype + b.dtype:
             return f"it has no MMA for {a.dtype} x {b.dtype}"
         if problem.may_overflow_int32:
             return "its INT32 accumulators could overflow at this K"
-        if problem.batches and self._dequantizes_a(problem):
+        if (problem.batches or problem.extension) and self._dequantizes_a(problem):
             return f"it dequantises {a.format} for one product at a time, not for a batch"
         if self.kind == "block_scaled":
             if not problem.has_block_scaled_mma:
-                return "it needs MX or NVFP4 operands of one width"
+                return "it needs MX or NVFP4 operands, and a that is at least as wide as b"
         elif a.descriptor.microscaled or is_weight_only(a, b):
             if self.kind != "weight_only":
                 return "it does not dequantise b"
@@ -128,7 +134,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
                 return f"it takes {b.format} with FP8 groups of {FP8_PROMOTION} only"
         elif self.kind == "weight_only":
             return "it needs a quantised b to dequantise"
-        return self.mma_refusal(problem, gpu) or limits.refusal(limits.lowered(problem))
+        own = self.mma_refusal(problem, gpu) or extensions.refusal(problem)
+        return own or limits.refusal(limits.lowered(problem))
 
     def fused(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> GemmProblem:
         problem = limits.lowered(problem)
@@ -146,13 +153,16 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
         problem = self.launched(problem)
-        return [x for tile in self.configs(problem, gpu) for x in self._splits(problem, tile, gpu)]
+        return [x for tile in self._tiles(problem, gpu) for x in self._splits(problem, tile, gpu)]
 
     def named(self, problem: GemmProblem, text: str, gpu: Gpu) -> list[ConfigT]:
         problem = self.launched(problem)
-        tiles = (tile for tile in self.configs(problem, gpu) if text.startswith(str(tile)))
+        tiles = (tile for tile in self._tiles(problem, gpu) if text.startswith(str(tile)))
         found = (x for tile in tiles for x in self._splits(problem, tile, gpu) if str(x) == text)
         return list(islice(found, 1))
+
+    def _tiles(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
+        return extensions.suited(problem, self.configs(problem, gpu))
 
     def _splits(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Iterator[ConfigT]:
         yield config
@@ -174,7 +184,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def estimate_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
         batch = self.launched(problem)
-        microseconds = self.launch_us(batch, config, gpu) + self.unfused_us(batch, config, gpu)
+        plain = extensions.as_one_product(batch, config) if batch.experts else batch
+        microseconds = self.launch_us(plain, config, gpu) + self.unfused_us(batch, config, gpu)
         return microseconds * problem.m / batch.m
 
     def grid(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Grid:

@@ -69,6 +69,7 @@ class BlockScaleSpec:
     swizzled: bool
     aligned_words: bool  # each word can be copied from global memory as it is
     mma_kind: str | None
+    repeats: int = 1  # the consecutive groups that take one stored scale
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class OperandSpec:
         """How many of a tile's rows share a block scale, wherever the tile starts."""
         if self.block_scale is None:
             return tile_rows
+        if self.block_scale.packed:  # each row has its own word
+            return 1
         return gcd(tile_rows // 2 if self.gated else tile_rows, self.block_scale.rows)
 
     def block_scales(self, tile_rows: int) -> int:
@@ -247,16 +250,26 @@ class GemmSpec:
         return self.mma_a.dequant is not None
 
     @property
+    def widens_fp4(self) -> bool:
+        """Whether an MXFP4 weight becomes MXFP8 in registers, for a block-scaled MMA.
+
+        TMA could pad each code to a byte instead, but only where K is a multiple of 128.
+        """
+        return self.mma_a.bits < self.mma_b.bits and not self.dequantizes
+
+    @property
     def mma_a_dtype(self) -> str:
         """What the MMA takes, after any dequantising."""
-        if not self.dequantizes:
+        if not (self.dequantizes or self.widens_fp4):
             return self.mma_a.dtype
         return "float8_e4m3fn" if self.mma_b.bits == 8 else self.mma_b.dtype
 
     @property
     def dequant_reads_scales(self) -> bool:
         """Whether dequantising needs the chunk of block scales, for them or for zero points."""
-        return self.packed_scales or self.mma_a.zero_point or self.folds_scales
+        return self.dequantizes and (
+            self.packed_scales or self.mma_a.zero_point or self.folds_scales
+        )
 
     @property
     def folds_scales(self) -> bool:
@@ -274,13 +287,26 @@ class GemmSpec:
         return True
 
     @property
+    def has_fp4_cvt(self) -> bool:
+        return False
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether the kernel may start beside the previous one, and so must wait for it."""
+        return True
+
+    @property
+    def has_stmatrix(self) -> bool:
+        return True
+
+    @property
     def packed_scales(self) -> bool:
         return self.mma_a.block_scale is not None and self.mma_a.block_scale.packed
 
     @property
     def block_scaled_mma(self) -> str | None:
         """The kind of block-scaled MMA, if the MMA itself applies the block scales."""
-        scale = self.mma_a.block_scale
+        scale = self.mma_b.block_scale
         return scale.mma_kind if scale and not self.dequantizes else None
 
     @property
@@ -372,7 +398,12 @@ class GemmSpec:
         """A CTA that splits K has one tile, and receives partial accumulators in its stages."""
         parts = ceil_div(self.acc_warps, splits) * (splits - 1)
         received = parts * 4 * self.tile[0] * self.tile[1] // self.acc_warps
-        return received <= self.stages * self.stage_bytes and not self.config.stream_k
+        return received <= self.stages * self.stage_bytes and self.has_uniform_k
+
+    @property
+    def has_uniform_k(self) -> bool:
+        """Whether each tile takes all of K and treats it alike, as a split of K assumes."""
+        return not (self.config.stream_k or self.grouped or self.masked)
 
 
 @dataclass(frozen=True)
@@ -381,10 +412,12 @@ class MmaSyncConfig(GemmConfig):
 
     warps: tuple[int, int]  # the warps that multiply, along tile_m and tile_n
     stages: int = 2
+    pingpong: bool = False  # two sets of such warps take whole tiles in turn
 
     def options(self) -> dict[str, bool]:
         return {
             f"warps={self.warps[0]}x{self.warps[1]} stages={self.stages}": True,
+            "ping-pong": self.pingpong,
             f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
         }
 
@@ -393,7 +426,11 @@ class MmaSyncConfig(GemmConfig):
 class MmaSyncSpec(GemmSpec):
     config: MmaSyncConfig
     fp16_acc: bool
-    unit_scales: bool = False  # FP8 goes through sm120's block-scaled MMA, with scales of 1
+
+    @property
+    def unit_scales(self) -> bool:
+        """Whether FP8 goes through sm120's block-scaled MMA, with scales of 1."""
+        return False
 
     @property
     def acc_warps(self) -> int:
@@ -412,15 +449,42 @@ class MmaSyncSpec(GemmSpec):
         return self.config.stages
 
     @property
+    def store_width(self) -> int:
+        """The columns of accumulators in the widest store buffer."""
+        return gcd(self.out_columns, 128 // itemsize(self.out_dtype))
+
+    @property
+    def defers_last_mmas(self) -> bool:
+        """Whether a K tile's last MMAs are issued after the next one's first loads."""
+        is_plain = self.mma_a.bits == self.mma_b.bits and not self.packed_scales
+        return is_plain and not (self.promote_k or self.masked)
+
+    @property
+    def run_k(self) -> int:
+        """The consecutive values of K that a lane takes of a quantised weight, and so of `mma_b`.
+
+        The order of K does not matter to a sum, but an MMA must stay under one scale of the sums.
+        With 32 bytes of `mma_b` for each lane, its loads have no bank conflicts.
+        """
+        span = min(1024 // self.mma_b.bits, self.promote_k or self.tile[2], self.tile[2])
+        return span // 4 if self.dequantizes and self.mma_b.k_major else 0
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether `mma_b` takes the order in which 4-bit codes dequantise most cheaply."""
+        is_4_by_16 = self.mma_a.bits == 4 and self.mma_b.bits == 16 and not self.has_fp4_cvt
+        return is_4_by_16 and self.warp_tile[1] <= self.warp_tile[0]
+
+    @property
     def smem_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.other_smem_bytes
 
     @property
     def ldmatrix_bytes(self) -> float:
-        """What all warps read from shared memory for one K tile. A weight is read in pairs."""
+        """What all warps read from shared memory for one K tile."""
         warp_m, warp_n = self.warp_tile
-        a_bits = self.mma_b.bits if self.dequantizes else self.mma_a.bits
-        return self.acc_warps * (warp_m * a_bits + warp_n * self.mma_b.bits) * self.tile[2] / 8
+        bits = warp_m * self.mma_a.bits + warp_n * self.mma_b.bits
+        return self.acc_warps * bits * self.tile[2] / 8
 
 
 @lru_cache(64)  # dispatch asks again for each config

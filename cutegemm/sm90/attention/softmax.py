@@ -15,9 +15,8 @@ from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import ROW_LANES, lane_coord, value_coord
-from cutegemm.core.attention import FP8_P_POWER, HUGE_SCORE
+from cutegemm.core.attention import FP8_P_POWER, HUGE_SCORE, LOWEST
 
-LOWEST = -1e30  # this is finite, so that a row with no keys yet gives no NaN
 # In FP8, P is relative to its own block's maximum, so that small probabilities survive. That is
 # at most 2^40 below the row's, and above 2^20 the FMA's error could push P out of FP8's range.
 FP8_REACH, FP8_HUGE_SCORE = 40.0, 2.0**20

@@ -16,7 +16,6 @@ class Sm90GemmConfig(GemmConfig):
     pingpong: bool = False  # the consumers take whole tiles in turn, instead of sharing each one
     # Scales that 16 bits cannot hold exactly go into the weight, rather than into FP32 sums.
     rounded: bool = False
-    x: str = ""
 
     @property
     def skips_rows(self) -> bool:
@@ -33,7 +32,6 @@ class Sm90GemmConfig(GemmConfig):
             f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
             f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
             "rounded": self.rounded,
-            self.x: bool(self.x),
         }
 
 
@@ -95,27 +93,6 @@ class Sm90GemmSpec(GemmSpec):
         return bool(self.promote_k) or (self.dequantizes and self.tile[1] <= 64)
 
     @property
-    def stages_weight(self) -> bool:
-        """Whether the weight is dequantised into shared memory, rather than into registers.
-
-        Nothing overlaps a short FP8 wgmma that takes A from registers.
-        """
-        return (
-            self.dequantizes
-            and self.mma_b.bits == 8
-            and self.tile[1] >= 96
-            and "rs" not in self.config.x
-        )
-
-    @property
-    def staged_weight_bytes(self) -> int:
-        return 2 * self.tile[0] * self.tile[2] * self.stages_weight
-
-    @property
-    def other_smem_bytes(self) -> int:
-        return super().other_smem_bytes + self.staged_weight_bytes
-
-    @property
     def prefetches_weights(self) -> bool:
         """Small tiles start beside the previous kernel, and bring their weights into L2 early."""
         is_plain = not (self.grouped or self.low_rank)
@@ -168,9 +145,7 @@ class Sm90GemmSpec(GemmSpec):
         return fit // width, width
 
     def can_split(self, splits: int) -> bool:
-        return not (self.config.pingpong or self.grouped or self.masked) and super().can_split(
-            splits
-        )
+        return not self.config.pingpong and super().can_split(splits)
 
     @cached_property
     def _available_smem(self) -> int:

@@ -17,6 +17,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, mainloop_kin
 
 FITTED = Path(__file__).with_name("cost.json")
 H100_BANDWIDTH = 3350
+PROMOTION_WAIT = 15  # the wait for one more partial accumulator, counted in scalar values
 
 
 class Work(NamedTuple):
@@ -237,11 +238,13 @@ def tile_name(config: Sm90GemmConfig) -> str:
 def _one_k_tile(spec: Sm90GemmSpec) -> tuple[float, float, float, float, float]:
     tile_m, tile_n, tile_k = spec.tile
     bytes_a, bytes_b = tile_m * tile_k * spec.mma_a.bits / 8, tile_n * tile_k * spec.mma_b.bits / 8
-    rereads = 0 if spec.dequantizes and not spec.stages_weight else tile_n // spec.mma_n
+    rereads = 0 if spec.dequantizes else tile_n // spec.mma_n
     scalars = tile_m * tile_k / 128 if spec.dequantizes else 0
     if spec.promote_k:
         per_column = spec.block_scales[1] == tile_n
         scalars += tile_m * tile_n / 128 * tile_k / spec.promote_k * (2 if per_column else 1)
+    if spec.dequantizes and 0 < spec.promote_k < 128:  # the fit has seen only groups of 128
+        scalars += PROMOTION_WAIT * (tile_k / spec.promote_k - tile_k / 128)
     shared_loads = bytes_a / spec.config.cluster[1] + bytes_b / spec.config.cluster[0]
     operands = (bytes_a * rereads + bytes_b * tile_m / 64) / 128
     return tile_m * bytes_b / 4096, operands, scalars, (bytes_a + bytes_b) / 1e3, shared_loads / 1e3

@@ -13,32 +13,30 @@ The same code serves grouped GEMMs, whose tiles the scheduler finds, and LoRA, w
 the producer loads as the first K tiles.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, TFloat32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, TFloat32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale
+from cutegemm.common.device.dropout import apply_mask, load_mask
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
     SmemTile,
     acc_dtype,
-    allocate_tiles,
-    lane_coord,
-    value_coord,
     zero_lines,
 )
-from cutegemm.common.device.pipeline import PipelineState
+from cutegemm.common.device.pipeline import PINGPONG_BARRIER, PipelineState, pass_turn, take_turn
 from cutegemm.common.device.producer import (
     Producer,
     SharedStorage,
@@ -46,17 +44,16 @@ from cutegemm.common.device.producer import (
     TmaBox,
     map_addresses,
 )
-from cutegemm.common.device.ptx import Bool, Int, ceil_div
+from cutegemm.common.device.ptx import Bool
 from cutegemm.common.device.scales import KTile
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.store import DirectStore, TmaStore, make_store
-from cutegemm.common.device.weights import RowExponents, WeightReader, stage_weight, weight_reader
+from cutegemm.common.device.weights import RowExponents, WeightReader, weight_reader
 from cutegemm.common.host.spec import QUANTIZER_WARPS, OperandSpec
 from cutegemm.sm90.gemm.config import Sm90GemmSpec
 from cutegemm.sm90.gemm.quantizer import InputQuantizer
 
-PINGPONG_BARRIER = 1  # named barriers 1 and 2; barrier 0 belongs to sync_threads
-RAGGED_BARRIER, WARPGROUP_BARRIER = 3, 4  # the second is the first of one for each warpgroup
+RAGGED_BARRIER = PINGPONG_BARRIER + 2
 
 
 def entry(spec: Sm90GemmSpec) -> tuple[object, ...]:
@@ -82,9 +79,6 @@ class Sm90GemmKernel(GemmKernel):
         params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        staged = None
-        if const_expr(spec.stages_weight):
-            staged = allocate_tiles(smem, spec.mma_a_dtype, spec.tile[::2], 2)
         storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
@@ -120,21 +114,21 @@ class Sm90GemmKernel(GemmKernel):
             if const_expr(spec.config.consumers > 1):
                 cute.arch.setmaxregister_increase(spec.consumer_registers)
             store = make_store(spec, params.out, storage.store_buffers, warp - 4, tma_out)
-            self.consume_tiles(params, scheduler, storage, store, staged, warp)
+            self.consume_tiles(params, scheduler, storage, store, warp)
         elif const_expr(quantizes):
             quantizer.quantize_tiles(scheduler, warp - 4 - spec.consumer_warps)
 
     @cute.jit
     def consume_tiles(
         self, params: GemmParams, scheduler: TileScheduler, storage: SharedStorage,
-        store: DirectStore, staged: cute.Tensor | None, warp: Int32,
+        store: DirectStore, warp: Int32,
     ) -> None:  # fmt: skip
         spec, pingpong, warpgroup_index = self.spec, self.spec.config.pingpong, (warp >> 2) - 1
         pipeline, epilogue_params = storage.pipeline, storage.epilogue_params
         block = Int32(0) if const_expr(pingpong) else warpgroup_index * spec.fragments
         row = 64 * block + FRAGMENT_ROWS * (warp & 3)
         exponents = RowExponents(storage.scales, row, cute.make_rmem_tensor(2, Int32))
-        mainloop = Mainloop(spec, params, storage, block, row, exponents, staged)
+        mainloop = Mainloop(spec, params, storage, block, row, exponents)
 
         stage = chunk = epilogue_stage = PipelineState.start()
         first, stride = (warpgroup_index, 2) if const_expr(pingpong) else (0, 1)
@@ -154,13 +148,10 @@ class Sm90GemmKernel(GemmKernel):
 
             if const_expr(pingpong):
                 # The warpgroups take turns on the tensor cores, so each hides the other's epilogue.
-                if tile_iter > 0:
-                    cute.arch.barrier(barrier_id=PINGPONG_BARRIER + first, number_of_threads=256)
+                take_turn(first, tile_iter > 0)
             stage, chunk = mainloop.run(acc, work, k_tiles, stage, chunk)
             if const_expr(pingpong):
-                if tile_iter + 1 < scheduler.num_tiles:
-                    other = PINGPONG_BARRIER + 1 - first
-                    cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
+                pass_turn(first, tile_iter + 1 < scheduler.num_tiles)
             mainloop.finish(acc, k_tiles, stage)
             if const_expr(spec.config.skips_rows):
                 stage, chunk = mainloop.skip(work.k_tiles - k_tiles, stage, chunk)
@@ -196,7 +187,6 @@ class Mainloop:
     block: Int32  # this warpgroup's first block of 64 rows in the tile
     row: Int32  # this warp's first row in the tile
     exponents: RowExponents
-    staged: cute.Tensor | None  # the dequantised weight, for even and for odd K tiles
 
     @cute.jit
     def run(
@@ -214,11 +204,6 @@ class Mainloop:
             pipeline.consumer_wait(stage)  # each K tile then waits for the next one
         if const_expr(spec.normalizes_scales):
             self.exponents.restart()
-        if const_expr(spec.stages_weight):
-            if const_expr(spec.dequant_reads_scales):
-                scale_pipeline.consumer_wait(chunk)
-            self.sync_warpgroup()
-            self.stage_weight(KTile(stage, chunk, Int32(0)), Int32(0), range(0, spec.tile[2], 64))
 
         if const_expr(spec.scale_bytes):
             assert not spec.config.pingpong, "it would have to skip the other warpgroup's chunks"
@@ -235,10 +220,10 @@ class Mainloop:
         elif const_expr(spec.masked):
             # The low-rank term comes first, so the mask applies while `acc` holds nothing else.
             count = cutlass.min(low_rank_k_tiles(spec, self.params), k_tiles)
-            mask = self.load_mask(work)
+            mask = load_mask(acc, self.params, work, (self.row, 0), 64)
             stage = self.loop(acc, partial_acc, work, stage, chunk, Int32(0), count)
             self.finish(acc, count, stage)
-            self.apply_mask(acc, mask)
+            apply_mask(acc, mask)
             stage = self.loop(acc, partial_acc, work, stage, chunk, count, k_tiles - count)
         else:
             stage = self.loop(acc, partial_acc, work, stage, chunk, Int32(0), k_tiles)
@@ -255,7 +240,7 @@ class Mainloop:
         for i in cutlass.range(count, unroll=spec.unroll):
             k_tile = KTile(stage, chunk, i)
             if const_expr(spec.promote_k):
-                self.mma_and_promote(acc, partial_acc, k_tile, first + i, work.k_tiles)
+                self.mma_and_promote(acc, partial_acc, k_tile, first + i + 1 < work.k_tiles)
             else:
                 pipeline.consumer_wait(stage)
                 if const_expr(spec.ragged_k):
@@ -323,19 +308,14 @@ class Mainloop:
 
     def weights(self, k_tile: KTile) -> WeightReader | None:
         """Both halves of a wide tile take the same registers, so they are kept."""
-        if not self.spec.dequantizes or self.spec.stages_weight:
+        if not self.spec.dequantizes:
             return None
         exponents = self.exponents if self.spec.normalizes_scales else None
         stages, scales = self.storage.stage_base(0), self.storage.scales
         return cache(weight_reader(stages, scales, k_tile, self.row, exponents))
 
     def mma_and_promote(
-        self,
-        acc: cute.Tensor,
-        partial_acc: cute.Tensor,
-        k_tile: KTile,
-        index: Int32,
-        k_tiles: Int32,
+        self, acc: cute.Tensor, partial_acc: cute.Tensor, k_tile: KTile, has_next: Boolean
     ) -> None:
         """Adds one K tile's products to `acc` in FP32, times their block scales.
 
@@ -349,25 +329,18 @@ class Mainloop:
         readers = {(k, f): scales.reader(k_tile, k, self.row + 64 * f) for k, f in groups}
         weights = self.weights(k_tile)
         rounds = list(product(readers, range(tile_n // spec.mma_n)))
-        following = scales.following(k_tile, self.storage.pipeline.advance(k_tile.stage))
-        if spec.stages_weight:
-            cute.arch.fence_view_async_shared()  # wgmma reads it through another proxy
-            self.sync_warpgroup()
         for number, ((k, fragment), half) in enumerate(rounds, 1):
             scale, is_last = readers[k, fragment], number == len(rounds)
             ks = range(k, k + spec.promote_k)
-            self.wgmma({fragment: partial_acc}, half, ks, k_tile, False, weights, index & 1)
+            self.wgmma({fragment: partial_acc}, half, ks, k_tile, False, weights)
             if spec.scale_bytes and number == 1 and not spec.dequant_reads_scales:
                 # Waiting on every K tile keeps ptxas from moving the reads in among the wgmmas.
                 scales.pipeline.consumer_wait(k_tile.chunk)
             if half == 0 and spec.preloads_scales:
                 for i in range(tile_n // 2):
                     scale(i)
-            if number == (1 if spec.stages_weight else len(rounds)):
-                self.wait_for_next(following, index + 1 < k_tiles)
-            if spec.stages_weight and (parts := range(0, tile_k, 64)[number - 1 :: len(rounds)]):
-                self.stage_weight(following, (index + 1) & 1, parts)
-                self.storage.pipeline.consumer_wait(k_tile.stage)  # keeps the next wait below
+            if is_last:
+                self.wait_for_next(k_tile.stage, has_next)
             warpgroup.wait_group(0)
             if is_last:
                 self.storage.pipeline.consumer_release(k_tile.stage, spec.cluster_size)
@@ -377,27 +350,13 @@ class Mainloop:
                 )
 
     @cute.jit
-    def wait_for_next(self, following: KTile, has_next: Boolean) -> None:
+    def wait_for_next(self, stage: PipelineState, has_next: Boolean) -> None:
         if has_next:
-            self.storage.pipeline.consumer_wait(following.stage)
-            if const_expr(self.spec.stages_weight and self.spec.dequant_reads_scales):
-                self.storage.scales.pipeline.consumer_wait(following.chunk)
-
-    def stage_weight(self, k_tile: KTile, buffer: Int32, ks: range) -> None:
-        """After the last K tile this converts stale bytes, which nothing multiplies."""
-        spec, stages = self.spec, self.storage.stage_base(0)
-        target = cast(cute.Tensor, self.staged).iterator.toint() + buffer * (
-            spec.staged_weight_bytes // 2
-        )
-        for k in ks:
-            stage_weight(stages, self.storage.scales, k_tile, self.row, k, target)
-
-    def sync_warpgroup(self) -> None:
-        cute.arch.barrier(barrier_id=WARPGROUP_BARRIER + self.block, number_of_threads=128)
+            self.storage.pipeline.consumer_wait(self.storage.pipeline.advance(stage))
 
     def wgmma(
         self, targets: dict[int, cute.Tensor], half: int, ks: range, k_tile: KTile,
-        accumulate: Bool, weights: WeightReader | None, buffer: Int = 0,
+        accumulate: Bool, weights: WeightReader | None,
     ) -> None:  # fmt: skip
         """Issues one group of wgmmas over a range of K, for each fragment into its target.
 
@@ -405,7 +364,6 @@ class Mainloop:
         """
         spec, mma, stage = self.spec, self.tiled_mma(), k_tile.stage.index
         smem_a, smem_b = self.storage.stages
-        smem_a, stage_a = (self.staged, buffer) if spec.stages_weight else (smem_a, stage)
         thread, mma_k = mma.get_slice(0), 256 // spec.mma_b.bits
         b = mma.make_fragment_B(thread.partition_B(smem_b))  # (mma, half, k, stage)
         steps = [(k, fragment) for k in ks[::mma_k] for fragment in targets]
@@ -413,7 +371,7 @@ class Mainloop:
             a = [self.as_fragment(mma, weights(k, 64 * fragment)) for k, fragment in steps]
         else:
             blocks = mma.make_fragment_A(thread.partition_A(smem_a))  # (mma, block, k, stage)
-            a = [blocks[None, self.block + fragment, k // mma_k, stage_a] for k, fragment in steps]
+            a = [blocks[None, self.block + fragment, k // mma_k, stage] for k, fragment in steps]
         layout = cute.make_layout(mma.partition_shape_C((64, spec.mma_n)))
         if spec.gathers and not (half or ks.start):  # `cp.async` wrote it through another proxy
             cute.arch.fence_view_async_shared()
@@ -428,9 +386,8 @@ class Mainloop:
     def tiled_mma(self) -> cute.TiledMma:
         spec, source = self.spec, warpgroup.OperandSource.SMEM
         a, b = spec.operands
-        if spec.dequantizes:  # the dequantised weight is always K-major
-            a = OperandSpec(spec.mma_a_dtype)
-            source = source if spec.stages_weight else warpgroup.OperandSource.RMEM
+        if spec.dequantizes:  # registers hold the dequantised weight, and are always K-major
+            a, source = OperandSpec(spec.mma_a_dtype), warpgroup.OperandSource.RMEM
         if b.dtype == "float32":
             return cute.make_tiled_mma(Tf32MmaOp(spec.mma_n))
         dtypes = ptx.DTYPES[a.dtype], ptx.DTYPES[b.dtype]
@@ -439,30 +396,10 @@ class Mainloop:
             *dtypes, *majors, acc_dtype(spec), (1, 1, 1), (64, spec.mma_n), source
         )
 
-    def as_fragment(self, mma: cute.TiledMma, words: list[Int32]) -> cute.Tensor:
+    def as_fragment(self, mma: cute.TiledMma, words: Sequence[Int32]) -> cute.Tensor:
         shape = mma.partition_shape_A((64, 256 // self.spec.mma_b.bits))
         a = cute.make_rmem_tensor(shape, ptx.DTYPES[self.spec.mma_a_dtype])
         registers = cute.recast_tensor(a, Int32)
         for i, word in enumerate(words):
             registers[i] = word
         return a[None, 0, 0]
-
-    def load_mask(self, work: WorkTile) -> cute.Tensor:
-        """This lane's words of LoRA's dropout mask, as (row, word). Past the edges any will do."""
-        spec, pitch = self.spec, ceil_div(self.params.out.columns, 32)
-        mask = cute.make_rmem_tensor((2 * spec.fragments, spec.tile[1] // 32), Int32)
-        for i in range(mask.shape[0]):
-            row = work.origin[0] + self.row + lane_coord()[0] + 64 * (i // 2) + 8 * (i % 2)
-            row = cutlass.min(row, work.m_end - 1)
-            line = self.params.extras.mask + 4 * Int64(row) * Int64(pitch)
-            for j in range(mask.shape[1]):
-                word = cutlass.min((work.origin[1] >> 5) + j, pitch - 1)
-                mask[i, j] = ptx.load_global(line, Int32, word)
-        return mask
-
-    def apply_mask(self, acc: cute.Tensor, mask: cute.Tensor) -> None:
-        for fragment, i in product(range(self.spec.fragments), range(acc.shape[0])):
-            down, across = value_coord(i)
-            word = mask[2 * fragment + down // 8, across // 32] >> lane_coord()[1]
-            is_kept = (word & (1 << across % 32)) != 0
-            acc[i, fragment] = cutlass.select_(is_kept, acc[i, fragment], Float32(0.0))

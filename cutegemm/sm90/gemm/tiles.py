@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from cutegemm.core.gemm import GemmProblem
-from cutegemm.formats.numeric import itemsize
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
 
 ALONG_M, ALONG_N = (2, 1), (1, 2)  # a cluster's CTAs share `mma_b`, or `mma_a`
@@ -27,8 +26,7 @@ TILES = {
         swapped(256, 160, 128, cluster=ALONG_M),
         *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (96, 112)),
         *(swapped(192, n, 128, 3) for n in (144, 160)),
-        *(Config(64, n, 256, 1) for n in (64, 128)),
-        Config(128, 48, 256),
+        Config(64, 128, 256, 1),
         *(Config(128, n, 128) for n in (80, 192, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 256)),
         *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 160)),
@@ -55,9 +53,8 @@ TILES = {
         *SKINNY,
         swapped(64, 48, 128, 1, ctas_per_sm=2),
         swapped(128, 176, 128),
-        *(Config(64, n, 256, 1) for n in (64, 128)),
+        Config(64, 128, 256, 1),
         *(Config(128, n, 256) for n in (48, 64)),
-        Config(128, 128, 128, cluster=(4, 1)),
         *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 128, 192, 256)),
         *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (96, 128)),
@@ -72,6 +69,7 @@ MANY_ROW_TILES = {
         *(swapped(128, n, 128, cluster=ALONG_M) for n in (160, 192, 224, 240)),
         *(swapped(256, n, 128, cluster=ALONG_M) for n in (112, 128, 144, 176)),
         *(swapped(192, n, 128, 3, cluster=ALONG_N) for n in (144, 176)),
+        Config(64, 64, 256, 1),
         Config(128, 224, 128, cluster=ALONG_M),
         Config(128, 256, 128, cluster=ALONG_N),
     ],
@@ -124,7 +122,7 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
         if problem.promote_k() == 128 and problem.b.bits == 4:
             found = found + WIDE_4_BIT[problem.a.bits]
-        if can_round(problem):  # in narrow tiles, only MX gains from it
+        if problem.can_round_weight:  # in narrow tiles, only MX gains from it
             wide = [x for x in WEIGHT_ONLY if x.tile_n > 64 or problem.b.descriptor.microscaled]
             found = found + [replace(config, rounded=True) for config in wide]
         found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
@@ -140,13 +138,6 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         if config.swap_ab == swap_ab
         and (mma_b.is_k_major or config.tile_n % 64 == 0 or config.tile_n <= 32)
     ]
-
-
-def can_round(problem: GemmProblem) -> bool:
-    """A 16-bit result is rounded as much itself. Under `batch_invariant`, M must not decide."""
-    a, b = problem.a, problem.b
-    has_16_bits = a.bits == 16 and not a.global_scale and itemsize(problem.out_dtype) == 2
-    return has_16_bits and b.descriptor.takes_fp8 and b.group > 0 and not problem.batch_invariant
 
 
 def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:

@@ -9,10 +9,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from cutegemm.core.attention import LARGEST_8_BIT
-from cutegemm.triton_fallback.device import maximum, row_pointer
+from cutegemm.triton_fallback.device import load_block, maximum, pdl_wait, row_pointer
 
 LARGEST_INT8, LARGEST_FP8 = (constexpr(LARGEST_8_BIT[x]) for x in ("int8", "float8_e4m3fn"))
-REDUCED_ROWS = constexpr(2048)
+SAMPLES = constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["count", "queries", "keys"])
@@ -53,50 +53,74 @@ def running_maximum(out: tensor, given: tensor, stride: int, count: int, most: i
 def quantize_block(values: tensor, DTYPE: constexpr, AXIS: constexpr) -> tl.tuple:
     """Quantises to INT8 or FP8, with a scale for each row, or with one scale if AXIS is None."""
     LARGEST: constexpr = LARGEST_INT8 if tl.int8 == DTYPE else LARGEST_FP8
-    # The sum is zero, unless it passes on a NaN that the maximum would drop.
-    scale = tl.maximum(tl.max(tl.abs(values), AXIS), 1e-10) / LARGEST + tl.sum(values * 0, AXIS)
-    values = values / (scale if AXIS is None else scale[:, None])
+    # As integers, magnitudes keep their order, and NaN is the largest. Infinity becomes NaN too.
+    amax = tl.max(tl.abs(values).to(tl.int32, bitcast=True), AXIS).to(tl.float32, bitcast=True)
+    scale = tl.maximum(amax, 1e-10) / LARGEST + amax * 0
+    values = values * (1 / (scale if AXIS is None else scale[:, None]))
     if tl.int8 == DTYPE:
         values = tl.floor(values + 0.5)
     return values.to(DTYPE), scale
 
 
 @triton.jit
-def reduce_channels(
-    out: tensor, x: tensor, starts: tensor, keys: int, strides: tl.tuple, HEAD_DIM: constexpr,
-    IS_V: constexpr,
+def key_means(
+    out: tensor, k: tensor, starts: tensor, keys: int, strides: tl.tuple, HEAD_DIM: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    """K's means, or V's scales. A program takes 16 channels of one head of one sequence."""
-    sequence, head, first = tl.program_id(0), tl.program_id(1), 0
-    batch, dims = sequence, tl.program_id(2) * 16 + tl.arange(0, 16)
-    if starts is not None:
-        first, keys = bounds(starts, sequence)
-        batch *= 0
+    """A program takes 16 channels of one head of one sequence."""
+    pdl_wait(PDL)
+    k, keys = own_rows(k, starts, keys, strides)
     # Any vector can be taken from the keys, so the mean of an even sample of them will do.
-    step = 1 if IS_V else tl.maximum(tl.cdiv(keys, REDUCED_ROWS), 1)
-    acc = tl.zeros((REDUCED_ROWS, 16), tl.float32)
-    for start in range(0, keys, REDUCED_ROWS * step):
-        rows = start + step * tl.arange(0, REDUCED_ROWS)
-        source = row_pointer(x, strides, batch, first + rows, head)[:, None] + dims
-        values = tl.load(source, (rows < keys)[:, None] & (dims < HEAD_DIM), 0).to(tl.float32)
-        acc = tl.maximum(acc, tl.abs(values)) if IS_V else values
-    out += (sequence.to(tl.int64) * tl.num_programs(1) + head) * tl.num_programs(2) * 16
-    if IS_V:
-        tl.store(out + dims, tl.maximum(tl.max(acc, 0), 1e-30) / LARGEST_FP8)
-    else:
-        tl.store(out + dims, tl.sum(acc, 0) / tl.maximum(tl.cdiv(keys, step), 1))
+    step, dims = tl.maximum(tl.cdiv(keys, SAMPLES), 1), tl.program_id(2) * 16 + tl.arange(0, 16)
+    values = load_block(k, (strides[1], 1), step * tl.arange(0, SAMPLES), keys, dims, HEAD_DIM)
+    out += (
+        (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1))
+        * tl.num_programs(2)
+        * 16
+    )
+    tl.store(out + dims, tl.sum(values.to(tl.float32), 0) / tl.maximum(tl.cdiv(keys, step), 1))
+
+
+@triton.jit
+def value_maxima(
+    out: tensor, v: tensor, starts: tensor, keys: int, strides: tl.tuple, HEAD_DIM: constexpr,
+    PADDED_DIM: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """Each channel's largest magnitude, among one program's part of a sequence's keys."""
+    pdl_wait(PDL)
+    v, keys = own_rows(v, starts, keys, strides)
+    ROWS: constexpr = 2**15 // PADDED_DIM
+    acc, dims = tl.zeros((ROWS, PADDED_DIM), tl.float32), tl.arange(0, PADDED_DIM)
+    for start in range(tl.program_id(2) * ROWS, keys, tl.num_programs(2) * ROWS):
+        values = load_block(v, (strides[1], 1), start + tl.arange(0, ROWS), keys, dims, HEAD_DIM)
+        acc = tl.maximum(acc, tl.abs(values.to(tl.float32)))
+    head = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(
+        out + (head * tl.num_programs(2) + tl.program_id(2)) * PADDED_DIM + dims, tl.max(acc, 0)
+    )
+
+
+@triton.jit
+def own_rows(x: tensor, starts: tensor, keys: int, strides: tl.tuple) -> tl.tuple:
+    """Where this program's head of its sequence starts, and how many keys it has."""
+    batch, first = tl.program_id(0), 0
+    if starts is not None:
+        first, keys = bounds(starts, batch)
+        batch *= 0
+    return row_pointer(x, strides, batch, first, tl.program_id(1)), keys
 
 
 @triton.jit
 def quantize_blocks(
-    out: tensor, scales: tensor, x: tensor, channels: tensor, starts: tensor, count: int, keys: int,
-    out_strides: tl.tuple, strides: tl.tuple, HEAD_DIM: constexpr, PADDED_DIM: constexpr,
-    BLOCK: constexpr, REORDERS: constexpr,
+    out: tensor, scales: tensor, x: tensor, channels: tensor, maxima: tensor, starts: tensor,
+    count: int, keys: int, out_strides: tl.tuple, strides: tl.tuple, HEAD_DIM: constexpr,
+    PADDED_DIM: constexpr, BLOCK: constexpr, REORDERS: constexpr, PARTS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """K loses its mean, which shifts all of a query's scores alike, and has `scales` by block.
 
     V has a scale for each channel instead, and each of its blocks is stored transposed.
     """
+    pdl_wait(PDL)
     blocks, head, first = keys // BLOCK + count, tl.program_id(1), 0
     batch, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     if scales is not None:
@@ -113,15 +137,16 @@ def quantize_blocks(
     values = tl.load(
         row_pointer(x, strides, batch, first + rows, head)[:, None] + dims, in_bounds, 0
     )
-    own = tl.load(
-        channels + (sequence.to(tl.int64) * tl.num_programs(1) + head) * PADDED_DIM + dims
-    )
+    place = (sequence.to(tl.int64) * tl.num_programs(1) + head) * PADDED_DIM
     if scales is None:
+        parts = tl.load(maxima + place * PARTS + tl.arange(0, PARTS)[:, None] * PADDED_DIM + dims)
+        own = tl.maximum(tl.max(parts, 0), 1e-30) / LARGEST_FP8
+        tl.store(channels + place + dims, own, block == 0)
         out += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + head) * (PADDED_DIM * BLOCK)
         values = (values * (1 / own)).to(out.dtype.element_ty)
         tl.store(out + dims[None, :] * BLOCK + steps[:, None], values)
     else:
-        centred = tl.where(in_bounds, values - own, 0.0)
+        centred = tl.where(in_bounds, values - tl.load(channels + place + dims), 0.0)
         quantized, scale = quantize_block(centred, out.dtype.element_ty, None)
         target = row_pointer(out, out_strides, batch, first + rows, head)[:, None] + dims
         tl.store(target, quantized, in_bounds)

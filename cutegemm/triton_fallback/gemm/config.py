@@ -17,7 +17,8 @@ MAX_SPLITS = 8
 # These are tile_m, tile_n, warps and stages, from the largest down. AMD's warps have 64 lanes, and
 # its compiler does best with two stages.
 NVIDIA = [(128, 256, 8, 4), (128, 128, 8, 4), (64, 128, 4, 4), (64, 64, 4, 4), (16, 64, 4, 4)]
-AMD = [(256, 128, 8, 2), (128, 128, 4, 2), (64, 128, 4, 2), (64, 64, 4, 2), (16, 64, 4, 2)]
+AMD = [(256, 256, 8, 2), (256, 128, 8, 2), (128, 128, 4, 2), (64, 128, 4, 2), (64, 64, 4, 2)]
+AMD += [(16, 64, 4, 2)]
 
 OCP_FP8 = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 FNUZ_FP8 = {"float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16", "float8_e4m3fn": "fp8e4b8"}
@@ -35,13 +36,14 @@ class TritonOperandSpec:
     element: str | None  # Triton's name for what the dot takes
     scales_in: ScalesIn
     dtype: str
-    packing: int
+    packing: int  # the values in each element that is loaded
     scale: str | None  # its dtype
     scale_rows: int  # the rows that share a scale
     group: int
     swizzled: bool
     zero_point: bool  # its aux is the zero points, and not a global scale
     pitch_multiple: int  # a power of two that divides the stride between its rows
+    scale_pitch_multiple: int  # the same for its scales
 
     @staticmethod
     def of(operand: Operand, values: Values, element: str | None) -> "TritonOperandSpec":
@@ -58,6 +60,7 @@ class TritonOperandSpec:
             scale.dtype if scale else None,
             max(scale.rows, 1) if scale else 1, operand.group, bool(scale and scale.swizzled),
             operand.zero_point, gcd(operand.strides[0], 16),
+            gcd(scale.strides[0], 16) if scale else 1,
         )  # fmt: skip
 
 
@@ -78,7 +81,16 @@ class TritonGemmConfig(ReleasedConfigNames):
 
 def operand_specs(problem: GemmProblem, gpu: Gpu) -> tuple[TritonOperandSpec, TritonOperandSpec]:
     a, b = (TritonOperandSpec.of(x, *_values(x, problem, gpu)) for x in (problem.a, problem.b))
-    return a, b
+    return _in_words(a, problem, 0), _in_words(b, problem, 1)
+
+
+def _in_words(spec: TritonOperandSpec, problem: GemmProblem, index: int) -> TritonOperandSpec:
+    """4-bit codes are dequantised a word at a time, where their layout allows it."""
+    operand, stride = (problem.a, problem.b)[index], problem.stacks[index].stride
+    has_words = not (operand.pitch % 4 or stride % 4 or problem.k % 8)
+    if spec.values == "dequantized" and spec.packing == 2 and has_words:
+        return replace(spec, packing=8) if operand.is_k_major and operand.aligned else spec
+    return spec
 
 
 def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec) -> bool:
@@ -88,9 +100,12 @@ def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec) -> bool:
 
 def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
     a, both = problem.a, {problem.a.dtype, problem.b.dtype}
+    if gpu.arch == "gfx950" and (a.dtype, problem.b.format) == ("bfloat16", "mxfp4"):
+        return "stored", SCALED.get(operand.dtype, "bf16")  # it converts and scales FP4 in hardware
     if itemsize(operand.dtype) > 1 or both == {"int8"}:
         return "stored", None
-    if a.descriptor.family == "mx" and gpu.has_scaled_mma and both <= set(SCALED):
+    has_scaled_dot = gpu.has_scaled_mma and gpu.arch != "sm121"  # there Triton emulates it
+    if a.descriptor.family == "mx" and has_scaled_dot and both <= set(SCALED):
         return "stored", SCALED[operand.dtype]
     if not a.descriptor.microscaled:
         if gpu.has_fp8 and both <= set(OCP_FP8):
@@ -119,11 +134,25 @@ def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
         return config.tile_m < 2 * rows and tile_count(problem, config) > 0.7 * gpu.sms
 
     best = next(filter(suits, found), found[-1 if rows <= 32 else -2])
-    k_tiles = ceil_div(problem.k, best.tile_k)
-    splits = min(2 * gpu.sms // max(tile_count(problem, best), 1), k_tiles // 8, MAX_SPLITS)
-    if splits > 1 and not (suits(best) or problem.experts or problem.batches):
+    k_tiles, tiles = ceil_div(problem.k, best.tile_k), max(tile_count(problem, best), 1)
+    # Dequantising needs more programs on an SM, to hide its latency.
+    is_slow = rows <= 32 and problem.b.bits == 4 and tiles < 2 * gpu.sms
+    splits = min((4 if is_slow else 2) * gpu.sms // tiles, k_tiles // 8, MAX_SPLITS)
+    if best.tile_m == 16:
+        best = _deepened(best, problem, gpu)
+    if splits > 1 and (is_slow or not suits(best)) and not (problem.experts or problem.batches):
         return [replace(best, split_k=splits), *found]
     return [best, *(config for config in found if config != best)]
+
+
+def _deepened(config: TritonGemmConfig, problem: GemmProblem, gpu: Gpu) -> TritonGemmConfig:
+    """With few rows, more of K in each step keeps more of the weight in flight."""
+    groups = [x.group for x in operand_specs(problem, gpu) if x.scales_in == "acc"]
+    line_bits = 2048 if gpu.vendor == "amd" and problem.b.bits > 4 else 1024
+    tile_k = min([line_bits // problem.b.bits, *groups])
+    if tile_k <= config.tile_k or problem.k < 4 * tile_k:
+        return config
+    return replace(config, tile_k=tile_k, stages=min(config.stages, 3))
 
 
 def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
@@ -136,12 +165,15 @@ def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     found = []
     for tile_m, tile_n, warps, stages in AMD if gpu.vendor == "amd" else NVIDIA:
         fit = 1024 * gpu.shared_kib // ((tile_m + tile_n) * tile_k * bits // 8)
+        fit += gpu.arch == "gfx942"  # there, registers hold one stage
         # The largest tile leaves no registers for partial accumulators, or for dequantising.
-        if fit >= 2 and (tile_m * tile_n <= 128 * 128 or (is_plain and bits < 32 and fit >= 3)):
+        if fit >= 2 and (
+            tile_m * tile_n <= 128 * 128 or (is_plain and bits < 32 and fit >= min(stages, 3))
+        ):
             if promotes and not b.group and not a.group and gpu.arch == "sm90" and tile_m == 128:
                 # Two programs fit on an SM, and one promotes while the other multiplies.
                 warps, stages = 4, 3
-            spare = b.values == "dequantized" or a.scales_in == "dot"
+            spare = b.values == "dequantized" or b.scales_in == "dot"
             found.append(
                 TritonGemmConfig(tile_m, tile_n, tile_k, warps, min(stages, max(fit - spare, 2)))
             )

@@ -147,8 +147,13 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
 
 def compiler_options(config: TritonGemmConfig, gpu: Gpu) -> dict[str, int]:
     options = {"num_warps": config.warps, "num_stages": config.stages}
-    # MFMAs of 16 x 16 draw less power than those of 32 x 32, and so run faster.
-    return options | {"matrix_instr_nonkdim": 16} if gpu.arch in XCDS else options
+    if gpu.arch not in XCDS:
+        return options
+    return options | {
+        "matrix_instr_nonkdim": 16,  # these MFMAs draw less power than those of 32 x 32
+        "kpack": 2 if gpu.arch == "gfx942" else 1,  # either way, LDS is read 16 bytes at a time
+        "waves_per_eu": 2,  # with so few, the compiler may use 256 registers
+    }
 
 
 def _sums_integers(problem: GemmProblem) -> bool:

@@ -77,6 +77,9 @@ def gemm(
     acc = tl.zeros((rows.shape[0], columns.shape[0]), tl.dtype(SPEC.acc_dtype))
     if SPEC.extension == "low_rank":
         acc = low_rank_product(low_rank, rows, columns, m, n, PRECISION)
+    scale_columns = columns
+    if B.scale_rows % SPEC.tile_n == 0 and not SPEC.gated:  # one scale serves the whole tile
+        scale_columns = first_n + tl.zeros((1,), tl.int64)
     tl.assume(k_tiles > 0)  # if the loop can be skipped, ptxas waits for every wgmma
     for k_tile in range(k_tiles):
         start = first + k_tile * SPEC.tile_k
@@ -87,19 +90,16 @@ def gemm(
             y = load_tile(b, scale_b, aux_b, columns, n, start, k, b_strides, B, SPEC).T
             a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
             b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
-        if A.scales_in == "dot":
-            scales_a = load_scales(
-                scale_a, a_rows, height, start, k, a_strides, A, SPEC.tile_k // A.group
-            )
-            scales_b = load_scales(
-                scale_b, columns, n, start, k, b_strides, B, SPEC.tile_k // B.group
-            )
-            acc = tl.dot_scaled(
-                x, scales_a, constexpr(A.element), y, scales_b, constexpr(B.element), acc
-            )
+        if A.scales_in == "dot" or B.scales_in == "dot":
+            each: constexpr = SPEC.tile_k // B.group
+            of_x = None
+            if A.scales_in == "dot":
+                of_x = load_scales(scale_a, a_rows, height, start, k, a_strides, A, SPEC, each)
+            of_y = load_scales(scale_b, columns, n, start, k, b_strides, B, SPEC, each)
+            acc = tl.dot_scaled(x, of_x, constexpr(A.element), y, of_y, constexpr(B.element), acc)
         elif A.scales_in == "acc" or B.scales_in == "acc":
-            scales_a = k_tile_scales(scale_a, a_rows, height, start, k, a_strides, A)
-            scales_b = k_tile_scales(scale_b, columns, n, start, k, b_strides, B)
+            scales_a = k_tile_scales(scale_a, a_rows, height, start, k, a_strides, A, SPEC)
+            scales_b = k_tile_scales(scale_b, scale_columns, n, start, k, b_strides, B, SPEC)
             acc += tl.dot(x, y) * (scales_a * scales_b.T)
         elif x.dtype == tl.int8 and acc.dtype == tl.float32:
             acc += tl.dot(x, y).to(tl.float32)

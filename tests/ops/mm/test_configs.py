@@ -7,6 +7,8 @@ import torch
 from chips import CHIP
 from exact import (
     DEVICE,
+    E8M0,
+    SCALED_MMA,
     check,
     explain,
     forced,
@@ -22,7 +24,7 @@ from cutegemm.dispatch.launch_cache import clear_caches
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
 FORMATS += ["bf16:fp8_block", "fp16:mxfp4", "bf16:int4-128z", "fp8_row:mxfp4"]
-SCALED_MMA = ["mxfp8", "mxfp4", "nvfp4"] if CHIP.gpu.arch.startswith("sm1") else []
+FORMATS += ["fp16:nvfp4"] * bool(SCALED_MMA)  # Blackwell has a `cvt` for it
 SHAPES = {
     "more tiles than SMs": (1093, 9224, 1184),
     "split K": (77, 328, 4384),
@@ -71,6 +73,14 @@ def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     check_every_config(product + bias, a, b, bias=bias)
 
 
+@pytest.mark.skipif(CHIP.folder != "sm100", reason="this chip promotes them")
+@pytest.mark.parametrize("group", [64, 128])
+def test_every_config_gives_e8m0_block_scales_to_the_mma(group):
+    a, b, expected = operands("fp8_block", 300, 520, 1184, scale_dtype=E8M0, group=group)
+    assert explain(a, b).builds()[-1].spec.block_scaled_mma
+    check_every_config(expected, a, b)
+
+
 @pytest.mark.parametrize(
     "formats", ["bf16", "fp8_block", "bf16:nvfp4", "bf16:int4-128z", *SCALED_MMA[-1:]]
 )
@@ -96,7 +106,7 @@ def test_every_config_with_operands_that_are_contiguous_along_their_rows():
 
 @pytest.mark.parametrize("formats", ["fp8_row", "bf16:nvfp4"])
 def test_bias_is_added_once_when_k_is_split(formats):
-    a, b, product = operands(formats, 9, 328, 8192)
+    a, b, product = operands(formats, 17, 328, 8192)
     bias = integers(328, top=50).float()
     options = {"bias": bias, "out_dtype": torch.float32}
     skip_unless_tested_here(explain(a, b, **options))

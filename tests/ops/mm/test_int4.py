@@ -8,6 +8,7 @@ from exact import (
     E4M3,
     E5M2,
     E8M0,
+    GEMV,
     PLAIN,
     check,
     explain,
@@ -21,11 +22,15 @@ from exact import (
 )
 
 from cutegemm import Quantized, quantize
+from cutegemm.dispatch import choice
+from cutegemm.dispatch.registry import KERNELS
 
 SCALE_DTYPES = {"128": torch.float32, "128z": torch.float16, "64": torch.bfloat16}
 SCALE_DTYPES |= {"32z": torch.float32, "K": torch.float16, "Kz": torch.bfloat16}
 VARIANTS = [f"{a}:int4-{b}" for a, b in zip(["bf16", "fp16"] * 3, SCALE_DTYPES, strict=True)]
 on_hopper = pytest.mark.skipif(CHIP.folder != "sm90", reason="needs Hopper's dispatch")
+has_gemv = GEMV in KERNELS and KERNELS[GEMV].is_native(CHIP.gpu)
+with_gemv = pytest.mark.skipif(not has_gemv, reason="this chip has no GEMV")
 
 
 def int4_operands(formats, *shape):
@@ -38,20 +43,20 @@ def test_each_group_and_scale(formats, backend):
     check(expected, a, b, **forced(backend))
 
 
-@on_hopper
+@with_gemv
 @pytest.mark.parametrize("m", [5, 13])
 @pytest.mark.parametrize("formats", [*VARIANTS, "bf16:int4-128z", "fp16:int4-128"])
 def test_the_gemv(formats, m):
     a, b, expected = int4_operands(formats, m, 328, 2432)
-    check(expected, a, b, **forced("sm90.gemv"))
+    check(expected, a, b, **forced(GEMV))
 
 
-@on_hopper
+@with_gemv
 @pytest.mark.parametrize("shape", [(8, 328, 2432), (16, 328, 2432), (3, 17000, 640)])
 @pytest.mark.parametrize("formats", ["fp16:mxfp4", "bf16:mxfp4", "fp16:nvfp4", "bf16:nvfp4"])
 def test_each_tile_of_the_gemv_on_fp4(formats, shape):
     a, b, expected = operands(formats, *shape)
-    check(expected, a, b, **forced("sm90.gemv"))
+    check(expected, a, b, **forced(GEMV))
 
 
 @on_each_backend("fp8_row:int4-128", "fp8_tensor:int4-32z", "fp8_group:int4-64z", "fp8_row:int4-K")
@@ -87,8 +92,8 @@ def test_tiny_huge_and_unrounded_scales(formats, backend, m):
     value = value * (scale.double() / weight.scale).repeat_interleave(128, 1)
     weight = Quantized(weight.data, scale, "int4_group", zero_point=weight.zero_point)
     a = torch.eye(k, device=DEVICE, dtype=dtype)[torch.arange(m) * 131 % k]
-    is_gemv = m <= 8 and backend.startswith("sm90")
-    check(a.double() @ value.T, a, weight.T, **forced("sm90.gemv" if is_gemv else backend))
+    is_gemv = m <= 8 and backend.startswith("sm") and has_gemv
+    check(a.double() @ value.T, a, weight.T, **forced(GEMV if is_gemv else backend))
 
 
 @on_hopper
@@ -107,19 +112,13 @@ def test_rounded_weights_take_tiny_huge_and_nan_scales(formats):
     value[5] = torch.nan
     b = Quantized(weight.data, scale, weight.format, zero_point=weight.zero_point).T
     a, options = torch.eye(m, device=DEVICE, dtype=PLAIN[left]), {"out_dtype": torch.bfloat16}
-    assert explain(a, b, **options).config.rounded
-    assert not explain(a, b, out_dtype=torch.float32).config.rounded
-    assert not explain(a, b, batch_invariant=True, **options).config.rounded
-    result = run(a, b, runs="sm90.weight_only", **options).double()
+    default = explain(a, b, **options)
+    plan = next(x for x in choice.plans(default.problem, default.gpu) if x.config.rounded)
+    for exact in ({"out_dtype": torch.float32}, {"batch_invariant": True, **options}):
+        with pytest.raises(ValueError, match=r"rounded.* cannot serve"):
+            explain(a, b, kernel=plan, **exact)
+    result = run(a, b, runs="sm90.weight_only", kernel=plan, **options).double()
     torch.testing.assert_close(result, value.T, rtol=2**-7, atol=0, equal_nan=True)
-
-
-@on_hopper
-@pytest.mark.parametrize("formats", ["fp8_row:int4-128", "fp8_group:int4-32z", "fp8_group:mxfp4"])
-def test_fp8_activations_on_wide_tiles(formats):
-    a, b, expected = operands(formats, 1093, 4104, 2336)
-    assert explain(a, b).config.tile_n >= 96
-    check(expected, a, b, **forced("sm90.weight_only"))
 
 
 @on_each_backend("bf16:int4-128z")
@@ -141,8 +140,8 @@ def test_a_gate_with_16_bit_scales(kernel):
     check(expected, a, b, rtol=1e-5, activation="swiglu", **forced(kernel))
 
 
-@on_hopper
+@with_gemv
 def test_the_gemv_keeps_an_infinity_near_the_end_of_k():
     x, weight = torch.ones(1, 160, device=DEVICE).bfloat16(), torch.ones(16, 160, device=DEVICE)
     x[0, 150] = torch.inf
-    check(x.new_full((1, 16), torch.inf), x, quantize(weight, "mxfp4").T, **forced("sm90.gemv"))
+    check(x.new_full((1, 16), torch.inf), x, quantize(weight, "mxfp4").T, **forced(GEMV))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
+from cutegemm.common.host.cost import bandwidth_of
 from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.common.host.spec import GemmConfig, GemmSpec
 from cutegemm.core.gemm import GemmProblem, Scale
@@ -12,15 +13,16 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
 LANE_K = 32
 LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 2.7e6
+SIXTEEN_ROW_US = 1.5, 1.97  # for a K tile, with one CTA on an SM and with two
 RUN_COST = 0.3  # what each further load of a lane's 32 values adds, as a share of the time
 
 
 @dataclass(frozen=True)
-class Sm90GemvConfig(GemmConfig):
+class GemvConfig(GemmConfig):
     @staticmethod
-    def with_warps(warps: int) -> "Sm90GemvConfig":
+    def with_warps(warps: int) -> "GemvConfig":
         # Many warps with one load each in flight are faster than fewer warps with more.
-        return Sm90GemvConfig(16, 8, warps * CHUNK, swap_ab=True, ctas_per_sm=32 // warps)
+        return GemvConfig(16, 8, warps * CHUNK, swap_ab=True, ctas_per_sm=32 // warps)
 
     @property
     def warps(self) -> int:
@@ -28,11 +30,34 @@ class Sm90GemvConfig(GemmConfig):
         return self.tile_k // CHUNK
 
 
-SIXTEEN_ROWS = Sm90GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
+SIXTEEN_ROWS = GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
 
 
-class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
-    module, native_on, persistent = "cutegemm.sm90.gemm.gemv_kernel", ("sm90",), False
+@dataclass(frozen=True)
+class GemvSpec(GemmSpec):
+    is_ampere: bool
+    pdl: bool
+
+    @property
+    def has_fp8_cvt(self) -> bool:
+        return not self.is_ampere
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.pdl
+
+
+@dataclass(frozen=True)
+class Gemv(CuteGemm[GemvConfig]):
+    """It needs only `mma.sync`, so each back end has one."""
+
+    archs: tuple[str, ...] = ()
+
+    module, persistent = "cutegemm.common.device.gemv_kernel", False
+
+    @property
+    def native_on(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.archs
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
@@ -54,25 +79,35 @@ class Sm90Gemv(CuteGemm[Sm90GemvConfig]):
             return f"it needs whole, aligned runs of scales for {LANE_K} values of K"
         return None
 
-    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemvConfig]:
+    def configs(self, problem: GemmProblem, gpu: Gpu) -> list[GemvConfig]:
         if problem.m > 8:
             return [SIXTEEN_ROWS]
-        small, medium, large = map(Sm90GemvConfig.with_warps, (4, 8, 16))
+        small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
         if self.grid(problem, large, gpu).waves == 1:
             return [medium, large]
         return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 
-    def spec(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> GemmSpec:
-        return GemmSpec.of(problem, config, problem.promote_k())
+    def spec(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> GemvSpec:
+        options = {"is_ampere": not gpu.has_fp8, "pdl": gpu.has_pdl}
+        return GemvSpec.of(problem, config, problem.promote_k(), **options)
 
-    def can_split(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> bool:
+    def can_split(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> bool:
         return False
 
-    def launch_us(self, problem: GemmProblem, config: Sm90GemvConfig, gpu: Gpu) -> float:
+    def launch_us(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> float:
         waves = max(problem.n / (config.tile_m * gpu.sms * config.ctas_per_sm), 1)
         waiting = K_TILE_US * waves * ceil_div(problem.k, config.tile_k)
+        if config == SIXTEEN_ROWS:  # its instructions take longer than its loads
+            grid = self.grid(problem, config, gpu)
+            waiting = (
+                SIXTEEN_ROW_US[grid.ctas_per_sm - 1]
+                * grid.waves
+                * ceil_div(problem.k, config.tile_k)
+            )
         scale = cast(Scale, problem.b.scale)
         scale_bytes = (itemsize(scale.dtype) + problem.b.zero_point) / (scale.group or problem.k)
         reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
+        if gpu.arch != "sm90":  # it then competes with `roofline_us`, and so must count alike
+            reading = problem.moved_bits / (8e3 * bandwidth_of(gpu))
         more_runs = CHUNK // (problem.promote_k() or CHUNK) - 1
         return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + RUN_COST * more_runs))

@@ -14,11 +14,11 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.arch import inline_ptx
 from cutlass.memory import SmemAllocator
 
+from cutegemm.common.decode.host import BLOCK_KEYS, SEQUENCES_PER_THREAD, DecodeSpec
 from cutegemm.common.device import ptx
 from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scheduler import inclusive_scan
 from cutegemm.core.attention import MAX_SPLITS
-from cutegemm.sm90.decode.host import BLOCK_KEYS, SEQUENCES_PER_THREAD, Sm90DecodeSpec
 
 
 class DecodeShape(NamedTuple):
@@ -37,7 +37,7 @@ class DecodeShape(NamedTuple):
     unit_bits: Int32  # the plan counts keys in units of this size, so that no sum overflows
     combine_warps: Int32
 
-    def first_key(self, spec: Sm90DecodeSpec, length: Int32) -> Int32:
+    def first_key(self, spec: DecodeSpec, length: Int32) -> Int32:
         """The first that any query sees."""
         return (
             cutlass.max(length - self.positions + 1 - self.window, 0) if spec.window else Int32(0)
@@ -59,7 +59,7 @@ class Split(NamedTuple):
 
 @cute.jit
 def find_split(
-    spec: Sm90DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
+    spec: DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
     smem: SmemAllocator,
 ) -> Split:  # fmt: skip
     """Every thread of the CTA calls this. The first CTA also fills the `header` of `Results`."""
@@ -74,7 +74,7 @@ def find_split(
 
 
 def _plan(
-    spec: Sm90DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
+    spec: DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
     scratch: Int32, result: Int32,
 ) -> None:  # fmt: skip
     first = SEQUENCES_PER_THREAD * cute.arch.thread_idx()[0]
@@ -122,7 +122,7 @@ def _plan(
     cute.arch.sync_threads()
 
 
-def _totals(spec: Sm90DecodeSpec, value: Int32, scratch: Int32) -> tuple[Int32, Int32]:
+def _totals(spec: DecodeSpec, value: Int32, scratch: Int32) -> tuple[Int32, Int32]:
     """The sum over the CTA, and that over the warps before this one."""
     warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
     ptx.smem_tensor(scratch + 4 * warp, Int32)[0] = _warp_sum(value)

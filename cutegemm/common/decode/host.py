@@ -1,4 +1,4 @@
-"""Hopper's decode kernel as dispatch sees it."""
+"""The decode kernel as dispatch sees it. It needs only `mma.sync`, so each back end has one."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ FP8_CACHES = "float8_e4m3fn", "float8_e5m2"
 
 
 @dataclass(frozen=True)
-class Sm90DecodeConfig:
+class DecodeConfig:
     ctas_per_sm: int
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class Sm90DecodeConfig:
 
 
 @dataclass(frozen=True)
-class Sm90DecodeSpec:
+class DecodeSpec:
     dtype: str
     cache_dtype: str
     head_dim: int
@@ -43,6 +43,7 @@ class Sm90DecodeSpec:
     softcap: bool
     sinks_dtype: str | None
     ctas_per_sm: int
+    pdl: bool
 
     @property
     def is_fp8(self) -> bool:
@@ -68,13 +69,19 @@ class Sm90DecodeSpec:
         return min(self.v_dim * self.itemsize // 8, 16)
 
 
-class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
-    name, problem_type = "sm90.decode", DecodeProblem
+@dataclass(frozen=True)
+class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
+    name: str
+    native_on: tuple[str, ...]
+
+    problem_type = DecodeProblem
 
     def refusal(self, problem: DecodeProblem, gpu: Gpu) -> str | None:
         page_size = problem.page_size
-        if gpu.arch != "sm90":
-            return f"it needs an sm90 GPU, not {gpu.arch}"
+        if gpu.arch not in self.native_on:
+            return f"it needs an {' or '.join(self.native_on)} GPU, not {gpu.arch}"
+        if problem.cache_dtype in FP8_CACHES and not gpu.has_fp8:
+            return f"{gpu.arch} has no instruction that converts FP8"
         if problem.head_dim not in HEAD_DIMS or (problem.v_dim or problem.head_dim) not in V_DIMS:
             return f"it needs a head size among {HEAD_DIMS} for k, and among {V_DIMS} for v"
         if problem.queries > MAX_QUERIES or "key_mask" in problem.options:
@@ -87,30 +94,33 @@ class Sm90Decode(Kernel[DecodeProblem, Sm90DecodeConfig, DecodeArgs]):
             return "it needs every row of q and the cache to start on 16 bytes"
         return None
 
-    def candidates(self, problem: DecodeProblem, gpu: Gpu) -> list[Sm90DecodeConfig]:
+    def candidates(self, problem: DecodeProblem, gpu: Gpu) -> list[DecodeConfig]:
         """Half-size CTAs come first where whole ones would leave a tenth of the SMs idle."""
         order = (1, 2) if fills_gpu(problem.batch * _ctas_in_slot(problem), gpu.sms) else (2, 1)
-        return [Sm90DecodeConfig(count) for count in order]
+        return [DecodeConfig(count) for count in order]
 
-    def family(self, problem: DecodeProblem, config: Sm90DecodeConfig) -> str:
+    def family(self, problem: DecodeProblem, config: DecodeConfig) -> str:
         return f"{self.name}, {problem.dtype}, {problem.cache_dtype} cache, D={problem.head_dim}"
 
-    def spec(self, problem: DecodeProblem, config: Sm90DecodeConfig) -> Sm90DecodeSpec:
-        return Sm90DecodeSpec(
+    def spec(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> DecodeSpec:
+        return DecodeSpec(
             problem.dtype, problem.cache_dtype, problem.head_dim, problem.v_dim or problem.head_dim,
             "window" in problem.options, "softcap" in problem.options, problem.sinks_dtype,
-            config.ctas_per_sm,
+            config.ctas_per_sm, gpu.has_pdl,
         )  # fmt: skip
 
-    def builds(self, problem: DecodeProblem, config: Sm90DecodeConfig, gpu: Gpu) -> list[Build]:
+    def builds(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> list[Build]:
         return [
-            Build(self.name, "cutegemm.sm90.decode.kernel", self.spec(problem, config), gpu.target)
+            Build(
+                self.name,
+                "cutegemm.common.decode.kernel",
+                self.spec(problem, config, gpu),
+                gpu.target,
+            )
         ]
 
-    def bind(
-        self, problem: DecodeProblem, config: Sm90DecodeConfig, gpu: Gpu
-    ) -> Launch[DecodeArgs]:
-        run, spec = load(*self.builds(problem, config, gpu)).run, self.spec(problem, config)
+    def bind(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> Launch[DecodeArgs]:
+        run, spec = load(*self.builds(problem, config, gpu)).run, self.spec(problem, config, gpu)
         shares = gpu.sms * config.ctas_per_sm // _ctas_in_slot(problem)
         batch, page_bits = problem.batch, (problem.page_size or 2**31).bit_length() - 1
 
@@ -154,7 +164,7 @@ def _ctas_in_slot(problem: DecodeProblem) -> int:
     return problem.kv_heads * ceil_div(problem.queries, BLOCK_QUERIES)
 
 
-def _slots(spec: Sm90DecodeSpec, batch: int, shares: int, keys: int) -> int:
+def _slots(spec: DecodeSpec, batch: int, shares: int, keys: int) -> int:
     """A small batch fills one wave. A larger one gets a further wave, for its long sequences."""
     most_splits = min(keys // (spec.warps * BLOCK_KEYS), MAX_SPLITS)
     if shares < 2 or most_splits < 2 or batch > 32 * spec.warps * SEQUENCES_PER_THREAD:

@@ -28,25 +28,25 @@ from cutegemm.common.device.scales import load_float_scale, scale_offset
 from cutegemm.common.device.scheduler import TileScheduler
 from cutegemm.common.device.split_k import WARP_BYTES
 from cutegemm.common.device.store import DirectStore
+from cutegemm.common.host.gemv import CHUNK, LANE_K
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
-from cutegemm.sm90.gemm.gemv import CHUNK, LANE_K
 
 PREFETCHING_SMS = 132
 
 
 def entry(spec: GemmSpec) -> tuple[object, ...]:
-    return Sm90GemvKernel(spec, warps=spec.tile[2] // CHUNK).compile_arguments()
+    return GemvKernel(spec, warps=spec.tile[2] // CHUNK).compile_arguments()
 
 
-class Sm90GemvKernel(GemmKernel):
+class GemvKernel(GemmKernel):
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         self.kernel(params).launch(
             grid=(shape.ctas, 1, 1),
             block=(32 * self.warps, 1, 1),
             min_blocks_per_mp=self.spec.config.ctas_per_sm,
             preferred_smem_carveout=25,
-            use_pdl=True,
+            use_pdl=self.spec.has_pdl,
             stream=stream,
         )
 
@@ -62,14 +62,8 @@ class Sm90GemvKernel(GemmKernel):
         lane, state = Lane(spec, params, work.origin), PipelineState.start()
         acc.fill(0.0)
 
-        # The first CTAs may start beside the previous kernel. L2 sees every write, so it is safe.
-        if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
-            if const_expr(self.warps < 16):
-                lane.prefetch_chunk(warp * CHUNK)
-            elif cute.arch.thread_idx()[0] < spec.tile[0]:
-                lane.prefetch_row(cute.arch.thread_idx()[0])
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        if const_expr(spec.has_pdl):
+            self.wait_for_previous_kernel(lane)
         for k in cutlass.range(warp * CHUNK, params.k, spec.tile[2], unroll=1):
             lane.mma(acc, k)
         mine = partial_accs + 16 * cute.arch.thread_idx()[0]
@@ -86,6 +80,18 @@ class Sm90GemvKernel(GemmKernel):
                     vectors[None, i].store(vectors[None, i].load() + part.load())
             apply_acc_scale(spec, acc)
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
+
+    @cute.jit
+    def wait_for_previous_kernel(self, lane: "Lane") -> None:
+        """The first CTAs may start beside it, and prefetch. L2 sees every write, so it is safe."""
+        spec, thread = self.spec, cute.arch.thread_idx()[0]
+        if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
+            if const_expr(self.warps < 16):
+                lane.prefetch_chunk(cute.arch.warp_idx() * CHUNK)
+            elif thread < spec.tile[0]:
+                lane.prefetch_row(thread)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
 
 
 class Run(NamedTuple):

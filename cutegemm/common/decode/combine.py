@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
+from cutegemm.common.decode.host import MAX_COMBINE_WARPS, WARP_SPLITS, DecodeSpec
+from cutegemm.common.decode.scheduler import DecodeShape
 from cutegemm.common.device import ptx
-from cutegemm.sm90.attention.softmax import LOWEST
-from cutegemm.sm90.decode.host import MAX_COMBINE_WARPS, WARP_SPLITS, Sm90DecodeSpec
-from cutegemm.sm90.decode.scheduler import DecodeShape
+from cutegemm.core.attention import LOWEST
 
 # A lane's partial result is four channels, the sum of their weights, and the exponent of all five.
 PARTIAL_FLOATS = 6
@@ -36,7 +36,7 @@ class Results(NamedTuple):
     lse: Int64
     workspace: Int64
 
-    def split(self, spec: Sm90DecodeSpec, shape: DecodeShape, slot: Int32, line: Int32) -> Int64:
+    def split(self, spec: DecodeSpec, shape: DecodeShape, slot: Int32, line: Int32) -> Int64:
         index = Int64(slot) * lines_of(shape) + line
         return self.workspace + 16 * (shape.batch + 1) + 4 * (spec.v_dim + 4) * index
 
@@ -50,7 +50,7 @@ def lines_of(shape: DecodeShape) -> Int32:
 
 
 class CombineKernel:
-    def __init__(self, spec: Sm90DecodeSpec) -> None:
+    def __init__(self, spec: DecodeSpec) -> None:
         self.spec = spec
 
     @cute.jit
@@ -59,7 +59,7 @@ class CombineKernel:
         self.kernel(results, shape).launch(
             grid=(lines_of(shape), sequences, max(self.spec.v_dim // 128, 1)),
             block=(32 * shape.combine_warps, 1, 1),
-            max_number_threads=(32 * MAX_COMBINE_WARPS, 1, 1), use_pdl=True, stream=stream,
+            max_number_threads=(32 * MAX_COMBINE_WARPS, 1, 1), use_pdl=self.spec.pdl, stream=stream,
         )  # fmt: skip
 
     @cute.kernel
@@ -70,8 +70,9 @@ class CombineKernel:
         total, channel = cute.make_rmem_tensor(PARTIAL_FLOATS, Float32), 128 * part + 4 * lane
         total.fill(0.0)
         total[5] = LOWEST
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        if const_expr(spec.pdl):
+            cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
         sequence, slot, splits, _ = ptx.load_words(results.workspace + 16 * (1 + entry), 16)
         if entry < ptx.load_global(results.workspace, Int32):
             for first in cutlass.range(

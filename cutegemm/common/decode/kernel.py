@@ -20,6 +20,17 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, const_expr, cute
 from cutlass.memory import SmemAllocator
 
+from cutegemm.common.decode.combine import CombineKernel, Results, lines_of
+from cutegemm.common.decode.host import BLOCK_KEYS, BLOCK_QUERIES, DecodeSpec
+from cutegemm.common.decode.loads import (
+    BlockTable,
+    DecodeTile,
+    GmemCache,
+    KvBlock,
+    channel_of,
+    load_query,
+)
+from cutegemm.common.decode.scheduler import DecodeShape, Split, find_split
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant
 from cutegemm.common.device.launch import (
@@ -32,18 +43,7 @@ from cutegemm.common.device.launch import (
 from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.ptx import Int, div_mod
-from cutegemm.sm90.attention.softmax import LOWEST
-from cutegemm.sm90.decode.combine import CombineKernel, Results, lines_of
-from cutegemm.sm90.decode.host import BLOCK_KEYS, BLOCK_QUERIES, Sm90DecodeSpec
-from cutegemm.sm90.decode.loads import (
-    BlockTable,
-    DecodeTile,
-    GmemCache,
-    KvBlock,
-    channel_of,
-    load_query,
-)
-from cutegemm.sm90.decode.scheduler import DecodeShape, Split, find_split
+from cutegemm.core.attention import LOWEST
 
 
 class DecodeLayout(NamedTuple):
@@ -64,13 +64,13 @@ class Softmax(NamedTuple):
     out_scale: Float32
 
 
-def entry(spec: Sm90DecodeSpec) -> tuple[object, ...]:
+def entry(spec: DecodeSpec) -> tuple[object, ...]:
     inputs = *[Int64(0)] * 10, Float32(0), Float32(0), zeros(DecodeLayout)
-    return Sm90DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
+    return DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
-class Sm90DecodeKernel:
-    def __init__(self, spec: Sm90DecodeSpec) -> None:
+class DecodeKernel:
+    def __init__(self, spec: DecodeSpec) -> None:
         self.spec = spec
 
     @cute.jit
@@ -94,7 +94,7 @@ class Sm90DecodeKernel:
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
             preferred_smem_carveout=40,  # loads in flight need room in L1
-            use_pdl=True,
+            use_pdl=self.spec.pdl,
             stream=stream,
         )
         if shape.slots > shape.batch:
@@ -109,8 +109,9 @@ class Sm90DecodeKernel:
         by_warp = ptx.allocate_bytes(smem, spec.warps * _warp_bytes(spec))
         slot, part = div_mod(cute.arch.block_idx()[0], shape.kv_heads * shape.query_blocks)
         kv_head, query_block = div_mod(part, shape.query_blocks)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        if const_expr(spec.pdl):
+            cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
         split = find_split(spec, shape, lengths, slot, results.workspace, smem)
         tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
         if split.splits > 0:
@@ -176,7 +177,7 @@ class Sm90DecodeKernel:
 class LaneAttention:
     """For each of two queries, a lane has the scores of two keys and an eighth of the channels."""
 
-    spec: Sm90DecodeSpec
+    spec: DecodeSpec
     query: list[Int32]  # the B operand of K @ Q.T
     scales: list[Float32]  # these take its results to scores in base 2
     last_keys: list[Int32]  # the last key that each query sees
@@ -187,7 +188,7 @@ class LaneAttention:
 
     @staticmethod
     def make(
-        spec: Sm90DecodeSpec, tile: DecodeTile, query: list[Int32], options: Softmax, length: Int32
+        spec: DecodeSpec, tile: DecodeTile, query: list[Int32], options: Softmax, length: Int32
     ) -> "LaneAttention":
         queries, scale = [lane_coord()[1] + j for j in range(2)], options.scale * log2(e)
         if spec.is_fp8:
@@ -279,7 +280,7 @@ class LaneAttention:
 
 
 def combine_warps(
-    spec: Sm90DecodeSpec, results: Int32, pair: Int32, j: Int32, sink: Float32 | None
+    spec: DecodeSpec, results: Int32, pair: Int32, j: Int32, sink: Float32 | None
 ) -> tuple[Float32, ...]:
     """For the lane's query `j`: its output in a pair of channels, and its log-sum-exp."""
     accs, softmaxes = (
@@ -299,13 +300,11 @@ def combine_warps(
     return even * inverse, odd * inverse, cutlass.select_(row_sum == 0.0, Float32(LOWEST), lse)
 
 
-def _warp_bytes(spec: Sm90DecodeSpec) -> int:
+def _warp_bytes(spec: DecodeSpec) -> int:
     return (spec.channel_pairs + 1) * 32 * 16
 
 
-def _warp_result(
-    spec: Sm90DecodeSpec, results: Int32, warp: Int, index: Int, j: Int
-) -> cute.Tensor:
+def _warp_result(spec: DecodeSpec, results: Int32, warp: Int, index: Int, j: Int) -> cute.Tensor:
     """For one query: a warp's pair of channels, or after the last pair its row_max and row_sum."""
     position = 32 * (2 * index + j) + cute.arch.lane_idx()
     return ptx.smem_tensor(results + warp * _warp_bytes(spec) + 8 * position, Float32, 2)

@@ -12,11 +12,11 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 from cutlass.cute.arch import inline_ptx
 
+from cutegemm.common.decode.host import DecodeSpec
+from cutegemm.common.decode.scheduler import DecodeShape
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import HeadTensor
 from cutegemm.common.device.layout import lane_coord
-from cutegemm.sm90.decode.host import Sm90DecodeSpec
-from cutegemm.sm90.decode.scheduler import DecodeShape
 
 
 class GmemCache(NamedTuple):
@@ -83,10 +83,10 @@ class KvBlock:
     k: cute.Tensor  # a quarter of each of two rows
     v: cute.Tensor  # an eighth of each of four rows
     scales: cute.Tensor  # of those two rows: K's, then V's
-    spec: Sm90DecodeSpec
+    spec: DecodeSpec
 
     @staticmethod
-    def allocate(spec: Sm90DecodeSpec) -> "KvBlock":
+    def allocate(spec: DecodeSpec) -> "KvBlock":
         k = cute.make_rmem_tensor((spec.head_dim * spec.itemsize // 16, 2), Int32)
         v = cute.make_rmem_tensor((spec.v_dim * spec.itemsize // 32, 4), Int32)
         return KvBlock(k, v, cute.make_rmem_tensor((2, 2), Float32), spec)
@@ -114,14 +114,14 @@ def _load_row(words: cute.Tensor, start: Int64, lanes: int, vector_bytes: int) -
             words[count * vector + i] = word
 
 
-def channel_of(spec: Sm90DecodeSpec, pair: Int32) -> Int32:
+def channel_of(spec: DecodeSpec, pair: Int32) -> Int32:
     """Where one of this lane's pairs of V's channels starts."""
     width = spec.v_vector_bytes // spec.itemsize
     vector, within = ptx.div_mod(2 * pair, width)
     return (8 * vector + lane_coord()[0]) * width + within
 
 
-def load_query(spec: Sm90DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[Int32]:
+def load_query(spec: DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[Int32]:
     """Loads the same channels of one query as this lane has of each key."""
     (row, column), per_vector = lane_coord(), 16 // spec.itemsize
     position, head = tile.query_coord(row)

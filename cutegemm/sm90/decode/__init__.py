@@ -1,1 +1,0 @@
-"""Hopper's attention over a KV cache. Start reading at `kernel.py`."""
