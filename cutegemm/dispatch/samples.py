@@ -246,6 +246,7 @@ def _quantize(like: QuantizeProblem) -> Sample:
     result = Scaled.empty_like(
         x, with_group(like.format, like.group), like.swizzled, like.symmetric
     )
+    result.data.view(torch.uint8).zero_()  # reused memory could hold the right answer
     return _described(QuantizeArgs(result, x, torch.tensor(3.0) if like.calibrated else None))
 
 
@@ -253,6 +254,7 @@ def _quantize(like: QuantizeProblem) -> Sample:
 def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
     transposed = Scaled.empty_like(torch.empty(352, 144), FORMATS[like.transposed_format])
+    transposed.data.view(torch.uint8).zero_()
     return _described(
         QuantizeBothWaysArgs(Scaled.empty_like(x, FORMATS[like.format]), transposed, x)
     )

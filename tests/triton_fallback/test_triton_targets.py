@@ -17,6 +17,7 @@ from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
 from cutegemm.core.memory_bound import (
     Conv1dBackwardArgs,
+    DequantizeArgs,
     GatedDeltaArgs,
     QuantizeArgs,
     QuantizeBothWaysArgs,
@@ -148,11 +149,12 @@ def test_the_steps_of_moe(gpu, compiled, options):
 def test_the_other_kernels(gpu, compiled):
     for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4", "int4_group"):
         x = empty(256, 512)
-        launch(QuantizeArgs(Scaled.empty_like(x, find_format(name)), x), gpu)
+        launch(QuantizeArgs(parts := Scaled.empty_like(x, find_format(name)), x), gpu)
+        launch(DequantizeArgs(x, parts), gpu)
     x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
     launch(Conv1dBackwardArgs(x, empty(64, 5).float(), x, x, empty(64, 4), empty(64), "silu"), gpu)
     launch(GatedDeltaArgs(q, q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0), gpu)
-    assert len(compiled) == 10
+    assert len(compiled) == 16
     assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
 
 

@@ -166,6 +166,8 @@ def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     for tile_m, tile_n, warps, stages in AMD if gpu.vendor == "amd" else NVIDIA:
         fit = 1024 * gpu.shared_kib // ((tile_m + tile_n) * tile_k * bits // 8)
         fit += gpu.arch == "gfx942"  # there, registers hold one stage
+        if tile_m * tile_n > 128 * 256 and itemsize(problem.out_dtype) != 2:
+            continue  # a wider result would not fit in shared memory on its way out
         # The largest tile leaves no registers for partial accumulators, or for dequantising.
         if fit >= 2 and (
             tile_m * tile_n <= 128 * 128 or (is_plain and bits < 32 and fit >= min(stages, 3))

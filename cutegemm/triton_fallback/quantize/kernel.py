@@ -256,7 +256,7 @@ def dequantize(
     start = tl.program_id(0) % across * SPEC.tile_k
     pointers = tile_pointers(data, rows, start, strides, X, SPEC.tile_k)
     values = load_tile(pointers, scale, aux, rows, height, start, k, strides, X, SPEC)
-    values *= k_tile_scales(scale, rows, height, start, k, strides, X)
+    values *= k_tile_scales(scale, rows, height, start, k, strides, X, SPEC)
     values *= epilogue_scales(scale, aux, rows, height, strides, X)[:, None]
     columns = start + tl.arange(0, SPEC.tile_k)[None, :]
     tl.store(out + rows[:, None] * k + columns, values, (rows < height)[:, None] & (columns < k))
