@@ -220,6 +220,8 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
         has_column_scales = self.kind == "wide" and config.swap_ab and _promote_k(problem, config)
         if problem.experts and has_column_scales and config.tile_n > 64:  # the registers spill
             return False
+        if self.kind == "weight_only" and 0 < _promote_k(problem, config) < 128 <= config.tile_n:
+            return False  # so do those of several promotions in a wide tile
         # `cp.async` cannot signal the other CTA, and each gathered row takes a part of a register.
         if problem.top_k and (config.pair or (config.swap_ab and config.tile_n > 192)):
             return False

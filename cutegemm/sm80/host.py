@@ -56,6 +56,11 @@ class Sm80GemmSpec(MmaSyncSpec):
         return not self.is_ampere
 
     @property
+    def run_k(self) -> int:
+        """On Ampere, the widest tiles have no registers for whole runs of the weight."""
+        return 0 if self.is_ampere and self.tile[1] >= 128 else super().run_k
+
+    @property
     def has_pdl(self) -> bool:
         return False
 
@@ -115,6 +120,8 @@ class Sm80Gemm(MmaSyncGemm):
         spec, splits = self.spec(problem, config, gpu), config.split_k
         tiles_per_sm = ceil_div(plain_grid(problem, config, gpu).tiles * splits, gpu.sms)
         handicap = LARGE_STAGE_COST if spec.stage_bytes > 32 * 1024 else 1
+        if spec.is_ampere and 0 < spec.promote_k < 128 <= config.tile_n:
+            handicap = 2  # its registers spill
         return handicap * roofline_us(
             problem, spec, splits, gpu, tiles_per_sm=tiles_per_sm,
             ctas_per_sm=min(tiles_per_sm, config.ctas_per_sm), smem_read_bytes=spec.ldmatrix_bytes,

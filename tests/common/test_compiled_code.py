@@ -41,10 +41,10 @@ COMPILED = {
     "A100": ("bf16 bf16:nvfp4", "fp16 int8_row nvfp4 bf16:fp8_block fp16:mxfp4"),
     "A10": ("", "bf16 bf16:nvfp4"),
     "RTX4090": ("fp8_block", "fp8_row"),
-    "B200": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp4 mxfp8:mxfp4 fp16:mxfp4"),
+    "B200": ("fp8_block", "bf16 nvfp4 int8_row fp8_row mxfp8 mxfp4 mxfp8:mxfp4 fp16:mxfp4"),
     "B300": ("", "bf16 nvfp4 int8_row bf16:nvfp4"),
     "Thor": ("", "int8_row mxfp4"),
-    "RTX5090": ("bf16 fp8_block nvfp4", "int8_row fp8_row mxfp8 mxfp8:mxfp4 bf16:nvfp4 fp16:mxfp4"),
+    "RTX5090": ("fp8_block", "bf16 nvfp4 int8_row fp8_row mxfp8 mxfp8:mxfp4 bf16:nvfp4 fp16:mxfp4"),
     "GB10": ("", "bf16 nvfp4"),
 }
 
@@ -94,7 +94,8 @@ def test_machine_code_for_other_gpus(formats, plan, tmp_path, shared_bytes):
     folder = plan.kernel.split(".")[0]
     _, sass = compiled(build, tmp_path)
     assert re.search(OTHER_MMAS[formats][list(DATA_PATHS).index(folder)], sass)
-    assert all(name in sass for name in DATA_PATHS[folder])
+    reads_runs = getattr(build.spec, "run_k", 0)  # which are plain loads of whole words
+    assert all(("LDS." if reads_runs and x == "LDSM" else x) in sass for x in DATA_PATHS[folder])
     assert ("2CTA" in sass) == ("pair" in str(plan.config))
     # The driver keeps 1 KiB of an SM's shared memory for each CTA.
     least, most = build.spec.stages * build.spec.stage_bytes, 1024 * (plan.gpu.shared_kib + 1)

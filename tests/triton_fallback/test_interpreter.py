@@ -10,6 +10,8 @@ import pytest
 import torch
 import triton
 
+SLOW = "attention decode", "softmax_options moe"
+
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="those tests run on the GPU")
 @pytest.mark.skipif(
@@ -17,7 +19,7 @@ import triton
     reason="this Triton's interpreter fails with this NumPy",
 )
 @pytest.mark.parametrize(
-    "topics", ["triton", "lora attention decode grouped", "softmax_options moe"]
+    "topics", ["triton", "lora grouped", *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)]
 )
 def test_in_the_interpreter(topics):
     """It must be chosen before Triton is imported, hence a new process."""
