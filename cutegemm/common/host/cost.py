@@ -27,10 +27,9 @@ def bandwidth_of(gpu: Gpu) -> float:
     return gpu.bandwidth or (similar.bandwidth or 0) * gpu.sms / similar.sms
 
 
-def plain_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu, persistent: bool = True) -> Grid:
+def plain_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Grid:
     """A grouped problem comes here as the one plain product that stands for it."""
-    clusters = Clusters.of(config, gpu, persistent)
-    return clusters.grid(problem.m, problem.n, batches=problem.batch_count)
+    return Clusters.of(config, gpu).grid(problem.m, problem.n, batches=problem.batch_count)
 
 
 def roofline_us(

@@ -6,6 +6,7 @@ from math import prod
 from statistics import NormalDist
 from typing import TypeVar
 
+from cutegemm.common.host.grid import Clusters
 from cutegemm.common.host.spec import MAX_GROUPS, GemmConfig
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.formats.numeric import ceil_div
@@ -45,11 +46,10 @@ def suited(problem: GemmProblem, configs: Iterable[ConfigT]) -> list[ConfigT]:
     return [x for x in configs if prod(x.cluster) <= 2 or not problem.experts]
 
 
-def as_one_product(problem: GemmProblem, config: GemmConfig) -> GemmProblem:
+def as_one_product(problem: GemmProblem, clusters: Clusters) -> GemmProblem:
     """For estimates: a tall product if the groups have many rows, and otherwise a wide one."""
     assert problem.experts is not None
-    extents = config.tile_m * config.cluster[0], config.tile_n * config.cluster[1]
-    cluster_m, cluster_n = extents[:: -1 if config.swap_ab else 1]
+    cluster_m, cluster_n = clusters.m, clusters.n
     groups = problem.experts.groups(problem.m)
     rows = ceil_div(problem.m, groups)
     if 2 * rows <= cluster_m:

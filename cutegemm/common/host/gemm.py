@@ -184,7 +184,9 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
 
     def estimate_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
         batch = self.launched(problem)
-        plain = extensions.as_one_product(batch, config) if batch.experts else batch
+        plain = (
+            extensions.as_one_product(batch, Clusters.of(config, gpu)) if batch.experts else batch
+        )
         microseconds = self.launch_us(plain, config, gpu) + self.unfused_us(batch, config, gpu)
         return microseconds * problem.m / batch.m
 
