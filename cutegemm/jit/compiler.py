@@ -51,12 +51,14 @@ def compile_library(build: Build, cuda: int, folder: Path) -> Path:
     if not (linker := c_compiler()):
         raise KernelUnavailableError(NO_C_COMPILER, build)
     runtime = runtime_library(build, cuda)
-    from cutlass import cute
+    from cutlass import __version__, cute
 
     options = (
-        f"--enable-tvm-ffi --gpu-arch {build.target} --divmod-semantics=legacy "
+        f"--enable-tvm-ffi --gpu-arch {build.target} "
         f"--keep-cubin --keep-ptx --dump-dir {shlex.quote(str(folder))}"
     )
+    if not __version__.startswith("4.8."):  # later ones warn unless one is named
+        options += " --divmod-semantics=legacy"
     with _one_at_a_time:
         compiled = cute.compile(*import_module(build.module).entry(build.spec), options=options)
         compiled.export_to_c(str(folder / "kernel.o"), SYMBOL)
@@ -98,7 +100,7 @@ def runtime_library(build: Build, cuda: int) -> Path:
         import nvidia_cutlass_dsl
     except ImportError:
         raise KernelUnavailableError(
-            "the CuTe DSL is not installed. Install 'nvidia-cutlass-dsl[cu13]>=4.9,<4.10', or "
+            "the CuTe DSL is not installed. Install 'nvidia-cutlass-dsl[cu13]>=4.8,<4.10', or "
             "point CUTEGEMM_CACHE_DIR at a cache from `python -m cutegemm.precompile`.",
             build,
         ) from None

@@ -10,7 +10,6 @@ from itertools import chain, product
 from typing import NamedTuple, cast
 
 from cutlass import Float16, Float32, Int32, Numeric, cute
-from cutlass.cute.arch import inline_ptx
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale, interleave_halves
@@ -217,10 +216,7 @@ def _mma(
     for word, byte, lanes in scales:
         operands += [ptx.vector("r", len(inputs), 1), f"{{{byte}, {lanes}}}"]
         inputs.append(word)
-    code, results = f"{opcode} {', '.join(operands)};", [type(x) for x in acc]
-    return list(
-        inline_ptx(code, write_only_types=results, read_only_args=inputs, has_side_effects=False)
-    )
+    return ptx.compute_many(f"{opcode} {', '.join(operands)};", [type(x) for x in acc], inputs)
 
 
 def _opcode(spec: MmaSyncSpec) -> str:

@@ -268,7 +268,7 @@ class Producer:
                             load = self._select(loads, work.k_begin + k_tile)
                             loader.load(*load, state.index, barrier)
                     state = pipeline.advance(state)
-                if const_expr(self.spec.residual and self.spec.aligned_out):
+                if const_expr(self.spec.aligned_out and self.spec.residual is not None):
                     self.prefetch_residual(work)
             if const_expr(self.spec.cluster_size > 1):
                 pipeline.producer_tail(state)

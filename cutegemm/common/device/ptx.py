@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.arch import inline_ptx
 from cutlass.memory import SmemAllocator
 
@@ -44,9 +45,24 @@ def ceil_div(x: Int, y: Int) -> Int32:
 
 def compute(code: str, result: type[Numeric], *inputs: Numeric) -> Numeric:
     """Runs PTX that has no side effects, and computes `{$w0}` from `{$r0}`, `{$r1}` and so on."""
-    return inline_ptx(
-        code, write_only_types=[result], read_only_args=list(inputs), has_side_effects=False
-    )
+    return compute_many(code, [result], inputs)[0]
+
+
+def compute_many(
+    code: str, results: Sequence[type[Numeric]], inputs: Sequence[Numeric]
+) -> list[Numeric]:
+    """In DSL 4.8 every `inline_ptx` is volatile, so equal ones would never be merged."""
+    for role, first, count in (("w", 0, len(results)), ("r", len(results), len(inputs))):
+        for i in range(count):
+            code = code.replace(f"{{${role}{i}}}", f"${first + i}")
+    inputs = [cutlass.as_numeric(x) for x in inputs]
+    registers = ["f" if x is Float32 else "r" for x in (*results, *map(type, inputs))]
+    constraints = ",".join("=" * (i < len(results)) + x for i, x in enumerate(registers))
+    types = [x.mlir_type for x in results]
+    both = llvm.StructType.get_literal(types) if types[1:] else types[0]
+    found = llvm.inline_asm(both, [x.ir_value() for x in inputs], code, constraints)
+    parts = [llvm.extractvalue(x, found, [i]) for i, x in enumerate(types)] if types[1:] else [found]
+    return [dtype(x) for dtype, x in zip(results, parts, strict=True)]
 
 
 def opaque(x: Int) -> Int32:

@@ -55,7 +55,7 @@ class InputQuantizer:
         words = cute.make_rmem_tensor(THREAD_K * itemsize(self.dtype) // 4, Int32)
         start, first = PipelineState.start(), warp
         cute.arch.griddepcontrol_wait()
-        if const_expr(not (operand.block_scale or operand.uniform_scale)):
+        if const_expr(not (operand.block_scale is not None or operand.uniform_scale)):
             self.find_row_maxima(warp)
         for tile_iter in cutlass.range(scheduler.num_tiles * Int32(warp < warps), unroll=1):
             work = scheduler.work_tile(tile_iter)
