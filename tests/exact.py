@@ -116,10 +116,14 @@ def int4_operand(name, rows, k, seed, scale_dtype):
     return weight, value * scale.repeat_interleave(group, 1)[:, :k]
 
 
+def both_formats(formats):
+    left, _, right = formats.partition(":")
+    return (left, right) if right else (left.replace("block", "group"), left)
+
+
 def operands(formats, m, n, k, **options):
     """`a`, `weight.T` and their exact product. `formats` is as the commands take it."""
-    left, _, right = formats.partition(":")
-    left, right = (left, right) if right else (left.replace("block", "group"), left)
+    left, right = both_formats(formats)
     a, a_value = operand(left, m, k, **options)
     weight, weight_value = operand(right, n, k, seed=7, **options)
     return a, weight.T, a_value @ weight_value.T
@@ -138,6 +142,17 @@ def stacked(operands, *leading):
     data, scale = stack([x.data for x in operands]), stack([x.scale for x in operands])
     zeros = None if first.zero_point is None else stack([x.zero_point for x in operands])
     return Quantized(data, scale, first.format, group_size=first.group_size, zero_point=zeros)
+
+
+def batches(formats, leading_a, leading_b, m, n, k):
+    """`a`, `weights.mT` and their exact product."""
+    left, right = both_formats(formats)
+    found = []
+    for format, leading, rows, seed in ((left, leading_a, m, 0), (right, leading_b, n, 50)):
+        each = [operand(format, rows, k, seed=seed + 2 * i) for i in range(prod(leading))]
+        found.append([stacked(parts, *leading) for parts in zip(*each, strict=True)])
+    (a, a_values), (b, b_values) = found
+    return a, b.mT, a_values @ b_values.mT
 
 
 def same_bits(x, y):

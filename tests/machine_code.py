@@ -8,10 +8,22 @@ from importlib.util import find_spec
 
 import pytest
 
+from cutegemm import quantize
 from cutegemm.core.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
+from cutegemm.tools.cases import example
 
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
+
+
+def operands_on_meta(formats, m, n, k):
+    """`formats` is as the commands take it, and may be followed by " swizzled"."""
+    formats, _, layout = formats.partition(" ")
+    a, b = example(formats, m, n, k, "meta")
+    if layout:
+        a, weight = (quantize(x.dequantize(), x.format, layout=layout) for x in (a, b.T))
+        return a, weight.T
+    return a, b
 
 
 def dump(cubin, flag):
@@ -34,7 +46,9 @@ def others_for_each_mma(sass):
 
 
 def compiled(build, folder):
-    compile_library(build, torch_cuda(), folder)
+    library = compile_library(build, torch_cuda(), folder)
+    needed = subprocess.check_output(["nm", "-Du", library], text=True)
+    assert "CuteDSL" not in needed, "it would not load without the DSL's shared runtime"
     (cubin,) = folder.glob("*.cubin")
     sass = dump(cubin, "-sass")
     assert f"code for {build.target}" in sass

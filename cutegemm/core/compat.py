@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.torch_private import pytree
-from cutegemm.formats.descriptors import FORMATS, Format, find_format, with_group
+from cutegemm.formats.descriptors import FORMATS, Format, find_format, fnuz_safe, with_group
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.scaled import Scaled
@@ -69,7 +69,8 @@ class OperandType(NamedTuple):
         )
         layout = "swizzled" if self.swizzled else "linear"
         order = "T" if self.transposed else "plain"
-        return f"{dtype_name(self.dtype)} {scale} {self.format.name},{group},{layout},{order}"
+        words = f"{self.format.name},{group},{layout},{order}{',fnuz' * self.format.fnuz_safe}"
+        return f"{dtype_name(self.dtype)} {scale} {words}"
 
 
 def _operand_types() -> Iterator[OperandType]:
@@ -79,6 +80,7 @@ def _operand_types() -> Iterator[OperandType]:
     yield from (OperandType(*dtypes) for dtypes in product(data_dtypes, {*scale_dtypes, None}))
     for usual in FORMATS.values():
         formats = [find_format(usual.name, size) for size in usual.group_sizes] or [usual]
+        formats += map(fnuz_safe, formats * (usual.family == "scaled fp8"))
         for dtypes in product(usual.dtypes, usual.scale_dtypes or [None]):
             for format, swizzled in product(formats, (False, usual.microscaled)):
                 yield OperandType(*dtypes, format, swizzled, transposed=False)

@@ -33,7 +33,7 @@ class Scale:
     group: int
     strides: tuple[int, int] = (0, 0)  # a swizzled scale is 1-D, and has only the second
     swizzled: bool = False
-    aligned: bool = True  # it starts on a 4-byte boundary
+    aligned: bool = True  # it starts on a multiple of 4 bytes, or of 16 if it is swizzled
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Operand:
     scale: Scale | None = None
     global_scale: bool = False
     zero_point: bool = False  # it has the strides of the scale
+    fnuz_safe: bool = False  # as in `Format`
 
     @staticmethod
     def of(x: Scaled) -> "Operand":
@@ -52,7 +53,7 @@ class Operand:
         format, scale = x.format, None
         if isinstance(x.scale, Tensor):
             *_, down, across = 0, 0, *x.scale.stride()
-            dtype, aligned = dtype_name(x.scale.dtype), is_aligned(x.scale, 4)
+            dtype, aligned = dtype_name(x.scale.dtype), is_aligned(x.scale, 16 if x.swizzled else 4)
             scale = Scale(dtype, format.rows, format.group, (down, across), x.swizzled, aligned)
             if x.zero_point is not None and not format.group:
                 # Kernels read zero points by the group, so a row's one is repeated along K.
@@ -62,6 +63,7 @@ class Operand:
         return Operand(
             format.name, dtype_name(x.data.dtype), matrix_strides(x.data.shape, x.data.stride()),
             is_aligned(x.data, 16), scale, x.global_scale is not None, x.zero_point is not None,
+            format.fnuz_safe,
         )  # fmt: skip
 
     @property

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from cutegemm.common.host.limits import has_aligned_out
+from cutegemm.common.host.limits import has_aligned_out, has_tma_scales
 from cutegemm.core.attention import (
     AppendKvArgs,
     AppendKvProblem,
@@ -70,6 +70,7 @@ from cutegemm.reference.memory_bound import quantized
 
 # These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
 M, N, K, KEYS = 520, 776, 3424, 650
+WHOLE_K = 3456  # TMA loads only whole words of scales
 FEW_ROWS = 14
 WHOLE_N = 768  # a fused gate or quantiser needs whole blocks of scales
 GROUP_ENDS = 130, 130, 500  # one group is empty, and some rows are in none
@@ -100,14 +101,16 @@ def _gemm(like: GemmProblem) -> Sample:
     stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
     top_k, id_dtype = 2 * bool(like.top_k), like.experts and like.experts.id_dtype
     m = FEW_ROWS if id_dtype else m
-    (a, parts_a), (b, parts_b) = _operand(like.a, stacks[0], m), _operand(like.b, stacks[1], n)
+    m, k = (min(like.m, m), WHOLE_K) if has_tma_scales(like) else (m, K)
+    a, parts_a = _operand(like.a, stacks[0], m, k)
+    b, parts_b = _operand(like.b, stacks[1], n, k)
     stack_a, stack_b = (
         Stack(count, 1, x.data.stride(0), x.scale.stride(0) if isinstance(x.scale, Tensor) else 0)
         for x in (parts_a, parts_b)
     )
     strides_b = stack_b.stride, stack_b.scale_stride, n
     problem = replace(
-        like, m=m, n=n, k=K, a=a, b=b, bias_stride=1, batch_invariant=False,
+        like, m=m, n=n, k=k, a=a, b=b, bias_stride=1, batch_invariant=False,
         experts=like.experts and replace(like.experts, count=count, strides=strides_b, top_k=top_k),
         batches=like.batches and Batches(count, stack_a, stack_b),
     )  # fmt: skip
@@ -146,12 +149,12 @@ def _gemm(like: GemmProblem) -> Sample:
     return Sample(problem, args, 1e-2, 1 if like.out_format else 1e-3)  # FP8 is compared as bytes
 
 
-def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scaled]:
+def _operand(like: Operand, stack: list[int], rows: int, k: int) -> tuple[Operand, Scaled]:
     format = like.descriptor
     if format.has_zero_point:
-        data = torch.randint(256, (*stack, rows, K // 2), dtype=torch.uint8)
+        data = torch.randint(256, (*stack, rows, k // 2), dtype=torch.uint8)
     else:
-        data = _integers(like.dtype, *stack, rows, K)
+        data = _integers(like.dtype, *stack, rows, k)
     if not like.is_k_major and format.packing == 1:
         data = data.mT.contiguous().mT
     operand = replace(like, strides=(data.stride(-2), data.stride(-1)))
@@ -159,7 +162,7 @@ def _operand(like: Operand, stack: list[int], rows: int) -> tuple[Operand, Scale
     if like.scale is None or like.scale.dtype == PYTHON_FLOAT:
         return operand, parts._replace(scale=2.0 if like.scale else None)
 
-    scale_rows, columns = format.scale_shape((rows, K)) or (1, 1)
+    scale_rows, columns = format.scale_shape((rows, k)) or (1, 1)
     pitch = 4 * ceil_div(columns, 4)
     scale = _powers_of_two(like.scale.dtype, prod(stack), scale_rows, pitch)
     strides = (pitch, 1) if like.scale.rows else (0, 0)

@@ -57,6 +57,8 @@ class Format:
     mma_kind: str | None = None  # PTX's name for the block-scaled MMA that takes this format
     auto_activations: str | None = None  # what `linear` quantises `x` to, if the GPU has the MMA
     takes_fp8: bool = False  # whether a weight in this other family can be multiplied by scaled FP8
+    # Its E4M3 data has no -0 and no NaN. Read as fnuz, as gfx942 does, each value is then halved.
+    fnuz_safe: bool = False
 
     # The name of its routines in `common/device/dequant.py` and in the Triton quantiser.
     routine: ClassVar[str] = "plain"
@@ -259,6 +261,10 @@ def find_format(name: str, group_size: int | None = None, k: int | None = None) 
     else:
         fits = f"has {format.group or 'no groups'}"
     raise ValueError(f"group_size={group_size!r} does not fit {name}, which {fits}. Leave it out.")
+
+
+def fnuz_safe(format: Format) -> Format:
+    return replace(format, fnuz_safe=True)
 
 
 def with_group(name: str, group: int) -> Format:

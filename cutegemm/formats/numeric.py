@@ -70,6 +70,11 @@ def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
     return pack_nibbles(codes).view(FP4)
 
 
+def without_minus_zero(x: Tensor) -> Tensor:
+    """The same FP8 values. The fnuz kinds have NaN in that place."""
+    return as_bytes(x).masked_fill(as_bytes(x) == 0x80, 0).view(x.dtype)
+
+
 def unpack_nibbles(pairs: Tensor) -> Tensor:
     """Two bytes from each one along the last dimension, with the low nibble first."""
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)

@@ -19,7 +19,7 @@ from cutegemm.hf.experts import split_for_export
 from cutegemm.nn import experts, offload, swap
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.eager_linear import activation_format
+from cutegemm.ops.input_formats import activation_format
 
 WHOLE_STACKS = (
     "compressed-tensors has no layout for this model's experts, which its files hold in whole "

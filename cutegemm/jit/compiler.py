@@ -29,6 +29,13 @@ int __tvm_ffi_run_before(void* self, TVMFFIAny* args, int32_t total, TVMFFIAny* 
   return TVMFFIFunctionCall(args[0].v_obj, args + 2 + count, total - 2 - count, result);
 }
 """
+# The static runtime of DSL 4.8 lacks this function, which reports a failed launch.
+ERROR_SOURCE = """
+const char* cudaGetErrorString(int);
+__attribute__((weak)) void CuteDSLRT_TVMFFISetRaisedCudaError(void* unused, int32_t code) {
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", cudaGetErrorString(code));
+}
+"""
 
 _one_at_a_time = threading.Lock()  # the DSL keeps global state
 
@@ -60,10 +67,11 @@ def compile_library(build: Build, cuda: int, folder: Path) -> Path:
     if not __version__.startswith("4.8."):  # later ones warn unless one is named
         options += " --divmod-semantics=legacy"
     with _one_at_a_time:
-        compiled = cute.compile(*import_module(build.module).entry(build.spec), options=options)
+        arguments = import_module(build.module).entry(build.spec)
+        compiled = cute.compile(*arguments, options=options, no_jit_engine=True)
         compiled.export_to_c(str(folder / "kernel.o"), SYMBOL)
     # The CUDA runtime is left unlinked: torch has loaded it by the time this is.
-    (folder / "chain.c").write_text(CHAIN_SOURCE)
+    (folder / "chain.c").write_text(CHAIN_SOURCE + ERROR_SOURCE)
     command = [*linker, *link_arguments(), str(runtime), "-o", "kernel.so"]
     link = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if link.returncode:

@@ -12,7 +12,7 @@ from cutegemm.models.target import Target
 from cutegemm.nn import experts, offload
 from cutegemm.nn.linear import convert
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.eager_linear import activation_format
+from cutegemm.ops.input_formats import activation_format
 
 HOOKED = "accelerate has hooked it, so quantise the model before that"
 

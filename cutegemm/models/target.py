@@ -17,4 +17,5 @@ class Target(NamedTuple):
         parts = weight.whole().parts
         if self.format is None or self.symmetric != (parts.zero_point is None):
             return False
-        return parts.format == find_format(self.format, self.group_size, parts.shape[-1])
+        wanted = find_format(self.format, self.group_size, parts.shape[-1])
+        return (parts.format.name, parts.format.group) == (wanted.name, wanted.group)

@@ -1,7 +1,7 @@
 """`warmup`."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from cutegemm.nn.lora import LoRALinear
 from cutegemm.nn.weight import resolve_activations
 from cutegemm.ops.explain import launches_of
 from cutegemm.ops.gated_linear import prepare_gated_linear
+from cutegemm.ops.input_formats import prepare_weight
 from cutegemm.ops.library import flatten_operand
 from cutegemm.ops.linear import linear
 from cutegemm.ops.lora import lora_linear
@@ -33,6 +34,8 @@ from cutegemm.ops.quantize import dequantize
 
 TUNED_ROWS = 2**14  # up to here, every M that can have its own plan is tried
 MOST_ROWS = 2**20
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -110,7 +113,18 @@ def _calls(model: Module, gpu: str | None) -> Iterator[tuple[Call, Gpu]]:
             target = find_gpu(gpu) if gpu else gpu_of(device)
             if target != CPU and call.key() not in seen:
                 seen.add(call.key())
-                yield call, target
+                yield _as_on(call, target) if gpu else call, target
+
+
+def _as_on(call: Call, gpu: Gpu) -> Call:
+    """A layer prepares its weight when it is moved to a GPU."""
+    activations = cast(str | None, call.options.get("activations", "auto"))
+
+    def prepared(x: T) -> T:
+        return cast(T, prepare_weight(x, activations, gpu)) if isinstance(x, Quantized) else x
+
+    options = {name: prepared(x) for name, x in call.options.items()}
+    return call._replace(weight=prepared(call.weight), options=options)
 
 
 def _calls_of(layer: Module) -> Iterator[Call]:

@@ -23,7 +23,7 @@ from cutegemm.nn.gated_mlp import gate_of
 from cutegemm.nn.linear import is_from_transformers
 from cutegemm.nn.offload import read_quantized_weights
 from cutegemm.nn.weight import STORED, QuantizedTranspose, QuantizedWeight, is_whole
-from cutegemm.ops.eager_linear import activation_format
+from cutegemm.ops.input_formats import activation_format
 from cutegemm.ops.moe import run_experts
 
 LLAMA_4 = "Llama4TextExperts"  # it takes every token once for each expert, in their order
@@ -111,7 +111,8 @@ def hold(
     if not isinstance(module, Experts):
         module.__class__ = _class_for(type(module))
     cast(Experts, module).activations = activations
-    setattr(module, name, _as_parameter(module, weight, dtype or getattr(module, name).dtype))
+    new = _as_parameter(module, weight, dtype or getattr(module, name).dtype)
+    setattr(module, name, new.prepared(activations, new.device))
 
 
 def _as_parameter(module: Module, weight: Quantized, dtype: torch.dtype) -> QuantizedWeight:
@@ -217,7 +218,8 @@ class Experts(Module):
             with torch.no_grad():
                 for name, weight in weights.items():
                     dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
-                    weights[name] = QuantizedWeight(weight.map_parts(fn, dtype))
+                    new = QuantizedWeight(weight.map_parts(fn, dtype))
+                    weights[name] = new.prepared(self.activations, new.device)
             return super()._apply(fn, recurse)
         finally:
             self._parameters.update(weights)  # type: ignore[arg-type]
@@ -241,15 +243,12 @@ class Experts(Module):
             if f"{prefix}{name}.{state_dict.NOTES}" not in state:
                 continue
             (stored, keys), old = state_dict.decode(state, f"{prefix}{name}."), getattr(self, name)
-            new = _as_parameter(self, stored, old.dtype)
+            new = _as_parameter(self, stored, old.dtype).prepared(self.activations, old.device)
             if new.shape != old.shape:
                 raise ValueError(f"{prefix}{name} is {list(new.shape)}, not {list(old.shape)}.")
             if not (self.is_stored(old) and old.key == new.key):
-                empty = stored.parts.copied(partial(torch.empty_like, device=old.device))
-                inputs = (
-                    stored.to(old.device).inputs if stored.input_amax is not None else stored.inputs
-                )
-                hold(self, name, Quantized.wrap(empty, False, inputs), self.activations)
+                empty = new.map_parts(partial(torch.zeros_like, device=old.device))
+                setattr(self, name, QuantizedWeight(empty))
             for key in keys:
                 del state[key]
             state[prefix + name] = new

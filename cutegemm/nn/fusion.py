@@ -17,7 +17,7 @@ from cutegemm.nn import shared_input
 from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize
 from cutegemm.nn.linear import Linear, is_from_transformers
 from cutegemm.nn.weight import STORED, QuantizedWeight, resolve_activations
-from cutegemm.ops.eager_linear import activation_format
+from cutegemm.ops.input_formats import activation_format
 
 # transformers' names for the layers that take one input.
 SIBLINGS = (

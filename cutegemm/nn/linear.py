@@ -20,8 +20,9 @@ from cutegemm.nn import shared_input
 from cutegemm.nn.offload import read_quantized_weights
 from cutegemm.nn.parameters import Parameters, layer_tensors
 from cutegemm.nn.weight import ATTRIBUTES, STORED, QuantizedWeight, resolve_activations
-from cutegemm.ops.eager_linear import activation_format, prepare_linear
+from cutegemm.ops.eager_linear import prepare_linear
 from cutegemm.ops.eager_mm import Product
+from cutegemm.ops.input_formats import activation_format
 from cutegemm.ops.library import autocast
 from cutegemm.ops.linear import linear
 from cutegemm.ops.linear import op as linear_op
@@ -170,6 +171,13 @@ class Linear(torch.nn.Linear):
             raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
         is_tensor = isinstance(weight, Tensor)
         self.weight = _as_parameter(weight) if is_tensor else QuantizedWeight(weight, dtype)  # type: ignore[arg-type, assignment]
+        self._prepare_weight()
+
+    def _prepare_weight(self) -> None:
+        weight = self.weight
+        if type(weight) is QuantizedWeight:
+            if (new := weight.prepared(self.activations, weight.device)) is not weight:
+                weight.data = new  # other layers may share it
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "weight" and isinstance(value, QuantizedWeight):
@@ -200,6 +208,7 @@ class Linear(torch.nn.Linear):
             return super()._apply(fn, recurse)
         finally:
             self._parameters["weight"] = weight  # type: ignore[assignment]
+            self._prepare_weight()
 
     def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in super().__getstate__().items() if name != "_mirror"}
@@ -234,9 +243,10 @@ class Linear(torch.nn.Linear):
             shape = self.out_features, self.in_features
             if stored.shape != shape:
                 raise ValueError(f"{prefix}weight is {list(stored.shape)}, not {list(shape)}.")
-            weight, old = QuantizedWeight(stored, self.weight.dtype), self.weight
+            old, activations = self.weight, self.activations
+            weight = QuantizedWeight(stored, old.dtype).prepared(activations, old.device)
             if type(old) is not QuantizedWeight or old.key != weight.key:
-                self.hold(weight.map_parts(lambda x: torch.empty_like(x, device=old.device)))
+                self.hold(weight.map_parts(lambda x: torch.zeros_like(x, device=old.device)))
                 if isinstance(old, QuantizedWeight):  # other layers may share it
                     old.data, self.weight = self.weight, old
             for key in keys:

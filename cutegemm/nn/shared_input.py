@@ -11,15 +11,16 @@ from cutegemm.core.compat import OPERAND_TYPES
 from cutegemm.core.gemm import MAX_INPUT_ROWS
 from cutegemm.core.torch_private import is_plain, version_of
 from cutegemm.dispatch.launch import gpu_for
+from cutegemm.dispatch.launch_cache import run_cached
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.quantized import Quantized
 from cutegemm.nn.parameters import LayerTensors
 from cutegemm.nn.weight import resolve_activations
 from cutegemm.ops.checks import needs_gradient
-from cutegemm.ops.eager_linear import activation_format, input_format
 from cutegemm.ops.eager_mm import multiply
+from cutegemm.ops.input_formats import activation_format, input_format
 from cutegemm.ops.library import restore_operand
-from cutegemm.ops.quantize import quantized_parts
+from cutegemm.ops.quantize import prepare_quantize_to
 
 
 @dataclass
@@ -48,7 +49,7 @@ class SharedInput:
             return None
         made_as = version_of(x), format, swizzled
         if x is not self.x or made_as != self.made_as or self.quantized is None:
-            parts = quantized_parts(x, format.name, format.group, swizzled)
+            parts = run_cached(prepare_quantize_to, (x, None), format, swizzled)
             self.x, self.made_as, self.quantized = x, made_as, Quantized.wrap(parts)
         return multiply(self.quantized, b.T, bias, out_dtype=out_dtype)
 

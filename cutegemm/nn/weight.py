@@ -12,12 +12,14 @@ from torch import Tensor
 
 from cutegemm.core import torch_private
 from cutegemm.core.compat import OperandType
+from cutegemm.core.gpu import CPU, gpu_of
 from cutegemm.core.torch_private import OpOverload, pytree
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.numeric import FLOATS, HALVES
+from cutegemm.formats.numeric import FLOATS, HALVES, without_minus_zero
 from cutegemm.formats.quantized import WEIGHT_ONLY, Quantized
 from cutegemm.formats.scaled import in_original_order
+from cutegemm.ops.input_formats import prepare_weight
 from cutegemm.ops.library import FlatOperand
 from cutegemm.ops.mm import mm
 from cutegemm.ops.quantize import requantize, values_of
@@ -38,8 +40,7 @@ class Stored(NamedTuple):
     def register(notes: state_dict.Notes) -> str:
         """Returns the key of its entry in `STORED`, which is the notes as JSON."""
         data, scale = (getattr(torch, notes["dtypes"][x]) for x in ("weight", "weight_scale"))
-        format = find_format(notes["format"], notes["group_size"])
-        kind = OperandType(data, scale, format, notes["layout"] != "linear")
+        kind = OperandType(data, scale, state_dict.format_of(notes), notes["layout"] != "linear")
         key = json.dumps(notes)
         parts = tuple(notes["dtypes"])
         aux = next(
@@ -150,6 +151,14 @@ class QuantizedWeight(Tensor):
         """The same weight with `function` applied to each stored tensor, as to move it."""
         parts = {name: function(x) for name, x in self.parts.items()}
         return _wrap(self.key, parts, dtype or self.dtype, self._geometry())
+
+    def prepared(self, activations: str | None, device: torch.device) -> "QuantizedWeight":
+        """The same weight in the form that a device reads fastest, which may be this one."""
+        whole, gpu = self.whole(), gpu_of(device) if device.type == "cuda" else CPU
+        if (new := prepare_weight(whole, activations, gpu)) is whole:
+            return self
+        notes, parts = state_dict.encode(new)
+        return QuantizedWeight(_wrap(json.dumps(notes), parts, self.dtype, self._geometry()))
 
     def whole(self) -> Quantized:
         """The whole weight, even if this is a view. It shares the stored tensors."""
@@ -426,6 +435,8 @@ def _store(x: QuantizedWeight, values: Tensor) -> None:
     if not wanted.isfinite().all():
         raise ValueError("A quantised weight cannot hold NaN or infinity. It is left as it was.")
     new = requantize(wanted, whole.parts)
+    if whole.parts.format.fnuz_safe:
+        new = new._replace(data=without_minus_zero(new.data))
     _, parts = state_dict.encode(Quantized.wrap(new))
     for name, part in parts.items():
         x.parts[name].copy_(part)

@@ -15,8 +15,7 @@ from cutegemm.core.kernel import Launch
 from cutegemm.core.memory_bound import QuantizeArgs
 from cutegemm.dispatch.choice import KernelOption, choose
 from cutegemm.dispatch.launch import gpu_for, rows_served
-from cutegemm.formats.descriptors import FORMATS, Format, find_format
-from cutegemm.formats.quantized import WEIGHT_ONLY, Inputs, Matrix, Quantized
+from cutegemm.formats.quantized import Inputs, Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.arguments import Checked, float_operand
 from cutegemm.ops.batches import Vectors, as_matrix
@@ -29,6 +28,7 @@ from cutegemm.ops.eager_mm import (
     product_call,
     span,
 )
+from cutegemm.ops.input_formats import activation_format, input_format
 from cutegemm.ops.library import OperandKind, from_bits, restore_operand
 from cutegemm.ops.quantize import check_input, prepare_quantizer
 
@@ -164,48 +164,6 @@ def _checked_amax(amax: Tensor | None) -> Tensor | None:
     if amax is not None and (amax.dtype != torch.float32 or amax.numel() != 1):
         raise ValueError(f"input_amax must be one FP32 value, not {amax.dtype} {list(amax.shape)}.")
     return amax
-
-
-def input_format(weight: Matrix, name: str | None, gpu: Gpu) -> tuple[Format | None, bool]:
-    """What an `activation_format` stands for on this GPU, and whether its scales are swizzled."""
-    if name is None or not isinstance(weight, Quantized):
-        return None, False
-    stored = weight.parts.format
-    if (name := auto_format(stored, gpu) if name == "auto" else name) is None:
-        return None, False
-    format = format_beside(stored, name)
-    # tcgen05 takes swizzled scales 16 bytes at a time. Elsewhere they gain nothing.
-    return format, format.microscaled and gpu.capability // 10 in (10, 11)
-
-
-def auto_format(stored: Format, gpu: Gpu) -> str | None:
-    has_mma = gpu.has_scaled_mma if stored.microscaled else gpu.has_fp8 or gpu.arch == "gfx942"
-    return stored.auto_activations if has_mma else None
-
-
-def format_beside(stored: Format, name: str) -> Format:
-    """Activations in groups take the weight's group size, if they can."""
-    return find_format(name, stored.group if stored.group in FORMATS[name].group_sizes else None)
-
-
-def activation_format(weight: Matrix, activations: str | None) -> str | None:
-    """`activations`, once it is known to pair with the weight; or None if it changes nothing."""
-    stored = weight.parts.format if isinstance(weight, Quantized) else None
-    if activations == "auto":  # INT8 and 4 bits cost accuracy, so they must be named or declared
-        if isinstance(weight, Quantized) and weight.inputs is not None:
-            return None if weight.inputs.format == WEIGHT_ONLY else weight.inputs.format
-        return "auto" if stored is not None and stored.auto_activations else None
-    if activations is None:
-        return None
-    format = find_format(activations)
-    if stored is None or not (format.scale_dtypes and stored.pairs_with(format)):
-        given = "not quantised" if stored is None else stored.name
-        fix = 'Pass "fp8_row"' if stored and stored.takes_fp8 else "Quantise both to one kind"
-        raise ValueError(
-            f"activations={activations!r} does not pair with a weight that is {given}. "
-            f"{fix}, or pass activations=None."
-        )
-    return activations
 
 
 def check_layer(x: Matrix, weight: Matrix) -> None:

@@ -16,10 +16,10 @@ from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.arguments import OUT_FORMATS
 from cutegemm.ops.checks import check_float, check_tensor, one_device
-from cutegemm.ops.eager_linear import auto_format, format_beside
 from cutegemm.ops.grouped import Pairs, prepare_grouped
+from cutegemm.ops.input_formats import as_read_by, auto_format, format_beside
 from cutegemm.ops.library import OperandKind, data_of, restore_operand, split_operand
-from cutegemm.ops.quantize import dequantize, prepare_quantize
+from cutegemm.ops.quantize import dequantize, prepare_quantize_to
 
 MAX_UNSORTED = 32
 
@@ -105,7 +105,7 @@ def _product(
 def _quantizer(format: Format | None, device: torch.device) -> Callable[[Tensor], Matrix]:
     if format is None:
         return lambda x: x
-    quantize = lazy_step(prepare_quantize, format.name, format.group_size, "linear", True, None)
+    quantize = lazy_step(prepare_quantize_to, format)
     if _lacks_mma(format, device):
         return lambda x: dequantize(Quantized.wrap(quantize(x, None)), torch.bfloat16)
     return lambda x: Quantized.wrap(quantize(x, None))
@@ -116,7 +116,7 @@ def _lacks_mma(format: Format, device: torch.device) -> bool:
 
 
 def _is_out_format(format: Format | None, device: torch.device) -> bool:
-    if format is None or _lacks_mma(format, device):
+    if format is None or format.fnuz_safe or _lacks_mma(format, device):
         return False
     return format.name in OUT_FORMATS and format.group != 64
 
@@ -124,7 +124,7 @@ def _is_out_format(format: Format | None, device: torch.device) -> bool:
 def _input_format(weight: Matrix, name: str | None, device: torch.device) -> Format | None:
     if isinstance(weight, Quantized) and name == "auto":
         name = auto_format(weight.parts.format, gpu_for(device))
-    return sortable_format(weight, name)
+    return (format := sortable_format(weight, name)) and as_read_by(format, gpu_for(device))
 
 
 def sortable_format(weight: Matrix, name: str | None) -> Format | None:

@@ -21,8 +21,9 @@ from cutegemm.ops import mm_op
 from cutegemm.ops.arguments import out_columns
 from cutegemm.ops.batches import Vectors
 from cutegemm.ops.checks import copy_out, has_tangent, needs_gradient, refuse_backward, refuse_out
-from cutegemm.ops.eager_linear import activation_format, check_layer, prepare_linear
+from cutegemm.ops.eager_linear import check_layer, prepare_linear
 from cutegemm.ops.fp8_training import fp8_linear, weight_gradient
+from cutegemm.ops.input_formats import activation_format
 from cutegemm.ops.library import (
     PLAIN_LABELS,
     Arguments,

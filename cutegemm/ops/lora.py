@@ -17,8 +17,9 @@ from cutegemm.formats.numeric import FLOATS, dtype_name
 from cutegemm.formats.quantized import Quantized
 from cutegemm.ops import lora_op
 from cutegemm.ops.checks import check_float, needs_gradient, one_device
-from cutegemm.ops.eager_linear import activation_format, check_layer
+from cutegemm.ops.eager_linear import check_layer
 from cutegemm.ops.eager_lora import Adapters, LoraPlan, apply_lora, draw_seed
+from cutegemm.ops.input_formats import activation_format
 from cutegemm.ops.library import autocast, data_of, flatten_operand, restore_operand, split_operand
 from cutegemm.ops.lora_passes import gradient_dtype, prepare_forward
 from cutegemm.ops.ordering import gather, has_order, without_order

@@ -16,9 +16,9 @@ from cutegemm.dispatch.launch_cache import find_call, run_cached
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.ops.checks import check_option, needs_gradient
-from cutegemm.ops.eager_linear import activation_format, auto_format
 from cutegemm.ops.eager_moe import MoeOptions, check_moe, prepare_moe, sortable_format
 from cutegemm.ops.grouped import grouped_mm
+from cutegemm.ops.input_formats import activation_format, auto_format
 from cutegemm.ops.library import autocast, define_op, flatten_operand, split_operand, tensors_of
 from cutegemm.ops.ordering import has_order
 from cutegemm.ops.quantize import quantize, values_of

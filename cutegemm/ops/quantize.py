@@ -115,7 +115,15 @@ def prepare_quantize(
     kernel: KernelOption,
 ) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
     format = _checked_format(x, name, group_size, layout, symmetric)
-    like = Scaled.empty_like(x, format, layout == "swizzled", symmetric)
+    return prepare_quantize_to(x, None, format, layout == "swizzled", symmetric, kernel)
+
+
+def prepare_quantize_to(
+    x: Tensor, _: None, format: Format, swizzled: bool = False, symmetric: bool = True,
+    kernel: KernelOption = None,
+) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
+    check_input(x, format)
+    like = Scaled.empty_like(x, format, swizzled, symmetric)
     allocate, launch = prepare_quantizer(QuantizeArgs(like, x), kernel)
     has_gradient = x.requires_grad
 

@@ -1,13 +1,22 @@
 """The tcgen05 GEMMs as dispatch sees them, and everything that follows from their configs."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import gcd
 from typing import cast
 
 from cutegemm.common.host.cost import plain_grid, roofline_us
 from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.common.host.gemv import Gemv
-from cutegemm.common.host.spec import MAX_STAGES, BlockScaleSpec, GemmConfig, GemmSpec, OperandSpec
+from cutegemm.common.host.limits import has_tma_scales
+from cutegemm.common.host.spec import (
+    ATOM_ROWS,
+    MAX_STAGES,
+    BlockScaleSpec,
+    GemmConfig,
+    GemmSpec,
+    OperandSpec,
+)
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
@@ -17,21 +26,18 @@ TMEM_COLUMNS = 512  # each of 128 lanes. A CTA has its SM to itself, and allocat
 MAX_LOAD_COLUMNS = 64  # that an epilogue warp reads from tensor memory at a time
 MAX_PROMOTED_COLUMNS = 128  # of accumulators in the registers of the warps that promote
 MAX_ACC_STAGES = MAX_WEIGHT_STAGES = 4
-ATOM_ROWS = 128  # the MMA takes scales in atoms of 128 words, and each atom fills 4 columns
 TILE_K_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Sm100GemmConfig(GemmConfig):
-    rounded: bool = False  # INT4's scales go into a BF16 weight, rather than into FP32 sums
-
     @property
     def pair(self) -> bool:
         """Whether two CTAs issue one MMA of 256 rows. Each then loads half of `mma_b`."""
         return self.cluster[0] == 2
 
     def options(self) -> dict[str, bool]:
-        return {"pair": self.pair, "rounded": self.rounded}
+        return {"pair": self.pair}
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,11 @@ class Sm100GemmSpec(GemmSpec):
         return (176, 176, 96, 64) if self.promote_k else ()
 
     @property
+    def relays_scales(self) -> bool:
+        """Whether the MMA's scales come by `cp.async`, which cannot signal the other CTA."""
+        return bool(self.block_scaled_mma) and not self.tma_scales
+
+    @property
     def scale_consumers(self) -> int:
         """The arrivals that free a chunk of scales: one commit, or each warp that reads them."""
         if self.block_scaled_mma:
@@ -87,7 +98,7 @@ class Sm100GemmSpec(GemmSpec):
 
     @property
     def scale_atoms(self) -> int:
-        """The atoms for one word of K: one for `mma_a`, and then those of `mma_b`."""
+        """For one word of K: one for `mma_a`, then those of `mma_b`. Each fills 4 columns."""
         return 1 + ceil_div(self.tile[1], ATOM_ROWS)
 
     @property
@@ -170,7 +181,8 @@ class Sm100GemmSpec(GemmSpec):
     @property
     def stages(self) -> int:
         stores = self.acc_warps * 16 * self.store_buffers[1] * itemsize(self.out_dtype)
-        return min((SMEM_BYTES - self.other_smem_bytes - stores) // self.stage_bytes, MAX_STAGES)
+        available = SMEM_BYTES - self.other_smem_bytes - stores
+        return min(available // (self.stage_bytes + self.stage_scale_bytes), MAX_STAGES)
 
 
 def _tile(tile_n: int, pair: bool = False, swap_ab: bool = False) -> Sm100GemmConfig:
@@ -190,11 +202,9 @@ TRANSFORMING_TILES = {16: 256, 32: 256, 64: 128, 128: 128, 192: 64, 256: 64}
 
 
 class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
-    module, native_on = "cutegemm.sm100.kernel", ("sm100", "sm103", "sm110")
+    module = "cutegemm.sm100.kernel"
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
-        if self.kind == "weight_only" and problem.has_block_scaled_mma:
-            return "the block-scaled MMA takes these operands as they are"
         if problem.a.dtype == "int8" and gpu.arch == "sm103":
             return "sm103 has no INT8 in tcgen05"
         return None
@@ -231,7 +241,10 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
         return config.tile_n != 192 or (problem.a if config.swap_ab else problem.b).is_k_major
 
     def spec(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> Sm100GemmSpec:
-        spec = Sm100GemmSpec.of(problem, config, _promote_k(problem, config))
+        # The MMA can start at the first or the middle row of an atom of scales.
+        starts_on_atoms = config.tile_n % 64 == 0 or problem.m <= config.tile_n
+        tma_scales = self.kind == "block_scaled" and has_tma_scales(problem) and starts_on_atoms
+        spec = Sm100GemmSpec.of(problem, config, _promote_k(problem, config), tma_scales=tma_scales)
         if _has_e8m0_scales(problem):
             return replace(spec, mma_a=_as_mxfp8(spec.mma_a), mma_b=_as_mxfp8(spec.mma_b))
         return spec
@@ -265,14 +278,15 @@ def _as_mxfp8(operand: OperandSpec) -> OperandSpec:
     return replace(operand, block_scale=repeated)
 
 
-KERNELS = (
-    Sm100Gemm("sm100.persistent", "wide"),
-    Sm100Gemm("sm100.skinny", "skinny"),
-    Sm100Gemm("sm100.block_scaled", "block_scaled"),
-    Sm100Gemm("sm100.weight_only", "weight_only"),
-    Sm100Gemm("sm100.low_rank", "wide", "low_rank"),
-    Sm100Gemm("sm100.grouped", "wide", "grouped"),
-    Sm100Gemm("sm100.grouped_block_scaled", "block_scaled", "grouped"),
-    Sm100Gemm("sm100.grouped_weight_only", "weight_only", "grouped"),
-    Gemv("sm100.gemv", "weight_only", archs=Sm100Gemm.native_on),
+_gemm = partial(Sm100Gemm, native_on=("sm100", "sm103", "sm110"))
+GEMMS = (
+    _gemm("sm100.persistent", "wide"),
+    _gemm("sm100.skinny", "skinny"),
+    _gemm("sm100.block_scaled", "block_scaled"),
+    _gemm("sm100.weight_only", "weight_only"),
+    _gemm("sm100.low_rank", "wide", "low_rank"),
+    _gemm("sm100.grouped", "wide", "grouped"),
+    _gemm("sm100.grouped_block_scaled", "block_scaled", "grouped"),
+    _gemm("sm100.grouped_weight_only", "weight_only", "grouped"),
 )
+KERNELS = *GEMMS, Gemv.beside(GEMMS[0])

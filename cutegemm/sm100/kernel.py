@@ -3,9 +3,9 @@
     warps 0 to 7   store_tiles            read the accumulators, then the epilogue
     warp 8         load_tiles             TMA loads of both operands into the pipeline's stages
     warp 9         multiply_tiles         issues the MMAs; in a pair, for both CTAs
-    warps 10, 11   load_scales            block scales, and gathered rows
+    warps 10, 11   load_scales            block scales that TMA cannot load, and gathered rows
     warp 12        load_epilogue_params   row scales and bias
-    warp 13        relay_scales           tells warp 9 that the MMA's scales have arrived
+    warp 13        relay_scales           tells warp 9 that those scales have arrived
     warps 16 to 23 transform_tiles        convert a quantised weight into tensor memory, or else
                    promote_tiles          apply the block scales that the MMA cannot
 
@@ -39,9 +39,10 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.device.ptx import Int
 from cutegemm.common.device.scales import BlockScales, KTile
 from cutegemm.common.device.scheduler import TileScheduler, low_rank_k_tiles
+from cutegemm.common.device.stage_scales import scale_maps
 from cutegemm.common.device.store import DirectStore, TmaStore, make_store
 from cutegemm.sm100 import tcgen05
-from cutegemm.sm100.host import ATOM_ROWS, TMEM_COLUMNS, Sm100GemmSpec
+from cutegemm.sm100.host import TMEM_COLUMNS, Sm100GemmSpec
 from cutegemm.sm100.producer import LEADER, AtomScales, PairProducer
 from cutegemm.sm100.tensor_memory import Promoter, TmemStages, transform_tiles
 
@@ -65,13 +66,14 @@ class Sm100GemmKernel(GemmKernel):
 
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
-        kernel = self.kernel(maps_a, maps_b, TmaStore.describe(self.spec, params), params)
+        tma_out = TmaStore.describe(self.spec, params)
+        kernel = self.kernel(maps_a, maps_b, tma_out, scale_maps(self.spec, params), params)
         self.launch_clusters(kernel, shape, stream)
 
     @cute.kernel
     def kernel(
         self, maps_a: list[TensorMap], maps_b: list[TensorMap], tma_out: cpasync.TmaInfo,
-        params: GemmParams,
+        maps_of_scales: list[TensorMap], params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
         storage = SharedStorage.allocate(
@@ -84,7 +86,9 @@ class Sm100GemmKernel(GemmKernel):
         tmem_address = ptx.allocate_bytes(smem, 4)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
-        producer = self.producer_type(spec, params, scheduler, storage, self.boxes, maps)
+        producer = self.producer_type(
+            spec, params, scheduler, storage, self.boxes, maps, map_addresses(maps_of_scales)
+        )
         if const_expr(spec.grouped):
             zero_spare_rows(spec, scheduler)
 
@@ -136,7 +140,7 @@ class Sm100GemmKernel(GemmKernel):
             self.set_registers(EPILOGUE_PARAMS_WARP)
             if warp == EPILOGUE_PARAMS_WARP:
                 producer.load_epilogue_params()
-            elif const_expr(spec.block_scaled_mma):
+            elif const_expr(spec.relays_scales):
                 if warp == RELAY_WARP:
                     with cute.arch.elect_one():
                         self.relay_scales(scheduler, storage.scales.pipeline, relay)
@@ -194,8 +198,8 @@ class Sm100GemmKernel(GemmKernel):
             if const_expr(not promote_k):
                 accs.producer_acquire(acc_stage)
             for i in cutlass.range(work.k_tiles, unroll=1):
-                k_tile = scales.k_tile(stage, chunk, i)
-                if const_expr(spec.block_scaled_mma):
+                k_tile = scales.k_tile(stage, chunk, i, work.origin)
+                if const_expr(spec.relays_scales):
                     if k_tile.index_in_chunk == 0:
                         relay.consumer_wait(chunk)
                 pipeline.consumer_wait(stage)
@@ -221,7 +225,7 @@ class Sm100GemmKernel(GemmKernel):
                 if const_expr(spec.transforms):
                     tcgen05.commit(weights.pipeline.empty_barrier(weight_stage), 1)
                     weight_stage = weights.pipeline.advance(weight_stage)
-                if const_expr(spec.block_scaled_mma):
+                if const_expr(spec.relays_scales):
                     if scales.ends_chunk(k_tile, i + 1 == work.k_tiles):
                         tcgen05.commit(scales.pipeline.empty_barrier(chunk), spec.cluster_size)
                         chunk = scales.pipeline.advance(chunk)
@@ -260,12 +264,11 @@ class Sm100GemmKernel(GemmKernel):
         spec = self.spec
         word, within = divmod(k, spec.scale_word_k)
         tmem += spec.first_scale_column + 4 * spec.scale_atoms * word
-        if within == 0:
-            word += k_tile.index_in_chunk * (spec.tile[2] // spec.scale_word_k)
-            smem = scales.address(k_tile.chunk, word, 0, 0)
-            for atom in range(spec.scale_atoms):
-                tcgen05.copy_scales(tmem + 4 * atom, smem + 4 * ATOM_ROWS * atom, spec.cluster_size)
-        return tcgen05.TmemScales(tmem, tmem + 4, 4 * within // spec.scale_word_k)
+        for atom in range(spec.scale_atoms if within == 0 else 0):
+            source = scales.atom_address(k_tile, word, atom)
+            tcgen05.copy_scales(tmem + 4 * atom, source, spec.cluster_size)
+        skipped = k_tile.first_rows[1] >> 5 if spec.tma_scales else 0  # a column has 32 rows
+        return tcgen05.TmemScales(tmem, tmem + 4 + skipped, 4 * within // spec.scale_word_k)
 
     @cute.jit
     def store_tiles(

@@ -12,8 +12,7 @@ from cutegemm.common.device.producer import Producer, TmaLoader
 from cutegemm.common.device.ptx import Int, ceil_div, div_mod
 from cutegemm.common.device.scales import BlockScales
 from cutegemm.common.device.scheduler import WorkTile
-from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec
-from cutegemm.sm100.host import ATOM_ROWS
+from cutegemm.common.host.spec import ATOM_BYTES, ATOM_ROWS, CHUNK_WORDS, BlockScaleSpec
 
 LEADER = 0  # the rank of the CTA that issues a pair's MMAs
 
@@ -65,7 +64,7 @@ class AtomScales(BlockScales):
         for index in range(0, self.spec.tile[mode], ATOM_ROWS):
             atom_row = div_mod(cutlass.min(first_row + index, gmem.layout.rows - 1), ATOM_ROWS)[0]
             atom = atom_row * ceil_div(params.k, word_k) + div_mod(first_k, word_k)[0] + first
-            address = gmem.scale + Int64(atom) * 512 + Int64(16 * lane)
+            address = gmem.scale + Int64(atom) * ATOM_BYTES + Int64(16 * lane)
             for word in range(0, CHUNK_WORDS, 2):
                 target = self.address(chunk, first + word, mode, index) + 16 * lane
-                ptx.cp_async(target, address + 512 * word, 16)
+                ptx.cp_async(target, address + ATOM_BYTES * word, 16)

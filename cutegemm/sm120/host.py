@@ -8,6 +8,7 @@ from typing import Literal
 from cutegemm.common.host.cost import plain_grid, roofline_us
 from cutegemm.common.host.gemm import MmaSyncGemm
 from cutegemm.common.host.gemv import Gemv
+from cutegemm.common.host.limits import has_tma_scales
 from cutegemm.common.host.spec import MmaSyncConfig, MmaSyncSpec
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
@@ -104,14 +105,11 @@ class Sm120GemmSpec(MmaSyncSpec):
 
 
 class Sm120Gemm(MmaSyncGemm):
-    module, native_on, also_runs_on = "cutegemm.sm120.kernel", ("sm120", "sm121"), ("sm90",)
+    module, also_runs_on = "cutegemm.sm120.kernel", ("sm90",)
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
-        if not self.is_native(gpu):
-            return f"{gpu.arch} has no block-scaled MMA" if self.kind == "block_scaled" else None
-        if self.kind == "weight_only" and problem.has_block_scaled_mma:
-            return "the block-scaled MMA takes these operands as they are"
-        return None
+        lacks_mma = self.kind == "block_scaled" and not self.is_native(gpu)
+        return f"{gpu.arch} has no block-scaled MMA" if lacks_mma else None
 
     def tiles(self, problem: GemmProblem, gpu: Gpu) -> list[MmaSyncConfig]:
         if self.kind == "block_scaled" and problem.a.bits > problem.b.bits:
@@ -128,6 +126,7 @@ class Sm120Gemm(MmaSyncGemm):
 
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm120GemmSpec:
         options = {"fp16_acc": problem.has_fp16_acc, "is_native": self.is_native(gpu)}
+        options["tma_scales"] = self.kind == "block_scaled" and has_tma_scales(problem)
         return Sm120GemmSpec.of(problem, config, self._promote_k(problem, gpu), **options)
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
@@ -142,14 +141,15 @@ class Sm120Gemm(MmaSyncGemm):
         return problem.promote_k(fp8_acc_is_lossy=not self.is_native(gpu))
 
 
-KERNELS = (
-    Sm120Gemm("sm120.persistent", "wide"),
-    Sm120Gemm("sm120.skinny", "skinny"),
-    Sm120Gemm("sm120.block_scaled", "block_scaled"),
-    Sm120Gemm("sm120.weight_only", "weight_only"),
-    Sm120Gemm("sm120.low_rank", "wide", "low_rank"),
-    Sm120Gemm("sm120.grouped", "wide", "grouped"),
-    Sm120Gemm("sm120.grouped_block_scaled", "block_scaled", "grouped"),
-    Sm120Gemm("sm120.grouped_weight_only", "weight_only", "grouped"),
-    Gemv("sm120.gemv", "weight_only", archs=Sm120Gemm.native_on),
+_gemm = partial(Sm120Gemm, native_on=("sm120", "sm121"))
+GEMMS = (
+    _gemm("sm120.persistent", "wide"),
+    _gemm("sm120.skinny", "skinny"),
+    _gemm("sm120.block_scaled", "block_scaled"),
+    _gemm("sm120.weight_only", "weight_only"),
+    _gemm("sm120.low_rank", "wide", "low_rank"),
+    _gemm("sm120.grouped", "wide", "grouped"),
+    _gemm("sm120.grouped_block_scaled", "block_scaled", "grouped"),
+    _gemm("sm120.grouped_weight_only", "weight_only", "grouped"),
 )
+KERNELS = *GEMMS, Gemv.beside(GEMMS[0])

@@ -2,7 +2,7 @@
 
     warp 0       load_tiles             TMA loads of both operands into the pipeline's stages
     warp 1       load_epilogue_params   row scales and bias
-    warps 2, 3   load_scales            block scales, and gathered rows
+    warps 2, 3   load_scales            block scales that TMA cannot load, and gathered rows
     the rest     consume_tiles          mma.sync, then the epilogue
 
 The loads go on into the next tile during the epilogue. In ping-pong so do the MMAs, because two
@@ -30,6 +30,7 @@ from cutegemm.common.device.producer import (
 )
 from cutegemm.common.device.ptx import ceil_div
 from cutegemm.common.device.scheduler import TileScheduler, low_rank_k_tiles
+from cutegemm.common.device.stage_scales import scale_maps
 from cutegemm.common.device.store import DirectStore, TmaStore, make_store
 from cutegemm.sm120.host import Sm120GemmSpec
 
@@ -48,18 +49,21 @@ class Sm120GemmKernel(GemmKernel):
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
         tma_out = TmaStore.describe(self.spec, params)
-        self.launch_clusters(self.kernel(maps_a, maps_b, tma_out, params), shape, stream)
+        kernel = self.kernel(maps_a, maps_b, tma_out, scale_maps(self.spec, params), params)
+        self.launch_clusters(kernel, shape, stream)
 
     @cute.kernel
     def kernel(
         self, maps_a: list[TensorMap], maps_b: list[TensorMap], tma_out: cpasync.TmaInfo,
-        params: GemmParams,
+        maps_of_scales: list[TensorMap], params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
         storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
         scheduler = TileScheduler.make(spec, params, smem)
         maps = map_addresses(maps_a), map_addresses(maps_b)
-        producer = Producer(spec, params, scheduler, storage, self.boxes, maps)
+        producer = Producer(
+            spec, params, scheduler, storage, self.boxes, maps, map_addresses(maps_of_scales)
+        )
         if const_expr(spec.grouped):
             zero_spare_rows(spec, scheduler)
 
@@ -112,7 +116,7 @@ class Sm120GemmKernel(GemmKernel):
                 if const_expr(spec.masked):
                     if i == low_rank_k_tiles(spec, params):
                         apply_mask(acc, load_mask(acc, params, work, mma.corner))
-                k_tile = scales.k_tile(stage, chunk, i)
+                k_tile = scales.k_tile(stage, chunk, i, work.origin)
                 scales.consumer_wait(k_tile)
                 pipeline.consumer_wait(stage)
                 mma.multiply(acc, k_tile)

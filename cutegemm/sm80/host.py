@@ -49,20 +49,10 @@ TILES = {
 
 @dataclass(frozen=True)
 class Sm80GemmSpec(MmaSyncSpec):
-    is_ampere: bool
-
-    @property
-    def has_fp8_cvt(self) -> bool:
-        return not self.is_ampere
-
     @property
     def run_k(self) -> int:
         """On Ampere, the widest tiles have no registers for whole runs of the weight."""
-        return 0 if self.is_ampere and self.tile[1] >= 128 else super().run_k
-
-    @property
-    def has_pdl(self) -> bool:
-        return False
+        return super().run_k if self.has_fp8_cvt or self.tile[1] < 128 else 0
 
     @property
     def has_stmatrix(self) -> bool:
@@ -88,7 +78,6 @@ class Sm80GemmSpec(MmaSyncSpec):
 
 class Sm80Gemm(MmaSyncGemm):
     module, persistent = "cutegemm.sm80.kernel", False
-    native_on = ("sm80", "sm86", "sm89")
     also_runs_on = ("sm90", "sm100", "sm103", "sm110", "sm120", "sm121")
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
@@ -100,7 +89,7 @@ class Sm80Gemm(MmaSyncGemm):
         return [x for kind in self.tile_kinds for x in TILES[kind][problem.promote_k() > 0]]
 
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm80GemmSpec:
-        options = {"fp16_acc": problem.has_fp16_acc, "is_ampere": not gpu.has_fp8}
+        options = {"fp16_acc": problem.has_fp16_acc, "has_fp8_cvt": gpu.has_fp8, "has_pdl": False}
         return Sm80GemmSpec.of(problem, config, problem.promote_k(), **options)
 
     def can_split(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> bool:
@@ -120,7 +109,7 @@ class Sm80Gemm(MmaSyncGemm):
         spec, splits = self.spec(problem, config, gpu), config.split_k
         tiles_per_sm = ceil_div(plain_grid(problem, config, gpu).tiles * splits, gpu.sms)
         handicap = LARGE_STAGE_COST if spec.stage_bytes > 32 * 1024 else 1
-        if spec.is_ampere and 0 < spec.promote_k < 128 <= config.tile_n:
+        if not spec.has_fp8_cvt and 0 < spec.promote_k < 128 <= config.tile_n:
             handicap = 2  # its registers spill
         return handicap * roofline_us(
             problem, spec, splits, gpu, tiles_per_sm=tiles_per_sm,
@@ -129,12 +118,13 @@ class Sm80Gemm(MmaSyncGemm):
         )  # fmt: skip
 
 
-KERNELS = (
-    Sm80Gemm("sm80.multistage", "wide"),
-    Sm80Gemm("sm80.skinny", "skinny"),
-    Sm80Gemm("sm80.weight_only", "weight_only"),
-    Sm80Gemm("sm80.low_rank", "wide", "low_rank"),
-    Sm80Gemm("sm80.grouped", "wide", "grouped"),
-    Sm80Gemm("sm80.grouped_weight_only", "weight_only", "grouped"),
-    Gemv("sm80.gemv", "weight_only", archs=Sm80Gemm.native_on),
+_gemm = partial(Sm80Gemm, native_on=("sm80", "sm86", "sm89"))
+GEMMS = (
+    _gemm("sm80.multistage", "wide"),
+    _gemm("sm80.skinny", "skinny"),
+    _gemm("sm80.weight_only", "weight_only"),
+    _gemm("sm80.low_rank", "wide", "low_rank"),
+    _gemm("sm80.grouped", "wide", "grouped"),
+    _gemm("sm80.grouped_weight_only", "weight_only", "grouped"),
 )
+KERNELS = *GEMMS, Gemv.beside(GEMMS[0])

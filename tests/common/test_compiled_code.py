@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from machine_code import compiled, needs_dsl, others_for_each_mma
+from machine_code import compiled, needs_dsl, operands_on_meta, others_for_each_mma
 
 import cutegemm
 from cutegemm.core.attention import DecodeProblem
@@ -113,17 +113,21 @@ BUDGETS = [
     ("RTX4090", "fp8_block", 4096, 10),
     ("RTX5090", "bf16", 4096, 1.2),
     ("RTX5090", "nvfp4", 4096, 2),
+    ("RTX5090", "nvfp4 swizzled", 4096, 2.3),
     ("RTX5090", "fp16:nvfp4", 4096, 2.2),
     ("B200", "bf16", 4096, 12),
     ("B200", "bf16:nvfp4", 64, 9),
+    ("B200", "nvfp4 swizzled", 4096, 28),
 ]
 
 
 @needs_dsl
 @pytest.mark.parametrize(("gpu", "formats", "m", "budget"), BUDGETS)
 def test_the_main_loop_keeps_to_its_budget(gpu, formats, m, budget, tmp_path):
-    build = cutegemm.explain(*example(formats, m, 8192, 8192, "meta"), gpu=gpu).builds()[-1]
-    assert others_for_each_mma(compiled(build, tmp_path)[1]) <= budget
+    build = cutegemm.explain(*operands_on_meta(formats, m, 8192, 8192), gpu=gpu).builds()[-1]
+    _, sass = compiled(build, tmp_path)
+    assert others_for_each_mma(sass) <= budget
+    assert "swizzled" not in formats or "LDGSTS" not in sass, "TMA is to load the scales"
 
 
 @needs_dsl

@@ -152,7 +152,9 @@ def test_other_head_sizes_and_more_queries(size, cache, queries, group):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("batch", "kv_heads"), [(5, 1), (64, 1), (40, 4), (100, 1), (600, 1)])
+@pytest.mark.parametrize(
+    ("batch", "kv_heads"), [(5, 1), (64, 1), (40, 4), (100, 1), (128, 1), (600, 1)]
+)
 def test_a_few_long_sequences_among_short_ones(batch, kv_heads):
     q, k, v = random(torch.float16, (batch, 1, 2 * kv_heads, 128), *[(1, 30000, kv_heads, 128)] * 2)
     lengths = [(i * 37) % 300 for i in range(batch)]

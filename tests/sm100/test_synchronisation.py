@@ -3,8 +3,11 @@
 import json
 import re
 from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 
 import pytest
+from machine_code import operands_on_meta
 
 import cutegemm
 from cutegemm.common.host.grid import plan_grid, raster_group
@@ -12,7 +15,6 @@ from cutegemm.core.build import torch_cuda
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import choice
 from cutegemm.jit.compiler import compile_library
-from cutegemm.tools.cases import example
 
 pytest.importorskip("cutlass")
 sentryward = pytest.importorskip("sentryward")
@@ -23,6 +25,7 @@ CASES = {
     "pair": ("int8_row", "128x128x128 pair", (256, 384, 384)),
     "FP32 scales": ("fp8_block", "128x16x128 swapped", (16, 384, 640)),
     "MX scales": ("mxfp4", "128x64x256", (128, 256, 512)),
+    "swizzled scales in a pair": ("nvfp4 swizzled", "128x128x256 pair", (256, 256, 512)),
 }
 SLOW_CASES = {
     "a transformed weight": ("bf16:nvfp4", "128x64x128 swapped", (64, 256, 768)),
@@ -40,7 +43,7 @@ SLOW_CASES = {
 
 def plan_of(formats, config, shape):
     gpu = replace(NAMED["B200"], sms=2 if "pair" in config else 1)
-    problem = cutegemm.explain(*example(formats, *shape, "meta"), gpu=gpu).problem
+    problem = cutegemm.explain(*operands_on_meta(formats, *shape), gpu=gpu).problem
     return next(plan for plan in choice.plans(problem, gpu) if str(plan.config) == config)
 
 
@@ -50,6 +53,8 @@ def readable(ptx):
     for (whole, parameter), (edge, _) in (maps[:2], maps[2:4]):  # these shapes have no edge
         either = rf"selp\.b64\s+(%\w+), ({whole}, {edge}|{edge}, {whole}), %\w+;"
         ptx = re.sub(either, rf"mov.b64 \1, {parameter};", ptx)
+    for scales in re.findall(r"tensor\.3d.*?\], \[(%\w+),", ptx):
+        ptx = re.sub(rf"cvta\.param\.u64(\s+{scales},)", r"mov.b64\1", ptx)
     split = r"{ .reg .b32 t; mul.lo.s32 t, \2, \3; add.s32 \1, \4, t; }"
     return re.sub(r"mad\.lo\.s32\s+(%\w+), ([^,]+), ([^,]+), ([^;]+);", split, ptx.rstrip("\0"))
 
@@ -67,13 +72,22 @@ def launch_of(plan):
         ]
         maps += 2 * [(kind, [problem.k * operand.bits // 8 // size, rows], box, size)]
         scalars.append(("u32", rows))
+        if spec.tma_scales:
+            scalars += [("pointer", None)] * operand.global_scale
+            continue
         if operand.scale:
             scalars += [("u64", n) for n in operand.scale.strides[: 2 if operand.group else 1]]
         scalars += [("pointer", None)] * (bool(operand.scale) + operand.global_scale)
     maps.append(("bf16", [problem.n, problem.m], [spec.store_buffers[1], 16][::order], 2))
     scalars += [("u32", problem.k), ("u32", raster_group(problem, plan.config, plan.gpu))]
 
-    pointers = [i for i, (kind, _) in enumerate(scalars, 6) if kind == "pointer"]
+    maps = dict(enumerate(maps))
+    for i, rows in enumerate((problem.m, problem.n)[::order] if spec.tma_scales else ()):
+        shape = [128, problem.k // spec.scale_word_k, rows // 128]
+        maps[6 + i] = "u32", shape, [128, spec.stage_scale_words, spec.tile[i] // 128], 4
+    scalars = dict(enumerate(scalars, len(maps) + 1))
+
+    pointers = [i for i, (kind, _) in scalars.items() if kind == "pointer"]
     return {
         "schema": "spverify.kernel-input/v1",
         "launch": {
@@ -81,7 +95,7 @@ def launch_of(plan):
             "cluster_dim": [spec.cluster_size, 1, 1], "dynamic_shared_bytes": 227 * 1024,
         },
         "declarations": [
-            *({"parameter": i, "type": "tensor_map", "object": f"x{i}"} for i in range(5)),
+            *({"parameter": i, "type": "tensor_map", "object": f"x{i}"} for i in maps),
             *({"parameter": i, "type": "pointer", "space": "global", "object": f"x{i}"}
               for i in pointers),
         ],
@@ -89,16 +103,17 @@ def launch_of(plan):
             {"parameter": 5, "offset": 0, "type": "u32", "value": problem.m},
             {"parameter": 5, "offset": 4, "type": "u32", "value": problem.n},
             *({"parameter": i, "type": kind, "value": value}
-              for i, (kind, value) in enumerate(scalars, 6) if i not in pointers),
+              for i, (kind, value) in scalars.items() if i not in pointers),
         ],
         "tma_descriptors": [
             {
-                "parameter": i, "object": f"x{i}", "element_type": kind, "rank": 2,
-                "global_shape": shape, "box_shape": box, "global_strides_bytes": [shape[0] * size],
-                "swizzle": f"{box[0] * size}B", "interleave": "none", "oob_fill": "zero",
-                "element_strides": [1, 1], "base_byte_offset": 0,
+                "parameter": i, "object": f"x{i}", "element_type": kind, "rank": len(shape),
+                "global_shape": shape, "box_shape": box,
+                "global_strides_bytes": [size * x for x in accumulate(shape[:-1], mul)],
+                "swizzle": "none" if i > 5 else f"{box[0] * size}B", "interleave": "none",
+                "oob_fill": "zero", "element_strides": [1] * len(shape), "base_byte_offset": 0,
             }
-            for i, (kind, shape, box, size) in enumerate(maps)
+            for i, (kind, shape, box, size) in maps.items()
         ],
     }  # fmt: skip
 
@@ -117,7 +132,7 @@ def verify(plan, folder, without=None):
 )
 def test_no_race_and_no_deadlock(case, tmp_path):
     report = verify(plan_of(*(CASES | SLOW_CASES)[case]), tmp_path)
-    assert report["result"] == "race_free", report["diagnostics"][:3]
+    assert report["result"] == "race_free", json.dumps(report["diagnostics"][:3])
 
 
 def test_a_missing_wait_is_found(tmp_path):

@@ -78,7 +78,7 @@ def test_the_other_sm90_kernels(build, tmp_path):
     if build.name == "sm90.gemv":
         assert "HMMA.16816.F32.BF16" in sass
     elif build.name == "sm90.decode":
-        assert sass.count("HMMA.16816.F32 ") == 16
+        assert sass.count("HMMA.16816.F32 ") == 2 * 16  # a CTA can take two slots
     else:
         assert len(re.findall(r"GMMA.*gsb0", sass)) < len(re.findall(r"GMMA", sass))
     # With no second GPU at hand, this shows that a launch moves to its tensors' device.

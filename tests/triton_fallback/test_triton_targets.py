@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from cutegemm import KernelUnavailableError
+from cutegemm import KernelUnavailableError, Quantized
 from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, SoftmaxOptions
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
@@ -29,8 +29,11 @@ from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.scaled import Scaled
 from cutegemm.ops.arguments import check
+from cutegemm.ops.input_formats import input_format, prepare_weight
 from cutegemm.tools.cases import example, problem_of
 from cutegemm.triton_fallback.gemm.host import TritonGemm
+
+slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -104,6 +107,28 @@ def test_the_gemm(gpu, formats, compiled):
         kernel.bind(checked.problem, config, gpu)(checked.args(out))
     assert len(compiled) == 3
     assert re.search(MMAS[gpu.name][formats], compiled[0])
+
+
+@pytest.mark.parametrize("gpu", ["MI300X"], indirect=True)
+@pytest.mark.parametrize(("formats", "budget"), [("fp8_row", 5), ("fp8_block", 9)])
+def test_gfx942_converts_nothing_for_a_layer(gpu, formats, budget, compiled):
+    """The budget is of other vector instructions for each MFMA, the epilogue's included."""
+    weight = prepare_weight(example(formats, 8, 4096, 4096, "meta")[1].T, "auto", gpu)
+    a = Scaled.empty_like(x := empty(4096, 4096), input_format(weight, "auto", gpu)[0])
+    launch(QuantizeArgs(a, x), gpu)
+    checked, kernel = check(Quantized.wrap(a), weight.T), TritonGemm()
+    kernel.bind(checked.problem, kernel.candidates(checked.problem, gpu)[0], gpu)(checked.args(x))
+    others, mfmas = (len(re.findall(rf"\sv_{x}", compiled[1])) for x in ("(?!mfma)", "mfma"))
+    assert others <= budget * mfmas
+    assert "vgpr_spill_count: 0" in compiled[1]
+
+
+@pytest.mark.parametrize("gpu", ["A100", "MI355X", "B200", "RTX5090"], indirect=True)
+@pytest.mark.parametrize("size", [128, pytest.param(64, marks=slow), pytest.param(256, marks=slow)])
+def test_the_tiles_of_prefill_fit(gpu, size, compiled):
+    q = empty(2, 512, 8, size)
+    launch(AttentionArgs(q, q, q, q, 0.1, True), gpu)
+    assert ("cp.async.bulk.tensor" in compiled[0]) == (gpu.capability >= 90)
 
 
 def test_thor_is_told_which_triton_it_needs(monkeypatch):

@@ -1,7 +1,8 @@
 """Combines the outputs of a query's splits, each weighted by its share of the softmax.
 
-A CTA has 128 channels of one query of one head, and each lane has four. A warp takes eight splits
-at a time. If there are several warps, the first then adds the others' sums from shared memory.
+A warp has 128 channels of one query of one head, and takes eight splits at a time. A small batch
+has a second kernel for this, whose warps share a query's splits. In a large one few sequences are
+split, and the CTA that finishes last combines them.
 """
 
 from collections.abc import Sequence
@@ -13,15 +14,20 @@ from typing import NamedTuple
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass.cute.arch import inline_ptx
 from cutlass.memory import SmemAllocator
 
-from cutegemm.common.decode.host import MAX_COMBINE_WARPS, WARP_SPLITS, DecodeSpec
-from cutegemm.common.decode.scheduler import DecodeShape
+from cutegemm.common.decode.host import BLOCK_QUERIES, MAX_COMBINE_WARPS, WARP_SPLITS, DecodeSpec
+from cutegemm.common.decode.loads import DecodeTile
+from cutegemm.common.decode.scheduler import EVEN, DecodeShape
 from cutegemm.common.device import ptx
 from cutegemm.core.attention import LOWEST
 
 # A lane's partial result is four channels, the sum of their weights, and the exponent of all five.
 PARTIAL_FLOATS = 6
+# A counter needs no clearing: it starts once its high bits are these, and is erased after its use.
+# They make signalling NaNs, which no arithmetic produces.
+COUNTING = 0x7F9A61D37FA4C000
 
 
 class Results(NamedTuple):
@@ -29,7 +35,7 @@ class Results(NamedTuple):
 
     The workspace has a header: the number of split sequences, and then each one's index, first
     slot and splits, in 16 bytes each. Then comes [slot][line], each with an FP32 output, its
-    log-sum-exp in base 2, and padding.
+    log-sum-exp in base 2, and room for a counter.
     """
 
     out: Int64
@@ -67,35 +73,87 @@ class CombineKernel:
         spec, (line, entry, part) = self.spec, cute.arch.block_idx()
         warp, lane, threads = cute.arch.warp_idx(), cute.arch.lane_idx(), cute.arch.block_dim()[0]
         shared = ptx.allocate_bytes(SmemAllocator(), 4 * PARTIAL_FLOATS * 32 * MAX_COMBINE_WARPS)
-        total, channel = cute.make_rmem_tensor(PARTIAL_FLOATS, Float32), 128 * part + 4 * lane
-        total.fill(0.0)
-        total[5] = LOWEST
+        channel = 128 * part + 4 * lane
         if const_expr(spec.pdl):
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
-        sequence, slot, splits, _ = ptx.load_words(results.workspace + 16 * (1 + entry), 16)
-        if entry < ptx.load_global(results.workspace, Int32):
-            for first in cutlass.range(
-                WARP_SPLITS * warp, splits, threads // 32 * WARP_SPLITS, unroll=1
-            ):
-                sources = [
-                    results.split(spec, shape, slot + cutlass.min(first + i, splits - 1), line)
-                    for i in range(WARP_SPLITS)
-                ]
-                loaded = [_load_split(x, channel & (spec.v_dim - 1), spec.v_dim) for x in sources]
-                _merge(total, loaded, [first + i < splits for i in range(WARP_SPLITS)])
+        # The sum for an even batch does not wait for the header, which says whether it is one.
+        listed = ptx.load_words(results.workspace + 16 * (1 + entry), 16)
+        count = ptx.load_words(results.workspace, 4)[0]
+        sequence, splits, share = entry, shape.even_splits, (line, channel, warp, threads >> 5)
+        total = _sum(spec, results, shape, entry * splits, splits, *share)
+        if entry < count:
+            sequence, splits = listed[0], listed[2]
+            total.store(_sum(spec, results, shape, listed[1], splits, *share).load())
+        if (entry < count) | (count == EVEN):
             if (splits > WARP_SPLITS) & (threads > 32):
                 _smem(shared, 32 * warp + lane).store(total.load())
                 cute.arch.sync_threads()
                 if warp == 0:
                     _merge(total, *_load_warps(shared, lane, threads))
-            values = [total[i] * cute.arch.rcp_approx(total[4]) for i in range(4)]
-            words = [ptx.pack(values[i], values[i + 1], spec.dtype) for i in (0, 2)]
-            whole = Int64(sequence) * lines_of(shape) + line
-            target = results.out + 2 * (whole * spec.v_dim + channel)
-            ptx.store_global(target, words, (warp == 0) & (channel < spec.v_dim))
-            lse = total[5] + cute.math.log2(total[4], fastmath=True)
-            results.store_lse(whole, lse, (warp == 0) & (channel == 0))
+            if warp == 0:
+                _store(spec, results, total, Int64(sequence) * lines_of(shape) + line, channel)
+
+
+@cute.jit
+def combine_if_last(
+    spec: DecodeSpec, results: Results, tile: DecodeTile, slot: Int32, splits: Int32, shared: Int32
+) -> None:
+    """The whole CTA calls this once all of it has stored its split. `slot` is the first split's."""
+    shape, parts = tile.shape, max(spec.v_dim // 128, 1)
+    if cute.arch.thread_idx()[0] == 0:
+        counter = results.split(spec, shape, slot, tile.line_of(Int32(0))) + 4 * (spec.v_dim + 2)
+        is_last = _count(counter) == splits - 1
+        ptx.store_global(counter, [Int32(0)] * 2, is_last)
+        ptx.smem_tensor(shared, Int32)[0] = Int32(is_last)
+    cute.arch.sync_threads()
+    queries = cutlass.min(shape.positions * shape.group - tile.first_query, BLOCK_QUERIES)
+    count = parts * queries * ptx.smem_tensor(shared, Int32)[0]
+    for i in cutlass.range(cute.arch.warp_idx(), count, spec.warps, unroll=1):
+        query, part = ptx.div_mod(i, parts)
+        line, channel = tile.line_of(query), 128 * part + 4 * cute.arch.lane_idx()
+        total = _sum(spec, results, shape, slot, splits, line, channel, Int32(0), Int32(1))
+        _store(spec, results, total, Int64(tile.batch) * lines_of(shape) + line, channel)
+
+
+def _count(counter: Int64) -> Int32:
+    """Adds one, and returns how many CTAs have done so before."""
+    code = (
+        "{ .reg .b64 old, high; .reg .pred p; ld.relaxed.gpu.global.b64 old, [{$r0}];"
+        f" and.b64 high, old, -256; setp.ne.b64 p, high, {COUNTING};"
+        f" @p atom.relaxed.gpu.global.cas.b64 old, [{{$r0}}], old, {COUNTING};"
+        " atom.acq_rel.gpu.global.add.u64 old, [{$r0}], 1; cvt.u32.u64 {$w0}, old; }"
+    )
+    return inline_ptx(code, write_only_types=[Int32], read_only_args=[counter]) & 255
+
+
+@cute.jit
+def _sum(
+    spec: DecodeSpec, results: Results, shape: DecodeShape, slot: Int32, splits: Int32, line: Int32,
+    channel: Int32, warp: Int32, warps: Int32,
+) -> cute.Tensor:  # fmt: skip
+    """This warp's share of the splits that start at a slot."""
+    total = cute.make_rmem_tensor(PARTIAL_FLOATS, Float32)
+    total.fill(0.0)
+    total[5] = LOWEST
+    for first in cutlass.range(WARP_SPLITS * warp, splits, WARP_SPLITS * warps, unroll=1):
+        sources = [
+            results.split(spec, shape, slot + cutlass.min(first + i, splits - 1), line)
+            for i in range(WARP_SPLITS)
+        ]
+        loaded = [_load_split(x, channel & (spec.v_dim - 1), spec.v_dim) for x in sources]
+        _merge(total, loaded, [first + i < splits for i in range(WARP_SPLITS)])
+    return total
+
+
+def _store(
+    spec: DecodeSpec, results: Results, total: cute.Tensor, line: Int64, channel: Int32
+) -> None:
+    values = [total[i] * cute.arch.rcp_approx(total[4]) for i in range(4)]
+    words = [ptx.pack(values[i], values[i + 1], spec.dtype) for i in (0, 2)]
+    in_bounds = channel < spec.v_dim if spec.v_dim < 128 else None
+    ptx.store_global(results.out + 2 * (line * spec.v_dim + channel), words, in_bounds)
+    results.store_lse(line, total[5] + cute.math.log2(total[4], fastmath=True), channel == 0)
 
 
 def _load_split(source: Int64, channel: Int32, v_dim: int) -> Sequence[Float32]:

@@ -130,14 +130,14 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             window = like.softmax.window or 0
             seen = min(capacity, window + positions) if window else capacity
             slots = _slots(spec, batch, shares, seen)
-            combined = max(min(batch, slots - batch), 1) * positions * heads
-            splits = min(slots - batch + 1, MAX_SPLITS)
-            warps = min(ceil_div(splits, WARP_SPLITS), max(20 * gpu.sms // combined, 1))  # one wave
+            even_splits = min(slots // batch, MAX_SPLITS) if slots <= shares else 1
+            warps = min(ceil_div(slots - batch + 1, WARP_SPLITS), MAX_COMBINE_WARPS)
+            warps = min(warps, max(20 * gpu.sms // (batch * positions * heads), 1))  # one wave
             shape = (
                 batch, positions, problem.kv_heads, group, ceil_div(2**16, group),
                 ceil_div(problem.queries, BLOCK_QUERIES), len(like.k.data), page_bits, capacity,
                 window, slots, shares, max((seen * slots).bit_length() - 30, 0),
-                warps,
+                even_splits, warps * (even_splits > 1),
             )  # fmt: skip
             strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
             table_stride, softcap = 0 if table is None else table.stride(0), like.softmax.softcap
@@ -165,8 +165,8 @@ def _ctas_in_slot(problem: DecodeProblem) -> int:
 
 
 def _slots(spec: DecodeSpec, batch: int, shares: int, keys: int) -> int:
-    """A small batch fills one wave. A larger one gets a further wave, for its long sequences."""
+    """A small batch fills one wave. A larger one has further slots, for its long sequences."""
     most_splits = min(keys // (spec.warps * BLOCK_KEYS), MAX_SPLITS)
     if shares < 2 or most_splits < 2 or batch > 32 * spec.warps * SEQUENCES_PER_THREAD:
         return batch
-    return min(shares if 2 * batch <= shares else batch + shares, batch * most_splits)
+    return min(shares if 2 * batch <= shares else batch + min(shares, batch), batch * most_splits)

@@ -20,7 +20,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, const_expr, cute
 from cutlass.memory import SmemAllocator
 
-from cutegemm.common.decode.combine import CombineKernel, Results, lines_of
+from cutegemm.common.decode.combine import CombineKernel, Results, combine_if_last, lines_of
 from cutegemm.common.decode.host import BLOCK_KEYS, BLOCK_QUERIES, DecodeSpec
 from cutegemm.common.decode.loads import (
     BlockTable,
@@ -29,8 +29,9 @@ from cutegemm.common.decode.loads import (
     KvBlock,
     channel_of,
     load_query,
+    prefetch_block,
 )
-from cutegemm.common.decode.scheduler import DecodeShape, Split, find_split
+from cutegemm.common.decode.scheduler import DecodeShape, Split, even_split, find_splits
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant
 from cutegemm.common.device.launch import (
@@ -90,14 +91,14 @@ class DecodeKernel:
         self.kernel(
             results, *inputs, Softmax(scale, layout.softcap, sinks, out_scale), shape
         ).launch(
-            grid=(shape.slots * shape.kv_heads * shape.query_blocks, 1, 1),
+            grid=(shape.cta_slots * shape.kv_heads * shape.query_blocks, 1, 1),
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
             preferred_smem_carveout=40,  # loads in flight need room in L1
             use_pdl=self.spec.pdl,
             stream=stream,
         )
-        if shape.slots > shape.batch:
+        if shape.combine_warps > 0:
             CombineKernel(self.spec)(results, shape, stream)
 
     @cute.kernel
@@ -112,13 +113,35 @@ class DecodeKernel:
         if const_expr(spec.pdl):
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
-        split = find_split(spec, shape, lengths, slot, results.workspace, smem)
-        tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
-        if split.splits > 0:
-            self.attend(tile, split, q, cache, table, softmax).write_result(by_warp, warp)
-            cute.arch.sync_threads()
-            for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
-                self.store(results, softmax, by_warp, tile, split, slot, i >> 1, i & 1)
+        plan = ptx.allocate_bytes(smem, 48)
+        even = even_split(shape, lengths, slot)
+        if (shape.slots > shape.batch) & (even.splits > 0):
+            self.prefetch(DecodeTile(even.sequence, kv_head, Int32(0), shape), even, cache, table)
+        found = find_splits(spec, shape, lengths, slot, even, results.workspace, plan, smem)
+        # As a real loop, its invariants would be hoisted, and would spill in the loop over keys.
+        for turn in cutlass.range_constexpr(2):
+            if const_expr(turn):
+                found.store(ptx.smem_tensor(plan + 16, Int32, 4).load())
+                slot = 2 * shape.cta_slots - 1 - slot
+            split = Split(found[0], found[1], found[2], found[3])
+            tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
+            if split.splits > 0:
+                self.attend(tile, split, q, cache, table, softmax).write_result(by_warp, warp)
+                cute.arch.sync_threads()
+                for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
+                    self.store(results, softmax, by_warp, tile, split, slot, i >> 1, i & 1)
+                cute.arch.sync_threads()
+                if (split.splits > 1) & (shape.combine_warps == 0):
+                    first = slot - split.split
+                    combine_if_last(spec, results, tile, first, split.splits, plan + 32)
+
+    @cute.jit
+    def prefetch(self, tile: DecodeTile, split: Split, cache: GmemCache, table: BlockTable) -> None:
+        """Brings the first block into L2, while the CTA finds out whether the batch is even."""
+        first = split.first_block(self.spec, tile.shape)
+        coord = tile.block_coord(tile.page_of(table, first), first, None, split.length)
+        if (first < split.length) & tile.has_page(coord.page):
+            prefetch_block(self.spec, cache, coord)
 
     @cute.jit
     def attend(
@@ -128,8 +151,7 @@ class DecodeKernel:
         spec, length = self.spec, split.length
         first_key = tile.shape.first_key(spec, length)
         seen = first_key if const_expr(spec.window) else None, length
-        first = (cute.arch.warp_idx() * split.splits + split.split) * BLOCK_KEYS
-        first, stride = first + (first_key & -BLOCK_KEYS), spec.warps * split.splits * BLOCK_KEYS
+        first, stride = split.first_block(spec, tile.shape), spec.warps * split.splits * BLOCK_KEYS
         coord = tile.block_coord(tile.page_of(table, first), first, *seen)
         page = tile.page_of(table, first + stride)
         query, block = load_query(spec, tile, q), KvBlock.allocate(spec)
@@ -154,13 +176,13 @@ class DecodeKernel:
     ) -> None:  # fmt: skip
         """Stores a pair of channels of the lane's query `j`."""
         spec, shape, query, sink = self.spec, tile.shape, lane_coord()[1] + j, None
-        (position, head), channel = tile.query_coord(query), channel_of(spec, pair)
+        head, channel = tile.query_coord(query)[1], channel_of(spec, pair)
         if const_expr(spec.sinks_dtype):  # it counts once, in the first split
             sink = Float32(ptx.load_global(softmax.sinks, ptx.DTYPES[str(spec.sinks_dtype)], head))
             sink = cutlass.select_(split.split == 0, sink * log2(e), Float32(-inf))
         even, odd, lse = combine_warps(spec, by_warp, pair, j, sink)
         even, odd = even * softmax.out_scale, odd * softmax.out_scale
-        line = position * (shape.kv_heads * shape.group) + head
+        line = tile.line_of(query)
         if tile.first_query + query < shape.positions * shape.group:
             if split.splits == 1:
                 whole = Int64(tile.batch) * lines_of(shape) + line

@@ -61,6 +61,11 @@ class DecodeTile(NamedTuple):
         position = (query * shape.inverse_group) >> 16
         return position, (self.kv_head - position) * shape.group + query
 
+    def line_of(self, query: Int32) -> Int32:
+        """Where a query is among its sequence's positions and heads."""
+        position, head = self.query_coord(query)
+        return position * (self.shape.kv_heads * self.shape.group) + head
+
     def page_of(self, table: BlockTable, key: Int32) -> Int32:
         entry = table.data + 4 * (self.batch * table.stride + (key >> self.shape.page_bits))
         return _load_word_if((table.data != 0) & (key < self.shape.capacity), entry, self.batch)
@@ -102,6 +107,16 @@ class KvBlock:
             for i in range(2):
                 address = coord.address(x, row + 8 * i, 4)
                 self.scales[i, j] = _load_word_if(x.data != 0, address, Float32(1.0))
+
+
+def prefetch_block(spec: DecodeSpec, cache: GmemCache, coord: BlockCoord) -> None:
+    """Two lanes share a row, and take its lines of 128 bytes in turn."""
+    lane = cute.arch.lane_idx()
+    for x, size in ((cache.k, spec.head_dim), (cache.v, spec.v_dim)):
+        start, row_bytes = coord.address(x, lane >> 1, spec.itemsize), size * spec.itemsize
+        for offset in range(0, row_bytes, 256):
+            address = start + cutlass.min(offset + 128 * (lane & 1), row_bytes - 16)
+            inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
 
 def _load_row(words: cute.Tensor, start: Int64, lanes: int, vector_bytes: int) -> None:

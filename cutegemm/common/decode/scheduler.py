@@ -1,8 +1,11 @@
 """Which keys a CTA of the decode kernel takes.
 
-The lengths are on the device, so each CTA works out the same plan for itself. There are `slots`
-CTAs for each KV head and block of queries. Every sequence gets one, and the rest are shared among
-the sequences that are longer than an SM's fair share. Those come first, as they take longest.
+The lengths are on the device, so each CTA works out the same plan for itself. The plan has `slots`
+for each KV head and block of queries. Every sequence gets one, and the rest are shared among the
+sequences that are longer than an SM's fair share. Those come first, as they take longest.
+
+A batch that fills the GPU has only one CTA for each sequence, and the last CTAs take a second slot.
+An even batch skips the plan, so it pays for neither.
 """
 
 from functools import reduce
@@ -20,6 +23,8 @@ from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scheduler import inclusive_scan
 from cutegemm.core.attention import MAX_SPLITS
 
+EVEN = -1  # in the header, in place of the number of split sequences
+
 
 class DecodeShape(NamedTuple):
     batch: Int32
@@ -35,7 +40,13 @@ class DecodeShape(NamedTuple):
     slots: Int32
     shares: Int32  # how many of those slots can run at once
     unit_bits: Int32  # the plan counts keys in units of this size, so that no sum overflows
-    combine_warps: Int32
+    even_splits: Int32  # of each sequence, if the batch is even
+    combine_warps: Int32  # or 0 if the batch fills the GPU, and no second kernel combines splits
+
+    @property
+    def cta_slots(self) -> Int32:
+        """The slots that have a CTA of their own."""
+        return cutlass.select_(self.combine_warps > 0, self.slots, self.batch)
 
     def first_key(self, spec: DecodeSpec, length: Int32) -> Int32:
         """The first that any query sees."""
@@ -49,49 +60,76 @@ class DecodeShape(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A CTA takes every `splits`-th block of a sequence's keys. A spare CTA has no splits."""
+    """A CTA takes every `splits`-th block of a sequence's keys. A spare slot has no splits."""
 
     sequence: Int32
     length: Int32
     split: Int32
     splits: Int32
 
+    def first_block(self, spec: DecodeSpec, shape: DecodeShape) -> Int32:
+        """The key that this warp starts with."""
+        first = (cute.arch.warp_idx() * self.splits + self.split) * BLOCK_KEYS
+        return first + (shape.first_key(spec, self.length) & -BLOCK_KEYS)
+
+
+def even_split(shape: DecodeShape, lengths: Int64, slot: Int32) -> Split:
+    """What a slot holds if the batch is even."""
+    sequence, split = div_mod(slot, shape.even_splits)
+    splits = shape.even_splits * Int32(sequence < shape.batch)
+    return Split(sequence, shape.length_of(lengths, sequence), split, splits)
+
 
 @cute.jit
-def find_split(
-    spec: DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
-    smem: SmemAllocator,
-) -> Split:  # fmt: skip
-    """Every thread of the CTA calls this. The first CTA also fills the `header` of `Results`."""
-    scratch, result = ptx.allocate_bytes(smem, 3 * 128), ptx.allocate_bytes(smem, 16)
-    found = cute.make_rmem_tensor(4, Int32)
+def find_splits(
+    spec: DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, even: Split, header: Int64,
+    results: Int32, smem: SmemAllocator,
+) -> cute.Tensor:  # fmt: skip
+    """Returns the CTA's first `Split`. Shared `results` has its second after 16 bytes.
+
+    Every thread of the CTA calls this. The first CTA also fills the `header` of `Results`.
+    """
+    scratch, found = ptx.allocate_bytes(smem, 4 * 128), cute.make_rmem_tensor(4, Int32)
+    found[0], found[1], found[2], found[3] = even
+    thread = cute.arch.thread_idx()[0]
+    _store_if(thread < 2, results + 16 * thread, [Int32(0)] * 4)
     if shape.slots > shape.batch:
-        _plan(spec, shape, lengths, slot, header, scratch, result)
-        found.store(ptx.smem_tensor(result, Int32, 4).load())
-    else:
-        found[0], found[1], found[2], found[3] = slot, shape.length_of(lengths, slot), 0, 1
-    return Split(found[0], found[1], found[2], found[3])
+        own, sizes = _sizes(spec, shape, lengths)
+        _publish(scratch + 384, _warp_reduce("max", reduce(cutlass.max, sizes)))
+        total = _totals(spec, reduce(add, sizes), scratch)[0]
+        longest = _warp_reduce("max", _by_warp(spec, scratch + 384))
+        # The plan could shorten the longest split by no more than an eighth.
+        if (longest - (longest >> 3)) * cutlass.min(shape.batch, shape.shares) <= total:
+            is_first = (cute.arch.block_idx()[0] == 0) & (thread == 0)
+            ptx.store_global(header, [ptx.opaque(EVEN)], is_first)
+        else:
+            _plan(spec, shape, own, sizes, total, slot, header, scratch, results)
+            found.store(ptx.smem_tensor(results, Int32, 4).load())
+    return found
+
+
+def _sequences() -> list[Int32]:
+    first = SEQUENCES_PER_THREAD * cute.arch.thread_idx()[0]
+    return [first + i for i in range(SEQUENCES_PER_THREAD)]
+
+
+def _sizes(spec: DecodeSpec, shape: DecodeShape, lengths: Int64) -> tuple[list[Int32], list[Int32]]:
+    """The lengths of this thread's sequences, and the keys that each one reads, in units."""
+    own = [shape.length_of(lengths, x) for x in _sequences()]
+    return own, [
+        Int32(x < shape.batch) * ((length - shape.first_key(spec, length)) >> shape.unit_bits)
+        for length, x in zip(own, _sequences(), strict=True)
+    ]
 
 
 def _plan(
-    spec: DecodeSpec, shape: DecodeShape, lengths: Int64, slot: Int32, header: Int64,
-    scratch: Int32, result: Int32,
+    spec: DecodeSpec, shape: DecodeShape, own: list[Int32], sizes: list[Int32], all_keys: Int32,
+    slot: Int32, header: Int64, scratch: Int32, results: Int32,
 ) -> None:  # fmt: skip
-    first = SEQUENCES_PER_THREAD * cute.arch.thread_idx()[0]
-    sequences = [first + i for i in range(SEQUENCES_PER_THREAD)]
-    own, exists = (
-        [shape.length_of(lengths, x) for x in sequences],
-        [x < shape.batch for x in sequences],
-    )
-    _store_if(first == 0, result, [Int32(0)] * 4)
-    sizes = [
-        Int32(is_real) * ((length - shape.first_key(spec, length)) >> shape.unit_bits)
-        for length, is_real in zip(own, exists, strict=True)
-    ]
+    sequences = _sequences()
+    exists = [x < shape.batch for x in sequences]
     least = cutlass.max(spec.warps * BLOCK_KEYS >> shape.unit_bits, 1)
-    share = cutlass.max(
-        div_mod(_totals(spec, reduce(add, sizes), scratch)[0], shape.shares)[0], least
-    )
+    share = cutlass.max(div_mod(all_keys, shape.shares)[0], least)
     excesses = [cutlass.max(size - share, 0) for size in sizes]
     all_excess = cutlass.max(_totals(spec, reduce(add, excesses), scratch + 128)[0], 1)
     splits = []
@@ -109,15 +147,18 @@ def _plan(
     total, before = _totals(spec, mine, scratch + 256)
     before += inclusive_scan(mine, add) - mine
     is_first_cta = cute.arch.block_idx()[0] == 0
-    ptx.store_global(header, [total >> 22], is_first_cta & (first == 0))
+    ptx.store_global(header, [total >> 22], is_first_cta & (sequences[0] == 0))
     for i, count in enumerate(counts):
         is_split = splits[i] > 1
         start = (cutlass.select_(is_split, before, total) >> 12) & 1023
         start += cutlass.select_(is_split, Int32(0), before & 4095)
         entry = [sequences[i], start, splits[i], Int32(0)]
         ptx.store_global(header + 16 * (1 + (before >> 22)), entry, is_first_cta & is_split)
-        is_mine = exists[i] & (slot >= start) & (slot < start + splits[i])
-        _store_if(is_mine, result, [sequences[i], own[i], slot - start, splits[i]])
+        for turn, taken in enumerate((slot, 2 * shape.cta_slots - 1 - slot)):
+            is_mine = exists[i] & (taken >= start) & (taken < start + splits[i])
+            _store_if(
+                is_mine, results + 16 * turn, [sequences[i], own[i], taken - start, splits[i]]
+            )
         before += count
     cute.arch.sync_threads()
 
@@ -125,14 +166,25 @@ def _plan(
 def _totals(spec: DecodeSpec, value: Int32, scratch: Int32) -> tuple[Int32, Int32]:
     """The sum over the CTA, and that over the warps before this one."""
     warp, lane = cute.arch.warp_idx(), cute.arch.lane_idx()
-    ptx.smem_tensor(scratch + 4 * warp, Int32)[0] = _warp_sum(value)
+    _publish(scratch, _warp_reduce("add", value))
     cute.arch.sync_threads()
-    each = ptx.smem_tensor(scratch + 4 * cutlass.min(lane, spec.warps - 1), Int32)[0]
-    return _warp_sum(each * Int32(lane < spec.warps)), _warp_sum(each * Int32(lane < warp))
+    each = _by_warp(spec, scratch)
+    total, before = (_warp_reduce("add", each * Int32(lane < x)) for x in (spec.warps, warp))
+    return total, before
 
 
-def _warp_sum(value: Int32) -> Int32:
-    code = "redux.sync.add.s32 {$w0}, {$r0}, 0xffffffff;"
+def _publish(scratch: Int32, value: Int32) -> None:
+    ptx.smem_tensor(scratch + 4 * cute.arch.warp_idx(), Int32)[0] = value
+
+
+def _by_warp(spec: DecodeSpec, scratch: Int32) -> Int32:
+    """Each lane reads what one warp has published."""
+    lane = cutlass.min(cute.arch.lane_idx(), spec.warps - 1)
+    return ptx.smem_tensor(scratch + 4 * lane, Int32)[0]
+
+
+def _warp_reduce(operation: str, value: Int32) -> Int32:
+    code = f"redux.sync.{operation}.s32 {{$w0}}, {{$r0}}, 0xffffffff;"
     return inline_ptx(code, write_only_types=[Int32], read_only_args=[value])
 
 

@@ -185,8 +185,9 @@ class WarpMma:
     def _scale_word(self, k_tile: KTile, k: int, mode: int, block: int) -> tuple[Int32, int]:
         """The scales of 32 rows. Each four lanes hold those of rows r, r + 8, r + 16 and r + 24."""
         lane = cute.arch.lane_idx()
-        row = ((lane >> 2) + 8 * (lane & 3)) & (self.spec.warp_tile[mode] - 1)
-        return self.scales.packed_word(k_tile, k, mode, self.corner[mode] + 32 * block + row)
+        rows = self.spec.warp_tile[mode]
+        row = self.corner[mode] + (((lane >> 2) + 8 * (lane & 3)) & (rows - 1))
+        return self.scales.mma_word(k_tile, k, mode, row, block, max(rows // 32, 1))
 
 
 def _registers(acc: cute.Tensor) -> list[list[Numeric]]:

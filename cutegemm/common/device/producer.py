@@ -7,7 +7,7 @@ tile keeps stale bytes, which reach only outputs that are never stored.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Numeric, const_expr, cute
@@ -25,9 +25,10 @@ from cutegemm.common.device.ptx import Bool, Int, div_mod
 from cutegemm.common.device.scales import SCALE_THREADS, BlockScales
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
 from cutegemm.common.device.split_k import SplitKReducer
+from cutegemm.common.device.stage_scales import StageScales
 from cutegemm.common.device.store import allocate_store_buffers
 from cutegemm.common.device.stream_k import StreamKReducer
-from cutegemm.common.host.spec import GemmSpec
+from cutegemm.common.host.spec import ATOM_ROWS, GemmSpec
 from cutegemm.formats.numeric import itemsize
 
 TensorMap: TypeAlias = cutlass.GridConstant[tensor_map.TensorMap]
@@ -132,8 +133,15 @@ class TmaLoader:
         return TileLoad(map, row, row < rows, size, outer)
 
     def load(self, load: TileLoad, k_tile: Int32, stage: Int32, barrier: Int32) -> None:
-        tile, multicasts, coords = self.box.tile, self.box.multicast > 1, self._coords(load, k_tile)
-        dims = len(coords[0])
+        tile, box_bytes = self.box.tile, self.box.height * self.box.tile.swizzle_bytes
+        first = self.base + stage * tile.bytes + self.multicast_index * box_bytes
+        for strip, coord in enumerate(self._coords(load, k_tile)):
+            self.issue(first + strip * tile.strip_bytes, load.map, coord, barrier, load.in_bounds)
+
+    def issue(
+        self, target: Int32, map: Int64, coord: Sequence[Int32], barrier: Int32, condition: Bool
+    ) -> None:
+        multicasts, dims = self.box.multicast > 1, len(coord)
         # On sm120, a copy that names the cluster's memory takes a slow path.
         space = "shared::cluster" if multicasts or self.cta_pair else "shared::cta"
         code = f"cp.async.bulk.tensor.{dims}d" + ".cta_group::2" * self.cta_pair
@@ -141,12 +149,7 @@ class TmaLoader:
         code += ".multicast::cluster" * multicasts + ".L2::cache_hint "
         code += f"[{{$r0}}], [{{$r1}}, {ptx.vector('r', 4, dims)}], [{{$r2}}], "
         code += f"{{$r{4 + dims}}}, " * multicasts + "{$r3};"
-        box_bytes = self.box.height * tile.swizzle_bytes
-        first = self.base + stage * tile.bytes + self.multicast_index * box_bytes
-        for strip, coord in enumerate(coords):
-            target = first + strip * tile.strip_bytes
-            inputs = [target, load.map, barrier, self.policy, *coord]
-            _issue_if(load.in_bounds, code, [*inputs, self.multicast_mask])
+        _issue_if(condition, code, [target, map, barrier, self.policy, *coord, self.multicast_mask])
 
     def prefetch(self, load: TileLoad, k_tile: Int32) -> None:
         """Brings a K tile into L2 only."""
@@ -191,12 +194,14 @@ class SharedStorage:
             for x in (box.tile for box in boxes)
         )  # fmt: skip
         store_buffers = allocate_store_buffers(smem, spec)
-        scale_base = ptx.allocate_bytes(smem, spec.scale_bytes, 128)
+        scale_bytes = spec.scale_bytes + spec.stages * spec.stage_scale_bytes
+        scale_base = ptx.allocate_bytes(smem, scale_bytes, 128)
         params_base = ptx.allocate_bytes(smem, spec.epilogue_param_bytes)
         pipeline = Pipeline.allocate(smem, spec.stages)
         token_base = ptx.allocate_bytes(smem, size) if (size := spec.token_bytes) else 0
         input_base = ptx.allocate_bytes(smem, size, 32) if (size := spec.input_scale_bytes) else 0
         chunks = Pipeline.allocate(smem, spec.scale_stages)
+        scales_type = StageScales if spec.tma_scales else scales_type
         scales = scales_type(spec, chunks, scale_base, input_base, token_base)
         params = PipelinedEpilogueParams(
             spec, params_base, Pipeline.allocate(smem, spec.epilogue_param_stages)
@@ -235,9 +240,10 @@ class Producer:
     storage: SharedStorage
     boxes: Sequence[TmaBox]
     maps: Sequence[Sequence[Int64]]  # the addresses of each operand's tensor maps
+    scale_maps: Sequence[Int64] = ()
 
     def prefetch_tensor_maps(self) -> None:
-        for address in (*self.maps[0], *self.maps[1]):
+        for address in (*self.maps[0], *self.maps[1], *self.scale_maps):
             inline_ptx("prefetch.tensormap [{$r0}];", read_only_args=[address])
 
     @cute.jit
@@ -262,16 +268,28 @@ class Producer:
                 stage_bytes = sum(load.stage_bytes for load in loads_a[:1] + loads_b[:1])
                 for k_tile in cutlass.range(work.k_tiles, unroll=1):
                     pipeline.producer_acquire(state)
-                    barrier = self.expect_tx(state, stage_bytes)
+                    barrier = self.expect_tx(state, stage_bytes + self.spec.stage_scale_bytes)
                     for loader, loads in ((a, loads_a), (b, loads_b)):
                         if const_expr(len(loads)):
                             load = self._select(loads, work.k_begin + k_tile)
                             loader.load(*load, state.index, barrier)
+                    self.load_stage_scales((a, b), work, k_tile, state, barrier)
                     state = pipeline.advance(state)
                 if const_expr(self.spec.aligned_out and self.spec.residual is not None):
                     self.prefetch_residual(work)
             if const_expr(self.spec.cluster_size > 1):
                 pipeline.producer_tail(state)
+
+    def load_stage_scales(
+        self, loaders: Sequence[TmaLoader], work: WorkTile, k_tile: Int32, state: PipelineState,
+        barrier: Int32,
+    ) -> None:  # fmt: skip
+        """Each CTA of a pair loads the scales of the whole of `mma_b`."""
+        for mode, map in enumerate(self.scale_maps):
+            word = div_mod((work.k_begin + k_tile) * self.spec.tile[2], self.spec.scale_word_k)[0]
+            coord = Int32(0), word, div_mod(work.origin[mode], ATOM_ROWS)[0]
+            target = cast(StageScales, self.storage.scales).stage_address(state.index, mode)
+            loaders[mode].issue(target, map, coord, barrier, True)
 
     @cute.jit
     def prefetch_residual(self, work: WorkTile) -> None:

@@ -61,7 +61,9 @@ def compute_many(
     types = [x.mlir_type for x in results]
     both = llvm.StructType.get_literal(types) if types[1:] else types[0]
     found = llvm.inline_asm(both, [x.ir_value() for x in inputs], code, constraints)
-    parts = [llvm.extractvalue(x, found, [i]) for i, x in enumerate(types)] if types[1:] else [found]
+    parts = (
+        [llvm.extractvalue(x, found, [i]) for i, x in enumerate(types)] if types[1:] else [found]
+    )
     return [dtype(x) for dtype, x in zip(results, parts, strict=True)]
 
 

@@ -29,7 +29,7 @@ def mx_scale(amax: Float32, dtype: str) -> tuple[Int32, Float32]:
     """The scale's E8M0 code, and its exact inverse. Infinity and NaN give NaN for both."""
     exponent, top = (amax.bitcast(Int32) >> 23) & 255, int(log2(largest(getattr(torch, dtype))))
     code, is_nan = cutlass.max(exponent - top, 0), exponent == 255
-    inverse = cutlass.select_(is_nan, Int32(0x7FFFFFFF), (254 - code) << 23)
+    inverse = Int32(cutlass.select_(is_nan, Int32(0x7FFFFFFF), (254 - code) << 23))
     return cutlass.select_(is_nan, exponent, code), inverse.bitcast(Float32)
 
 

@@ -1,8 +1,8 @@
 """Block scales, which change along K: their way into shared memory, and their use from there.
 
-TMA would need them transposed or padded. Two warps copy them instead, from any strides, a chunk of
-K at a time and well ahead of the MMAs. A word is one FP32 scale, or four MX or NVFP4 scales.
-Zero points travel with their scales.
+TMA can load only swizzled ones, as in `stage_scales.py`. Two warps copy any others, from any
+strides, a chunk of K at a time and well ahead of the MMAs. A word is one FP32 scale, or four MX or
+NVFP4 scales. Zero points travel with their scales.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,14 @@ from cutegemm.common.device.launch import GemmParams, GmemOperand, OperandLayout
 from cutegemm.common.device.layout import ROW_LANES, lane_coord, value_coord
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.ptx import Int, ceil_div, div_mod
-from cutegemm.common.host.spec import CHUNK_WORDS, BlockScaleSpec, GemmSpec, OperandSpec
+from cutegemm.common.host.spec import (
+    ATOM_BYTES,
+    ATOM_ROWS,
+    CHUNK_WORDS,
+    BlockScaleSpec,
+    GemmSpec,
+    OperandSpec,
+)
 from cutegemm.formats.numeric import itemsize
 
 SCALE_THREADS = 64
@@ -33,6 +40,7 @@ class KTile(NamedTuple):
     stage: PipelineState
     chunk: PipelineState
     index_in_chunk: Int32
+    first_rows: tuple[Int, Int] = (0, 0)  # of the tile, in its operands' atoms of scales
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,13 @@ class BlockScales:
 
     # The consumers' side.
 
-    def k_tile(self, stage: PipelineState, chunk: PipelineState, index: Int32) -> KTile:
+    def k_tile(
+        self, stage: PipelineState, chunk: PipelineState, index: Int32,
+        origin: tuple[Int, Int] = (0, 0),
+    ) -> KTile:  # fmt: skip
         """`index` counts K tiles from the start of the work tile."""
-        return KTile(stage, chunk, div_mod(index, self.spec.chunk_k_tiles)[1])
+        a, b = (origin[i] & (ATOM_ROWS - 1) & -self.spec.tile[i] for i in range(2))
+        return KTile(stage, chunk, div_mod(index, self.spec.chunk_k_tiles)[1], (a, b))
 
     def ends_chunk(self, k_tile: KTile, is_last: Boolean) -> Boolean:
         """A chunk also ends with the last K tile of a work tile."""
@@ -101,11 +113,26 @@ class BlockScales:
     def packed_word(self, k_tile: KTile, k: int, mode: int, row: Int32) -> tuple[Int32, int]:
         """A word of a row's packed scales, and which of its bytes applies at `k` in the K tile."""
         group = self.spec.scale_word_k // 4
-        per_k_tile = self.spec.tile[2] // group
-        first, skipped = div_mod(k_tile.index_in_chunk * per_k_tile, 4)
+        first = k_tile.index_in_chunk * (self.spec.tile[2] // group) >> 2
         word, byte = divmod(k // group, 4)
         packed = ptx.smem_tensor(self.address(k_tile.chunk, first + word, mode, row), Int32)[0]
-        return packed >> 8 * skipped if per_k_tile < 4 else packed, byte
+        return self.from_k_tile_on(k_tile, packed), byte
+
+    def from_k_tile_on(self, k_tile: KTile, packed: Int32) -> Int32:
+        """Drops a word's scales for earlier K tiles."""
+        per_k_tile = 4 * self.spec.tile[2] // self.spec.scale_word_k
+        return packed >> 8 * (k_tile.index_in_chunk * per_k_tile & 3) if per_k_tile < 4 else packed
+
+    def mma_word(
+        self, k_tile: KTile, k: int, mode: int, row: Int32, block: int, blocks: int
+    ) -> tuple[Int32, int]:
+        """`packed_word` for `mma.sync`, in one of a warp's blocks of 32 rows."""
+        return self.packed_word(k_tile, k, mode, row + 32 * block)
+
+    def atom_address(self, k_tile: KTile, word: int, atom: int) -> Int32:
+        """For tcgen05: one of a K tile's atoms, where those of `mma_b` follow that of `mma_a`."""
+        word += k_tile.index_in_chunk * (self.spec.tile[2] // self.spec.scale_word_k)
+        return self.address(k_tile.chunk, word, 0, 0) + ATOM_BYTES * atom
 
     def zero_point(self, k_tile: KTile, k: Int, row: Int32) -> Int32:
         address = self.zero_point_address(k_tile.chunk, self._word(k_tile, k), row)

@@ -41,10 +41,10 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     name: str
     kind: Literal["wide", "skinny", "weight_only", "block_scaled"]
     extension: Literal["low_rank", "grouped"] | None = None  # of the problems that it serves
+    native_on: tuple[str, ...] = ()  # the GPUs that it was written for
 
     problem_type = GemmProblem
     module: ClassVar[str]  # the module that holds the DSL code
-    native_on: ClassVar[tuple[str, ...]]  # the GPUs that it was written for
     also_runs_on: ClassVar[tuple[str, ...]] = ()
     persistent: ClassVar[bool] = True
     has_tf32: ClassVar[bool] = False
@@ -105,7 +105,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             "clustered": config.cluster != (1, 1), "stream-K": config.stream_k,
             "gated": problem.gated, "residual": problem.residual, "batched": problem.batches,
             f"to {problem.out_format}": problem.out_format, "quantising a": problem.unquantized_a,
-            "unaligned out": not limits.has_aligned_out(problem),
+            "unaligned out": not limits.has_aligned_out(problem), "rounded": config.rounded,
+            "swizzled": self.kind == "block_scaled" and limits.has_tma_scales(problem),
         }  # fmt: skip
         return ", ".join([self.name, formats, *(word for word, x in features.items() if x)])
 
@@ -127,6 +128,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         if self.kind == "block_scaled":
             if not problem.has_block_scaled_mma:
                 return "it needs MX or NVFP4 operands, and a that is at least as wide as b"
+        elif problem.has_block_scaled_mma and gpu.has_scaled_mma and self.is_native(gpu):
+            return "the block-scaled MMA takes these operands as they are"
         elif a.descriptor.microscaled or is_weight_only(a, b):
             if self.kind != "weight_only":
                 return "it does not dequantise b"

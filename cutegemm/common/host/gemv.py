@@ -34,30 +34,14 @@ SIXTEEN_ROWS = GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
 
 
 @dataclass(frozen=True)
-class GemvSpec(GemmSpec):
-    is_ampere: bool
-    pdl: bool
-
-    @property
-    def has_fp8_cvt(self) -> bool:
-        return not self.is_ampere
-
-    @property
-    def has_pdl(self) -> bool:
-        return self.pdl
-
-
-@dataclass(frozen=True)
 class Gemv(CuteGemm[GemvConfig]):
     """It needs only `mma.sync`, so each back end has one."""
 
-    archs: tuple[str, ...] = ()
-
     module, persistent = "cutegemm.common.device.gemv_kernel", False
 
-    @property
-    def native_on(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.archs
+    @staticmethod
+    def beside(gemm: CuteGemm) -> "Gemv":
+        return Gemv(f"{gemm.back_end}.gemv", "weight_only", native_on=gemm.native_on)
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
@@ -87,9 +71,9 @@ class Gemv(CuteGemm[GemvConfig]):
             return [medium, large]
         return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 
-    def spec(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> GemvSpec:
-        options = {"is_ampere": not gpu.has_fp8, "pdl": gpu.has_pdl}
-        return GemvSpec.of(problem, config, problem.promote_k(), **options)
+    def spec(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> GemmSpec:
+        options = {"has_fp8_cvt": gpu.has_fp8, "has_pdl": gpu.has_pdl}
+        return GemmSpec.of(problem, config, problem.promote_k(), **options)
 
     def can_split(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> bool:
         return False

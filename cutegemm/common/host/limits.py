@@ -38,6 +38,15 @@ def has_aligned_out(problem: GemmProblem) -> bool:
     return problem.out_aligned and ends_rows_on_16_bytes(problem.out_dtype, problem.out_strides[0])
 
 
+def has_tma_scales(problem: GemmProblem) -> bool:
+    """Whether TMA can load the scales as they are stored. Padding along K could hold NaN."""
+    if problem.extension or problem.batches or problem.gated or not problem.has_block_scaled_mma:
+        return False
+    return problem.k % (4 * problem.a.group) == 0 and all(
+        x.scale and x.scale.swizzled and x.has_aligned_scale_words for x in (problem.a, problem.b)
+    )
+
+
 def lowered(problem: GemmProblem) -> GemmProblem:
     """What is left for a CuTe kernel, whatever its tile, after the steps that it cannot fuse."""
     volume = problem.out_shape[0] * problem.n * problem.k

@@ -16,6 +16,7 @@ from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
 CHUNK_WORDS = 8  # block scales are copied 8 words of a row at a time, which is one 32-byte sector
+ATOM_ROWS, ATOM_BYTES = 128, 512  # NVIDIA's swizzled layout keeps a word of so many rows together
 BARRIER_BYTES = 384
 FLAG_BYTES = 128  # in front of each warp's partial accumulators in the stream-K workspace
 MAX_STAGES = 12
@@ -37,6 +38,8 @@ class GemmConfig(ReleasedConfigNames):
     ctas_per_sm: int = 1
     split_k: int = 1  # a run-time argument, so a change compiles nothing
     stream_k: bool = False  # all CTAs share the K tiles of the last wave
+    # Scales that 16 bits cannot hold exactly go into the weight, rather than into FP32 sums.
+    rounded: bool = False
 
     @property
     def unsplit(self) -> "GemmConfig":
@@ -52,8 +55,8 @@ class GemmConfig(ReleasedConfigNames):
     @cached_property
     def _text(self) -> str:
         """Tuned tables store this text, so it must not change."""
-        words = {"swapped": self.swap_ab, **self.options(), "stream-K": self.stream_k}
-        words[f"split_k={self.split_k}"] = self.split_k > 1
+        words = {"swapped": self.swap_ab, **self.options(), "rounded": self.rounded}
+        words |= {"stream-K": self.stream_k, f"split_k={self.split_k}": self.split_k > 1}
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
         return " ".join([tile, *(word for word, applies in words.items() if applies)])
 
@@ -153,12 +156,16 @@ class GemmSpec:
     aligned_out: bool  # the rows of the output and of the residual start and end on 16 bytes
     id_dtype: str | None  # of the experts' ids, where each row is a group of its own
     ragged_k: bool  # each product of a batch has one group's rows as its K
+    _: KW_ONLY
+    tma_scales: bool = False  # block scales come with the stages, rather than in chunks
+    has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
+    has_pdl: bool = True  # the kernel may start beside the previous one, and so must wait for it
 
     @classmethod
     def of(
         cls: type[SpecT], problem: GemmProblem, config: GemmConfig, promote_k: int, **extra: bool
     ) -> SpecT:
-        """`extra` holds the fields that a subclass adds.
+        """`extra` holds the keyword fields, and those that a subclass adds.
 
         A tile that cannot quantise its result writes FP32 instead.
         """
@@ -282,18 +289,8 @@ class GemmSpec:
         return False
 
     @property
-    def has_fp8_cvt(self) -> bool:
-        """Whether the kernel may use the instructions that convert FP8."""
-        return True
-
-    @property
     def has_fp4_cvt(self) -> bool:
         return False
-
-    @property
-    def has_pdl(self) -> bool:
-        """Whether the kernel may start beside the previous one, and so must wait for it."""
-        return True
 
     @property
     def has_stmatrix(self) -> bool:
@@ -358,7 +355,19 @@ class GemmSpec:
         return (self.tile[0] + 4) * self.mma_a.zero_point
 
     @property
+    def stage_scale_words(self) -> int:
+        return ceil_div(self.tile[2], self.scale_word_k) if self.tma_scales else 0
+
+    @property
+    def stage_scale_bytes(self) -> int:
+        atoms = sum(ceil_div(rows, ATOM_ROWS) for rows in self.tile[:2])
+        return ATOM_BYTES * atoms * self.stage_scale_words
+
+    @property
     def scale_bytes(self) -> int:
+        """Of all the chunks."""
+        if self.tma_scales:
+            return 0
         row_bytes = 4 * self.scale_row[1] * any(self.block_scales) + self.zero_point_pitch
         return self.scale_stages * CHUNK_WORDS * row_bytes
 
@@ -384,7 +393,7 @@ class GemmSpec:
 
     @property
     def other_smem_bytes(self) -> int:
-        """All shared memory but the operands' stages and the store buffers."""
+        """All shared memory but the stages and the store buffers."""
         table = GROUP_TABLE_BYTES * (self.grouped or self.ragged_k) + self.token_bytes
         scales = self.scale_bytes + self.input_scale_bytes
         return BARRIER_BYTES + scales + self.epilogue_param_bytes + table
@@ -477,7 +486,7 @@ class MmaSyncSpec(GemmSpec):
 
     @property
     def smem_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.other_smem_bytes
+        return self.stages * (self.stage_bytes + self.stage_scale_bytes) + self.other_smem_bytes
 
     @property
     def ldmatrix_bytes(self) -> float:

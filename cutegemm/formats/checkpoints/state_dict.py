@@ -10,7 +10,7 @@ from typing import TypedDict, cast
 import torch
 from torch import Tensor
 
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import Format, find_format, fnuz_safe
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.quantized import Inputs, Quantized
 from cutegemm.formats.scaled import Scaled
@@ -28,7 +28,11 @@ PARTS = (
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-class Notes(TypedDict):
+class _InMemory(TypedDict, total=False):
+    fnuz_safe: bool  # it is never saved, because a file's bytes could change
+
+
+class Notes(_InMemory):
     version: int
     format: str
     group_size: int | None
@@ -52,7 +56,14 @@ def encode(weight: Quantized) -> tuple[Notes, dict[str, Tensor]]:
         "activations": weight.inputs.format if weight.inputs else None,
         "dtypes": {name: dtype_name(part.dtype) for name, part in tensors.items()},
     }
+    if format.fnuz_safe:
+        notes["fnuz_safe"] = True
     return notes, {name: x.view(INTEGERS[x.itemsize]).contiguous() for name, x in tensors.items()}
+
+
+def format_of(notes: Notes) -> Format:
+    format = find_format(notes["format"], notes["group_size"])
+    return fnuz_safe(format) if "fnuz_safe" in notes else format
 
 
 def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
@@ -61,7 +72,7 @@ def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
         name: cast(Tensor, tensors[name]).view(getattr(torch, x))
         for name, x in notes["dtypes"].items()
     }
-    format = find_format(notes["format"], notes["group_size"])
+    format = format_of(notes)
     swizzled = notes["layout"] != "linear"
     parts = Scaled(
         format, views["weight"], views["weight_scale"], views.get("weight_scale_2"), swizzled,
@@ -74,7 +85,8 @@ def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
 
 
 def as_tensor(notes: Notes) -> Tensor:
-    return torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8, device="cpu")
+    saved = {name: x for name, x in notes.items() if name != "fnuz_safe"}
+    return torch.tensor(list(json.dumps(saved).encode()), dtype=torch.uint8, device="cpu")
 
 
 def flattened(weight: Quantized) -> dict[str, Tensor]:

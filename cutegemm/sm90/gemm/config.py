@@ -14,8 +14,6 @@ SM_SMEM_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
 class Sm90GemmConfig(GemmConfig):
     consumers: int = 2  # the warpgroups that multiply
     pingpong: bool = False  # the consumers take whole tiles in turn, instead of sharing each one
-    # Scales that 16 bits cannot hold exactly go into the weight, rather than into FP32 sums.
-    rounded: bool = False
 
     @property
     def skips_rows(self) -> bool:
@@ -31,7 +29,6 @@ class Sm90GemmConfig(GemmConfig):
             f"consumers={self.consumers}": self.consumers != 2,
             f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
             f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
-            "rounded": self.rounded,
         }
 
 

@@ -1,6 +1,7 @@
 """The Hopper GEMMs as dispatch sees them. `kernel.py` serves all of them."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from math import inf
 from typing import cast
@@ -19,7 +20,7 @@ RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1,
 
 
 class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
-    module, native_on, has_tf32 = "cutegemm.sm90.gemm.kernel", ("sm90",), True
+    module, has_tf32 = "cutegemm.sm90.gemm.kernel", True
 
     def quantizes_a(self, problem: GemmProblem, config: Sm90GemmConfig) -> bool:
         """Each CTA reads all of its part of `a`, and a row's scale needs a pass before that."""
@@ -28,9 +29,6 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
             return False
         is_by_row = scale.rows and not scale.group
         return problem.m <= (MAX_ROW_SCALED_INPUT_ROWS if is_by_row else MAX_INPUT_ROWS)
-
-    def family(self, problem: GemmProblem, config: Sm90GemmConfig) -> str | None:
-        return f"{super().family(problem, config)}{', rounded' * config.rounded}"
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
         found = [x for kind in self.tile_kinds for x in tiles.configs(problem, kind != "wide")]
@@ -61,12 +59,13 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
         return {m: (microseconds, configs[index]) for m, microseconds, index in best}
 
 
-KERNELS = (
-    Sm90Gemm("sm90.persistent", "wide"),
-    Sm90Gemm("sm90.skinny", "skinny"),
-    Sm90Gemm("sm90.weight_only", "weight_only"),
-    Gemv("sm90.gemv", "weight_only", archs=Sm90Gemm.native_on),
-    Sm90Gemm("sm90.low_rank", "wide", "low_rank"),
-    Sm90Gemm("sm90.grouped", "wide", "grouped"),
-    Sm90Gemm("sm90.grouped_weight_only", "weight_only", "grouped"),
+_gemm = partial(Sm90Gemm, native_on=("sm90",))
+GEMMS = (
+    _gemm("sm90.persistent", "wide"),
+    _gemm("sm90.skinny", "skinny"),
+    _gemm("sm90.weight_only", "weight_only"),
+    _gemm("sm90.low_rank", "wide", "low_rank"),
+    _gemm("sm90.grouped", "wide", "grouped"),
+    _gemm("sm90.grouped_weight_only", "weight_only", "grouped"),
 )
+KERNELS = *GEMMS, Gemv.beside(GEMMS[0])

@@ -102,6 +102,8 @@ WEIGHT_ONLY = [
     *(swapped(128, n, 64) for n in (160, 192, 224, 256)),
     swapped(128, 256, 64, cluster=ALONG_M),
 ]
+# Experts of about 128 or 256 rows overflow tiles of 128 half of the time.
+GROUPED_WEIGHT_ONLY = [*WEIGHT_ONLY, swapped(128, 144, 64)]
 # Partial accumulators take a second set of registers.
 PROMOTED_WEIGHT_ONLY = [
     *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
@@ -119,11 +121,12 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     if kind in TILES:
         found = _for_bits((*TILES[kind], *MANY_ROW_TILES[kind]), problem.a.bits)
     else:  # a stage holds at most one swizzle's width of the weight
-        found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else WEIGHT_ONLY
+        unpromoted = GROUPED_WEIGHT_ONLY if problem.experts else WEIGHT_ONLY
+        found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else unpromoted
         if problem.promote_k() == 128 and problem.b.bits == 4:
             found = found + WIDE_4_BIT[problem.a.bits]
         if problem.can_round_weight:  # in narrow tiles, only MX gains from it
-            wide = [x for x in WEIGHT_ONLY if x.tile_n > 64 or problem.b.descriptor.microscaled]
+            wide = [x for x in unpromoted if x.tile_n > 64 or problem.b.descriptor.microscaled]
             found = found + [replace(config, rounded=True) for config in wide]
         found = [replace(c, tile_k=min(c.tile_k, 1024 // problem.b.bits)) for c in found]
     if kind in STREAM_K_TILES and not (problem.batch_invariant or problem.extension):

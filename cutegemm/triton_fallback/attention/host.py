@@ -117,14 +117,20 @@ def prepare_maps(
 
 
 def _tile(head_dim: int, quantized: bool, gpu: Gpu) -> AttentionTile:
-    if gpu.arch != "sm90":
-        warps = 8 if head_dim > 64 else 4
-        return AttentionTile(64, 32, 4, 2) if head_dim > 128 else AttentionTile(128, 64, warps, 2)
+    """The largest that leaves room for its stages. Only Hopper's have been timed."""
+    has_tma = gpu.capability >= 90
+    if gpu.arch == "sm90" and quantized and head_dim <= 128:
+        return AttentionTile(64, 64, 4, 3, True)
+    if gpu.shared_kib >= 227:  # Hopper, and Blackwell with tcgen05
+        if head_dim > 128:
+            return AttentionTile(128, 64, 8, 2, has_tma)
+        return AttentionTile(128, 128, 8, 3, has_tma, 2)
+    stages = 3 if gpu.vendor == "nvidia" and (gpu.shared_kib > 128 or head_dim <= 64) else 2
     if head_dim > 128:
-        return AttentionTile(128, 64, 8, 2, True)
-    return (
-        AttentionTile(64, 64, 4, 3, True) if quantized else AttentionTile(128, 128, 8, 3, True, 2)
-    )
+        return AttentionTile(64, 64 if gpu.shared_kib > 160 else 32, 4, 2, has_tma)
+    # AMD's warps have 64 lanes.
+    warps = 8 if head_dim > 64 and gpu.vendor == "nvidia" else 4
+    return AttentionTile(128, 64, warps, stages, has_tma)
 
 
 KERNELS: list[Kernel] = [TritonAttention(AttentionProblem, attention)]

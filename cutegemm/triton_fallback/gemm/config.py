@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Literal
 
+from cutegemm.common.host import limits
 from cutegemm.core.compat import ReleasedConfigNames
 from cutegemm.core.gemm import GemmProblem, Operand
 from cutegemm.core.gpu import Gpu
@@ -25,8 +26,8 @@ FNUZ_FP8 = {"float8_e4m3fnuz": "fp8e4b8", "float8_e5m2fnuz": "fp8e5b16", "float8
 SCALED = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1"}
 DOT_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
-# How the values reach the dot. "halved" reads an E4M3 byte as fnuz, and the epilogue doubles it.
-Values = Literal["stored", "cast", "halved", "dequantized"]
+# How the values reach the dot. "converted" mends the E4M3 bytes that mean something else in fnuz.
+Values = Literal["stored", "cast", "converted", "dequantized"]
 ScalesIn = Literal["none", "epilogue", "acc", "values", "dot"]  # where the scales are applied
 
 
@@ -44,6 +45,11 @@ class TritonOperandSpec:
     zero_point: bool  # its aux is the zero points, and not a global scale
     pitch_multiple: int  # a power of two that divides the stride between its rows
     scale_pitch_multiple: int  # the same for its scales
+
+    @property
+    def is_halved(self) -> bool:
+        """Whether E4M3 is read as fnuz, which the epilogue then doubles."""
+        return self.dtype == "float8_e4m3fn" and self.element == "fp8e4b8"
 
     @staticmethod
     def of(operand: Operand, values: Values, element: str | None) -> "TritonOperandSpec":
@@ -93,9 +99,9 @@ def _in_words(spec: TritonOperandSpec, problem: GemmProblem, index: int) -> Trit
     return spec
 
 
-def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec) -> bool:
+def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec, gpu: Gpu) -> bool:
     """Whether an FP8 MMA's accumulators are added into FP32 registers during the main loop."""
-    return a.values == "cast" and problem.accumulate != "fast"
+    return a.values == "cast" and gpu.vendor == "nvidia" and problem.accumulate != "fast"
 
 
 def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
@@ -111,8 +117,28 @@ def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, s
         if gpu.has_fp8 and both <= set(OCP_FP8):
             return "cast", OCP_FP8[operand.dtype]
         if gpu.arch == "gfx942" and both <= set(FNUZ_FP8):
-            return "halved" if operand.dtype in OCP_FP8 else "cast", FNUZ_FP8[operand.dtype]
+            is_ready = operand.fnuz_safe or operand.dtype not in OCP_FP8
+            return "cast" if is_ready else "converted", FNUZ_FP8[operand.dtype]
     return "dequantized", "fp16" if a.dtype == "float16" else "bf16"
+
+
+def has_tma(problem: GemmProblem, gpu: Gpu) -> bool:
+    """Whether TMA can load the operands, which then reach the dot just as they are stored."""
+    if gpu.capability < 90 or problem.a.dtype == "float32":
+        return False
+    if problem.experts or problem.batches or problem.gated:
+        return False
+    direct = all(
+        x.values != "dequantized" and x.scales_in != "dot" for x in operand_specs(problem, gpu)
+    )
+    return direct and problem.a.is_k_major and problem.b.is_k_major and not limits.refusal(problem)
+
+
+def unroll_of(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> int:
+    """With two K tiles in an iteration, one is promoted while the other is multiplied."""
+    has_groups = bool(problem.a.group or problem.b.group) and has_tma(problem, gpu)
+    is_large = config.tile_m == 128 and config.warps == 8 and gpu.arch == "sm90"
+    return max(6 // config.stages, 1) if has_groups and is_large else 1
 
 
 def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
@@ -160,21 +186,27 @@ def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     bits = 16 if "dequantized" in (a.values, b.values) else max(problem.a.bits, problem.b.bits)
     # A K tile whose accumulators are scaled must stay inside one group.
     tile_k = min([1024 // bits, *(x.group for x in (a, b) if x.scales_in == "acc")])
-    promotes = promotes_fp8(problem, a)
-    is_plain = not (promotes or problem.a.group or problem.b.group or b.values == "dequantized")
+    promotes = promotes_fp8(problem, a, gpu)
+    is_direct = {a.values, b.values} <= {"stored", "cast"}
+    is_plain = is_direct and not (promotes or problem.a.group or problem.b.group)
     found = []
     for tile_m, tile_n, warps, stages in AMD if gpu.vendor == "amd" else NVIDIA:
         fit = 1024 * gpu.shared_kib // ((tile_m + tile_n) * tile_k * bits // 8)
         fit += gpu.arch == "gfx942"  # there, registers hold one stage
         if tile_m * tile_n > 128 * 256 and itemsize(problem.out_dtype) != 2:
             continue  # a wider result would not fit in shared memory on its way out
+        if tile_m * tile_n > 128 * 256 and "float8" in a.dtype:
+            continue  # its registers spill
         # The largest tile leaves no registers for partial accumulators, or for dequantising.
         if fit >= 2 and (
             tile_m * tile_n <= 128 * 128 or (is_plain and bits < 32 and fit >= min(stages, 3))
         ):
-            if promotes and not b.group and not a.group and gpu.arch == "sm90" and tile_m == 128:
-                # Two programs fit on an SM, and one promotes while the other multiplies.
-                warps, stages = 4, 3
+            if promotes and gpu.arch == "sm90" and tile_m == 128:
+                if not (a.group or b.group):
+                    # Two programs fit on an SM, and one promotes while the other multiplies.
+                    warps, stages = 4, 3
+                elif has_tma(problem, gpu):
+                    stages = 3  # of two K tiles each: see `unroll_of`
             spare = b.values == "dequantized" or b.scales_in == "dot"
             found.append(
                 TritonGemmConfig(tile_m, tile_n, tile_k, warps, min(stages, max(fit - spare, 2)))

@@ -5,7 +5,6 @@ from math import gcd
 
 import torch
 
-from cutegemm.common.host import limits
 from cutegemm.common.host.launch import ensure_context
 from cutegemm.core.gemm import (
     FP8_PROMOTION,
@@ -23,9 +22,11 @@ from cutegemm.formats.scaled import Scaled
 from cutegemm.triton_fallback.gemm.config import (
     TritonGemmConfig,
     configs,
+    has_tma,
     operand_specs,
     promotes_fp8,
     tile_count,
+    unroll_of,
 )
 from cutegemm.triton_fallback.host import (
     Launcher,
@@ -49,6 +50,7 @@ class TritonGemmSpec:
     tile_n: int
     tile_k: int
     tma: bool
+    unroll: int
     ragged: bool  # the last K tile reaches past K
     k_multiple: int  # a power of two that divides K
     acc_dtype: str
@@ -161,11 +163,12 @@ def _sums_integers(problem: GemmProblem) -> bool:
 
 
 def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGemmSpec:
-    promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0])
+    promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0], gpu)
     float_acc = "fp16" if problem.has_fp16_acc else "fp32"
     return TritonGemmSpec(
         config.tile_m, config.tile_n, config.tile_k,
-        tma=_uses_tma(problem, config, gpu),
+        tma=config.tile_m >= 64 and has_tma(problem, gpu),
+        unroll=unroll_of(problem, config, gpu),
         ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
         k_multiple=gcd(problem.k, 16),
         acc_dtype="int32" if _sums_integers(problem) else float_acc,
@@ -178,18 +181,6 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
         unsorted=bool(problem.experts and problem.experts.id_dtype),
     )  # fmt: skip
-
-
-def _uses_tma(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> bool:
-    """TMA loads large tiles of operands that reach the dot just as they are stored."""
-    if gpu.capability < 90 or config.tile_m < 64 or problem.a.dtype == "float32":
-        return False
-    if problem.experts or problem.batches or problem.gated:
-        return False
-    direct = all(
-        x.values != "dequantized" and x.scales_in != "dot" for x in operand_specs(problem, gpu)
-    )
-    return direct and problem.a.is_k_major and problem.b.is_k_major and not limits.refusal(problem)
 
 
 def _k_tiles(problem: GemmProblem, config: TritonGemmConfig) -> int:

@@ -81,7 +81,7 @@ def gemm(
     if B.scale_rows % SPEC.tile_n == 0 and not SPEC.gated:  # one scale serves the whole tile
         scale_columns = first_n + tl.zeros((1,), tl.int64)
     tl.assume(k_tiles > 0)  # if the loop can be skipped, ptxas waits for every wgmma
-    for k_tile in range(k_tiles):
+    for k_tile in tl.range(k_tiles, loop_unroll_factor=SPEC.unroll):
         start = first + k_tile * SPEC.tile_k
         if SPEC.tma:
             x, y = a.load([first_m, start]), b.load([first_n, start]).T

@@ -57,7 +57,7 @@ def load_tile(
             grouped = values.reshape(rows.shape[0], count, constexpr(X.group))
             values = (grouped * scales[:, :, None]).reshape(values.shape)
         values = values.to(tl.dtype(X.element))
-    elif X.values == "halved":
+    elif X.values == "converted":
         values = halve_as_fnuz(values).to(tl.dtype(X.element), bitcast=True)
     return values
 
@@ -125,7 +125,7 @@ def epilogue_scales(
     scale: tensor, aux: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
 ) -> tensor:
     """The product of an operand's scales that do not change along K."""
-    scales = tl.full(rows.shape, 2.0 if X.values == "halved" else 1.0, tl.float32)
+    scales = tl.full(rows.shape, 2.0 if X.is_halved else 1.0, tl.float32)
     if X.scale == "python":
         scales *= scale
     elif X.scales_in == "epilogue":

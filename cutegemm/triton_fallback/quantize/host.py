@@ -54,7 +54,7 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     if format.rows and not format.group:
         block_k = min(next_power_of_two(k), MAX_BLOCK_K)
         run = Launcher(
-            kernel.quantize_rows, (height,), *sizes, dtype, block_k, has_fp8_cvt,
+            kernel.quantize_rows, (height,), *sizes, dtype, block_k, has_fp8_cvt, format.fnuz_safe,
             num_warps=min(max(block_k // 1024, 1), 8),
         ).taking(*dtypes)  # fmt: skip
         return lambda args: run(args.x, args.result.data, args.result.scale)
@@ -68,7 +68,7 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     run = Launcher(
         kernel.quantize_groups, (ceil_div(height * ceil_div(k, group), groups),), height, *sizes,
         "tensor" if is_per_tensor else format.routine, dtype, group, groups, like.result.swizzled,
-        has_fp8_cvt, gpu.has_pdl, **pdl_option(gpu),
+        has_fp8_cvt, format.fnuz_safe, gpu.has_pdl, **pdl_option(gpu),
     ).taking(*dtypes, torch.int32)  # fmt: skip
 
     def launch(args: QuantizeArgs) -> None:

@@ -9,7 +9,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from cutegemm.formats.descriptors import Int4
-from cutegemm.triton_fallback.device import dequant, encode, load_block, pdl_wait, swizzled_offset
+from cutegemm.triton_fallback.device import (
+    dequant,
+    encode,
+    halve_as_fnuz,
+    load_block,
+    pdl_wait,
+    swizzled_offset,
+)
 from cutegemm.triton_fallback.gemm.loads import (
     SYMMETRIC_ZERO_POINT,
     epilogue_scales,
@@ -26,7 +33,7 @@ def quantize_groups(
     x: tensor, data: tensor, scale: tensor, tensor_amax: tensor, global_scale: tensor,
     height: int, k: int, row_stride: int,
     ROUTINE: constexpr, DTYPE: constexpr, GROUP: constexpr, GROUPS: constexpr, SWIZZLED: constexpr,
-    HAS_FP8_CVT: constexpr, PDL: constexpr,
+    HAS_FP8_CVT: constexpr, AS_FNUZ: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the next `GROUPS` groups, whichever rows they are in."""
     pdl_wait(PDL)
@@ -66,6 +73,8 @@ def quantize_groups(
         tl.store(scale + offset, stored, row < height)
 
     codes = encode(values, DTYPE, HAS_FP8_CVT)
+    if AS_FNUZ:
+        codes = halve_as_fnuz(codes)
     if DTYPE == "float4_e2m1fn_x2":
         even, odd = codes.reshape(GROUPS, GROUP // 2, 2).split()
         start = (first + tl.arange(0, GROUPS))[:, None] * (GROUP // 2)  # FP4's groups are whole
@@ -128,7 +137,7 @@ def store_block(
 @triton.jit
 def quantize_rows(
     x: tensor, data: tensor, scale: tensor, k: int, row_stride: int,
-    DTYPE: constexpr, BLOCK_K: constexpr, HAS_FP8_CVT: constexpr,
+    DTYPE: constexpr, BLOCK_K: constexpr, HAS_FP8_CVT: constexpr, AS_FNUZ: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one row. Only the values past its first `BLOCK_K` are read twice."""
     row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
@@ -141,7 +150,7 @@ def quantize_rows(
     tl.store(scale + row, divisor)
     for start in range(0, k, BLOCK_K):
         codes = encode(divide(values.to(tl.float32), divisor), DTYPE, HAS_FP8_CVT)
-        tl.store(target + start, codes, start + offsets < k)
+        tl.store(target + start, halve_as_fnuz(codes) if AS_FNUZ else codes, start + offsets < k)
         values = tl.load(source + start + BLOCK_K, start + BLOCK_K + offsets < k, 0)
 
 

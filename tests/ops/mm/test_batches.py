@@ -1,36 +1,21 @@
 """A batched `b`, with the broadcasting and the 1-D operands of `torch.matmul`."""
 
-from math import prod
-
 import pytest
 import torch
 from exact import (
     DEVICE,
+    batches,
     check,
     explain,
     forced,
     guarded,
     integers,
     on_each_backend,
-    operand,
     run,
     same_bits,
-    stacked,
 )
 
 import cutegemm
-
-
-def batches(formats, leading_a, leading_b, m, n, k):
-    """`a`, `weights.mT` and their exact product."""
-    left, _, right = formats.partition(":")
-    left, right = (left, right) if right else (left.replace("block", "group"), left)
-    found = []
-    for format, leading, rows, seed in ((left, leading_a, m, 0), (right, leading_b, n, 50)):
-        each = [operand(format, rows, k, seed=seed + 2 * i) for i in range(prod(leading))]
-        found.append([stacked(parts, *leading) for parts in zip(*each, strict=True)])
-    (a, a_values), (b, b_values) = found
-    return a, b.mT, a_values @ b_values.mT
 
 
 @on_each_backend("bf16", "fp8_row", "fp8_block", "bf16:nvfp4")

@@ -73,6 +73,19 @@ def test_every_config_with_swizzled_scales_and_a_bias(formats, shape):
     check_every_config(product + bias, a, b, bias=bias)
 
 
+@pytest.mark.parametrize("shape", ["more tiles than SMs", "split K"], indirect=True)
+@pytest.mark.skipif(not SCALED_MMA, reason="this chip has no block-scaled MMA")
+@pytest.mark.parametrize("formats", SCALED_MMA or [None])
+def test_every_config_with_scales_that_tma_loads(formats, shape):
+    """K is an odd number of words of MX scales, and 13 rows fit every tile."""
+    m, n, k = shape
+    a, b, expected = operands(
+        formats, m if m > 77 else 13, n, k // 256 * 256 + 128, layout="swizzled"
+    )
+    assert explain(a, b).builds()[-1].spec.tma_scales
+    check_every_config(expected, a, b)
+
+
 @pytest.mark.skipif(CHIP.folder != "sm100", reason="this chip promotes them")
 @pytest.mark.parametrize("group", [64, 128])
 def test_every_config_gives_e8m0_block_scales_to_the_mma(group):
