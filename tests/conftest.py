@@ -31,6 +31,12 @@ def pytest_configure(config):
         chips.interpret()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Other tests plan for kernels that `--chip` may have removed."""
+    is_other = collection_path.parent == EXACT_SUITE.parents[1] and collection_path.name != "ops"
+    return (is_other and bool(config.getoption("chip"))) or None
+
+
 def pytest_collection_modifyitems(items, config):
     def is_exact(item):
         return item.path.parent == EXACT_SUITE or item.get_closest_marker("every_chip")

@@ -9,6 +9,7 @@ from math import prod
 import pytest
 import torch
 from chips import CHIP
+from torch.nn.functional import scaled_dot_product_attention
 
 import cutegemm
 from cutegemm import Quantized
@@ -247,6 +248,18 @@ GEMV = f"{CHIP.folder}.gemv"
 def on_each_backend(*formats):
     pairs = [(name, backend) for name in formats for backend in backends(name)]
     return pytest.mark.parametrize(("formats", "backend"), pairs)
+
+
+def by_torch(q, k, v, causal=False, scale=None):
+    """`[..., S, H, D]`, with the mask at the bottom right and zeros for a row with no keys."""
+    queries, keys = q.shape[-3], k.shape[-3]
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=DEVICE)
+    seen = seen.tril(keys - queries) if causal else seen
+    if not seen.any():
+        return torch.zeros_like(q, dtype=torch.float64)
+    q, k, v = (x.double().transpose(-2, -3) for x in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return out.transpose(-2, -3).where(seen.any(1)[:, None, None], 0)
 
 
 def relative_error(result, expected):

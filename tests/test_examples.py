@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
+from math import log
 from pathlib import Path
 from runpy import run_path
 
@@ -25,8 +25,14 @@ def run(name, *launcher):
     return child.stdout
 
 
+def number_after(words, text):
+    return float(text.split(words)[1].split()[0])
+
+
 def test_first_gemm():
-    assert "kernel    sm90." in run("first_gemm")
+    printed = run("first_gemm")
+    assert "kernel    sm90." in printed
+    assert number_after("relative error:", printed) == pytest.approx(0.037, abs=0.003)
 
 
 def test_generate_with_a_pretrained_model():
@@ -48,11 +54,13 @@ def test_decoding_in_a_graph_gives_the_tokens_of_generate():
     assert tokens.tolist() == model.generate(prompt, **options).tolist()
 
 
-@pytest.mark.skipif(not find_spec("peft"), reason="needs peft")
 def test_lora():
-    assert "loss: " in run("lora")
+    pytest.importorskip("peft")
+    printed = run("lora")
+    assert number_after("loss:", printed) == pytest.approx(log(256), abs=0.1)  # a random model's
+    assert number_after(" to", printed) < 4.4
 
 
 @pytest.mark.parametrize("name", ["tensor_parallel", "expert_parallel"])
 def test_two_ranks(name):
-    assert "2 ranks agree with one" in run(name, *TORCHRUN.split())
+    assert number_after("2 ranks agree with one, to", run(name, *TORCHRUN.split())) < 4e-3

@@ -181,7 +181,7 @@ def test_q_k_and_v_share_one_quantiser(monkeypatch):
     model = cutegemm.quantize_model(llama(), "int8_row", activations="int8_row")
     attention, calls = (
         model.model.layers[0].self_attn,
-        calls_of(monkeypatch, shared_input, "quantized_parts"),
+        calls_of(monkeypatch, shared_input, "run_cached"),
     )
     shared = logits(model)
     assert len(calls) == 2

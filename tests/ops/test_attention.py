@@ -5,8 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 from chips import CHIP, INTERPRETED
-from exact import DEVICE, guarded, needs_gpu, relative_error
-from torch.nn.functional import scaled_dot_product_attention
+from exact import DEVICE, by_torch, guarded, needs_gpu, relative_error
 
 import cutegemm
 
@@ -35,18 +34,6 @@ def random(dtype, *shapes):
 def inputs(queries, keys, size=64, dtype=torch.float16, batch=2, heads=(4, 2)):
     shapes = (batch, queries, heads[0], size), *[(batch, keys, heads[1], size)] * 2
     return random(dtype, *shapes)
-
-
-def by_torch(q, k, v, causal=False, scale=None):
-    """`[..., S, H, D]`, with the mask at the bottom right and zeros for a row with no keys."""
-    queries, keys = q.shape[-3], k.shape[-3]
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=DEVICE)
-    seen = seen.tril(keys - queries) if causal else seen
-    if not seen.any():
-        return torch.zeros_like(q, dtype=torch.float64)
-    q, k, v = (x.double().transpose(-2, -3) for x in (q, k, v))
-    out = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
-    return out.transpose(-2, -3).where(seen.any(1)[:, None, None], 0)
 
 
 @pytest.mark.parametrize("causal", [False, True])

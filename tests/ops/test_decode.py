@@ -3,8 +3,8 @@
 import pytest
 import torch
 from chips import CHIP
-from exact import DEVICE, E4M3, E5M2, needs_gpu, relative_error
-from test_attention import ERRORS, by_torch, random
+from exact import DEVICE, E4M3, E5M2, by_torch, needs_gpu, relative_error
+from test_attention import ERRORS, random
 
 from cutegemm import append_kv, decode_attention, explain
 from cutegemm.formats.numeric import as_bytes

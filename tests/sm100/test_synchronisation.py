@@ -53,8 +53,7 @@ def readable(ptx):
     for (whole, parameter), (edge, _) in (maps[:2], maps[2:4]):  # these shapes have no edge
         either = rf"selp\.b64\s+(%\w+), ({whole}, {edge}|{edge}, {whole}), %\w+;"
         ptx = re.sub(either, rf"mov.b64 \1, {parameter};", ptx)
-    for scales in re.findall(r"tensor\.3d.*?\], \[(%\w+),", ptx):
-        ptx = re.sub(rf"cvta\.param\.u64(\s+{scales},)", r"mov.b64\1", ptx)
+    ptx = re.sub(r"prefetch\.tensormap.*", "", ptx)
     split = r"{ .reg .b32 t; mul.lo.s32 t, \2, \3; add.s32 \1, \4, t; }"
     return re.sub(r"mad\.lo\.s32\s+(%\w+), ([^,]+), ([^,]+), ([^;]+);", split, ptx.rstrip("\0"))
 
@@ -132,7 +131,7 @@ def verify(plan, folder, without=None):
 )
 def test_no_race_and_no_deadlock(case, tmp_path):
     report = verify(plan_of(*(CASES | SLOW_CASES)[case]), tmp_path)
-    assert report["result"] == "race_free", json.dumps(report["diagnostics"][:3])
+    assert report["result"] == "race_free", report["diagnostics"][:3]
 
 
 def test_a_missing_wait_is_found(tmp_path):

@@ -15,7 +15,7 @@ FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "nvfp4"]
 
 @pytest.mark.parametrize("formats", FORMATS)
 def test_split_k_gives_the_same_bits_on_every_run(formats):
-    a, b = example(formats, 16, 256, 8192, DEVICE)
+    a, b = example(formats, 17, 256, 8192, DEVICE)  # the GEMV takes up to 16 rows
     first = run(a, b, out_dtype=torch.float32)
     assert explain(a, b, out_dtype=torch.float32).config.split_k > 1
     for _ in range(100 if DEVICE == "cuda" and not CHIP.emulated else 2):
