@@ -17,7 +17,6 @@ from dataclasses import replace
 from functools import partial
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
@@ -26,7 +25,7 @@ from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale
 from cutegemm.common.device.dropout import apply_mask, load_mask
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
-from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
+from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile
 from cutegemm.common.device.pipeline import Pipeline, PipelineState
 from cutegemm.common.device.producer import (
@@ -39,8 +38,8 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.device.ptx import Int
 from cutegemm.common.device.scales import BlockScales, KTile
 from cutegemm.common.device.scheduler import TileScheduler, low_rank_k_tiles
-from cutegemm.common.device.stage_scales import scale_maps
-from cutegemm.common.device.store import DirectStore, TmaStore, make_store
+from cutegemm.common.device.store import DirectStore, make_store
+from cutegemm.common.device.tma_kernel import TmaGemmKernel
 from cutegemm.sm100 import tcgen05
 from cutegemm.sm100.host import TMEM_COLUMNS, Sm100GemmSpec
 from cutegemm.sm100.producer import LEADER, AtomScales, PairProducer
@@ -54,7 +53,7 @@ def entry(spec: Sm100GemmSpec) -> tuple[object, ...]:
     return Sm100GemmKernel(spec).compile_arguments()
 
 
-class Sm100GemmKernel(GemmKernel):
+class Sm100GemmKernel(TmaGemmKernel):
     spec: Sm100GemmSpec
 
     def __init__(self, spec: Sm100GemmSpec) -> None:
@@ -63,12 +62,6 @@ class Sm100GemmKernel(GemmKernel):
         self.boxes = [TmaBox(SmemTile.of(spec, 0)), TmaBox(tile_b)]
         self.producer_type = PairProducer if spec.config.pair else Producer
         self.scales_type = AtomScales if spec.block_scaled_mma else BlockScales
-
-    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
-        maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
-        tma_out = TmaStore.describe(self.spec, params)
-        kernel = self.kernel(maps_a, maps_b, tma_out, scale_maps(self.spec, params), params)
-        self.launch_clusters(kernel, shape, stream)
 
     @cute.kernel
     def kernel(

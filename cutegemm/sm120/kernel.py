@@ -10,14 +10,13 @@ warpgroups take the tiles in turn.
 """
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device.dropout import apply_mask, load_mask
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
-from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
+from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import SmemTile
 from cutegemm.common.device.mma_sync import WarpMma
 from cutegemm.common.device.pipeline import PipelineState, pass_turn, take_turn
@@ -30,8 +29,8 @@ from cutegemm.common.device.producer import (
 )
 from cutegemm.common.device.ptx import ceil_div
 from cutegemm.common.device.scheduler import TileScheduler, low_rank_k_tiles
-from cutegemm.common.device.stage_scales import scale_maps
-from cutegemm.common.device.store import DirectStore, TmaStore, make_store
+from cutegemm.common.device.store import DirectStore, make_store
+from cutegemm.common.device.tma_kernel import TmaGemmKernel
 from cutegemm.sm120.host import Sm120GemmSpec
 
 
@@ -39,18 +38,12 @@ def entry(spec: Sm120GemmSpec) -> tuple[object, ...]:
     return Sm120GemmKernel(spec).compile_arguments()
 
 
-class Sm120GemmKernel(GemmKernel):
+class Sm120GemmKernel(TmaGemmKernel):
     spec: Sm120GemmSpec
 
     def __init__(self, spec: Sm120GemmSpec) -> None:
         super().__init__(spec, warps=4 + spec.consumer_warps)
         self.boxes = [TmaBox(SmemTile.of(spec, i)) for i in range(2)]
-
-    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
-        maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
-        tma_out = TmaStore.describe(self.spec, params)
-        kernel = self.kernel(maps_a, maps_b, tma_out, scale_maps(self.spec, params), params)
-        self.launch_clusters(kernel, shape, stream)
 
     @cute.kernel
     def kernel(

@@ -47,6 +47,8 @@ COMPILED = {
     "RTX5090": ("fp8_block", "bf16 nvfp4 int8_row fp8_row mxfp8 mxfp8:mxfp4 bf16:nvfp4 fp16:mxfp4"),
     "GB10": ("", "bf16 nvfp4"),
 }
+# Dispatch avoids this tile. It stays because a released tuned table may name it.
+SPILLS = "A100 fp16:mxfp4 128x128x128"
 
 
 def other_plans():
@@ -60,6 +62,9 @@ def other_plans():
                 marks = [] if plan == first or formats in every.split() else [pytest.mark.slow]
                 if plan.config.split_k == 1:
                     name = f"{gpu} {formats} {plan.config}"
+                    if name.startswith(SPILLS):
+                        assert plan != first
+                        marks.append(pytest.mark.xfail(reason="its registers spill", strict=True))
                     yield pytest.param(formats, plan, id=name, marks=marks)
 
 
@@ -110,6 +115,7 @@ BUDGETS = [
     ("A100", "bf16", 4096, 2.3),
     ("A100", "bf16:nvfp4", 1, 28),
     ("A100", "int4_group", 32, 12),
+    ("RTX4090", "int4_group", 12, 9.5),
     ("RTX4090", "fp8_block", 4096, 10),
     ("RTX5090", "bf16", 4096, 1.2),
     ("RTX5090", "nvfp4", 4096, 2),

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
-from cutlass.cute.arch import inline_ptx
+from cutlass.cute.arch import inline_ptx, shuffle_sync
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
@@ -137,7 +137,7 @@ class Lane:
         """Adds the products of the chunk that starts at this value of K."""
         spec, x = self.spec, self.params.operands[1]
         starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
-        groups = [[self._load_run(*row, *start) for row in self._weight_rows()] for start in starts]
+        groups = [self._load_runs(*start) for start in starts]
         first, last = self.origin[1] + lane_coord()[0], x.layout.rows - 1
         rows = [cutlass.min(first + down, last) for down in range(0, spec.tile[1], 8)]
         # Each MMA has a fragment of the weight, and 8 rows of `x`.
@@ -178,10 +178,25 @@ class Lane:
     def _weight_address(self, weight: GmemOperand, row: Int32, k: Int32) -> Int64:
         return weight.data + row * weight.layout.pitch + Int64(k >> 1)
 
+    def _load_runs(self, k: Int32, in_bounds: Bool | None) -> list[Run]:
+        rows, (line, column) = self._weight_rows(), lane_coord()
+        if len(rows) < 4 or not self.spec.promote_k:
+            return [self._with_scales(self._load_run(*x, k, in_bounds), *x, k) for x in rows]
+        # Four rows' addresses would spill. A quad shares them, so each lane loads one row's scale.
+        runs = [self._load_run(*x, k, in_bounds) for x in rows]
+        mine = self._with_scales(Run([]), *self._weight_row(line + 4 * column), k)
+        return [
+            Run(run.words, *(x if x is None else shuffle_sync(x, 4 * line + i) for x in mine[1:]))
+            for i, run in enumerate(runs)
+        ]
+
     def _load_run(self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Bool | None) -> Run:
-        operand, address = self.spec.mma_a, self._weight_address(weight, row, k)
+        address = self._weight_address(weight, row, k)
         hint = ".L1::no_allocate" * (self.run_k > 8)  # shorter runs share their sectors
-        run = Run(list(ptx.load_words(address, self.run_k // 2, in_bounds, hint)))
+        return Run(list(ptx.load_words(address, self.run_k // 2, in_bounds, hint)))
+
+    def _with_scales(self, run: Run, weight: GmemOperand, row: Int32, k: Int32) -> Run:
+        operand = self.spec.mma_a
         if (scale := operand.block_scale) is None:
             return run
         columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]

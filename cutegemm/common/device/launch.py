@@ -9,7 +9,6 @@ from typing import NamedTuple
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
-from cutlass.cutlass_dsl import KernelLauncher
 
 from cutegemm.common.device import ptx
 from cutegemm.common.host.spec import GemmSpec
@@ -222,18 +221,6 @@ class GemmKernel:
 
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         raise NotImplementedError
-
-    def launch_clusters(self, kernel: KernelLauncher, shape: GemmShape, stream: CUstream) -> None:
-        """A cluster holds the CTAs that share loads, times the splits of K."""
-        kernel.launch(
-            grid=(shape.ctas, shape.split_k, 1),
-            cluster=(self.spec.cluster_size, shape.split_k, 1),
-            block=(32 * self.warps, 1, 1),
-            min_blocks_per_mp=self.spec.config.ctas_per_sm,
-            preferred_smem_carveout=100,
-            use_pdl=True,
-            stream=stream,
-        )
 
 
 class HeadTensor(NamedTuple):

@@ -67,7 +67,7 @@ class Gemv(CuteGemm[GemvConfig]):
         if problem.m > 8:
             return [SIXTEEN_ROWS]
         small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
-        if self.grid(problem, large, gpu).waves == 1:
+        if gpu.arch == "sm90" and self.grid(problem, large, gpu).waves == 1:  # elsewhere it spills
             return [medium, large]
         return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 

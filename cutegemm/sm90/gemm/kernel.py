@@ -19,7 +19,6 @@ from functools import cache
 from itertools import product
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, TFloat32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
@@ -29,7 +28,7 @@ from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale
 from cutegemm.common.device.dropout import apply_mask, load_mask
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
-from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape
+from cutegemm.common.device.launch import GemmParams
 from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
     SmemTile,
@@ -47,7 +46,8 @@ from cutegemm.common.device.producer import (
 from cutegemm.common.device.ptx import Bool
 from cutegemm.common.device.scales import KTile
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile, low_rank_k_tiles
-from cutegemm.common.device.store import DirectStore, TmaStore, make_store
+from cutegemm.common.device.store import DirectStore, make_store
+from cutegemm.common.device.tma_kernel import TmaGemmKernel
 from cutegemm.common.device.weights import RowExponents, WeightReader, weight_reader
 from cutegemm.common.host.spec import QUANTIZER_WARPS, OperandSpec
 from cutegemm.sm90.gemm.config import Sm90GemmSpec
@@ -60,7 +60,7 @@ def entry(spec: Sm90GemmSpec) -> tuple[object, ...]:
     return Sm90GemmKernel(spec).compile_arguments()
 
 
-class Sm90GemmKernel(GemmKernel):
+class Sm90GemmKernel(TmaGemmKernel):
     spec: Sm90GemmSpec
 
     def __init__(self, spec: Sm90GemmSpec) -> None:
@@ -68,15 +68,10 @@ class Sm90GemmKernel(GemmKernel):
         super().__init__(spec, warps=4 + spec.consumer_warps + quantizers)
         self.boxes = [TmaBox(SmemTile.of(spec, i), spec.config.cluster[1 - i]) for i in range(2)]
 
-    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
-        maps_a, maps_b = (self.boxes[i].operand_maps(self.spec, params, i) for i in range(2))
-        tma_out = TmaStore.describe(self.spec, params)
-        self.launch_clusters(self.kernel(maps_a, maps_b, tma_out, params), shape, stream)
-
     @cute.kernel
     def kernel(
         self, maps_a: list[TensorMap], maps_b: list[TensorMap], tma_out: cpasync.TmaInfo,
-        params: GemmParams,
+        _scale_maps: list[TensorMap], params: GemmParams,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
         storage = SharedStorage.allocate(smem, spec, params.extras.workspace, self.boxes)
