@@ -119,6 +119,10 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
         """Any copy or repacking that each call makes, in words."""
         return []
 
+    def is_first_choice(self, problem: ProblemT, gpu: Gpu) -> bool:
+        """If not, it runs only where it is named, or where no first choice can serve."""
+        return self.is_native(gpu) and not self.is_fallback
+
     def is_native(self, gpu: Gpu) -> bool:
         """Whether it was written for this GPU. If not, the GPU's own kernels are preferred."""
         return True

@@ -117,7 +117,7 @@ def plans(problem: ProblemT, gpu: Gpu, forced: str | None = None) -> list[Plan[P
 def _able(problem: Problem, gpu: Gpu, forced: str | None) -> list[Kernel]:
     """The GPU's own CuTe kernels that can serve the problem, or else all others that can."""
     kernels = [KERNELS[name] for name in matching(forced, problem.op)]
-    own = [x for x in kernels if x.is_native(gpu) and not x.is_fallback]
+    own = [x for x in kernels if x.is_first_choice(problem, gpu)]
     return [x for x in own if not x.refusal(problem, gpu)] or [
         x for x in kernels if not x.refusal(problem, gpu)
     ]
@@ -180,6 +180,8 @@ def explained(plan: Plan[ProblemT], forced: str | None = None) -> Plan[ProblemT]
         if other.name not in matching(forced):
             return f"kernel={forced!r} rules it out"
         if not (other.is_fallback or other in able):
+            if other.is_native(gpu):
+                return "another kernel takes these operands as they are"
             return "it was written for another GPU"
         if plan.source not in ("the cost model", "the order of preference"):
             return f"{plan.source} rules it out"

@@ -127,6 +127,7 @@ class Sm120Gemm(MmaSyncGemm):
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm120GemmSpec:
         options = {"fp16_acc": problem.has_fp16_acc, "is_native": self.is_native(gpu)}
         options["tma_scales"] = self.kind == "block_scaled" and has_tma_scales(problem)
+        options["fixed_k_order"] = problem.batch_invariant
         return Sm120GemmSpec.of(problem, config, self._promote_k(problem, gpu), **options)
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:

@@ -52,7 +52,8 @@ class Sm80GemmSpec(MmaSyncSpec):
     @property
     def run_k(self) -> int:
         """On Ampere, the widest tiles have no registers for whole runs of the weight."""
-        return super().run_k if self.has_fp8_cvt or self.tile[1] < 128 else 0
+        has_registers = self.tile[1] < 128 and not self.fixed_k_order
+        return super().run_k if self.has_fp8_cvt or has_registers else 0
 
     @property
     def has_stmatrix(self) -> bool:
@@ -90,6 +91,7 @@ class Sm80Gemm(MmaSyncGemm):
 
     def spec(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> Sm80GemmSpec:
         options = {"fp16_acc": problem.has_fp16_acc, "has_fp8_cvt": gpu.has_fp8, "has_pdl": False}
+        options["fixed_k_order"] = problem.batch_invariant
         return Sm80GemmSpec.of(problem, config, problem.promote_k(), **options)
 
     def can_split(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> bool:

@@ -99,9 +99,8 @@ def scene(tmp_path, monkeypatch):
     monkeypatch.delenv("CUTEGEMM_SELF_CHECK", raising=False)
     for module in (launch_module, explain_module):
         monkeypatch.setattr(module, "gpu_of", lambda device: UNTRIED)
-    monkeypatch.setitem(
-        KERNELS, "sm90.skinny", Planted("sm90.skinny", "skinny", folder_name=str(tmp_path))
-    )
+    planted = Planted(**vars(KERNELS["sm90.skinny"]), folder_name=str(tmp_path))
+    monkeypatch.setitem(KERNELS, "sm90.skinny", planted)
     triton = TritonGemm().bind if DEVICE == "cuda" else REFERENCE.bind
 
     def bind(problem, config, gpu):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import cutegemm
 from cutegemm import tune
 from cutegemm.core.gpu import NAMED
-from cutegemm.dispatch import record
+from cutegemm.dispatch import choice, record
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import example
 
@@ -104,6 +104,22 @@ def test_every_row_of_a_tuned_table_is_chosen(monkeypatch):
             plan = cutegemm.explain(*example(formats, *shape, "meta"), gpu=gpu)
         assert (plan.kernel, str(plan.config)) == (row["kernel"], row["config"])
         assert plan.source.startswith("your table")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "formats", "kernel", "config"),
+    [
+        ("H100", "fp8_block", "triton_fallback.gemm", "128x128x128 warps=8 stages=4"),
+        ("MI300X", "bf16", "triton_fallback.gemm", "16x64x64 warps=4 stages=2 split_k=8"),
+        ("GB10", "mxfp4", "triton_fallback.gemm", "128x128x256 warps=8 stages=2"),
+        ("RTX5090", "mxfp8:mxfp4", "sm120.weight_only", "128x16x128 swapped warps=8x1 stages=6"),
+    ],
+)
+def test_configs_that_dispatch_no_longer_offers_can_still_be_named(gpu, formats, kernel, config):
+    usual = cutegemm.explain(*example(formats, 1, 4096, 4096, "meta"), gpu=gpu)
+    plan = choice.named(usual.problem, usual.gpu, kernel, config)
+    assert config.startswith(f"{plan.config.tile_m}x{plan.config.tile_n}x")
+    assert plan.config.split_k == (8 if "split_k" in config else 1)
 
 
 def test_a_record_of_calls(capsys):

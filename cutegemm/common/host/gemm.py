@@ -99,6 +99,11 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     def is_native(self, gpu: Gpu) -> bool:
         return gpu.arch in self.native_on
 
+    def is_first_choice(self, problem: GemmProblem, gpu: Gpu) -> bool:
+        """There is no gain in dequantising what the block-scaled MMA takes as it is."""
+        has_mma = problem.has_block_scaled_mma and gpu.has_scaled_mma
+        return self.is_native(gpu) and not (has_mma and self.kind == "weight_only")
+
     def family(self, problem: GemmProblem, config: ConfigT) -> str | None:
         formats = f"{problem.a.format} x {problem.b.format}"
         features = {
@@ -128,8 +133,6 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         if self.kind == "block_scaled":
             if not problem.has_block_scaled_mma:
                 return "it needs MX or NVFP4 operands, and a that is at least as wide as b"
-        elif problem.has_block_scaled_mma and gpu.has_scaled_mma and self.is_native(gpu):
-            return "the block-scaled MMA takes these operands as they are"
         elif a.descriptor.microscaled or is_weight_only(a, b):
             if self.kind != "weight_only":
                 return "it does not dequantise b"

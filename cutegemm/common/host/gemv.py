@@ -1,6 +1,6 @@
 """The kernel for 4-bit weights and a few rows, as dispatch sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from cutegemm.common.host.cost import bandwidth_of
@@ -67,7 +67,9 @@ class Gemv(CuteGemm[GemvConfig]):
         if problem.m > 8:
             return [SIXTEEN_ROWS]
         small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
-        if gpu.arch == "sm90" and self.grid(problem, large, gpu).waves == 1:  # elsewhere it spills
+        if gpu.arch != "sm90":  # two on an SM would spill
+            large = replace(large, ctas_per_sm=1)
+        if self.grid(problem, large, gpu).waves == 1:
             return [medium, large]
         return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 

@@ -435,6 +435,7 @@ class MmaSyncConfig(GemmConfig):
 class MmaSyncSpec(GemmSpec):
     config: MmaSyncConfig
     fp16_acc: bool
+    fixed_k_order: bool  # every tile must feed K to the MMAs in one order, for `batch_invariant`
 
     @property
     def unit_scales(self) -> bool:
@@ -482,7 +483,7 @@ class MmaSyncSpec(GemmSpec):
     def interleaves(self) -> bool:
         """Whether `mma_b` takes the order in which 4-bit codes dequantise most cheaply."""
         is_4_by_16 = self.mma_a.bits == 4 and self.mma_b.bits == 16 and not self.has_fp4_cvt
-        return is_4_by_16 and self.warp_tile[1] <= self.warp_tile[0]
+        return is_4_by_16 and self.warp_tile[1] <= self.warp_tile[0] and not self.fixed_k_order
 
     @property
     def smem_bytes(self) -> int:

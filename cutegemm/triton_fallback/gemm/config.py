@@ -3,6 +3,7 @@
 Nothing is tuned at run time, so no call waits for that.
 """
 
+import re
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Literal
@@ -138,7 +139,7 @@ def unroll_of(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> int:
     """With two K tiles in an iteration, one is promoted while the other is multiplied."""
     has_groups = bool(problem.a.group or problem.b.group) and has_tma(problem, gpu)
     is_large = config.tile_m == 128 and config.warps == 8 and gpu.arch == "sm90"
-    return max(6 // config.stages, 1) if has_groups and is_large else 1
+    return 2 if has_groups and is_large and config.stages == 3 else 1
 
 
 def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
@@ -169,6 +170,19 @@ def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     if splits > 1 and (is_slow or not suits(best)) and not (problem.experts or problem.batches):
         return [replace(best, split_k=splits), *found]
     return [best, *(config for config in found if config != best)]
+
+
+def nearest_configs(problem: GemmProblem, text: str, gpu: Gpu) -> list[TritonGemmConfig]:
+    """A stored config may differ in tile_k or stages. Its tile and its splits still hold."""
+    match = re.fullmatch(r"(\d+)x(\d+)x\d+ warps=[48] stages=[2-4](?: split_k=([2-8]))?", text)
+    if not match or problem.batch_invariant or (match[3] and (problem.experts or problem.batches)):
+        return []
+    tile_m, tile_n, splits = map(int, match.groups("1"))
+    return [
+        replace(x, split_k=splits)
+        for x in _that_fit(problem, gpu)
+        if (x.tile_m, x.tile_n) == (tile_m, tile_n) and (splits - 1) * 8 * x.tile_k <= problem.k
+    ]
 
 
 def _deepened(config: TritonGemmConfig, problem: GemmProblem, gpu: Gpu) -> TritonGemmConfig:

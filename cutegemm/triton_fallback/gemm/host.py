@@ -23,6 +23,7 @@ from cutegemm.triton_fallback.gemm.config import (
     TritonGemmConfig,
     configs,
     has_tma,
+    nearest_configs,
     operand_specs,
     promotes_fp8,
     tile_count,
@@ -76,6 +77,9 @@ class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
 
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
         return configs(problem, gpu)
+
+    def named(self, problem: GemmProblem, text: str, gpu: Gpu) -> list[TritonGemmConfig]:
+        return list(super().named(problem, text, gpu)) or nearest_configs(problem, text, gpu)
 
     def fused(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> GemmProblem:
         problem = replace(problem, unquantized_a=None)

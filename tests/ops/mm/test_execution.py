@@ -8,6 +8,7 @@ from chips import CHIP
 from exact import DEVICE, explain, needs_gpu, operands, run, skip_unless_tested_here
 
 import cutegemm
+from cutegemm.dispatch import choice
 from cutegemm.tools.cases import example
 
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "nvfp4"]
@@ -22,7 +23,7 @@ def test_split_k_gives_the_same_bits_on_every_run(formats):
         assert torch.equal(cutegemm.mm(a, b, out_dtype=torch.float32), first)
 
 
-@pytest.mark.parametrize("formats", FORMATS)
+@pytest.mark.parametrize("formats", [*FORMATS, "int4_group", "fp16:mxfp4", "bf16:int8_row"])
 def test_batch_invariant_rows_do_not_depend_on_m(formats):
     a, b = example(formats, 2100, 2048, 1024, DEVICE)
     options = {"bias": torch.randn(2048, device=DEVICE), "out_dtype": torch.float32}
@@ -31,6 +32,18 @@ def test_batch_invariant_rows_do_not_depend_on_m(formats):
         assert torch.equal(
             run(a[3 : 3 + rows], b, batch_invariant=True, **options), whole[3:][:rows]
         )
+
+
+@pytest.mark.parametrize("gpu", ["A100", "RTX4090", "RTX5090"])
+@pytest.mark.parametrize(
+    "formats", ["bf16:nvfp4", "int4_group", "fp16:mxfp4", "bf16:int8_row", "fp8_row:int4_group"]
+)
+def test_batch_invariant_tiles_all_take_k_in_one_order(gpu, formats):
+    operands = example(formats, 700, 2048, 1024, "meta")
+    first = cutegemm.explain(*operands, batch_invariant=True, gpu=gpu)
+    plans = choice.plans(first.problem, first.gpu, first.kernel)
+    specs = [plan.builds()[-1].spec for plan in plans if "triton" not in plan.kernel]
+    assert len({(x.run_k, x.interleaves, x.promote_k) for x in specs}) == bool(specs)
 
 
 @needs_gpu
