@@ -60,6 +60,8 @@ def stand_in(name):
             folder = settings.cache_dir() / f"emulated-{link.version()}"
             os.environ["CUTEGEMM_CACHE_DIR"] = str(folder)
         compiler.compile_library = link.compile_emulated
+        if REAL:
+            link.scratch()
 
 
 def build_each_call():

@@ -1,5 +1,6 @@
 """Builds a Blackwell kernel into a library that runs on Hopper. This needs nvcc, but no GPU."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
+import torch
+
 from cutegemm.jit import compiler
 from cutegemm.jit.compiler import compile_library
 from emulator.lower import lower
@@ -15,6 +18,15 @@ from emulator.lower import lower
 HERE = Path(__file__).parent
 ARCH = "-arch=sm_90a"
 WRAPPED = "cudaLibraryLoadData", "cudaLaunchKernelExC"
+SCRATCH_BYTES = 192 * 2**20
+
+
+@cache
+def scratch():
+    """The GPU memory that stands for tensor memory. loader.c gives each kernel its address."""
+    memory = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cuda")
+    os.environ["EMULATOR_SCRATCH"] = str(memory.data_ptr())
+    return memory
 
 
 def version():

@@ -1,14 +1,21 @@
 // Linked around a kernel's host code: loads the lowered cubin in place of the embedded one.
+#define _GNU_SOURCE
 #include <cuda_runtime_api.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 
-__asm__(".section .rodata\n.balign 64\nlowered_cubin: .incbin \"lowered.cubin\"\n.text");
-extern const char lowered_cubin[] __attribute__((visibility("hidden")));
+__asm__(".data\n.balign 64\nlowered_cubin: .incbin \"lowered.cubin\"\nlowered_end:\n.text");
+extern __attribute__((visibility("hidden"))) char lowered_cubin[], lowered_end[];
 
 extern __typeof__(cudaLibraryLoadData) __real_cudaLibraryLoadData;
 extern __typeof__(cudaLaunchKernelExC) __real_cudaLaunchKernelExC;
 
 cudaError_t __wrap_cudaLibraryLoadData(cudaLibrary_t* library, const void* embedded) {
+  // A copy to the GPU would not do, because a kernel may be loaded during a graph's capture.
+  char* placeholder = memmem(lowered_cubin, lowered_end - lowered_cubin, "!scratch", 8);
+  const uint64_t address = strtoull(getenv("EMULATOR_SCRATCH"), 0, 10);
+  if (placeholder) memcpy(placeholder, &address, sizeof address);
   return __real_cudaLibraryLoadData(library, lowered_cubin, 0, 0, 0, 0, 0, 0);
 }
 

@@ -4,13 +4,23 @@
 
 constexpr u32 MAX_CTAS = 512, LANES = 128, COLUMNS = 512;
 
-__device__ __align__(16) u32 bw_tmem[MAX_CTAS][LANES][COLUMNS];
+using Values = float[64][256];  // an MMA operand's scaled values, as [k][row]
+
+struct Scratch {
+  u32 tmem[LANES][COLUMNS];
+  Values values[2];
+};
+static_assert(sizeof(Scratch) * MAX_CTAS == 192 << 20, "SCRATCH_BYTES in link.py must match");
+
+// One for each CTA. All kernels share them, or a run of the suite would need over 100 GB.
+__device__ u64 bw_scratch_address = 0x6863746172637321;  // "!scratch", which loader.c replaces
+#define bw_scratch reinterpret_cast<Scratch*>(bw_scratch_address)
 __device__ u32 bw_allocated[MAX_CTAS];  // one bit for each 32 columns
 
 static __device__ u32* cell(u32 owner, u32 lane, u32 column) {
   REQUIRE(lane < LANES && column < COLUMNS && bw_allocated[owner] >> column / 32 & 1,
           "TMEM access outside the allocation");
-  return &bw_tmem[owner][lane][column];
+  return &bw_scratch[owner].tmem[lane][column];
 }
 
 // The shared-memory address of byte `along` of line `across` of a matrix descriptor.
@@ -38,7 +48,7 @@ INSTRUCTION void bw_alloc(u32 destination, u32 columns) {
   REQUIRE(unit >= 0, "TMEM is full, or an earlier launch never freed it");
   for (u32 lane = 0; lane < LANES; ++lane)
     for (u32 column = thread() % 32; column < columns; column += 32)
-      __stcg(&bw_tmem[cta()][lane][unit * 32 + column], NAN_BITS);
+      __stcg(&bw_scratch[cta()].tmem[lane][unit * 32 + column], NAN_BITS);
   __syncwarp();
   bw_allocated[cta()] = taken | wanted << unit;
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(destination), "r"(unit * 32) : "memory");

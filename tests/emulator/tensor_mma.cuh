@@ -5,10 +5,6 @@
 enum Kind : u32 { F16, F8F6F4, I8, MXF8F6F4, MXF4 };
 constexpr u32 PATCH = 8;  // a square of sums that one thread keeps in registers
 
-// Each operand's scaled values, as [k][row].
-using Values = float[64][256];
-__device__ __align__(16) Values bw_values[MAX_CTAS][2];
-
 struct Operand {
   u64 descriptor;
   u32 element;
@@ -129,7 +125,7 @@ INSTRUCTION void bw_mma(u32 ctas, u32 kind, u32 block, u32 d, u64 a_descriptor, 
   REQUIRE(!a.in_tmem || rows == 128 && !a.mn_major, "this layout of A in TMEM is not emulated");
   REQUIRE(!block || e8m0 || block == 16, "E4M3 scales need blocks of 16");
 
-  Values &left = bw_values[cta()][0], &right = bw_values[cta()][1];
+  Values &left = bw_scratch[cta()].values[0], &right = bw_scratch[cta()].values[1];
   for (u32 half = 0; half < ctas; ++half) {
     const u32 owner = cta() ^ half, each = n / ctas;
     read(a, rank() ^ half, owner, 0u, rows, left);
