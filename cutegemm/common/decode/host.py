@@ -21,7 +21,6 @@ BLOCK_QUERIES = 8  # of one KV head, in one CTA
 MAX_QUERIES = 64  # with more, Triton's wider tiles read the keys fewer times
 SEQUENCES_PER_THREAD = 4  # in the plan; a larger batch is not split
 WARP_SPLITS, MAX_COMBINE_WARPS = 8, MAX_SPLITS // 8
-RESIDENT_COMBINE_WARPS = 4  # no more can start on an SM while the first kernel still runs there
 BYTES_IN_FLIGHT = 64 * 1024  # on one SM; memory is slower with more, and with fewer
 FP8_CACHES = "float8_e4m3fn", "float8_e5m2"
 
@@ -132,8 +131,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             seen = min(capacity, window + positions) if window else capacity
             slots = _slots(spec, batch, shares, seen)
             even_splits = min(slots // batch, MAX_SPLITS) if slots <= shares else 1
-            warps = min(ceil_div(slots - batch + 1, WARP_SPLITS), RESIDENT_COMBINE_WARPS)
-            warps = max(warps, ceil_div(even_splits, WARP_SPLITS))
+            warps = min(ceil_div(slots - batch + 1, WARP_SPLITS), MAX_COMBINE_WARPS)
             warps = min(warps, max(20 * gpu.sms // (batch * positions * heads), 1))  # one wave
             shape = (
                 batch, positions, problem.kv_heads, group, ceil_div(2**16, group),

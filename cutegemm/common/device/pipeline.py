@@ -89,7 +89,10 @@ class Pipeline(CircularBuffer):
 
     @cute.jit
     def consumer_release(self, state: PipelineState, cluster_size: int = 1) -> None:
-        """This warp arrives once in each CTA of the cluster, because each one writes the stage."""
+        """This warp arrives once in each CTA of the cluster, because each one writes the stage.
+
+        `sync_warp` puts all lanes' reads before that arrival, though racecheck does not see it.
+        """
         cute.arch.sync_warp()
         lane = cute.arch.lane_idx()
         if lane < cluster_size:
