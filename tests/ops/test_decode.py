@@ -168,6 +168,29 @@ def test_a_few_long_sequences_among_short_ones(batch, kv_heads):
         assert relative_error(out, expected) < ERRORS[q.dtype], i
 
 
+@needs_gpu
+def test_each_step_of_a_graph_sees_the_length_and_the_key_just_written():
+    """The kernel prefetches before the previous one has finished, and must keep nothing of that."""
+    q, k, v = random(torch.float16, (1, 1, 4, 128), *[(1, 40, 1, 128)] * 2)
+    caches, lengths = [nans((1, 2048, 1, 128), q.dtype) for _ in range(2)], on_device([0])
+
+    def steps():
+        lengths.zero_()
+        for i in range(40):
+            lengths.add_(1)
+            append_kv(k[:, i : i + 1], v[:, i : i + 1], *caches, lengths)
+            yield decode_attention(q, *caches, lengths)
+
+    list(steps())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = list(steps())
+    for cache in caches:
+        cache.fill_(torch.nan)
+    graph.replay()
+    for end, out in enumerate(outs, 1):
+        assert relative_error(out, by_torch(q, k[:, :end], v[:, :end])) < ERRORS[q.dtype]
+
+
 def test_what_hoppers_kernel_leaves_to_triton():
     def kernel(heads=16, size=128, page=16, offset=0, gpu="H100", **factors):
         q = torch.empty(2, 1, heads, size).half()

@@ -121,6 +121,25 @@ def test_decoding(queries, lengths, case, kernel):
         assert_close((out[i], lse[i]), by_rows(q[i], k[i, :end], v[i, :end], **CASES[case]))
 
 
+@needs_gpu
+@pytest.mark.parametrize("batch", [2, 7, 16, 66, 67, 200])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_batch_that_is_uneven_enough_for_a_plan(size, batch):
+    """From one to half of the sequences are long, so fewer and fewer CTAs help to combine each."""
+    keys, options = 16000, CASES["all"] | {"window": 14000}
+    q, k, v = inputs(1, 2 * batch, keys, (size, size))
+    q, caches = q.view(batch, 2, HEADS, size), [x.view(-1, 16, 1, size) for x in (k, v)]
+    table = on_device([*range(keys // 16)]).expand(batch, -1)
+    torch.manual_seed(batch)
+    for count in {1, batch // 8 + 1, batch // 2}:
+        lengths = torch.randint(0, 400, [batch])
+        lengths[:count] = keys // (1 + torch.arange(count) % 5)
+        lengths = lengths[torch.randperm(batch)].tolist()
+        out, lse = decode(q, *caches, on_device(lengths), block_table=table, **options)
+        for i, end in enumerate(lengths):
+            assert_close((out[i], lse[i]), by_rows(q[i], k[0, :end], v[0, :end], **options))
+
+
 @pytest.mark.parametrize("length", [0, 200])
 @on_each_backend
 def test_a_paged_fp8_cache_with_two_head_sizes(length, kernel):

@@ -64,6 +64,11 @@ class DecodeSpec:
         return self.v_dim // 16
 
     @property
+    def channel_parts(self) -> int:
+        """A warp combines 128 channels of the splits."""
+        return ceil_div(self.v_dim, 128)
+
+    @property
     def v_vector_bytes(self) -> int:
         """A lane loads an eighth of a row of V."""
         return min(self.v_dim * self.itemsize // 8, 16)
@@ -131,13 +136,13 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             seen = min(capacity, window + positions) if window else capacity
             slots = _slots(spec, batch, shares, seen)
             even_splits = min(slots // batch, MAX_SPLITS) if slots <= shares else 1
-            warps = min(ceil_div(slots - batch + 1, WARP_SPLITS), MAX_COMBINE_WARPS)
-            warps = min(warps, max(20 * gpu.sms // (batch * positions * heads), 1))  # one wave
+            combine_ctas = batch * positions * heads * spec.channel_parts
+            spare = min(5 * gpu.sms // (2 * combine_ctas), 4)  # these fit beside the first kernel
             shape = (
                 batch, positions, problem.kv_heads, group, ceil_div(2**16, group),
                 ceil_div(problem.queries, BLOCK_QUERIES), len(like.k.data), page_bits, capacity,
-                window, slots, shares, max((seen * slots).bit_length() - 30, 0),
-                even_splits, warps * (even_splits > 1),
+                window, slots, shares, max((seen * slots).bit_length() - 30, 0), even_splits,
+                max(ceil_div(even_splits, WARP_SPLITS), spare),
             )  # fmt: skip
             strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
             table_stride, softcap = 0 if table is None else table.stride(0), like.softmax.softcap

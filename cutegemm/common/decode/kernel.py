@@ -20,7 +20,13 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, const_expr, cute
 from cutlass.memory import SmemAllocator
 
-from cutegemm.common.decode.combine import CombineKernel, Results, combine_if_last, lines_of
+from cutegemm.common.decode.combine import (
+    SMEM_CARVEOUT,
+    CombineKernel,
+    Results,
+    combine_if_last,
+    lines_of,
+)
 from cutegemm.common.decode.host import BLOCK_KEYS, BLOCK_QUERIES, DecodeSpec
 from cutegemm.common.decode.loads import (
     BlockTable,
@@ -31,7 +37,7 @@ from cutegemm.common.decode.loads import (
     load_query,
     prefetch_block,
 )
-from cutegemm.common.decode.scheduler import DecodeShape, Split, even_split, find_splits
+from cutegemm.common.decode.scheduler import EVEN, PLAN_BYTES, DecodeShape, Split, make_plan, survey
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant
 from cutegemm.common.device.launch import (
@@ -45,6 +51,8 @@ from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.core.attention import LOWEST
+
+PAST_L1 = ".relaxed.gpu"  # L1 must not keep what the previous kernel may yet overwrite
 
 
 class DecodeLayout(NamedTuple):
@@ -63,6 +71,9 @@ class Softmax(NamedTuple):
     softcap: Float32
     sinks: Int64
     out_scale: Float32
+
+
+Inputs = tuple[HeadTensor, GmemCache, BlockTable, Softmax]
 
 
 def entry(spec: DecodeSpec) -> tuple[object, ...]:
@@ -94,11 +105,11 @@ class DecodeKernel:
             grid=(shape.cta_slots * shape.kv_heads * shape.query_blocks, 1, 1),
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
-            preferred_smem_carveout=40,  # loads in flight need room in L1
+            preferred_smem_carveout=SMEM_CARVEOUT,
             use_pdl=self.spec.pdl,
             stream=stream,
         )
-        if shape.combine_warps > 0:
+        if shape.even_splits > 1:
             CombineKernel(self.spec)(results, shape, stream)
 
     @cute.kernel
@@ -106,42 +117,62 @@ class DecodeKernel:
         self, results: Results, q: HeadTensor, cache: GmemCache, lengths: Int64, table: BlockTable,
         softmax: Softmax, shape: DecodeShape,
     ) -> None:  # fmt: skip
-        spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        spec, smem = self.spec, SmemAllocator()
         by_warp = ptx.allocate_bytes(smem, spec.warps * _warp_bytes(spec))
         slot, part = div_mod(cute.arch.block_idx()[0], shape.kv_heads * shape.query_blocks)
         kv_head, query_block = div_mod(part, shape.query_blocks)
+        sequence, index = div_mod(slot, shape.even_splits)
+        splits = shape.even_splits * Int32(sequence < shape.batch)
         if const_expr(spec.pdl):
-            cute.arch.griddepcontrol_wait()
-            cute.arch.griddepcontrol_launch_dependents()
-        plan = ptx.allocate_bytes(smem, 48)
-        even = even_split(shape, lengths, slot)
-        if (shape.slots > shape.batch) & (even.splits > 0):
-            self.prefetch(DecodeTile(even.sequence, kv_head, Int32(0), shape), even, cache, table)
-        found = find_splits(spec, shape, lengths, slot, even, results.workspace, plan, smem)
-        # As a real loop, its invariants would be hoisted, and would spill in the loop over keys.
-        for turn in cutlass.range_constexpr(2):
-            if const_expr(turn):
-                found.store(ptx.smem_tensor(plan + 16, Int32, 4).load())
-                slot = 2 * shape.cta_slots - 1 - slot
-            split = Split(found[0], found[1], found[2], found[3])
-            tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
-            if split.splits > 0:
-                self.attend(tile, split, q, cache, table, softmax).write_result(by_warp, warp)
+            if (splits > 0) & (slot <= shape.shares):  # later waves start after that kernel
+                guess = Split(sequence, shape.length_of(lengths, sequence, PAST_L1), index, splits)
+                self.prefetch(DecodeTile(sequence, kv_head, Int32(0), shape), guess, cache, table)
+            ptx.wait_for_previous_kernel()
+        split = Split(sequence, shape.length_of(lengths, sequence), index, splits)
+        is_uneven, all_keys = survey(spec, shape, lengths)
+        plan = ptx.allocate_bytes(smem, PLAN_BYTES)
+        if is_uneven:
+            make_plan(spec, shape, lengths, all_keys, slot, results.workspace, plan)
+            split = Split.load(plan)
+        elif (cute.arch.block_idx()[0] == 0) & (shape.even_splits > 1):
+            ptx.store_global(results.workspace, [ptx.opaque(EVEN)], cute.arch.thread_idx()[0] == 0)
+        tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
+        inputs = q, cache, table, softmax
+        self.run(tile, split, slot, inputs, results, by_warp)
+        if is_uneven & (shape.even_splits == 1):
+            # A real loop would hoist its invariants, and they would spill in the loop over keys.
+            for turn in cutlass.range_constexpr(2):
+                if const_expr(turn):
+                    split, slot = Split.load(plan + 16), 2 * shape.batch - 1 - slot
+                    tile = tile._replace(batch=split.sequence)
+                    self.run(tile, split, slot, inputs, results, by_warp)
                 cute.arch.sync_threads()
-                for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
-                    self.store(results, softmax, by_warp, tile, split, slot, i >> 1, i & 1)
-                cute.arch.sync_threads()
-                if (split.splits > 1) & (shape.combine_warps == 0):
+                if split.splits > 1:
                     first = slot - split.split
                     combine_if_last(spec, results, tile, first, split.splits, plan + 32)
 
     @cute.jit
     def prefetch(self, tile: DecodeTile, split: Split, cache: GmemCache, table: BlockTable) -> None:
-        """Brings the first block into L2, while the CTA finds out whether the batch is even."""
+        """Brings an even batch's first block into L2, beside the previous kernel.
+
+        L2 sees every write, so a length or a page that is out of date only wastes the prefetch.
+        """
         first = split.first_block(self.spec, tile.shape)
-        coord = tile.block_coord(tile.page_of(table, first), first, None, split.length)
+        coord = tile.block_coord(tile.page_of(table, first, PAST_L1), first, None, split.length)
         if (first < split.length) & tile.has_page(coord.page):
             prefetch_block(self.spec, cache, coord)
+
+    @cute.jit
+    def run(
+        self, tile: DecodeTile, split: Split, slot: Int32, inputs: Inputs, results: Results,
+        by_warp: Int32,
+    ) -> None:  # fmt: skip
+        spec, warp = self.spec, cute.arch.warp_idx()
+        if split.splits > 0:
+            self.attend(tile, split, *inputs).write_result(by_warp, warp)
+            cute.arch.sync_threads()
+            for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
+                self.store(results, inputs[3], by_warp, tile, split, slot, i >> 1, i & 1)
 
     @cute.jit
     def attend(

@@ -66,9 +66,11 @@ class DecodeTile(NamedTuple):
         position, head = self.query_coord(query)
         return position * (self.shape.kv_heads * self.shape.group) + head
 
-    def page_of(self, table: BlockTable, key: Int32) -> Int32:
+    def page_of(self, table: BlockTable, key: Int32, hint: str = "") -> Int32:
         entry = table.data + 4 * (self.batch * table.stride + (key >> self.shape.page_bits))
-        return _load_word_if((table.data != 0) & (key < self.shape.capacity), entry, self.batch)
+        return _load_word_if(
+            (table.data != 0) & (key < self.shape.capacity), entry, self.batch, hint
+        )
 
     def has_page(self, page: Int32) -> Boolean:
         return (page >= 0) & (page < self.shape.pages)
@@ -152,8 +154,10 @@ def load_query(spec: DecodeSpec, tile: DecodeTile, q: HeadTensor) -> list[Int32]
     return [word for offset in offsets for word in ptx.load_words(start + offset, 16)]
 
 
-def _load_word_if(condition: Boolean, address: Int64, otherwise: Numeric) -> Numeric:
+def _load_word_if(
+    condition: Boolean, address: Int64, otherwise: Numeric, hint: str = ""
+) -> Numeric:
     code = "{ .reg .pred p; setp.ne.b32 p, {$r0}, 0; mov.b32 {$w0}, {$r2};"
-    code += " @p ld.global.b32 {$w0}, [{$r1}]; }"
+    code += " @p ld.global" + hint + ".b32 {$w0}, [{$r1}]; }"
     inputs = [Int32(condition), address, otherwise]
     return inline_ptx(code, write_only_types=[type(otherwise)], read_only_args=inputs)

@@ -1,6 +1,8 @@
 """Dtypes by name, and the instructions that the DSL has no convenient name for."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import TypeAlias
 
 import cutlass
@@ -70,6 +72,17 @@ def compute_many(
 def opaque(x: Int) -> Int32:
     """The same value, which the compiler neither merges with another nor moves out of a loop."""
     return inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[Int32(x)])
+
+
+def wait_for_previous_kernel(after: Sequence[Int64] = ()) -> None:
+    """Under programmatic dependent launch. It also lets the next kernel start.
+
+    Arithmetic costs nothing before the wait, but ptxas moves it after. So the wait can depend on
+    some addresses, through a test that always passes.
+    """
+    always = opaque(Int32(reduce(or_, after) >> 32)) >= 0 if after else None
+    inline_ptx("griddepcontrol.wait;", predicate=always)
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 def vector(role: str, first: int, count: int) -> str:
