@@ -80,6 +80,9 @@ def gemm(
     scale_columns = columns
     if B.scale_rows % SPEC.tile_n == 0 and not SPEC.gated:  # one scale serves the whole tile
         scale_columns = first_n + tl.zeros((1,), tl.int64)
+    if SPEC.unroll > 1:  # the scales are then loaded a K tile ahead
+        scales_a = k_tile_scales(scale_a, a_rows, height, first, k, a_strides, A, SPEC)
+        scales_b = k_tile_scales(scale_b, scale_columns, n, first, k, b_strides, B, SPEC)
     tl.assume(k_tiles > 0)  # if the loop can be skipped, ptxas waits for every wgmma
     for k_tile in tl.range(k_tiles, loop_unroll_factor=SPEC.unroll):
         start = first + k_tile * SPEC.tile_k
@@ -98,9 +101,15 @@ def gemm(
             of_y = load_scales(scale_b, columns, n, start, k, b_strides, B, SPEC, each)
             acc = tl.dot_scaled(x, of_x, constexpr(A.element), y, of_y, constexpr(B.element), acc)
         elif A.scales_in == "acc" or B.scales_in == "acc":
-            scales_a = k_tile_scales(scale_a, a_rows, height, start, k, a_strides, A, SPEC)
-            scales_b = k_tile_scales(scale_b, scale_columns, n, start, k, b_strides, B, SPEC)
-            acc += tl.dot(x, y) * (scales_a * scales_b.T)
+            if SPEC.unroll > 1:
+                start = first + tl.minimum(k_tile + 1, k_tiles - 1) * SPEC.tile_k
+            loaded_a = k_tile_scales(scale_a, a_rows, height, start, k, a_strides, A, SPEC)
+            loaded_b = k_tile_scales(scale_b, scale_columns, n, start, k, b_strides, B, SPEC)
+            if SPEC.unroll > 1:
+                acc += tl.dot(x, y) * (scales_a * scales_b.T)
+                scales_a, scales_b = loaded_a, loaded_b
+            else:
+                acc += tl.dot(x, y) * (loaded_a * loaded_b.T)
         elif x.dtype == tl.int8 and acc.dtype == tl.float32:
             acc += tl.dot(x, y).to(tl.float32)
         else:
