@@ -36,7 +36,8 @@ def read(path: Path) -> dict[str, list[list[Timing]]]:
             times[formats, int(m), int(n), int(k)][config] = float(microseconds)
     kinds = defaultdict(list)
     for case, timed in times.items():
-        default = explain(*example(*case, "meta"), gpu="H100")
+        accumulate = "fast" if any("rounded" in config for config in timed) else "fp32"
+        default = explain(*example(*case, "meta"), accumulate=accumulate, gpu="H100")
         problem, gpu = default.problem, default.gpu
         configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
         for kind in {mainloop_kind(problem, c.rounded) for c in configs}:

@@ -12,34 +12,31 @@ from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
 
 ROWS = [1, 8, 12, 16, 64, 256, 1024, 4096]
-AS_IN_AWQ = {"symmetric": False}
-# The weight's format and options, the dtype of `x`, and what `x` is quantised to.
+AS_IN_AWQ, FP8 = {"symmetric": False}, {"activations": "fp8_row"}
+# The weight's format and options, the dtype of `x`, and the options of `linear`.
 CASES = {
-    "int4": ("int4_group", {}, torch.bfloat16, None),
-    "int4_zero_points_fp16": ("int4_group", AS_IN_AWQ, torch.float16, None),
-    "int4_groups_of_32": ("int4_group", {"group_size": 32}, torch.bfloat16, None),
-    "int4_fp8": ("int4_group", {}, torch.bfloat16, "fp8_row"),
-    "mxfp4": ("mxfp4", {}, torch.bfloat16, None),
-    "mxfp4_fp16": ("mxfp4", {}, torch.float16, None),
-    "mxfp4_fp8": ("mxfp4", {}, torch.bfloat16, "fp8_row"),
-    "nvfp4": ("nvfp4", {}, torch.bfloat16, None),
+    "int4": ("int4_group", {}, torch.bfloat16, {}),
+    "int4_zero_points_fp16": ("int4_group", AS_IN_AWQ, torch.float16, {}),
+    "int4_groups_of_32": ("int4_group", {"group_size": 32}, torch.bfloat16, {}),
+    "int4_fp8": ("int4_group", {}, torch.bfloat16, FP8),
+    "mxfp4": ("mxfp4", {}, torch.bfloat16, {}),
+    "mxfp4_fp16": ("mxfp4", {}, torch.float16, {}),
+    "mxfp4_fp8": ("mxfp4", {}, torch.bfloat16, FP8),
+    "mxfp4_fp8_fast": ("mxfp4", {}, torch.bfloat16, FP8 | {"accumulate": "fast"}),
+    "nvfp4": ("nvfp4", {}, torch.bfloat16, {}),
 }
 
 
 def ratios(name: str, rows: list[int], n: int, k: int) -> list[float]:
-    format, options, dtype, activations = CASES[name]
+    format, options, dtype, how = CASES[name]
     weight = cutegemm.quantize(timing.random(n, k) * k**-0.5, format, **options)
     if options is AS_IN_AWQ:  # which also stores its scales in FP16
         scale, zero_point = weight.scale.half(), weight.zero_point
         weight = cutegemm.Quantized(weight.data, scale, format, zero_point=zero_point)
-    ours, values, found = (
-        partial(cutegemm.linear, activations=activations),
-        weight.dequantize(dtype),
-        [],
-    )
+    ours, values, found = partial(cutegemm.linear, **how), weight.dequantize(dtype), []
     for m in rows:
         x = timing.random(m, k, dtype=dtype)
-        timing.require_close(ours(x, weight), linear(x, values), 0.04 if activations else 0.01)
+        timing.require_close(ours(x, weight), linear(x, values), 0.04 if how else 0.01)
         own, peer = timing.race([
             [partial(call, *each) for each in timing.input_sets(x, w)]
             for call, w in ((ours, weight), (linear, values))

@@ -21,10 +21,12 @@ from cutegemm.tools.compare import checked_error
 FORMATS = "bf16,fp8_row,fp8_block,bf16:nvfp4,int4_group,fp8_row:int4_group,fp8_row:mxfp4"
 
 
-def survey(formats: str, shape: Shape, most: int) -> Iterator[list[object]]:
+def survey(
+    formats: str, shape: Shape, most: int, accumulate: str = "fp32"
+) -> Iterator[list[object]]:
     """One row for each of the `most` configs that the present model likes best."""
     a, b = example(formats, *shape, "cuda")
-    sets = [check(*operands) for operands in timing.input_sets(a, b)]
+    sets = [check(*operands, accumulate=accumulate) for operands in timing.input_sets(a, b)]
     plans = choice.plans(sets[0].problem, gpu_of(a.device), "sm90")
     plans = [plan for plan in plans if plan.kernel != "sm90.gemv"]  # which is not fitted
     # Neither schedule may crowd out the other, or the fit could not compare them.
@@ -55,6 +57,7 @@ def main() -> None:
     add("--formats", default=FORMATS, help="default: %(default)s, which cover each main loop")
     add("--seed", type=int, default=1)
     add("--configs", type=int, default=12, help="the most to time for one shape")
+    add("--accumulate", default="fp32", help='"fast" gives fp8_row:mxfp4 another main loop')
     add("--least-m", type=int, default=1, help="leave out the shapes with fewer rows")
     options = parser.parse_args()
     shapes = GEMM_SUITE + model_suite(options.seed, 13) + assorted(options.seed, 40)
@@ -62,7 +65,9 @@ def main() -> None:
     with options.file.open("a", newline="") as file:
         for formats in parse_formats(options.formats):
             for shape in tqdm(shapes, formats):
-                csv.writer(file).writerows(survey(formats, shape, options.configs))
+                csv.writer(file).writerows(
+                    survey(formats, shape, options.configs, options.accumulate)
+                )
 
 
 if __name__ == "__main__":

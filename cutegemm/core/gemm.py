@@ -227,13 +227,17 @@ class GemmProblem(Problem):
 
     @property
     def can_round_weight(self) -> bool:
-        """Whether a kernel may multiply the scales into a 4-bit weight, and round it to 16 bits.
+        """Whether a kernel may multiply the scales into a 4-bit weight, and round the product.
 
-        A 16-bit result is rounded as much itself. Under `batch_invariant`, M must not decide.
+        A 16-bit result is rounded as much itself. Beside FP8 the sums are then never promoted,
+        which the caller has to allow. Under `batch_invariant`, M must not decide.
         """
         a, b = self.a, self.b
-        has_16_bits = a.bits == 16 and not a.global_scale and itemsize(self.out_dtype) == 2
-        return has_16_bits and b.descriptor.takes_fp8 and b.group > 0 and not self.batch_invariant
+        if self.has_fp8_a:
+            is_allowed = self.accumulate == "fast" and b.descriptor.microscaled and not a.group
+        else:
+            is_allowed = a.bits == 16 and not a.global_scale and itemsize(self.out_dtype) == 2
+        return is_allowed and b.descriptor.takes_fp8 and b.group > 0 and not self.batch_invariant
 
     @property
     def moved_bits(self) -> int:

@@ -33,7 +33,8 @@ class Shape(NamedTuple):
     def of(problem: GemmProblem) -> "Shape":
         """The tuner and dispatch both name a call by this, so their keys always match."""
         a, b = problem.a, problem.b
-        fast = problem.accumulate == "fast" and "float8" in a.dtype and not (a.group or b.group)
+        must_promote = a.group or (b.group and not b.descriptor.microscaled)
+        fast = problem.accumulate == "fast" and "float8" in a.dtype and not must_promote
         holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
         int4 = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]
         words = zip(OPTIONS, (*holds, problem.has_fp16_acc, *int4), strict=True)

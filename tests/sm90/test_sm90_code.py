@@ -61,6 +61,7 @@ def other_sm90_builds():
     problems += (
         replace(block, activation="swiglu", out_format="fp8_group", out_dtype="float8_e4m3fn"),
         replace(block, residual=replace(residual, strides=(8192, 1))),
+        problem_of(Shape(4096, 8192, 4096, "fp8_row", "mxfp4", options="fast_sums")),
         replace(block, m=1, unquantized_a=plain.a),
         replace(problem_of(Shape(4096, 4096, 4096, "fp32", "fp32", "float32")), tf32=True),
     )

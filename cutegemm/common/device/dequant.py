@@ -33,8 +33,10 @@ class Dequant:
 
     acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
 
-    # Where scales are relative to their row's largest: the exponent at which that changes nothing.
-    neutral_exponent: ClassVar[int] = 127
+    @property
+    def neutral_exponent(self) -> int:
+        """Where scales are relative to their row's largest: the one that changes nothing."""
+        return 127
 
     @staticmethod
     def of(spec: GemmSpec) -> "Dequant":
@@ -134,7 +136,9 @@ class Dequant:
 
 
 class MxDequant(Dequant):
-    neutral_exponent = 128
+    @property
+    def neutral_exponent(self) -> int:
+        return 127 + (FP4_TO_FP8_POWER if self.target in FP8_PAIRS else 1)
 
     def scales(self, code: Int32) -> Int32:
         assert self.target == "bfloat16", "FP16 cannot hold an E8M0 scale"
@@ -151,12 +155,15 @@ class MxDequant(Dequant):
             self._place_fp4(code), fields << 15 - bits, byte % 2, self.target
         )
 
-    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
-        """A scale is taken relative to the largest in its word, which the accumulators get.
+    def e4m3_values(
+        self, codes: Int32, group: Int32 | None, byte: int, exponent: Int32 | None = None
+    ) -> Int32:
+        """A scale is taken relative to `exponent`, or else to the largest in its word.
 
         That only lowers the exponents. A group that would leave E4M3's normal range becomes zeros.
         """
-        below = largest_byte(group) - ptx.prmt(group, Int32(0), 0x4440 + byte)
+        largest = largest_byte(group) if exponent is None else exponent
+        below = largest - ptx.prmt(group, Int32(0), 0x4440 + byte)
         raised, is_normal = FP4_TO_FP8_POWER - below, below <= FP4_TO_FP8_POWER + 5
         # -0, -0.5, -1 and -1.5, then -2, -3, -4 and -6. An exponent starts at bit 3 of its byte.
         steps = (0x3C383000, 0x08080800), (0x4C484440, 0x08080808)
@@ -188,10 +195,12 @@ class Nvfp4Dequant(Dequant):
 class Int4Dequant(Dequant):
     """`code - zero_point` is exact in every target. Usually the accumulators get the scale."""
 
-    neutral_exponent = 127 + 11  # 15 times a scale of under 2^12 fits in FP16
-
     # The floats whose last bit is worth 1, so that a code in their low bits is added to them.
     BASES: ClassVar = {"float16": 0x6400, "bfloat16": 0x4300}
+
+    @property
+    def neutral_exponent(self) -> int:
+        return 127 + 11  # 15 times a scale of under 2^12 fits in FP16
 
     def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
         # As for FP4, the multiplication brings the high nibble into the upper half.

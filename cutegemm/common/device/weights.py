@@ -35,7 +35,7 @@ class RowExponents:
     def restart(self) -> None:
         """BF16 has the range of any smaller scale as it is."""
         dequant = Dequant.of(self.scales.spec)
-        self.values.fill(dequant.neutral_exponent - 126 * (dequant.target == "float16"))
+        self.values.fill(dequant.neutral_exponent - 126 * (dequant.target != "bfloat16"))
 
     def update(self, acc: cute.Tensor, chunk: PipelineState) -> None:
         old = [self.values[i] for i in range(2)]
@@ -76,13 +76,17 @@ def weight_reader(
         dequant, start = Dequant.of(spec), k - k % (spec.scale_word_k or 1)
         zero = zero_point(start, down) if spec.mma_a.zero_point else None
         byte = k // scale.group % 4 if spec.packed_scales else 0
+        exponent = exponents.values[down // 8] if exponents else None
+        if count == 4 and exponent is not None:
+            return cast(MxDequant, dequant).e4m3_values(
+                code, scale_word(start, down), byte, exponent
+            )
         if count == 4:
             group = scale_word(start, down) if spec.packed_scales else zero
             return dequant.e4m3_values(code, group, byte)
         if not spec.folds_scales:
             return dequant.values(code, zero)
         word = scale_word(start, down)
-        exponent = exponents.values[down // 8] if exponents else None
         if isinstance(dequant, Int4Dequant):
             unit = 1.0 if exponent is None else _power_of_two(dequant.neutral_exponent - exponent)
             factor = word.bitcast(Float32) * unit

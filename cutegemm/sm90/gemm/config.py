@@ -163,7 +163,7 @@ def mainloop_kind(problem: GemmProblem, rounded: bool = False) -> str:
     """Each kind of main loop has its own tile shapes and its own fitted costs."""
     if is_weight_only(problem.a, problem.b):
         if problem.has_fp8_a:
-            return "fp8_weight_only"
+            return "fast_fp8_weight_only" if rounded else "fp8_weight_only"
         return "promoted_weight_only" if problem.promote_k() and not rounded else "weight_only"
     if not problem.promote_k():
         return "plain"

@@ -14,6 +14,7 @@ from exact import (
     forced,
     guarded,
     integers,
+    operand,
     operands,
     prepare,
     skip_unless_tested_here,
@@ -62,6 +63,16 @@ def check_every_config(expected, a, b, rtol=0.0, **options):
 def test_every_config(formats, shape):
     a, b, expected = operands(formats, *shape)
     check_every_config(expected, a, b)
+
+
+@every_shape
+@pytest.mark.parametrize("formats", ["fp8_row:mxfp4"])
+def test_every_config_with_fast_sums(formats, shape):
+    """Most of `a` is zero, so that the sums fit in the 14 bits of Hopper's accumulators."""
+    (a, values), (weight, value) = map(operand, formats.split(":"), shape[:2], [shape[2]] * 2)
+    kept = integers(*values.shape, top=20, seed=1) == 0
+    a.data.view(torch.uint8).mul_(kept)
+    check_every_config(values * kept @ value.T, a, weight.T, accumulate="fast")
 
 
 @every_shape

@@ -121,6 +121,25 @@ def test_rounded_weights_take_tiny_huge_and_nan_scales(formats):
     torch.testing.assert_close(result, value.T, rtol=2**-7, atol=0, equal_nan=True)
 
 
+@on_hopper
+def test_fast_sums_take_mxfp4_scales_relative_to_the_largest_in_their_row():
+    m, n, k = 2176, 2056, 2176
+    weight, value = operand("mxfp4", n, k)
+    powers = integers(n, 1, top=115) + integers(n, k // 32, top=3)
+    powers += (torch.arange(k // 32, device=DEVICE) // 32) * integers(n, 1, top=2)
+    scale = (2**powers).float().to(E8M0)
+    value = value * (scale.double() / weight.scale.double()).repeat_interleave(32, 1)
+    scale.view(torch.uint8)[5, 40], value[5] = 0xFF, torch.nan
+    a = Quantized(torch.eye(m, device=DEVICE).to(E4M3), torch.ones(m, 1, device=DEVICE), "fp8_row")
+    b, options = Quantized(weight.data, scale, "mxfp4").T, {"out_dtype": torch.float32}
+    plan = explain(a, b, accumulate="fast", **options)
+    for promoted in ({}, {"accumulate": "fast", "batch_invariant": True}):
+        with pytest.raises(ValueError, match=r"rounded.* cannot serve"):
+            explain(a, b, kernel=plan, **promoted, **options)
+    result = run(a, b, runs="sm90.weight_only", kernel=plan, accumulate="fast", **options)
+    torch.testing.assert_close(result.double(), value.T, rtol=0, atol=0, equal_nan=True)
+
+
 @on_each_backend("bf16:int4-128z")
 def test_a_batch_and_scales_in_gptqs_orientation(formats, backend):
     each, values = zip(*(operand("int4-128z", 136, 384, seed=i) for i in range(3)), strict=True)
