@@ -138,6 +138,17 @@ def test_8_bit_scores_pass_on_a_nan():
     assert is_nan.sum() == 128
 
 
+@needs_gpu
+@pytest.mark.parametrize("qk", [None, "int8"])
+def test_scores_that_overflow_stay_in_their_tile(qk):
+    """Each SM takes tiles of both kinds in turn, and keeps its accumulators between them."""
+    q, k, v = inputs(512, 512, 128, torch.bfloat16, batch=64, heads=(3, 1))
+    expected = attention(q, k, v, qk=qk, pv="fp8")
+    q[::2] *= 1e30
+    k[::2] *= 1e30
+    assert torch.equal(attention(q, k, v, qk=qk, pv="fp8")[1::2], expected[1::2])
+
+
 @on_each_backend
 def test_fp16_sums_do_not_overflow(kernel):
     q, k, v = inputs(300, 700)

@@ -56,6 +56,9 @@ class Consumer:
     p: cute.Tensor  # wgmma's A operand, as words
     acc_o: cute.Tensor  # P @ V
     softmax: OnlineSoftmax
+    # FP8 accumulators keep only about 14 bits, so there each block's P @ V gets its own.
+    partial_acc: cute.Tensor
+    rescales: cute.Tensor  # of `acc_o`, when that is added to it
 
     @staticmethod
     def make(
@@ -65,10 +68,12 @@ class Consumer:
         spec, count = scheduler.spec, scheduler.spec.tile_kv // 2
         acc_s = cute.make_rmem_tensor(count, Int32 if spec.qk_dtype == "int8" else Float32)
         p = cute.make_rmem_tensor(count // (4 if spec.quantizes_pv else 2), Int32)
-        acc_o = cute.make_rmem_tensor(spec.v_dim // 2, Float32)
-        acc_o.fill(0.0)
+        sizes = spec.v_dim // 2, spec.v_dim // 2, 2
+        acc_o, partial_acc, rescales = (cute.make_rmem_tensor(size, Float32) for size in sizes)
+        for x in (acc_o, partial_acc, rescales):
+            x.fill(0.0)
         registers = queries, acc_s, p, acc_o, OnlineSoftmax.make(count, spec.pv_dtype)
-        return Consumer(spec, scheduler, q, k, v, out, warp, *registers)
+        return Consumer(spec, scheduler, q, k, v, out, warp, *registers, partial_acc, rescales)
 
     @cute.jit
     def attend(self) -> None:
@@ -119,19 +124,19 @@ class Consumer:
         self.k.wait(step)
         self.take_turn()
         self.mma_qk(number, step)
-        partial_acc = self.mma_pv(step - 1)
-        self.pass_turn()
+        self.mma_pv(step - 1)
+        if not self.spec.quantizes_pv:
+            self.pass_turn()
         warpgroup.wait_group(1)
+        if self.spec.quantizes_pv:  # these wgmmas are short, and would not keep the softmaxes apart
+            self.pass_turn()
         self.release_qk(number, step, i)
-        rescales = self.softmax.rescales()
         totals = self.softmax.restart(offsets) if starts_tile else None
         self.softmax.update(scores)
         self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
         warpgroup.wait_group(0)
         self.v.release(step - 1)
         self.softmax.pack(self.p)
-        if self.spec.quantizes_pv:
-            rescale_rows(self.acc_o, rescales, partial_acc)
         if totals:
             self.zero_other_values(number, step)
             self.store(number - 1, totals)
@@ -139,10 +144,8 @@ class Consumer:
             rescale_rows(self.acc_o, self.softmax.rescales())
 
     def last_block(self, number: Int32, step: Int32) -> None:
-        partial_acc = self.mma_pv(step)
+        self.mma_pv(step)
         warpgroup.wait_group(0)
-        if self.spec.quantizes_pv:
-            rescale_rows(self.acc_o, self.softmax.rescales(), partial_acc)
         self.store(number, self.softmax.restart(self.queries.softmax_offsets()))
 
     def zero_other_values(self, number: Int32, step: Int32) -> None:
@@ -156,9 +159,19 @@ class Consumer:
 
     def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
         row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
+        self.promote()
         store_tile(self.scheduler, self.scheduler.tile(number), row, self.out, self.acc_o, totals)
         self.scheduler.release(number)
         self.acc_o.fill(0.0)
+        if self.spec.quantizes_pv:
+            self.partial_acc.fill(0.0)
+            # A NaN here would reach the next tile. With a constant, ptxas's code is a tenth slower.
+            for row in range(2):
+                self.rescales[row] = Float32(ptx.opaque(0))
+
+    def promote(self) -> None:
+        if self.spec.quantizes_pv:
+            rescale_rows(self.acc_o, [self.rescales[0], self.rescales[1]], self.partial_acc)
 
     def load_queries(self, number: Int32) -> None:
         self.q.wait(number)
@@ -216,12 +229,13 @@ class Consumer:
             a, place = self.queries.words, None  # type: ignore[assignment]
         wgmma(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
 
-    def mma_pv(self, step: Int32) -> cute.Tensor:
-        """FP8 accumulators keep only about 14 bits, so there each block gets its own."""
+    def mma_pv(self, step: Int32) -> None:
+        """In FP8 it first promotes the previous block's result, while Q @ K.T runs."""
+        self.promote()
+        self.rescales.store(self.softmax.rescale.load())
         is_fp8 = self.spec.quantizes_pv
-        acc = cute.make_rmem_tensor(cute.size(self.acc_o), Float32) if is_fp8 else self.acc_o
+        acc = self.partial_acc if is_fp8 else self.acc_o
         wgmma(acc, self.p, None, self.v.tiles, self.v.stage(step), is_fp8, accumulate=not is_fp8)
-        return acc
 
 
 def wgmma(
