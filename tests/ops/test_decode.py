@@ -1,5 +1,7 @@
 """`decode_attention` and `append_kv`."""
 
+from functools import partial
+
 import pytest
 import torch
 from chips import CHIP
@@ -173,12 +175,14 @@ def test_each_step_of_a_graph_sees_the_length_and_the_key_just_written():
     """The kernel prefetches before the previous one has finished, and must keep nothing of that."""
     q, k, v = random(torch.float16, (1, 1, 4, 128), *[(1, 40, 1, 128)] * 2)
     caches, lengths = [nans((1, 2048, 1, 128), q.dtype) for _ in range(2)], on_device([0])
+    ends = on_device([*range(1, 41)])
 
     def steps():
         lengths.zero_()
         for i in range(40):
-            lengths.add_(1)
-            append_kv(k[:, i : i + 1], v[:, i : i + 1], *caches, lengths)
+            append = partial(append_kv, k[:, i : i + 1], v[:, i : i + 1], *caches, ends[i : i + 1])
+            for write in (append, partial(lengths.add_, 1))[:: -1 if i % 2 else 1]:
+                write()
             yield decode_attention(q, *caches, lengths)
 
     list(steps())

@@ -124,7 +124,7 @@ class DecodeKernel:
         sequence, index = div_mod(slot, shape.even_splits)
         splits = shape.even_splits * Int32(sequence < shape.batch)
         if const_expr(spec.pdl):
-            if (splits > 0) & (slot <= shape.shares):  # later waves start after that kernel
+            if (splits > 0) & (slot <= shape.shares):  # later waves would prefetch too late
                 guess = Split(sequence, shape.length_of(lengths, sequence, PAST_L1), index, splits)
                 self.prefetch(DecodeTile(sequence, kv_head, Int32(0), shape), guess, cache, table)
             ptx.wait_for_previous_kernel()

@@ -92,8 +92,7 @@ class AppendKvKernel:
         token, head = div_mod(block * WARPS + cute.arch.warp_idx(), heads)
         batch, row = div_mod(token, count)
         if const_expr(self.spec.pdl):
-            cute.arch.griddepcontrol_wait()
-            cute.arch.griddepcontrol_launch_dependents()
+            ptx.wait_for_previous_kernel()
         if batch < batches:
             position = ptx.load_global(lengths, Int32, batch) - count + row
             if (position >= 0) & (position < layout.capacity):

@@ -63,9 +63,18 @@ class GemvKernel(GemmKernel):
         acc.fill(0.0)
 
         if const_expr(spec.has_pdl):
-            self.wait_for_previous_kernel(lane)
+            self.prefetch(lane)
+        # A wait in the loop keeps the arithmetic on addresses ahead of it, where it costs nothing.
+        # The smallest CTAs come in many waves, and most start too late to gain from that.
+        waits_in_loop = spec.has_pdl and self.warps > 4
+        if const_expr(spec.has_pdl and not waits_in_loop):
+            ptx.wait_for_previous_kernel()
         for k in cutlass.range(warp * CHUNK, params.k, spec.tile[2], unroll=1):
+            if const_expr(waits_in_loop):
+                ptx.wait_for_previous_kernel()
             lane.mma(acc, k)
+        if const_expr(waits_in_loop):  # a warp may have had no chunk
+            ptx.wait_for_previous_kernel()
         mine = partial_accs + 16 * cute.arch.thread_idx()[0]
         for i in cutlass.range_constexpr(vectors.shape[1]):
             ptx.smem_tensor(mine + i * pitch, Float32, 4).store(vectors[None, i].load())
@@ -82,16 +91,14 @@ class GemvKernel(GemmKernel):
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
 
     @cute.jit
-    def wait_for_previous_kernel(self, lane: "Lane") -> None:
-        """The first CTAs may start beside it, and prefetch. L2 sees every write, so it is safe."""
+    def prefetch(self, lane: "Lane") -> None:
+        """The first CTAs start beside the previous kernel. L2 sees its writes, so this is safe."""
         spec, thread = self.spec, cute.arch.thread_idx()[0]
         if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
             if const_expr(self.warps < 16):
                 lane.prefetch_chunk(cute.arch.warp_idx() * CHUNK)
             elif thread < spec.tile[0]:
                 lane.prefetch_row(thread)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
 
 
 class Run(NamedTuple):

@@ -258,8 +258,7 @@ class Producer:
                 weights = self._plan(a, 0, first)[0]
                 for k_tile in cutlass.range(cutlass.min(first.k_tiles, pipeline.stages), unroll=1):
                     a.prefetch(weights, first.k_begin + k_tile)
-            cute.arch.griddepcontrol_wait()
-            cute.arch.griddepcontrol_launch_dependents()
+            ptx.wait_for_previous_kernel()
 
             state = PipelineState.start()
             for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):

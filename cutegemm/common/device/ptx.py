@@ -80,8 +80,10 @@ def wait_for_previous_kernel(after: Sequence[Int64] = ()) -> None:
     Arithmetic costs nothing before the wait, but ptxas moves it after. So the wait can depend on
     some addresses, through a test that always passes.
     """
-    always = opaque(Int32(reduce(or_, after) >> 32)) >= 0 if after else None
-    inline_ptx("griddepcontrol.wait;", predicate=always)
+    if after:
+        inline_ptx("griddepcontrol.wait;", predicate=opaque(Int32(reduce(or_, after) >> 32)) >= 0)
+    else:
+        cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
 
 

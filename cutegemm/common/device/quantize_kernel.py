@@ -113,8 +113,7 @@ class QuantizeKernel:
 
     def wait_for_input(self) -> None:
         if self.spec.pdl:
-            cute.arch.griddepcontrol_wait()
-            cute.arch.griddepcontrol_launch_dependents()
+            ptx.wait_for_previous_kernel()
 
     def load(self, x: Int64, offset: Int64, predicate: Boolean) -> list[Float32]:
         dtype = self.spec.dtype

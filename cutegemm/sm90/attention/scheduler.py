@@ -113,8 +113,7 @@ class AttentionScheduler:
         """The role of one thread. All other reads of global memory follow from its tiles."""
         total = self.shape.tiles * self.shape.batch * self.shape.heads
         number, turn, is_done = Int32(0), Int32(0), Boolean(False)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        ptx.wait_for_previous_kernel()
         while not is_done:
             self.pipeline.producer_acquire(self.pipeline.state_at(number))
             index = self._claim(turn)
