@@ -24,6 +24,10 @@ from cutegemm.sm90.attention.scheduler import AttentionScheduler, Field
 from cutegemm.sm90.attention.softmax import OnlineSoftmax, Scores, rescale_rows
 
 PINGPONG_BARRIER = 1  # a named barrier for each warpgroup from here on, and then a second one
+# FP8's wgmmas are too short to keep the warpgroups' softmaxes apart. So a turn lasts until Q @ K.T
+# is done, and the promotion happens inside it. The ptxas of DSL 4.8 would delay the end of that
+# turn until the softmax is nearly over, which loses a fifth.
+HAS_LONG_TURNS = not cutlass.__version__.startswith("4.8.")
 
 
 class Stages(NamedTuple):
@@ -56,8 +60,7 @@ class Consumer:
     p: cute.Tensor  # wgmma's A operand, as words
     acc_o: cute.Tensor  # P @ V
     softmax: OnlineSoftmax
-    # FP8 accumulators keep only about 14 bits, so there each block's P @ V gets its own.
-    partial_acc: cute.Tensor
+    partial_acc: cute.Tensor  # a block's P @ V in FP8, which the next long turn promotes
     rescales: cute.Tensor  # of `acc_o`, when that is added to it
 
     @staticmethod
@@ -124,19 +127,22 @@ class Consumer:
         self.k.wait(step)
         self.take_turn()
         self.mma_qk(number, step)
-        self.mma_pv(step - 1)
-        if not self.spec.quantizes_pv:
+        partial_acc = self.mma_pv(step - 1)
+        if not self.has_long_turn:
             self.pass_turn()
         warpgroup.wait_group(1)
-        if self.spec.quantizes_pv:  # these wgmmas are short, and would not keep the softmaxes apart
+        if self.has_long_turn:
             self.pass_turn()
         self.release_qk(number, step, i)
+        rescales = self.softmax.rescales()
         totals = self.softmax.restart(offsets) if starts_tile else None
         self.softmax.update(scores)
         self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
         warpgroup.wait_group(0)
         self.v.release(step - 1)
         self.softmax.pack(self.p)
+        if self.spec.quantizes_pv and (totals or not self.has_long_turn):
+            rescale_rows(self.acc_o, rescales, partial_acc)
         if totals:
             self.zero_other_values(number, step)
             self.store(number - 1, totals)
@@ -144,8 +150,10 @@ class Consumer:
             rescale_rows(self.acc_o, self.softmax.rescales())
 
     def last_block(self, number: Int32, step: Int32) -> None:
-        self.mma_pv(step)
+        partial_acc = self.mma_pv(step)
         warpgroup.wait_group(0)
+        if self.spec.quantizes_pv:
+            rescale_rows(self.acc_o, self.softmax.rescales(), partial_acc)
         self.store(number, self.softmax.restart(self.queries.softmax_offsets()))
 
     def zero_other_values(self, number: Int32, step: Int32) -> None:
@@ -159,19 +167,14 @@ class Consumer:
 
     def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
         row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
-        self.promote()
         store_tile(self.scheduler, self.scheduler.tile(number), row, self.out, self.acc_o, totals)
         self.scheduler.release(number)
         self.acc_o.fill(0.0)
-        if self.spec.quantizes_pv:
+        if self.has_long_turn:
             self.partial_acc.fill(0.0)
             # A NaN here would reach the next tile. With a constant, ptxas's code is a tenth slower.
             for row in range(2):
                 self.rescales[row] = Float32(ptx.opaque(0))
-
-    def promote(self) -> None:
-        if self.spec.quantizes_pv:
-            rescale_rows(self.acc_o, [self.rescales[0], self.rescales[1]], self.partial_acc)
 
     def load_queries(self, number: Int32) -> None:
         self.q.wait(number)
@@ -210,6 +213,10 @@ class Consumer:
         first = [x + 1 - shape.window for x in own] if spec.window else None
         return scores._replace(first_columns=first, last_columns=last)
 
+    @property
+    def has_long_turn(self) -> bool:
+        return self.spec.quantizes_pv and HAS_LONG_TURNS
+
     def take_turn(self) -> None:
         cute.arch.barrier(barrier_id=PINGPONG_BARRIER + (self.warp >> 2), number_of_threads=256)
 
@@ -229,13 +236,16 @@ class Consumer:
             a, place = self.queries.words, None  # type: ignore[assignment]
         wgmma(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
 
-    def mma_pv(self, step: Int32) -> None:
-        """In FP8 it first promotes the previous block's result, while Q @ K.T runs."""
-        self.promote()
-        self.rescales.store(self.softmax.rescale.load())
+    def mma_pv(self, step: Int32) -> cute.Tensor:
+        """FP8 accumulators keep only about 14 bits, so there each block gets its own."""
         is_fp8 = self.spec.quantizes_pv
-        acc = self.partial_acc if is_fp8 else self.acc_o
+        acc = cute.make_rmem_tensor(cute.size(self.acc_o), Float32) if is_fp8 else self.acc_o
+        if self.has_long_turn:  # the previous block's result is promoted while Q @ K.T runs
+            acc = self.partial_acc
+            rescale_rows(self.acc_o, [self.rescales[0], self.rescales[1]], acc)
+            self.rescales.store(self.softmax.rescale.load())
         wgmma(acc, self.p, None, self.v.tiles, self.v.stage(step), is_fp8, accumulate=not is_fp8)
+        return acc
 
 
 def wgmma(
