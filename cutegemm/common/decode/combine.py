@@ -50,15 +50,11 @@ class Results(NamedTuple):
 
     def split(self, spec: DecodeSpec, shape: DecodeShape, slot: Int32, line: Int32) -> Int64:
         index = Int64(slot) * lines_of(shape) + line
-        return self.workspace + 16 * (shape.batch + 1) + split_bytes(spec) * index
+        return self.workspace + 16 * (shape.batch + 1) + 4 * spec.split_floats * index
 
     def store_lse(self, line: Int64, lse: Float32, condition: Boolean) -> None:
         natural = cutlass.select_(lse <= LOWEST, Float32(-inf), lse * log(2))
         ptx.store_global(self.lse + 4 * line, [natural], condition & (self.lse != 0))
-
-
-def split_bytes(spec: DecodeSpec) -> int:
-    return 4 * (spec.v_dim + 4)
 
 
 def lines_of(shape: DecodeShape) -> Int32:
@@ -79,7 +75,7 @@ class Share(NamedTuple):
     ) -> tuple[list[Int64], list[Boolean]]:
         """The addresses of its first eight splits, and whether each one exists."""
         start = results.split(spec, shape, self.slot, line)
-        pitch = Int64(split_bytes(spec) * lines_of(shape))
+        pitch = Int64(4 * spec.split_floats * lines_of(shape))
         taken = [self.first + i * self.step for i in range(WARP_SPLITS)]
         sources = [start + Int64(cutlass.min(x, self.splits - 1)) * pitch for x in taken]
         return sources, [x < self.splits for x in taken]
@@ -177,7 +173,7 @@ def _sum(
     """The lane's partial result."""
     total, first = _no_splits(), share.first
     while first < share.splits:
-        sources, counts = Share(*share[:3], first, share.step).sources(spec, results, shape, line)
+        sources, counts = share._replace(first=first).sources(spec, results, shape, line)
         _merge(total, [_load_split(spec, x, share.channel) for x in sources], counts)
         first += WARP_SPLITS * share.step
     return total

@@ -69,6 +69,11 @@ class DecodeSpec:
         return ceil_div(self.v_dim, 128)
 
     @property
+    def split_floats(self) -> int:
+        """In the workspace, for one line of one split."""
+        return self.v_dim + 4
+
+    @property
     def v_vector_bytes(self) -> int:
         """A lane loads an eighth of a row of V."""
         return min(self.v_dim * self.itemsize // 8, 16)
@@ -147,7 +152,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
             table_stride, softcap = 0 if table is None else table.stride(0), like.softmax.softcap
             layout = tvm_ffi.convert((*strides, table_stride, softcap or 0.0, shape))
-            size = 4 * (batch + 1) + slots * positions * heads * (spec.v_dim + 4)
+            size = 4 * (batch + 1) + slots * positions * heads * spec.split_floats
             allocate = allocator([size], torch.float32, like.q.device) if slots > batch else None
 
             def launch(args: DecodeArgs) -> None:

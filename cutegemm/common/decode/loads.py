@@ -113,14 +113,14 @@ class KvBlock:
 
 def prefetch_block(spec: DecodeSpec, cache: GmemCache, coord: BlockCoord) -> None:
     """Two lanes share a row, and take its lines of 128 bytes in turn."""
-    lane, code = cute.arch.lane_idx(), "prefetch.global.L2 [{$r0}];"
+    lane = cute.arch.lane_idx()
     for x, size in ((cache.k, spec.head_dim), (cache.v, spec.v_dim)):
         start, row_bytes = coord.address(x, lane >> 1, spec.itemsize), size * spec.itemsize
         for offset in range(0, row_bytes, 256):
             address = start + cutlass.min(offset + 128 * (lane & 1), row_bytes - 16)
-            inline_ptx(code, read_only_args=[address])
+            ptx.prefetch_to_l2(address)
     for x in (cache.k_scales, cache.v_scales) if spec.is_fp8 else ():
-        inline_ptx(code, read_only_args=[coord.address(x, lane >> 1, 4)], predicate=x.data != 0)
+        ptx.prefetch_to_l2(coord.address(x, lane >> 1, 4), x.data != 0)
 
 
 def _load_row(words: cute.Tensor, start: Int64, lanes: int, vector_bytes: int) -> None:

@@ -47,7 +47,9 @@ class Dequant:
         """Two unscaled values, from the low bits of `code`."""
         return self._convert(code, self.source)
 
-    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
+    def e4m3_values(
+        self, codes: Int32, group: Int32 | None, byte: int, exponent: Int32 | None = None
+    ) -> Int32:
         """Four 4-bit codes in E4M3, given their zero point or a byte of their word of scales.
 
         A code is a selector of `prmt`. Its top bit asks for a byte's sign, which gives 0 here.
@@ -221,7 +223,9 @@ class Int4Dequant(Dequant):
         low = ptx.multiply_pairs(values, ptx.pack(rest, rest, self.target), self.target)
         return ptx.fma_pairs(values, high, low, self.target)
 
-    def e4m3_values(self, codes: Int32, group: Int32 | None, byte: int) -> Int32:
+    def e4m3_values(
+        self, codes: Int32, group: Int32 | None, byte: int, exponent: Int32 | None = None
+    ) -> Int32:
         if group is None:  # 0x80 is -0. Adding gives -8 to -1, and subtracting gives 1 to 7
             low = ptx.prmt(Int32(0x4A4C4E50), Int32(0x38404448), codes)
             high = ptx.prmt(Int32(0x3C404800), Int32(0x32343638), codes ^ 0x8888)

@@ -121,7 +121,7 @@ class Lane:
             address = self._weight_address(
                 weight, row, cutlass.min(self._first_k(chunk)[0], self.params.k - 1)
             )
-            inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
+            ptx.prefetch_to_l2(address)
 
     def prefetch_row(self, index: Int32) -> None:
         """The first K tile of one row, and its scales if they lie side by side. More is slower."""

@@ -228,6 +228,10 @@ def load_global(address: Int64, dtype: type[Numeric], index: Int64 | int = 0) ->
     return cute.make_tensor(pointer + index, 1)[0]
 
 
+def prefetch_to_l2(address: Int64, predicate: Boolean | None = None) -> None:
+    inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address], predicate=predicate)
+
+
 def load_words(
     address: Int64, size: int, predicate: Bool | None = None, hint: str = ""
 ) -> Sequence[Int32]:

@@ -77,13 +77,9 @@ def weight_reader(
         zero = zero_point(start, down) if spec.mma_a.zero_point else None
         byte = k // scale.group % 4 if spec.packed_scales else 0
         exponent = exponents.values[down // 8] if exponents else None
-        if count == 4 and exponent is not None:
-            return cast(MxDequant, dequant).e4m3_values(
-                code, scale_word(start, down), byte, exponent
-            )
         if count == 4:
             group = scale_word(start, down) if spec.packed_scales else zero
-            return dequant.e4m3_values(code, group, byte)
+            return dequant.e4m3_values(code, group, byte, exponent)
         if not spec.folds_scales:
             return dequant.values(code, zero)
         word = scale_word(start, down)

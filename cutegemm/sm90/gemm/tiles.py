@@ -115,12 +115,7 @@ WIDE_4_BIT = {
     8: [*(swapped(128, n, 128) for n in (192, 224, 256)), swapped(128, 256, 128, cluster=ALONG_M)],
 }
 # For MXFP4 beside FP8, with no promotion. They are faster than the others at every M.
-FAST_4_BIT = [
-    *(swapped(128, n, 256, ctas_per_sm=2) for n in (16, 32)),
-    swapped(128, 64, 128, ctas_per_sm=2),
-    *(swapped(128, n, 128) for n in (96, 128, 160, 192, 224, 256)),
-    swapped(128, 256, 128, cluster=ALONG_M),
-]
+FAST_4_BIT = [replace(x, tile_k=max(x.tile_k, 128), rounded=True) for x in WEIGHT_ONLY]
 
 
 def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
@@ -128,7 +123,7 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     if kind in TILES:
         found = _for_bits((*TILES[kind], *MANY_ROW_TILES[kind]), problem.a.bits)
     elif problem.can_round_weight and problem.has_fp8_a:
-        found = [replace(config, rounded=True) for config in FAST_4_BIT]
+        found = FAST_4_BIT
     else:  # a stage holds at most one swizzle's width of the weight
         unpromoted = GROUPED_WEIGHT_ONLY if problem.experts else WEIGHT_ONLY
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else unpromoted
