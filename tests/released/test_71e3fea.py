@@ -1,17 +1,16 @@
 """What release 71e3fea stored still opens, and what it offered is still there."""
 
 import csv
-import inspect
 import io
 import json
 import re
 import warnings
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+from released_interface import assert_signature_holds, public
 from safetensors.torch import load_file
 
 import cutegemm
@@ -26,10 +25,6 @@ INTERFACE = json.loads((FOLDER / "interface.json").read_text())
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 TENSORS = load_file(FOLDER / "expected.safetensors")
 X = TENSORS["x"]
-
-
-def public(name):
-    return reduce(getattr, name.split("."), cutegemm)
 
 
 def assert_weight(weight, kind, name):
@@ -139,16 +134,7 @@ def test_names():
 
 @pytest.mark.parametrize("name", INTERFACE["signatures"])
 def test_signatures(name):
-    """Old parameters keep their kinds, defaults and positions. New ones are optional."""
-    released, parameters = INTERFACE["signatures"][name], inspect.signature(public(name)).parameters
-    found = [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in parameters.values()
-    ]
-    positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
-    assert found[: len(positional)] == positional
-    assert [each for each in found if each in released] == released
-    assert all(x[2] or x[1].startswith("VAR") for x in found if x not in released)
+    assert_signature_holds(name, INTERFACE["signatures"][name])
 
 
 @pytest.mark.parametrize("name", INTERFACE["classes"])
