@@ -76,7 +76,8 @@ def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     _, q, k, v, _, table, scale, softmax = like
     (batch, queries, heads, head_dim), kv_heads = q.shape, k.data.shape[2]
     capacity, group = k.capacity(table), heads // kv_heads
-    spec = _spec(k, v, table, min(next_power_of_two(max(queries * group, 16)), 64), gpu)
+    spec = _spec(k, v, table, next_power_of_two(max(queries * group, 16)), gpu)
+    spec = replace(spec, tile_q=min(spec.tile_q, _most_rows(spec)))
     pairs, blocks = batch * kv_heads, ceil_div(queries * group, spec.tile_q)
     tile = _tile(spec, pairs * blocks, gpu)
     splits, allocate_workspace = like.plan_splits(
@@ -149,6 +150,16 @@ def _spec(k: KvCache, v: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -
         0 if table is None else page_size, dtype_name(dtype) if dtype in FP8 else None,
         largest(dtype), gpu.has_pdl, tile_q,
     )  # fmt: skip
+
+
+def _most_rows(spec: TritonDecodeSpec) -> int:
+    """A tile of 64 rows uses wgmma, and that is safe only if K and V have the same swizzle.
+
+    Triton stages both in one buffer of shared memory. Given two kinds of descriptor for one
+    address, the ptxas of CUDA 12.8 computes the second kind from registers that it never set.
+    """
+    v_columns = spec.padded_v_dim // 2 if spec.fp8 else spec.padded_v_dim  # FP8 may be paired
+    return 64 if min(spec.padded_dim, v_columns) >= 64 else 32
 
 
 def _tile(spec: TritonDecodeSpec, programs: int, gpu: Gpu) -> DecodeTile:
