@@ -23,12 +23,14 @@ class QuantizeProblem(Problem):
     calibrated: bool = False  # an `amax` is given
     aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
     symmetric: bool = True
+    rounding: str | None = None  # of MX scales, if it is not the format's default
 
 
 class QuantizeArgs(NamedTuple):
     result: Scaled  # contiguous, in a format of 8 bits or fewer. Its rows may be flattened
     x: Tensor  # it can be viewed as a matrix that is contiguous along K
     amax: Tensor | None = None  # stands in for the largest magnitude of `x`
+    rounding: str | None = None
 
     @property
     def out(self) -> Tensor:
@@ -46,7 +48,7 @@ class QuantizeArgs(NamedTuple):
             dtype_name(x.dtype), format.name, format.group, self.result.swizzled,
             self.amax is not None,
             is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
-            self.result.zero_point is None,
+            self.result.zero_point is None, self.rounding,
         )  # fmt: skip
 
 

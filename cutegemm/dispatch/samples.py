@@ -250,7 +250,8 @@ def _quantize(like: QuantizeProblem) -> Sample:
         x, with_group(like.format, like.group), like.swizzled, like.symmetric
     )
     result.data.view(torch.uint8).zero_()  # reused memory could hold the right answer
-    return _described(QuantizeArgs(result, x, torch.tensor(3.0) if like.calibrated else None))
+    amax = torch.tensor(3.0) if like.calibrated else None
+    return _described(QuantizeArgs(result, x, amax, like.rounding))
 
 
 @_sample.register

@@ -28,6 +28,7 @@ from cutegemm.formats.numeric import (
 
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 WHOLE_ROW = -1  # as a `group_size`, it stands for K, as it does in GPTQ
+ROUNDINGS = "up", "even", "floor"  # the ways to take an MX scale's power of two
 
 
 class Scaling(NamedTuple):
@@ -56,6 +57,7 @@ class Format:
     packing: int = 1  # values in one element of the data
     mma_kind: str | None = None  # PTX's name for the block-scaled MMA that takes this format
     auto_activations: str | None = None  # what `linear` quantises `x` to, if the GPU has the MMA
+    rounding: str | None = None  # the default among ROUNDINGS, if its scales are powers of two
     takes_fp8: bool = False  # whether a weight in this other family can be multiplied by scaled FP8
     # Its E4M3 data has no -0 and no NaN. Read as fnuz, as gfx942 does, each value is then halved.
     fnuz_safe: bool = False
@@ -87,15 +89,17 @@ class Format:
         is_half = activations.name in ("bf16", "fp16") and bool(self.scale_dtypes)
         return is_half or (self.takes_fp8 and activations.family == "scaled fp8")
 
-    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+    def choose_scales(
+        self, amax: Tensor, tensor_amax: Tensor | None, rounding: str | None
+    ) -> Scaling:
         """The reference scales, from the largest magnitude under each scale.
 
         `tensor_amax` is a calibrated stand-in for the largest magnitude of the whole tensor.
         """
         raise NotImplementedError(f"{self.name} has no scale.")
 
-    def choose_range(self, below: Tensor, above: Tensor) -> Scaling:
-        """Scales and zero points, from how far the values under each reach below and above 0."""
+    def choose_range(self, below: Tensor, above: Tensor, symmetric: bool) -> Scaling:
+        """In a format with zero points: from how far each group reaches below and above 0."""
         raise NotImplementedError(f"{self.name} has no zero point.")
 
     def encode(self, x: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
@@ -144,7 +148,9 @@ class FloatScaled(Format):
 
     routine = "float"
 
-    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+    def choose_scales(
+        self, amax: Tensor, tensor_amax: Tensor | None, rounding: str | None
+    ) -> Scaling:
         amax = amax if tensor_amax is None or self.rows else tensor_amax
         scale = _divide(amax.clamp(min=MIN_AMAX), largest(self.dtypes[0]))
         return Scaling(scale, scale)
@@ -155,11 +161,21 @@ class Mx(Format):
 
     routine, microscaled, scales_exactly_in = "mx", True, ("bfloat16",)
 
-    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
-        """The scale is 2^(floor(log2(amax)) - the data's largest exponent)."""
-        exponent = (amax.view(torch.int32) >> 23) & 0xFF
+    def carry(self, rounding: str | None = None) -> int:
+        """What is added to amax's FP32 bits, so that it carries wherever the scale rounds up."""
+        top = largest(self.dtypes[0])
+        mantissa = int((top / 2 ** int(log2(top)) - 1) * 2**23)
+        carries = {"up": 2**23 - 1 - mantissa, "even": 2**21, "floor": 0}
+        return carries[rounding or str(self.rounding)]
+
+    def choose_scales(
+        self, amax: Tensor, tensor_amax: Tensor | None, rounding: str | None
+    ) -> Scaling:
+        """The scale is 2^(the rounded exponent of amax - the data's largest exponent)."""
+        bits = amax.view(torch.int32) & 0x7FFFFFFF
+        exponent = ((bits + self.carry(rounding)) >> 23).clamp(max=254)
         biased = (exponent - int(log2(largest(self.dtypes[0])))).clamp(min=0)
-        scale = biased.masked_fill(exponent == 0xFF, 0xFF).to(torch.uint8).view(E8M0)
+        scale = biased.masked_fill(bits >> 23 == 0xFF, 0xFF).to(torch.uint8).view(E8M0)
         return Scaling(scale, scale.float())
 
 
@@ -169,7 +185,9 @@ class Nvfp4(Format):
     routine, microscaled, scales_exactly_in = "nvfp4", True, ("bfloat16", "float16")
     has_global_scale = True
 
-    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
+    def choose_scales(
+        self, amax: Tensor, tensor_amax: Tensor | None, rounding: str | None
+    ) -> Scaling:
         if tensor_amax is None:
             tensor_amax = amax.max() if amax.numel() else amax.new_zeros(())
         global_scale = _divide(tensor_amax.clamp(min=MIN_AMAX), largest(E4M3) * largest(FP4))
@@ -185,11 +203,11 @@ class Int4(Format):
     routine, has_zero_point = "int4", True
     SYMMETRIC_ZERO_POINT, MIN_RANGE = 8, 1e-30
 
-    def choose_scales(self, amax: Tensor, tensor_amax: Tensor | None) -> Scaling:
-        scale = _divide(amax.clamp(min=self.MIN_RANGE), 7)
-        return Scaling(scale, scale)
-
-    def choose_range(self, below: Tensor, above: Tensor) -> Scaling:
+    def choose_range(self, below: Tensor, above: Tensor, symmetric: bool) -> Scaling:
+        if symmetric:  # the value of largest magnitude gets code 0, which has no positive twin
+            size = torch.maximum(below, above).clamp(min=self.MIN_RANGE) / 8
+            scale = torch.where(above > below, -size, size)
+            return Scaling(scale, scale)
         half_range = below / 2 + above / 2  # the whole one could overflow
         scale = _divide(half_range.clamp(min=self.MIN_RANGE), 7.5)
         zero_point = (below / scale).nan_to_num(0).round().to(torch.uint8)
@@ -211,6 +229,7 @@ class Int4(Format):
 
 _fp8 = partial(FloatScaled, family="scaled fp8", dtypes=FP8)
 _fp8_groups = partial(_fp8, scale_dtypes=(*FLOATS, E8M0), group=128, group_sizes=(64, 128))
+_mx = partial(Mx, family="mx", scale_dtypes=(E8M0,), rows=1, group=32)
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
@@ -225,8 +244,8 @@ FORMATS: dict[str, Format] = {
         _fp8_groups("fp8_block", rows=128, auto_activations="fp8_group"),
         FloatScaled("int8_tensor", "scaled int8", (torch.int8,), FLOATS),
         FloatScaled("int8_row", "scaled int8", (torch.int8,), FLOATS, rows=1),
-        Mx("mxfp8", "mx", FP8, (E8M0,), 1, 32, mma_kind="mxf8f6f4", auto_activations="mxfp8"),
-        Mx("mxfp4", "mx", (FP4,), (E8M0,), 1, 32, packing=2, mma_kind="mxf4", takes_fp8=True),
+        _mx("mxfp8", dtypes=FP8, mma_kind="mxf8f6f4", auto_activations="mxfp8", rounding="up"),
+        _mx("mxfp4", dtypes=(FP4,), packing=2, mma_kind="mxf4", takes_fp8=True, rounding="even"),
         Nvfp4("nvfp4", "nvfp4", (FP4,), (E4M3,), 1, 16, packing=2, mma_kind="mxf4nvf4"),
         Int4(
             "int4_group",
@@ -261,6 +280,11 @@ def find_format(name: str, group_size: int | None = None, k: int | None = None) 
     else:
         fits = f"has {format.group or 'no groups'}"
     raise ValueError(f"group_size={group_size!r} does not fit {name}, which {fits}. Leave it out.")
+
+
+def mx_carry(format: Format, rounding: str | None = None) -> int:
+    """`Mx.carry`, for the kernels that quantise to any format."""
+    return format.carry(rounding) if isinstance(format, Mx) else 0
 
 
 def fnuz_safe(format: Format) -> Format:

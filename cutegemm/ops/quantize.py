@@ -15,12 +15,13 @@ from cutegemm.core.torch_private import allocator
 from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
 from cutegemm.dispatch.launch import do_nothing, launch_like, lazy_launch
 from cutegemm.dispatch.launch_cache import find_call, run_cached
-from cutegemm.formats.descriptors import Format, find_format
+from cutegemm.formats.descriptors import ROUNDINGS, Format, find_format
 from cutegemm.formats.layouts import LAYOUTS, check_layout, swizzle
 from cutegemm.formats.numeric import E8M0, FLOATS, FP4, as_bytes, dtype_name, encode, largest
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.formats.scaled import RawScale, Scaled
 from cutegemm.ops.batches import as_matrix, flatten
+from cutegemm.ops.checks import check_option
 from cutegemm.ops.library import (
     Arguments,
     FlatOperand,
@@ -37,7 +38,7 @@ from cutegemm.reference.memory_bound import quantized
 
 def quantize(
     x: Tensor, format: str, *, group_size: int | None = None, layout: str = "linear",
-    symmetric: bool = True, kernel: str | Plan | None = None,
+    symmetric: bool = True, rounding: str | None = None, kernel: str | Plan | None = None,
 ) -> Quantized:  # fmt: skip
     """Quantises along the last dimension, with the same bits on every device.
 
@@ -48,6 +49,8 @@ def quantize(
             where -1 stands for K. The default is 128.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
         symmetric: False gives "int4_group" a zero point for each group.
+        rounding: how an MX scale becomes a power of two. "up" never clips, and is the default of
+            "mxfp8". "even" is that of "mxfp4", as in compressed-tensors. "floor" is the OCP rule.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
 
     Returns:
@@ -58,23 +61,28 @@ def quantize(
         torch.Size([2, 4])
     """
     if not is_compiling():
-        options = format, group_size, layout, symmetric, kernel
+        options = format, group_size, layout, symmetric, kernel, rounding
         # The result has no gradient, so the call serves an `x` that needs one too.
         if call := find_call(prepare_quantize, (x, None), options, differentiable=True):
             return Quantized.wrap(call(x, None))
-    kind = _checked_format(x, format, group_size, layout, symmetric)
+    kind = _checked_format(x, format, group_size, layout, symmetric, rounding)
     x, swizzled = x.detach(), layout == "swizzled"
-    parts = _quantize_op(x, format, kind.group_size or 0, swizzled, *as_forced(kernel), symmetric)
+    parts = _quantize_op(
+        x, format, kind.group_size or 0, swizzled, *as_forced(kernel), symmetric, rounding
+    )
     return from_flat(parts, kind, swizzled)
 
 
 def _checked_format(
-    x: Tensor, name: str, group_size: int | None, layout: str, symmetric: bool
+    x: Tensor, name: str, group_size: int | None, layout: str, symmetric: bool, rounding: str | None
 ) -> Format:
     check_input(x, find_format(name))
     format = find_format(name, group_size, x.shape[-1])
     check_layout(layout, format)
     check_symmetric(format, symmetric)
+    check_option("rounding", rounding, (None, *ROUNDINGS))
+    if rounding and not format.rounding:
+        raise ValueError(f"rounding is for MX scales, which {name} lacks. Leave it out.")
     return format
 
 
@@ -103,33 +111,33 @@ def check_input(x: object, format: Format) -> None:
 
 def quantized_parts(
     x: Tensor, name: str, group: int = 0, swizzled: bool = False, kernel: KernelOption = None,
-    symmetric: bool = True,
+    symmetric: bool = True, rounding: str | None = None,
 ) -> Scaled:  # fmt: skip
     """`quantize` as a step of another op."""
-    options = name, group or None, LAYOUTS[swizzled], symmetric, kernel
+    options = name, group or None, LAYOUTS[swizzled], symmetric, kernel, rounding
     return run_cached(prepare_quantize, (x, None), *options)
 
 
 def prepare_quantize(
     x: Tensor, _: None, name: str, group_size: int | None, layout: str, symmetric: bool,
-    kernel: KernelOption,
+    kernel: KernelOption, rounding: str | None,
 ) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
-    format = _checked_format(x, name, group_size, layout, symmetric)
-    return prepare_quantize_to(x, None, format, layout == "swizzled", symmetric, kernel)
+    format = _checked_format(x, name, group_size, layout, symmetric, rounding)
+    return prepare_quantize_to(x, None, format, layout == "swizzled", symmetric, kernel, rounding)
 
 
 def prepare_quantize_to(
     x: Tensor, _: None, format: Format, swizzled: bool = False, symmetric: bool = True,
-    kernel: KernelOption = None,
+    kernel: KernelOption = None, rounding: str | None = None,
 ) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
     check_input(x, format)
     like = Scaled.empty_like(x, format, swizzled, symmetric)
-    allocate, launch = prepare_quantizer(QuantizeArgs(like, x), kernel)
+    allocate, launch = prepare_quantizer(QuantizeArgs(like, x, None, rounding), kernel)
     has_gradient = x.requires_grad
 
     def call(x: Tensor, amax: None) -> Scaled:
         x = x.detach() if has_gradient else x
-        launch(new_tuple(QuantizeArgs, (result := allocate(x), x, amax)))
+        launch(new_tuple(QuantizeArgs, (result := allocate(x), x, amax, rounding)))
         return result
 
     return call
@@ -175,10 +183,11 @@ def _quantize(
     kernel_name: str | None = None,
     config: str | None = None,
     symmetric: bool = True,
+    rounding: str | None = None,
 ) -> list[Tensor]:
     """The data, then the scale and `Scaled.aux` if the result has them."""
     data, *scales = flat_parts(
-        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config), symmetric)
+        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config), symmetric, rounding)
     )
     return [data.clone() if data.dtype == x.dtype else data, *scales]
 

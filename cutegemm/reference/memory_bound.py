@@ -45,9 +45,9 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):
         part = result if step >= len(x) else take(result, rows, False)
         slab = x if part is result else x[rows]
-        found = quantized(slab, format, result.swizzled, amax, problem.symmetric).tensors()
+        found = quantized(slab, format, result.swizzled, amax, problem.symmetric, args.rounding)
         for name, target in part.tensors().items():
-            as_bytes(target).copy_(as_bytes(found[name]).view(target.shape))
+            as_bytes(target).copy_(as_bytes(found.tensors()[name]).view(target.shape))
 
 
 def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysArgs) -> None:
@@ -58,17 +58,18 @@ def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysA
 
 def quantized(
     x: Tensor, format: Format, swizzled: bool = False, tensor_amax: Tensor | None = None,
-    symmetric: bool = True,
+    symmetric: bool = True, rounding: str | None = None,
 ) -> Scaled:  # fmt: skip
     """`tensor_amax` stands in for the largest magnitude, where one scale covers the tensor."""
     dtype, x = format.dtypes[0], x.contiguous().float()
     if not format.scale_dtypes:
         return Scaled(format, encode(x, dtype))
-    scale, divisor, global_scale, zero_point = (
-        format.choose_scales(_amax(x, format), tensor_amax)
-        if symmetric
-        else format.choose_range(_amax(x.clamp(max=0), format), _amax(x.clamp(min=0), format))
-    )
+    if format.has_zero_point:
+        below, above = _amax(x.clamp(max=0), format), _amax(x.clamp(min=0), format)
+        scaling = format.choose_range(below, above, symmetric)
+    else:
+        scaling = format.choose_scales(_amax(x, format), tensor_amax, rounding)
+    scale, divisor, global_scale, zero_point = scaling
     data = format.encode(x / format.broadcast(divisor, x.shape), dtype, zero_point)
     scale = swizzle(scale[None].flatten(0, -2)) if swizzled else scale
     return Scaled(format, data, scale, global_scale, swizzled, zero_point)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exact import DEVICE, FP4_VALUES, relative_error
+from exact import DEVICE, FP4_VALUES, needs_gpu, relative_error
 
 from cutegemm import quantize
 
@@ -54,14 +54,24 @@ def test_block_scales_cover_partial_blocks():
 def test_fp4_packs_the_even_value_low_and_rounds_ties_to_even():
     codes = quantize(row(*FP4_VALUES), "mxfp4").data.view(torch.uint8)
     assert codes[0, :8].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]
-    q = quantize(row(0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.26, 2.51, 5.01), "mxfp4")
+    x = row(0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.26, 2.51, 5.01)
+    q = quantize(x, "mxfp4", rounding="floor")
     assert q.dequantize()[0, :11].tolist() == [0, 1, 1, 2, 2, 4, 4, 6, -0.5, 3, 6]
 
 
 def test_int4_rounds_ties_to_even_and_packs_the_even_value_low():
-    q = quantize(row(14, -14, 1, 3, 5, -5.1), "int4_group", group_size=32)
+    q = quantize(row(16, -16, 1, 3, 5, -5.1), "int4_group", group_size=32)
     assert (q.scale.tolist(), q.zero_point) == ([[2]], None)
-    assert q.data[0, :4].tolist() == [0x1F, 0xA8, 0x5A, 0x88]
+    assert q.data[0, :4].tolist() == [0x0F, 0xA8, 0x5A, 0x88]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_symmetric_int4_uses_all_sixteen_codes(sign):
+    x = sign * torch.arange(-8.0, 8, device=DEVICE).repeat(1, 2) * 3
+    q = quantize(x, "int4_group", group_size=32)
+    assert q.scale.item() == 3 * sign
+    assert q.data[0, :8].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]
+    assert torch.equal(q.dequantize(), x)
 
 
 @pytest.mark.parametrize(("low", "high", "zero_point"), [(-8, 22, 4), (2, 30, 0), (-30, -2, 15)])
@@ -81,10 +91,39 @@ def test_int4_takes_tiny_and_huge_values(size, symmetric):
     assert relative_error(q.dequantize() / size, x / size) < 0.08
 
 
-def test_mx_scales_round_down_and_values_saturate():
-    assert quantize(row(1.0), "mxfp8").scale.item() == 2**-8
-    assert quantize(row(7.9), "mxfp4").scale.item() == 1
-    assert quantize(row(511.0), "mxfp8").dequantize()[0, 0] == 448
+def test_mx_scales_that_round_down_let_values_saturate():
+    assert quantize(row(1.0), "mxfp8", rounding="floor").scale.item() == 2**-8
+    assert quantize(row(7.9), "mxfp4", rounding="floor").scale.item() == 1
+    assert quantize(row(511.0), "mxfp8", rounding="floor").dequantize()[0, 0] == 448
+
+
+@pytest.mark.parametrize("kernel", [None, pytest.param("triton", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("format", "rounding", "last_with_a_scale_of_1"),
+    [
+        ("mxfp8", None, 448),
+        ("mxfp8", "up", 448),
+        ("mxfp8", "even", 448 - 2**-15),
+        ("mxfp8", "floor", 512 - 2**-15),
+        ("mxfp4", None, 7 - 2**-21),
+        ("mxfp4", "up", 6),
+        ("mxfp4", "even", 7 - 2**-21),
+        ("mxfp4", "floor", 8 - 2**-21),
+    ],
+)
+def test_where_each_rounding_takes_the_next_scale(format, rounding, last_with_a_scale_of_1, kernel):
+    last = row(last_with_a_scale_of_1)
+    x = torch.cat([last, -last.nextafter(2 * last), row(3.4e38), row(torch.inf)])
+    q = quantize(x, format, rounding=rounding, kernel=kernel)
+    top = 8 if format == "mxfp8" else 2
+    assert q.scale.view(torch.uint8).flatten().tolist() == [127, 128, 254 - top, 255]
+    assert q.dequantize()[2].isfinite().all()
+
+
+def test_mxfp8_clips_no_group_of_normal_data():
+    x = torch.randn(256, 1024, device=DEVICE)
+    amax = x.view(256, -1, 32).abs().amax(-1) / quantize(x, "mxfp8").scale.float()
+    assert 224 < amax.min() < amax.max() <= 448
 
 
 def test_nvfp4_with_one_huge_value():
@@ -117,6 +156,8 @@ def test_infinity_is_not_hidden(format):
         (torch.ones(2, 64), "fp8_group", {"group_size": 32}, "64 or 128"),
         (torch.ones(2, 64), "fp8_row", {"group_size": 64}, "has no groups"),
         (torch.ones(2, 64), "fp8_row", {"layout": "swizzled"}, 'Use "linear"'),
+        (torch.ones(2, 64), "nvfp4", {"rounding": "up"}, "for MX scales"),
+        (torch.ones(2, 64), "mxfp4", {"rounding": "down"}, "'up', 'even', 'floor'"),
         (torch.ones(64), "fp8_block", {}, r"x\[None\]"),
         (torch.ones(2, 64).long(), "fp8_row", {}, r"x\.float\(\)"),
     ],

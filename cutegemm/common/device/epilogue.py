@@ -31,7 +31,7 @@ from cutegemm.common.device.store import (
 )
 from cutegemm.common.host.spec import GemmSpec, OperandSpec
 from cutegemm.core.gemm import OAI_ALPHA, OAI_LIMIT, PYTHON_FLOAT
-from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.descriptors import FORMATS, mx_carry
 from cutegemm.formats.numeric import itemsize
 
 RESIDUAL_AHEAD = 16  # the values of a lane's residual that are loaded ahead, to hide the latency
@@ -126,7 +126,7 @@ def _quantized(
         own = [start + i for i in range(format.group // 2) if value_coord(i)[0] == down]
         amax = amax_of([values[i] for i in own], 2 ** len(ROW_LANES))
         scale, quotients = scale_down(
-            [values[i] for i in own], amax, format.routine, spec.out_dtype
+            [values[i] for i in own], amax, format.routine, spec.out_dtype, mx_carry(format)
         )
         for i, quotient in zip(own, quotients, strict=True):
             values[i] = quotient

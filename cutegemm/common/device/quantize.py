@@ -25,20 +25,21 @@ def float_scale(amax: Float32, dtype: str) -> Float32:
     return ptx.div_rn(ptx.max_nan(amax, Float32(MIN_AMAX)), largest(getattr(torch, dtype)))
 
 
-def mx_scale(amax: Float32, dtype: str) -> tuple[Int32, Float32]:
+def mx_scale(amax: Float32, dtype: str, carry: int) -> tuple[Int32, Float32]:
     """The scale's E8M0 code, and its exact inverse. Infinity and NaN give NaN for both."""
-    exponent, top = (amax.bitcast(Int32) >> 23) & 255, int(log2(largest(getattr(torch, dtype))))
-    code, is_nan = cutlass.max(exponent - top, 0), exponent == 255
+    bits, top = amax.bitcast(Int32) & 0x7FFFFFFF, int(log2(largest(getattr(torch, dtype))))
+    code = cutlass.max(cutlass.min((bits + carry) >> 23, 254) - top, 0)
+    is_nan = bits >= 0x7F800000
     inverse = Int32(cutlass.select_(is_nan, Int32(0x7FFFFFFF), (254 - code) << 23))
-    return cutlass.select_(is_nan, exponent, code), inverse.bitcast(Float32)
+    return cutlass.select_(is_nan, Int32(255), code), inverse.bitcast(Float32)
 
 
 def scale_down(
-    values: list[Float32], amax: Float32, routine: str, dtype: str
+    values: list[Float32], amax: Float32, routine: str, dtype: str, carry: int = 0
 ) -> tuple[Float32 | Int32, list[Float32]]:
-    """The scale as it is stored, and the values over it. `routine` is the format's."""
+    """The scale as it is stored, and the values over it. `routine` and `carry` are the format's."""
     if routine == "mx":
-        code, inverse = mx_scale(amax, dtype)
+        code, inverse = mx_scale(amax, dtype, carry)
         return code, [value * inverse for value in values]
     divisor = float_scale(amax, dtype)
     if routine == "calibrated":  # the values may be far above `amax`, so a quotient may overflow

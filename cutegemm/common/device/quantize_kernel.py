@@ -79,7 +79,7 @@ class QuantizeKernel:
             ptx.store_global(scale, [divisor], index == 0)
         else:
             amax, size = amax_of(values, self.lanes), 1 if const_expr(spec.routine == "mx") else 4
-            stored, values = scale_down(values, amax, spec.routine, spec.out_dtype)
+            stored, values = scale_down(values, amax, spec.routine, spec.out_dtype, spec.carry)
             offset = swizzled_offset(row, group, groups) if spec.swizzled else Int64(index)
             ptx.store_global(scale + size * offset, [stored], is_inside & (lane == 0), size)
         self.store(data + Int64(row) * k + column, values, is_inside)

@@ -20,7 +20,7 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.torch_private import reinterpret
-from cutegemm.formats.descriptors import find_format, with_group
+from cutegemm.formats.descriptors import find_format, mx_carry, with_group
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.jit.cache import load
 
@@ -51,6 +51,7 @@ class QuantizeSpec:
     group: int
     swizzled: bool
     pdl: bool
+    carry: int  # as in `Mx.carry`
 
 
 class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
@@ -75,7 +76,7 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
         format = with_group(problem.format, problem.group)
         spec = QuantizeSpec(
             problem.dtype, dtype_name(format.dtypes[0]), format.routine, format.rows, format.group,
-            problem.swizzled, gpu.has_pdl,
+            problem.swizzled, gpu.has_pdl, mx_carry(format, problem.rounding),
         )  # fmt: skip
         return [Build(self.name, self.module, spec, gpu.target)]
 
@@ -92,7 +93,7 @@ class FfiQuantize:
         self.is_matrix = like.out.dim() == 2
 
     def __call__(self, args: QuantizeArgs) -> None:
-        ((_, data, scale, _, _, _, _), x, amax), (rows, k) = args, self.matrix
+        ((_, data, scale, _, _, _, _), x, amax, _), (rows, k) = args, self.matrix
         self.run(
             data if self.is_matrix else reinterpret(data, (rows, k), (k, 1)), rows,
             scale.data_ptr(), x.data_ptr(), self.pitch,  # type: ignore[union-attr]

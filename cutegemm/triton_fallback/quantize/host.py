@@ -16,6 +16,7 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
+from cutegemm.formats.descriptors import mx_carry
 from cutegemm.formats.numeric import ceil_div, dtype_name, next_power_of_two
 from cutegemm.triton_fallback.gemm.config import TritonOperandSpec
 from cutegemm.triton_fallback.host import (
@@ -68,11 +69,12 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     run = Launcher(
         kernel.quantize_groups, (ceil_div(height * ceil_div(k, group), groups),), height, *sizes,
         "tensor" if is_per_tensor else format.routine, dtype, group, groups, like.result.swizzled,
-        has_fp8_cvt, format.fnuz_safe, gpu.has_pdl, **pdl_option(gpu),
+        has_fp8_cvt, format.fnuz_safe, mx_carry(format, like.rounding), gpu.has_pdl,
+        **pdl_option(gpu),
     ).taking(*dtypes, torch.int32)  # fmt: skip
 
     def launch(args: QuantizeArgs) -> None:
-        result, x, amax = args
+        result, x, amax, _ = args
         if finds_amax:
             find_amax(x, amax := x.new_zeros((), dtype=torch.int32))
         run(x, result.data, result.scale, amax, result.global_scale)

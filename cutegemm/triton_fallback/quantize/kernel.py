@@ -33,7 +33,7 @@ def quantize_groups(
     x: tensor, data: tensor, scale: tensor, tensor_amax: tensor, global_scale: tensor,
     height: int, k: int, row_stride: int,
     ROUTINE: constexpr, DTYPE: constexpr, GROUP: constexpr, GROUPS: constexpr, SWIZZLED: constexpr,
-    HAS_FP8_CVT: constexpr, AS_FNUZ: constexpr, PDL: constexpr,
+    HAS_FP8_CVT: constexpr, AS_FNUZ: constexpr, CARRY: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the next `GROUPS` groups, whichever rows they are in."""
     pdl_wait(PDL)
@@ -58,7 +58,7 @@ def quantize_groups(
             stored = float_scale(amax, DTYPE)
             values = divide(values, stored[:, None])
         elif ROUTINE == "mx":
-            stored = mx_scale(amax, DTYPE)
+            stored = mx_scale(amax, DTYPE, CARRY)
             inverse = tl.where(stored == 255, 255, 254 - stored)  # exact, as a power of two
             values *= dequant(inverse, "float8_e8m0fnu")[:, None]
         else:
@@ -172,11 +172,8 @@ def quantize_int4(
         above = tl.maximum(above, tl.max(tl.where(values < 0, 0, sizes), 1))
 
     if zero_point is None:
-        reach, steps, offset = (
-            tl.maximum(below, above).to(tl.float32, bitcast=True),
-            7.0,
-            SYMMETRIC_ZERO_POINT,
-        )
+        reach = tl.maximum(below, above).to(tl.float32, bitcast=True)
+        steps, offset = tl.where(above > below, -8.0, 8.0), SYMMETRIC_ZERO_POINT
     else:
         lowest = below.to(tl.float32, bitcast=True)
         reach, steps = lowest * 0.5 + above.to(tl.float32, bitcast=True) * 0.5, 7.5
@@ -248,10 +245,10 @@ def float_scale(amax: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
-def mx_scale(amax: tensor, DTYPE: constexpr) -> tensor:
-    exponent = amax >> 23
+def mx_scale(amax: tensor, DTYPE: constexpr, CARRY: constexpr) -> tensor:
+    exponent = tl.minimum((tl.minimum(amax, 0x7F800000) + CARRY) >> 23, 254)
     biased = tl.maximum(exponent - (2 if DTYPE == "float4_e2m1fn_x2" else 8), 0)
-    return tl.where(exponent == 255, 255, biased)
+    return tl.where(amax >= 0x7F800000, 255, biased)
 
 
 @triton.jit
