@@ -67,16 +67,20 @@ def attention() -> Iterator[Result]:
 def memory_bound() -> Iterator[Result]:
     x = timing.random(1, 512)
     yield compare(
-        "quantize to fp8_group", "a plain cast", partial(cutegemm.quantize, x, "fp8_group"),
+        "quantize to fp8_group",
+        "a plain cast",
+        partial(cutegemm.quantize, x, "fp8_group"),
         partial(x.to, torch.float8_e4m3fn),
-    )  # fmt: skip
+    )
     new, caches = timing.random(2, 1, 1, KV_HEADS, HEAD_DIM), timing.random(2, 1, 64, KV_HEADS, 128)
     pairs, lengths = list(zip(caches, new, strict=True)), torch.tensor([9], device=x.device)
     position, ours = lengths - 1, partial(cutegemm.append_kv, *new, *caches, lengths.int())
     yield compare(
-        "append_kv", "index_copy_, twice", ours,
+        "append_kv",
+        "index_copy_, twice",
+        ours,
         lambda: [cache.index_copy_(1, position, part) for cache, part in pairs],
-    )  # fmt: skip
+    )
 
 
 def unseen_m() -> Iterator[Result]:

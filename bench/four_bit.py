@@ -37,10 +37,12 @@ def ratios(name: str, rows: list[int], n: int, k: int) -> list[float]:
     for m in rows:
         x = timing.random(m, k, dtype=dtype)
         timing.require_close(ours(x, weight), linear(x, values), 0.04 if how else 0.01)
-        own, peer = timing.race([
-            [partial(call, *each) for each in timing.input_sets(x, w)]
-            for call, w in ((ours, weight), (linear, values))
-        ])  # fmt: skip
+        own, peer = timing.race(
+            [
+                [partial(call, *each) for each in timing.input_sets(x, w)]
+                for call, w in ((ours, weight), (linear, values))
+            ]
+        )
         found.append(timing.ratio(peer, own))
     return found
 

@@ -40,15 +40,17 @@ def contest(
 
 def epilogues() -> Iterator[Timing]:
     yield contest(
-        "BF16 swiglu, 4096 x 28672 x 4096", partial(cutegemm.mm, activation="swiglu"),
+        "BF16 swiglu, 4096 x 28672 x 4096",
+        partial(cutegemm.mm, activation="swiglu"),
         {"cuBLAS's bare product": torch.mm, "torch": lambda a, b: swiglu(a @ b)},
         [random(4096, HIDDEN), weight(2 * INTERMEDIATE, HIDDEN).T],
-    )  # fmt: skip
+    )
     yield contest(
-        "BF16 residual, 4096 x 4096 x 14336", lambda c, a, b: cutegemm.mm(a, b, residual=c),
+        "BF16 residual, 4096 x 4096 x 14336",
+        lambda c, a, b: cutegemm.mm(a, b, residual=c),
         {"torch.addmm": torch.addmm},
         [random(4096, HIDDEN), random(4096, INTERMEDIATE), weight(HIDDEN, INTERMEDIATE).T],
-    )  # fmt: skip
+    )
 
 
 def mlp() -> Iterator[Timing]:
@@ -114,8 +116,9 @@ def training() -> Iterator[Timing]:
         "fp8_training, 8192 x 14336 x 4096, forward and backward",
         partial(step, partial(cutegemm.linear, fp8_training=True)),
         {"BF16 torch": partial(step, linear)},
-        [random(8192, INTERMEDIATE), random(8192, HIDDEN), weight(INTERMEDIATE, HIDDEN)], 0.05,
-    )  # fmt: skip
+        [random(8192, INTERMEDIATE), random(8192, HIDDEN), weight(INTERMEDIATE, HIDDEN)],
+        0.05,
+    )
 
 
 CASES = {case.__name__: case for case in (epilogues, mlp, small_m, batches, cliffs, training)}

@@ -19,9 +19,12 @@ from cutegemm.tools.tables import markdown_table
 from examples.cuda_graph import decoder
 
 WIDTHS = {
-    "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
-    "num_key_value_heads": 8, "vocab_size": 8192,
-}  # fmt: skip
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 8192,
+}
 DEVICE = "cuda"
 FORMATS = "fp8_block", "nvfp4", "int4_group"
 PROMPT, NEW_TOKENS = 64, 32
@@ -45,9 +48,15 @@ def tokens(*shape: int) -> Tensor:
 def generator(model: PreTrainedModel, count: int, **options: object) -> Callable[[], object]:
     prompt = tokens(1, PROMPT)
     return partial(
-        model.generate, prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count,
-        min_new_tokens=count, do_sample=False, pad_token_id=0, **options,
-    )  # fmt: skip
+        model.generate,
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=count,
+        min_new_tokens=count,
+        do_sample=False,
+        pad_token_id=0,
+        **options,
+    )
 
 
 def milliseconds(calls: list[Callable[[], object]], rounds: int, count: int) -> list[list[float]]:

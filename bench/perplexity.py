@@ -65,9 +65,13 @@ def main() -> None:
                 rows[-1].append(None)
                 continue
             model = cutegemm.from_pretrained(
-                options.model, name, activations=activations, group_size=options.group_size,
-                symmetric=not options.zero_points, dtype=torch.bfloat16,
-            )  # fmt: skip
+                options.model,
+                name,
+                activations=activations,
+                group_size=options.group_size,
+                symmetric=not options.zero_points,
+                dtype=torch.bfloat16,
+            )
             swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
             assert swapped == options.layers, f"{swapped} layers were swapped"
             found = perplexity(model, windows)

@@ -41,9 +41,12 @@ def main(arguments: list[str] | None = None) -> None:
         for title, command in steps(options, Path(folder)):
             print(f"{title} ...", flush=True)
             child = subprocess.run(
-                [sys.executable, "-m", *command], cwd=ROOT, text=True, stdout=subprocess.PIPE,
+                [sys.executable, "-m", *command],
+                cwd=ROOT,
+                text=True,
+                stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-            )  # fmt: skip
+            )
             failed += [title] * bool(child.returncode)
             outcome = "failed" if child.returncode else "passed"
             print(f"## {title}: {outcome}\n\n```\n{child.stdout}```\n", file=report, flush=True)

@@ -13,9 +13,8 @@ from tqdm import tqdm
 from bench.shapes import GEMM_SUITE, Shape, assorted, model_suite
 from cutegemm.core.gpu import gpu_of
 from cutegemm.dispatch import binding, choice
-from cutegemm.ops.arguments import check
 from cutegemm.tools import compare, timing
-from cutegemm.tools.cases import example, parse_formats, values
+from cutegemm.tools.cases import check_mm, example, gemm_args, parse_formats, values
 from cutegemm.tools.compare import checked_error
 
 FORMATS = "bf16,fp8_row,fp8_block,bf16:nvfp4,int4_group,fp8_row:int4_group,fp8_row:mxfp4"
@@ -26,19 +25,19 @@ def survey(
 ) -> Iterator[list[object]]:
     """One row for each of the `most` configs that the present model likes best."""
     a, b = example(formats, *shape, "cuda")
-    sets = [check(*operands, accumulate=accumulate) for operands in timing.input_sets(a, b)]
-    plans = choice.plans(sets[0].problem, gpu_of(a.device), "sm90")
+    sets, checked = timing.input_sets(a, b), check_mm(a, b, accumulate=accumulate)
+    plans = choice.plans(checked.problem, gpu_of(a.device), "sm90")
     plans = [plan for plan in plans if plan.kernel != "sm90.gemv"]  # which is not fitted
     # Neither schedule may crowd out the other, or the fit could not compare them.
     streamed = [plan for plan in plans if plan.config.stream_k][: most // 3]
     chosen = streamed + [plan for plan in plans if not plan.config.stream_k][: most - len(streamed)]
     plans = [plan for plan in chosen if plan.microseconds < 1.5 * plans[0].microseconds]
-    out = torch.empty(shape[:2], dtype=sets[0].dtype, device="cuda")
+    out = torch.empty(shape[:2], dtype=checked.dtype, device="cuda")
     expected = values(a) @ values(b)
     contenders = []
     for plan in plans:
         launch = binding.bind(plan, forced=True)
-        contenders.append([partial(launch, checked.args(out)) for checked in sets])
+        contenders.append([partial(launch, gemm_args(out, *operands)) for operands in sets])
         out.fill_(torch.nan)
         contenders[-1][0]()
         checked_error(out, expected)

@@ -4,23 +4,26 @@ from importlib import import_module
 from types import ModuleType
 
 from cutegemm import nn
+from cutegemm.core import pytree_node  # noqa: F401  (importing it registers it)
 from cutegemm.core.build import KernelUnavailableError
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.checkpoints.files import load
 from cutegemm.formats.quantized import Quantized
+from cutegemm.migrations import pickles, programs  # noqa: F401  (importing them registers them)
 from cutegemm.models.pretrained import export, from_pretrained
 from cutegemm.models.quantize import dequantize_model, quantize_model
 from cutegemm.models.warmup import warmup
-from cutegemm.nn.peft_patch import patch_peft
+from cutegemm.nn.peft import patch_peft
 from cutegemm.nn.summary import summary
-from cutegemm.ops.attention import attention
-from cutegemm.ops.decode import append_kv, decode_attention
+from cutegemm.ops.attention.decode import append_kv, decode_attention
+from cutegemm.ops.attention.prefill import attention
 from cutegemm.ops.explain import explain
-from cutegemm.ops.grouped import grouped_mm
-from cutegemm.ops.linear import linear
-from cutegemm.ops.lora import LoRA, lora_linear, multi_lora_linear
-from cutegemm.ops.mm import mm
-from cutegemm.ops.moe import moe
+from cutegemm.ops.gemm.grouped import grouped_mm
+from cutegemm.ops.gemm.linear import linear
+from cutegemm.ops.gemm.mm import mm
+from cutegemm.ops.lora.inputs import LoRA
+from cutegemm.ops.lora.linear import lora_linear, multi_lora_linear
+from cutegemm.ops.moe.moe import moe
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 

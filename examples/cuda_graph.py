@@ -21,9 +21,12 @@ def decoder(
     def predict(positions: torch.Tensor) -> None:
         mask = (places <= positions[:, None])[None, None]
         logits = model(
-            tokens[:, positions], attention_mask=mask, position_ids=positions[None],
-            past_key_values=cache, logits_to_keep=1,
-        ).logits  # fmt: skip
+            tokens[:, positions],
+            attention_mask=mask,
+            position_ids=positions[None],
+            past_key_values=cache,
+            logits_to_keep=1,
+        ).logits
         tokens[:, positions[-1:] + 1] = logits.argmax(-1)
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.dispatch import choice, launch, record
 from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.jit import cache, compiler
-from cutegemm.ops import eager_linear
+from cutegemm.ops.gemm import arguments
 from cutegemm.tools import precompile
 
 REAL = gpu.gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
@@ -67,7 +67,7 @@ def stand_in(name):
 def build_each_call():
     """With no GPU: build what each call on the CPU would load on the chip."""
     CHIP.builds, append = True, record._append
-    eager_linear.gpu_for = lambda x: launch.gpu_for(x) if x.type == "meta" else CHIP.gpu
+    arguments.gpu_for = lambda x: launch.gpu_for(x) if x.type == "meta" else CHIP.gpu
     os.environ.setdefault("CUTEGEMM_RECORD", os.devnull)
 
     def build_too(path, entry):

@@ -264,3 +264,8 @@ def by_torch(q, k, v, causal=False, scale=None):
 
 def relative_error(result, expected):
     return float((result.double() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def copied(plan):
+    """What a plan copies, in order."""
+    return [copy.of for copy in plan.copies]

@@ -1,8 +1,13 @@
 """Small transformers models, for the tests of whole models."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 from exact import DEVICE
+from safetensors.torch import load_file, save_file
 
 from cutegemm.nn import Linear
 
@@ -46,3 +51,40 @@ def with_exact_weights(model):
             signs = 2 * torch.randint(2, layer.weight.shape, generator=generator) - 1
             layer.weight.data.copy_(signs / 8)
     return model
+
+
+WITHOUT_CUTEGEMM = """
+import sys, torch, transformers
+sys.modules["cutegemm"] = None
+tokens, results = torch.load(sys.argv[1]), []
+for folder in sys.argv[2:]:
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    except RuntimeError:
+        results.append(None)
+    else:
+        results.append(model(tokens).logits.detach())
+torch.save(results, sys.argv[1])
+"""
+
+
+def logits_without_cutegemm(folders, file):
+    """None stands for an error while loading."""
+    torch.save(TOKENS.cpu(), file)
+    child = subprocess.run(
+        [sys.executable, "-c", WITHOUT_CUTEGEMM, file, *folders], capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr[-3000:]
+    return torch.load(file)
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def edit(folder, change, **config):
+    change(state := load_file(folder / "model.safetensors"))
+    save_file({k: x.clone() for k, x in state.items()}, folder / "model.safetensors")
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))

@@ -88,10 +88,17 @@ class AttentionArgs(NamedTuple):
 
     def problem(self) -> AttentionProblem:
         return AttentionProblem(
-            dtype_name(self.q.dtype), self.q.shape[3], self.qk, self.cu_seqlens_q is not None,
-            self.scale > 0, all(map(tma_strides, (self.q, self.k, self.v))),
-            self.softmax.names(), _v_dim(self.k, self.v), self.softmax.sinks_dtype, self.pv,
-        )  # fmt: skip
+            dtype_name(self.q.dtype),
+            self.q.shape[3],
+            self.qk,
+            self.cu_seqlens_q is not None,
+            self.scale > 0,
+            all(map(tma_strides, (self.q, self.k, self.v))),
+            self.softmax.names(),
+            _v_dim(self.k, self.v),
+            self.softmax.sinks_dtype,
+            self.pv,
+        )
 
 
 class PreparedInputs(NamedTuple):
@@ -173,11 +180,19 @@ class DecodeArgs(NamedTuple):
         q, k, v = self.q, self.k, self.v
         (batch, positions, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.data.shape
         return DecodeProblem(
-            dtype_name(q.dtype), dtype_name(k.data.dtype), head_dim, batch, kv_heads,
-            positions * heads // kv_heads, 0 if self.block_table is None else page_size,
-            _has_fp32_scales_only(k, v), all(map(tma_strides, (q, k.data, v.data))),
-            self.softmax.names(), _v_dim(k.data, v.data), self.softmax.sinks_dtype,
-        )  # fmt: skip
+            dtype_name(q.dtype),
+            dtype_name(k.data.dtype),
+            head_dim,
+            batch,
+            kv_heads,
+            positions * heads // kv_heads,
+            0 if self.block_table is None else page_size,
+            _has_fp32_scales_only(k, v),
+            all(map(tma_strides, (q, k.data, v.data))),
+            self.softmax.names(),
+            _v_dim(k.data, v.data),
+            self.softmax.sinks_dtype,
+        )
 
     def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:
         """How many ways to split the keys, and what allocates each split's output and log-sum-exp.

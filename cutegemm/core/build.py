@@ -7,10 +7,7 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).parent.parent
-# A constant in any module can shape a kernel or its launch, so the hash covers the whole package.
-# It is taken at import, so that it describes the code that this process runs.
-SOURCE_HASH = sha256(b"".join(map(Path.read_bytes, sorted(PACKAGE.rglob("*.py"))))).hexdigest()
+from cutegemm.core.sources import source_hash
 
 
 class KernelUnavailableError(RuntimeError):
@@ -30,9 +27,14 @@ class Build:
     spec: Hashable  # its repr must say all that it holds
     target: str
 
+    @property
+    def roots(self) -> tuple[str, ...]:
+        """Only these modules, and what they import, can shape the kernel."""
+        return self.module, type(self.spec).__module__, "cutegemm.jit.compiler"
+
     def path(self, cuda: int) -> Path:
         """Where the entry is in a cache."""
-        key = f"{SOURCE_HASH} {self.module} {self.spec!r}"
+        key = f"{source_hash(*self.roots)} {self.module} {self.spec!r}"
         digest = sha256(key.encode()).hexdigest()[:24]
         return Path(self.name, f"{self.target}-cuda{cuda}-{digest}.so")
 

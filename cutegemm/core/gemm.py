@@ -4,23 +4,33 @@ Both operands are seen as `[rows, K]`: `a` has M rows and `b` has N. Records of 
 dataclasses, so their fields keep their names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
 from cutegemm.formats.descriptors import FORMATS, Format, with_group
-from cutegemm.formats.numeric import ceil_div, dtype_name, is_aligned, itemsize, next_power_of_two
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.layouts import swizzled_size, unswizzle
+from cutegemm.formats.numeric import (
+    as_bytes,
+    ceil_div,
+    dtype_name,
+    is_aligned,
+    itemsize,
+    next_power_of_two,
+    with_dtype,
+)
+from cutegemm.formats.operand import Operand
 
 PYTHON_FLOAT = "python"  # the dtype of a scale that is passed by value
 GATES = "swiglu", "geglu", "swiglu_oai"  # the activations that multiply two halves of the columns
 OAI_LIMIT, OAI_ALPHA = 7.0, 1.702  # gpt-oss clamps both halves, and steepens the gate's sigmoid
 MAX_INPUT_ROWS = 8  # of an `a` that a GEMM may quantise itself
+MAX_INT32_K = 2**31 // 128**2  # from here on, INT32 cannot hold every sum of INT8 products
 FP8_PROMOTION = 128  # the values of K that Ada's and Hopper's FP8 accumulators are trusted with
 
 
@@ -37,7 +47,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandType:
     format: str
     dtype: str
     strides: tuple[int, int]  # in torch's elements, each of which may hold several values
@@ -48,7 +58,7 @@ class Operand:
     fnuz_safe: bool = False  # as in `Format`
 
     @staticmethod
-    def of(x: Scaled) -> "Operand":
+    def of(x: Operand) -> "OperandType":
         """Describes a 2-D operand."""
         format, scale = x.format, None
         if isinstance(x.scale, Tensor):
@@ -60,11 +70,16 @@ class Operand:
                 scale = replace(scale, group=FORMATS[format.name].group, strides=(down, 0))
         elif x.scale is not None:
             scale = Scale(PYTHON_FLOAT, 0, 0)
-        return Operand(
-            format.name, dtype_name(x.data.dtype), matrix_strides(x.data.shape, x.data.stride()),
-            is_aligned(x.data, 16), scale, x.global_scale is not None, x.zero_point is not None,
+        return OperandType(
+            format.name,
+            dtype_name(x.data.dtype),
+            matrix_strides(x.data.shape, x.data.stride()),
+            is_aligned(x.data, 16),
+            scale,
+            x.global_scale is not None,
+            x.zero_point is not None,
             format.fnuz_safe,
-        )  # fmt: skip
+        )
 
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
@@ -74,12 +89,34 @@ class Operand:
         return getattr(torch, self.dtype), scale
 
     @property
-    def aux_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.zero_point else torch.float32
-
-    @property
     def descriptor(self) -> Format:
         return with_group(self.format, self.group)
+
+    def view(self, x: Operand, shape: tuple[int, int], stack: "Stack", matrices: range) -> Operand:
+        """Some matrices of `x`, with linear scales. Like a kernel, it uses only their address."""
+        format, (dtype, scale_dtype) = self.descriptor, self.dtypes
+
+        def strided(
+            part: Tensor, sizes: Sequence[int], strides: Sequence[int], step: int
+        ) -> Tensor:
+            start = part.storage_offset() + matrices.start * step
+            return part.as_strided((len(matrices), *sizes), (step, *strides), start)
+
+        packed = shape[0], shape[1] // format.packing
+        data = strided(x.data.view(dtype), packed, self.strides, stack.stride)
+        scale, zero_point = with_dtype(x.scale, scale_dtype), with_dtype(x.zero_point, torch.uint8)
+        if self.scale and isinstance(scale, Tensor):
+            sizes, strides = format.scale_shape(shape), self.scale.strides
+            if self.scale.swizzled:
+                flat = strided(scale, [swizzled_size(*sizes)], strides[1:], stack.scale_stride)
+                linear = [as_bytes(unswizzle(each, *sizes)) for each in flat]
+                scale = torch.stack(linear).view(scale.dtype)
+            else:
+                scale = strided(scale, sizes or (1, 1), strides, stack.scale_stride)
+            if zero_point is not None:
+                zero_point = strided(zero_point, sizes, strides, stack.scale_stride)
+        global_scale = with_dtype(x.global_scale, torch.float32)
+        return Operand(format, data, scale, global_scale, zero_point=zero_point)
 
     @property
     def bits(self) -> int:
@@ -161,8 +198,8 @@ class GemmProblem(Problem):
     m: int
     n: int
     k: int
-    a: Operand
-    b: Operand
+    a: OperandType
+    b: OperandType
     out_dtype: str
     out_strides: tuple[int, int]
     out_aligned: bool = True
@@ -174,12 +211,15 @@ class GemmProblem(Problem):
     low_rank: LowRank | None = None
     experts: Experts | None = None
     batches: Batches | None = None
-    residual: Operand | None = None  # it is contiguous along N
+    residual: OperandType | None = None  # it is contiguous along N
     out_format: str | None = None  # the result is quantised, and `out_dtype` is that of its data
-    # `a` arrives as these floats, to be quantised. A calibrated amax takes the place of its scale.
-    unquantized_a: Operand | None = None
+    # `a` arrives as these floats, to be quantised.
+    unquantized_a: OperandType | None = None
     tf32: bool = False  # FP32 operands may be rounded to TF32
     interleaved: bool = False  # a gate's columns alternate with those of "up"
+    finds_amax: bool = False  # quantising `a` needs its largest magnitude, and none was calibrated
+    # The names of the output stages from the first one that no kernel has. They run separately.
+    chained: tuple[str, ...] = ()
 
     @property
     def gated(self) -> bool:
@@ -209,6 +249,12 @@ class GemmProblem(Problem):
     def extension(self) -> str | None:
         """What it has beyond a plain product."""
         return "low_rank" if self.low_rank else "grouped" if self.experts else None
+
+    @property
+    def has_aligned_input(self) -> bool:
+        """Whether the rows of `unquantized_a` start on 16 bytes, and K is a multiple of 16."""
+        x = cast(OperandType, self.unquantized_a)
+        return x.aligned and x.strides[0] * itemsize(x.dtype) % 16 == self.k % 16 == 0
 
     @property
     def has_fp16_acc(self) -> bool:
@@ -254,16 +300,20 @@ class GemmProblem(Problem):
             self, out_dtype="float32", out_strides=strides, out_aligned=True, out_format=None
         )
 
+    def with_quantized_a(self) -> "GemmProblem":
+        """The product that is left once a separate step has quantised `a`."""
+        return replace(self, unquantized_a=None, finds_amax=False) if self.unquantized_a else self
+
     def without_m(self) -> "GemmProblem":
         """What all the calls of one layer share. The strides of `a` can depend on M."""
         a, scale = self.a, self.a.scale and replace(self.a.scale, strides=(0, 0))
-        a = Operand(a.format, a.dtype, (0, int(a.is_k_major)), a.aligned, scale, a.global_scale)
-        return replace(self, m=0, a=a, unquantized_a=None)
+        a = OperandType(a.format, a.dtype, (0, int(a.is_k_major)), a.aligned, scale, a.global_scale)
+        return replace(self, m=0, a=a, unquantized_a=None, finds_amax=False)
 
     @property
     def may_overflow_int32(self) -> bool:
-        """Whether a sum of INT8 products could wrap on its way to a float result."""
-        return self.a.dtype == "int8" and self.out_dtype != "int32" and self.k >= 2**31 // 128**2
+        """Whether a sum of INT8 products could wrap."""
+        return self.a.dtype == "int8" and self.k >= MAX_INT32_K
 
     def promote_k(self, fp8_acc_is_lossy: bool = True) -> int:
         """The values of K between additions into FP32 registers, or 0 if there are none."""
@@ -283,10 +333,24 @@ class GemmProblem(Problem):
         return f"{batches}M={self.m} N={self.n} K={self.k}, {formats}"
 
 
-class EpilogueInputs(NamedTuple):
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    out_scale: Tensor | None = None  # receives the scales of a quantised result
+class Stage(Protocol):
+    """What follows a product's main loop. `stages/` has them, each as a named tuple."""
+
+    def __iter__(self) -> Iterator[object]:
+        """Its fields."""
+
+    def check(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Raises unless it suits a product of this shape, and returns the shape that it gives."""
+
+    def reference(self, x: Tensor) -> Tensor:
+        """Its meaning in PyTorch, which also serves for gradients and where no kernel fuses it."""
+
+
+class ScaleRange(NamedTuple):
+    """A kernel is exact while no group of `b` has a scale this far below its neighbours'."""
+
+    exponents: int  # the ratio of the scales, as a power of two
+    window: int  # the values of K that are neighbours, or 0 for the whole row
 
 
 class LowRankInputs(NamedTuple):
@@ -299,12 +363,15 @@ class GemmArgs(NamedTuple):
     """A kernel uses only the address of `a`, `b` and their scales. The problem describes them."""
 
     out: Tensor  # in the problem's `out_shape`
-    a: Scaled
-    b: Scaled
-    epilogue: EpilogueInputs = EpilogueInputs()
+    a: Operand
+    b: Operand
+    after: tuple[Stage, ...] = ()  # the output stages, in order
+    out_scale: Tensor | None = None  # receives the scales of a quantised result
     low_rank: LowRankInputs | None = None
     offsets: Tensor | None = None  # the row that each group ends before, or else each row's expert
     tokens: Tensor | None = None  # where sorted rows are gathered, each one's row of `a`
+    # In bytes, from a gate's data, scales, zero points and bias to those of a separate "up".
+    up_offsets: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -326,10 +393,12 @@ class GroupedOuterArgs(NamedTuple):
 
     def problem(self) -> GroupedOuterProblem:
         aligned = all(
-            is_aligned(x, 16) and x.stride(1) == 1 and x.stride(0) >= x.shape[1]
+            is_aligned(x, 16)
+            and x.stride(1) == 1
+            and x.stride(0) >= x.shape[1]
             and x.stride(0) * x.itemsize % 16 == x.shape[1] * x.itemsize % 16 == 0
             for x in (self.a, self.b)
-        )  # fmt: skip
+        )
         return GroupedOuterProblem(dtype_name(self.a.dtype), len(self.offsets), aligned)
 
 
@@ -352,9 +421,15 @@ def range_end(m: int) -> int:
     return range_of(m)[-1]
 
 
-def is_weight_only(a: Operand, b: Operand) -> bool:
+def is_weight_only(a: OperandType, b: OperandType) -> bool:
     """Whether `b` must be dequantised for the MMA, to the 16 or 8 bits of `a`."""
     return FORMATS[a.format].family != FORMATS[b.format].family
+
+
+def float_type(x: Tensor) -> OperandType:
+    """Describes an unquantised matrix."""
+    format = next(format for format in FORMATS.values() if x.dtype in format.dtypes)
+    return OperandType.of(Operand(format, x))
 
 
 def matrix_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:

@@ -4,10 +4,25 @@ An op describes a call twice. Its `Problem` holds all that can decide the kernel
 Its `Args` hold the tensors, with the output already allocated.
 """
 
+import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import cache
+from itertools import repeat
 from math import inf
 from operator import itemgetter
-from typing import ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast, get_args, get_type_hints
+from types import UnionType
+from typing import (
+    ClassVar,
+    Generic,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from torch import Tensor
 
@@ -68,6 +83,20 @@ def for_layout(launch: Launch[ArgsT], args: ArgsT) -> Launch[ArgsT]:
     return launch.prepare(args) if isinstance(launch, LayoutLaunch) else launch
 
 
+class Copy(str):
+    """A copy or a workspace that a call makes, in words and as data."""
+
+    of: str  # an argument's name, "partial sums" or "product"
+    nbytes: int | None  # of a workspace
+
+
+def copy_of(name: str, how: str = "", nbytes: int | None = None) -> Copy:
+    size = "" if nbytes is None else f"in a workspace of {nbytes / 2**20:.1f} MiB"
+    copy = Copy(", ".join(filter(None, (name, how, size))))
+    copy.of, copy.nbytes = name, nbytes
+    return copy
+
+
 class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
     """A kernel's host side. It is plain Python, and imports no compiler before `bind` needs one."""
 
@@ -105,7 +134,7 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
         return [config for config in self.candidates(problem, gpu) if str(config) == text]
 
     def fused(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> ProblemT:
-        """The part of the problem that the kernel does itself. `dispatch/steps.py` does the rest.
+        """The part of the problem that the kernel does itself. The lowering chains the rest.
 
         `bind`, `builds`, `copies` and `family` are given this part.
         """
@@ -115,8 +144,8 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
         """What `bind` will ask the kernel cache for."""
         return []
 
-    def copies(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[str]:
-        """Any copy or repacking that each call makes, in words."""
+    def copies(self, problem: ProblemT, config: ConfigT, gpu: Gpu) -> Sequence[Copy]:
+        """Any copy or repacking that each call makes."""
         return []
 
     def is_first_choice(self, problem: ProblemT, gpu: Gpu) -> bool:
@@ -133,11 +162,24 @@ class Kernel(Generic[ProblemT, ConfigT, ArgsT]):
 
 
 def _from_dict(kind: type[T], fields: Mapping[str, Json]) -> T:
-    hints = get_type_hints(kind)
+    hints = _type_hints(kind)
+    return kind(**{name: _from_json(name, hints[name], value) for name, value in fields.items()})
 
-    def convert(name: str, value: Json) -> object:
-        if isinstance(value, dict):  # the field's type is a dataclass, or one or None
-            return _from_dict((get_args(hints[name]) or [hints[name]])[0], value)
-        return tuple(value) if isinstance(value, list) else value
 
-    return kind(**{name: convert(name, value) for name, value in fields.items()})
+_type_hints = cache(get_type_hints)
+
+
+def _from_json(name: str, hint: type, value: Json) -> object:
+    """Raises unless it has the field's type. Every integer is a size, a count or a stride."""
+    for kind in get_args(hint) if isinstance(hint, UnionType) else (hint,):
+        if get_origin(kind) is tuple and isinstance(value, list | tuple):
+            items = get_args(kind)
+            items = items[:1] * len(value) if ... in items else items
+            if len(items) == len(value):
+                return tuple(map(_from_json, repeat(name), items, value))
+        elif is_dataclass(kind) and isinstance(value, dict):
+            return _from_dict(cast(type, kind), value)
+        elif type(value) is kind or (kind is float and type(value) is int):
+            if kind is not int or 0 <= cast(int, value) < 2**63:
+                return value
+    raise ValueError(f"{name} cannot be {reprlib.repr(value)}")

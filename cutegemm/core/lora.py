@@ -33,9 +33,12 @@ class Batch(NamedTuple):
 
     @staticmethod
     def make(
-        ranks: Sequence[int], scalings: Sequence[float], dropouts: Sequence[float],
-        owners: Sequence[int], rows: Sequence[int],
-    ) -> "Batch":  # fmt: skip
+        ranks: Sequence[int],
+        scalings: Sequence[float],
+        dropouts: Sequence[float],
+        owners: Sequence[int],
+        rows: Sequence[int],
+    ) -> "Batch":
         """Each segment has an adapter's index in `owners`, or -1 for none, and a count of rows."""
         offsets = [0, *accumulate(ranks)]
         adapters = [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutegemm.core.kernel import Problem
 from cutegemm.formats.numeric import dtype_name, is_aligned
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
 
 GATED_DELTA_CHUNK = 64
 
@@ -27,7 +27,7 @@ class QuantizeProblem(Problem):
 
 
 class QuantizeArgs(NamedTuple):
-    result: Scaled  # contiguous, in a format of 8 bits or fewer. Its rows may be flattened
+    result: Operand  # contiguous, in a format of 8 bits or fewer. Its rows may be flattened
     x: Tensor  # it can be viewed as a matrix that is contiguous along K
     amax: Tensor | None = None  # stands in for the largest magnitude of `x`
     rounding: str | None = None
@@ -45,11 +45,15 @@ class QuantizeArgs(NamedTuple):
     def problem(self) -> QuantizeProblem:
         format, x = self.result.format, self.x
         return QuantizeProblem(
-            dtype_name(x.dtype), format.name, format.group, self.result.swizzled,
+            dtype_name(x.dtype),
+            format.name,
+            format.group,
+            self.result.swizzled,
             self.amax is not None,
             is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
-            self.result.zero_point is None, self.rounding,
-        )  # fmt: skip
+            self.result.zero_point is None,
+            self.rounding,
+        )
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,8 @@ class QuantizeBothWaysProblem(Problem):
 class QuantizeBothWaysArgs(NamedTuple):
     """Quantises a matrix and its transpose, each to "fp8_group" or to "fp8_block"."""
 
-    result: Scaled  # contiguous
-    transposed: Scaled  # contiguous, with its rows padded by zeros to a multiple of 16 values
+    result: Operand  # contiguous
+    transposed: Operand  # contiguous, with its rows padded by zeros to a multiple of 16 values
     x: Tensor
 
     @property
@@ -110,7 +114,7 @@ class DequantizeProblem(Problem):
 
 class DequantizeArgs(NamedTuple):
     out: Tensor  # [rows, K], contiguous
-    x: Scaled
+    x: Operand
 
     def problem(self) -> DequantizeProblem:
         format = self.x.format

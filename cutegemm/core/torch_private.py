@@ -22,6 +22,7 @@ __all__ = [
     "adopt_hooks",
     "allocator",
     "apply_to_plain",
+    "arguments_of",
     "assert_on_device",
     "constant_when_traced",
     "dispatch_mode_count",
@@ -38,7 +39,6 @@ __all__ = [
     "make_wrapper",
     "mark_static_address",
     "no_torch_function",
-    "only_accumulates_gradient",
     "pytree",
     "raw_stream",
     "reinterpret",
@@ -67,9 +67,17 @@ reinterpret = guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 # The dispatch keys that ask nothing of a kernel. Each other one changes what a tensor means.
 _USUAL_NAMES = [
-    "CPU", "CUDA", "Meta", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutocastCPU",
-    "AutocastCUDA", "ADInplaceOrView", "BackendSelect",
-]  # fmt: skip
+    "CPU",
+    "CUDA",
+    "Meta",
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutogradMeta",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "BackendSelect",
+]
 _USUAL_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, x)) for x in _USUAL_NAMES))
 _UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
 
@@ -147,27 +155,6 @@ def apply_to_plain(function: type[torch.autograd.Function]) -> Callable[..., Ten
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def only_accumulates_gradient(x: Tensor) -> bool:
-    """In a backward pass: whether autograd would only add a gradient of `x` to its `.grad`.
-
-    A kernel may then add it there itself. Hooks on the tensor must see the gradient, and
-    `torch.autograd.grad` must return it. DDP's hooks read `.grad`, and run either way.
-    """
-    if torch.is_grad_enabled() or not (is_plain([x]) and x.is_leaf) or x.grad is None:
-        return False
-    if (
-        not is_plain([x.grad])
-        or x.grad.is_sparse
-        or x._backward_hooks
-        or x._post_accumulate_grad_hooks
-    ):
-        return False
-    try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(x).node)
-    except RuntimeError:  # that is its answer under `torch.autograd.grad`
-        return False
-
-
 def constant_when_traced(function: Function) -> Function:
     """This is `assume_constant_result`, without the slow import of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -192,7 +179,8 @@ def untraced(function: Function) -> Function:
     `torch.compiler.disable` would import Dynamo, and would slow every call.
     """
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    code = (function.func if isinstance(function, partial) else function).__code__
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -201,6 +189,11 @@ make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 tensor_data = vars(torch._C.TensorBase)["data"]
 tensor_requires_grad = vars(torch._C.TensorBase)["requires_grad"]
+
+
+def arguments_of(op: OpOverload) -> dict[str, object]:
+    """Their defaults by name, in order."""
+    return {x.name: x.default_value for x in op._schema.arguments}
 
 
 def written_by(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
@@ -231,8 +224,8 @@ def has_global_hooks() -> bool:
 
 
 def version_of(x: Tensor) -> int:
-    """It rises with each change in place."""
-    return x._version
+    """It rises with each change in place. An inference tensor has none, and gives 0."""
+    return 0 if x.is_inference() else x._version
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,20 +1,24 @@
 """Turns a plan into a launch: of its own kernel where that can be trusted, or else of Triton's."""
 
 import warnings
+from dataclasses import replace
 from functools import cache, partial
 from typing import cast
 
 import torch
 
+from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.core import settings
 from cutegemm.core.build import KernelUnavailableError
-from cutegemm.core.kernel import Args, Launch, Problem, for_layout
+from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.kernel import Args, Launch, Problem
 from cutegemm.dispatch import self_check
 from cutegemm.dispatch.choice import Plan, choose
-from cutegemm.dispatch.launch_cache import clear_caches, lazy_step
+from cutegemm.dispatch.launch_cache import clear_caches
+from cutegemm.dispatch.lowering import steps_of
 from cutegemm.dispatch.registry import KERNELS
+from cutegemm.dispatch.scale_range import RangeChecked
 from cutegemm.dispatch.self_check import Trial, Verdict
-from cutegemm.dispatch.steps import steps_of
 
 ADVICE = {
     "failed": "Please report the output of `python -m cutegemm.doctor`.",
@@ -33,6 +37,9 @@ def bind(plan: Plan, forced: bool) -> Launch:
             raise
         _warn_once(error.reason)
         return bind(fallback(plan), forced=True)
+    if isinstance(trial.kernel, CuteGemm) and isinstance(plan.problem, GemmProblem):
+        if limit := trial.kernel.scale_range(plan.problem, plan.config):
+            launch = RangeChecked(launch, partial(_bind_exact, plan), plan.problem, limit)
     if not self_check.is_needed(trial):
         return launch
     verdict = self_check.recall(trial)
@@ -49,12 +56,16 @@ def with_steps(problem: Problem, fused: Trial) -> Launch:
     launch = fused.kernel.bind(fused.problem, fused.config, fused.gpu)
     for step in steps_of(problem, fused.problem):
         own = step.problem and bind(choose(step.problem, fused.gpu), forced=False)
-        launch = step.wrap(launch, lazy_step(partial(for_layout, cast(Launch, own))))
+        launch = step.wrap(launch, cast(Launch, own))
     return launch
 
 
 def fallback(plan: Plan) -> Plan:
     return choose(plan.problem, plan.gpu, "triton_fallback")
+
+
+def _bind_exact(plan: Plan, problem: GemmProblem) -> Launch:
+    return bind(fallback(replace(plan, problem=problem)), forced=True)
 
 
 def trial_of(plan: Plan) -> Trial:
@@ -63,8 +74,10 @@ def trial_of(plan: Plan) -> Trial:
 
 def check_now(plan: Plan, device: torch.device) -> None:
     """Runs any self-check that is due, so that `bind` can give the kernel's own launch."""
-    if self_check.is_needed(trial := trial_of(plan)):
-        self_check.consult(trial, device)
+    steps = [choose(step.problem, plan.gpu) for step in plan.steps if step.problem]
+    for trial in map(trial_of, (plan, *steps)):
+        if self_check.is_needed(trial):
+            self_check.consult(trial, device)
 
 
 def known_failure(plan: Plan) -> str | None:

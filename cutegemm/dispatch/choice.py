@@ -9,11 +9,13 @@ from typing import Generic, NamedTuple, TypeAlias, cast
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import GemmProblem, range_of
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Problem, ProblemT
+from cutegemm.core.kernel import Copy, Kernel, Problem, ProblemT
+from cutegemm.core.records import record
 from cutegemm.dispatch import tuned
+from cutegemm.dispatch.lowering import PlannedStage, Step, fusable, stages_of, steps_of
 from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.dispatch.shape import Shape
-from cutegemm.dispatch.steps import Step, steps_of
+from cutegemm.migrations.tables import translate_config
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Plan(Generic[ProblemT]):
         config: the kernel's tile shape and other choices, or None if it has none.
         microseconds: the estimated time, or infinity where there is no cost model.
         rejected: for each of the op's other kernels, why it was not chosen.
-        copies: each copy or workspace that the call makes, in words.
+        copies: each copy or workspace that the call makes, as a string with `of` and `nbytes`.
         source: what chose it.
         preceded_by: the plans of the kernels that the call runs first, such as a quantiser's.
         followed_by: those of the kernels that it runs afterwards, such as `moe`'s sum.
@@ -45,7 +47,7 @@ class Plan(Generic[ProblemT]):
     config: Hashable
     microseconds: float = field(default=inf, compare=False)
     rejected: dict[str, str] = field(default_factory=dict, compare=False)
-    copies: tuple[str, ...] = field(default=(), compare=False)
+    copies: tuple[Copy, ...] = field(default=(), compare=False)
     source: str = field(default="the cost model", compare=False)
     preceded_by: tuple["Plan", ...] = field(default=(), compare=False)
     followed_by: tuple["Plan", ...] = field(default=(), compare=False)
@@ -65,7 +67,13 @@ class Plan(Generic[ProblemT]):
     @property
     def fused(self) -> ProblemT:
         """The part of the problem that the kernel does itself."""
-        return cast(ProblemT, KERNELS[self.kernel].fused(self.problem, self.config, self.gpu))
+        most = fusable(self.problem)
+        return cast(ProblemT, KERNELS[self.kernel].fused(most, self.config, self.gpu))
+
+    @property
+    def stages(self) -> list[PlannedStage]:
+        """A product's stages in order, each with its `name` and whether it is `fused`."""
+        return stages_of(self.problem, self.fused)
 
     @property
     def steps(self) -> list[Step]:
@@ -79,6 +87,9 @@ class Plan(Generic[ProblemT]):
         lines.append(f"  chosen by {self.source}")
         if self.microseconds < inf:
             lines.append(f"  estimate  {self.microseconds:.1f} µs")
+        lines += [
+            f"  stage     {x.name}, {'fused' if x.fused else 'separate'}" for x in self.stages
+        ]
         lines += [f"  after     {plan.kernel}: {plan.problem}" for plan in self.preceded_by]
         lines += [f"  before    {plan.kernel}: {plan.problem}" for plan in self.followed_by]
         lines += [f"  copies    {copy}" for copy in self.copies or ["none"]]
@@ -88,6 +99,7 @@ class Plan(Generic[ProblemT]):
     __repr__ = __str__
 
 
+@record
 class Forced(NamedTuple):
     """What `kernel=` asks for, as the text that `torch.library` ops and records of calls hold."""
 
@@ -129,6 +141,16 @@ def named(problem: ProblemT, gpu: Gpu, kernel: str, config: str) -> Plan[Problem
         return None
     found = KERNELS[kernel].named(problem, config, gpu)
     return Plan(problem, gpu, kernel, found[0], source="kernel=") if found else None
+
+
+def stored(problem: ProblemT, gpu: Gpu, kernel: str, config: str) -> Plan[ProblemT] | None:
+    """`named`, for names that an earlier release may have written to a file."""
+    if (plan := named(problem, gpu, kernel, config)) or kernel not in matching(None, problem.op):
+        return plan
+    own = KERNELS[kernel]
+    offered = [] if own.refusal(problem, gpu) else own.candidates(problem, gpu)
+    translated = translate_config(config, map(str, offered))
+    return named(problem, gpu, kernel, translated) if translated else None
 
 
 def choose(
@@ -192,7 +214,7 @@ def explained(plan: Plan[ProblemT], forced: str | None = None) -> Plan[ProblemT]
         plan,
         microseconds=chosen.estimate_us(problem, plan.config, gpu),
         rejected={x: reason(KERNELS[x]) for x in matching(None, problem.op) if x != plan.kernel},
-        copies=(*(x.words for x in plan.steps), *chosen.copies(plan.fused, plan.config, gpu)),
+        copies=(*(x.copy for x in plan.steps), *chosen.copies(plan.fused, plan.config, gpu)),
     )
 
 
@@ -204,10 +226,10 @@ def _from_tables(
             if row.kernel in matching(None, problem.op):
                 if row.kernel not in matching(forced) or KERNELS[row.kernel].refusal(problem, gpu):
                     continue
-            if plan := named(problem, gpu, row.kernel, row.config):
+            if plan := stored(problem, gpu, row.kernel, row.config):
                 return replace(plan, source=tuned.describe(path, row, problem.m))
             as_tuned = replace(problem, m=row.key.shape.m, activation=None)  # gates lack some tiles
-            if not named(as_tuned, gpu, row.kernel, row.config):
+            if not stored(as_tuned, gpu, row.kernel, row.config):
                 advice = "`python -m cutegemm.tune --check` lists them; tune their shapes again."
                 tuned.warn_once(path, f"They name configs that no longer exist. {advice}")
     return None

@@ -1,33 +1,28 @@
 """The one route from an op's problem to its kernel: choose, bind and record."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch.compiler import is_compiling
 
-from cutegemm.common.host.launch import FfiGemm
+from cutegemm.common.host.launch import FfiLaunch
 from cutegemm.core import settings
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import CPU, Gpu, gpu_of
-from cutegemm.core.kernel import Args, Launch, Problem, SelfDescribingArgs, for_layout
+from cutegemm.core.kernel import (
+    Args,
+    Copy,
+    Launch,
+    Problem,
+    SelfDescribingArgs,
+    for_layout,
+)
 from cutegemm.dispatch import binding, record
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose, rows_with_same_plan
-from cutegemm.dispatch.launch_cache import Values, lazy_step, recall, remember, run_cached
+from cutegemm.dispatch.launch_cache import lazy_step, recall, remember
 from cutegemm.dispatch.registry import matching
-
-
-def run_step(kind: Callable[..., SelfDescribingArgs], values: Values, *options: object) -> None:
-    """Launches `kind(*values, *options)`, for a step that has no checks or plan of its own."""
-    run_cached(_prepare_step, values, kind, options)
-
-
-def _prepare_step(*arguments: object) -> Callable[..., None]:
-    kind, options = cast(tuple[Callable[..., SelfDescribingArgs], Values], arguments[-2:])
-    launch = lazy_launch()
-    return lambda *values: launch(kind(*values, *options))
 
 
 def lazy_launch(kernel: KernelOption = None) -> Launch:
@@ -56,9 +51,9 @@ def launch_for(problem: Problem, device: torch.device, kernel: KernelOption = No
 
 def rows_served(launch: Launch, problem: GemmProblem, device: torch.device) -> range:
     """The values of M that can use this launch as it is. A record must see each one's problem."""
-    if not isinstance(launch, FfiGemm) or settings.record_file():
+    if not isinstance(launch, FfiLaunch) or settings.record_file():
         return range(0)
-    planned, tiled = rows_with_same_plan(problem, gpu_of(device)), launch.schedule.rows
+    planned, tiled = rows_with_same_plan(problem, gpu_of(device)), launch.rows
     return range(max(planned.start, tiled.start), min(planned.stop, tiled.stop))
 
 
@@ -72,13 +67,15 @@ def do_nothing(args: Args) -> None:
 class Explanation(NamedTuple):
     gpu: Gpu
     calls: list[tuple[Problem, Forced]]
+    copies: list[Copy]  # of the call's own arguments
 
 
 explanation: ContextVar[Explanation | None] = ContextVar("explanation", default=None)
 
 
-def is_explaining() -> bool:
-    return not is_compiling() and explanation.get() is not None
+def note_copies(*copies: Copy) -> None:
+    if not is_compiling() and (current := explanation.get()):
+        current.copies.extend(copies)
 
 
 def gpu_for(device: torch.device) -> Gpu:

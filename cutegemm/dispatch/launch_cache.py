@@ -1,12 +1,10 @@
 """The launch cache of every op. A warm call is one look-up here, its allocations and its launch.
 
-An op has a `prepare` function, which takes the call's values and then its options. It makes the
-checks, and returns a function of the values alone. That function serves every later call that has
-equal options, and values with the same types, shapes, strides and alignment. So it must not keep
-any of the values that it was prepared with.
+An op has a `prepare` function, which takes the call's inputs. It makes the checks, and returns a
+function of those inputs. That function serves every later call that has equal options, and values
+with the same types, shapes, strides and alignment. So it must keep none of the tensors that it was
+prepared with. A product can also serve a new M with the launch of a nearby one: see `Resizable`.
 
-The values are tensors, Python numbers or None. The shapes of the first two go in the key. A product
-can also serve a new M with the launch of a nearby one: see `Resizable`.
 The cache needs no lock, because each change to it is one assignment.
 """
 
@@ -14,12 +12,13 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from math import prod
 from operator import itemgetter
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, cast
 
 from torch import Tensor, is_grad_enabled, strided
 
 from cutegemm.core.gemm import range_of
 from cutegemm.core.kernel import T
+from cutegemm.core.records import LAYOUTS, Record, named_tensors, splitter
 from cutegemm.core.torch_private import (
     dispatch_mode_count,
     forward_ad_level,
@@ -27,12 +26,12 @@ from cutegemm.core.torch_private import (
     tensor_guard,
     untraced,
 )
+from cutegemm.formats.operand import Operand
 
 # These bound the memory of a server that keeps seeing new shapes.
 MAX_KEYS = 8192
 MAX_LAYOUTS = 16  # under one key
 
-Call = TypeVar("Call", bound=Callable[..., object])
 Values: TypeAlias = tuple[object, ...]
 Pick: TypeAlias = Callable[[Values], tuple[Tensor, ...]]  # gives the tensors among the values
 # With their guard, and each one's address modulo 16. Those are None if all are 0.
@@ -52,50 +51,55 @@ class Resizable(partial):
     resize: Callable[[Tensor], Callable[..., object]]
 
 
-@untraced
-def find_call(
-    prepare: Callable[..., Call], values: Values, options: Values, inside_op: bool = False,
-    differentiable: bool = False,
-) -> Call | None:  # fmt: skip
-    """Returns the prepared call, or None if the call must go through its `torch.library` op.
+def call_finder(
+    kind: type[Record], prepare: Callable[[Record], Callable[[Record], T]], only_plain: bool
+) -> Callable[[Record], Callable[[Record], T] | None]:
+    """What looks up the prepared call for inputs of this kind, and prepares it on a miss.
 
-    That is so unless its tensors are plain, and either need no gradient or the call is
-    `differentiable`. Only a miss tests this, because the key and the guards cover all of it.
+    With `only_plain`, it gives None for tensors that must go through torch's dispatcher. Only a
+    miss tests that, because the key and the guards cover all of it.
     """
-    key: Values | None
-    try:
-        key = (
-            getattr(values[0], "shape", None), getattr(values[1], "shape", None), prepare, options,
-            inside_op, is_grad_enabled(), forward_ad_level(), dispatch_mode_count(),
-            *map(type, values),
-        )  # fmt: skip
-        layouts = recall(key, ())
-    except TypeError:  # something is not hashable, and `prepare` will say whether it is legal
-        key, layouts = None, ()
-    for (pick, is_alike, offsets), call in layouts:
-        if is_alike(*(tensors := pick(values))) and _offsets(tensors) == offsets:
-            return call
+    split, layout_of_kind = splitter(kind), LAYOUTS[kind]
+    # The shapes of the first two operands or tensors go in the key.
+    first_count = len(LAYOUTS[Operand].value_names) if layout_of_kind.operands else 1
+    second = first_count if layout_of_kind.required > 1 else 0
 
-    if not (key and (entry := _resized(key, values))):
-        if not (inside_op or is_plain(values)):
-            return None
-        layout, call = _layout(values), prepare(*values, *options)
-        if is_grad_enabled() and not (inside_op or differentiable):
-            call = None if any(isinstance(x, Tensor) and x.requires_grad for x in values) else call
-        if isinstance(call, Resizable):
-            if key and layout:
-                _remember_range(key, values, layout, call)
-            call = call.func
-        entry = layout, call and untraced(call)
-    if key and entry[0]:
-        remember(key, (entry, *layouts[: MAX_LAYOUTS - 1]))
-    return cast(Call | None, entry[1])
+    @untraced
+    def find(inputs: Record) -> Callable[[Record], T] | None:
+        key: Values | None
+        try:
+            values, options = split(inputs)
+            key = (
+                values[0].shape,  # type: ignore[attr-defined]
+                values[second].shape,  # type: ignore[attr-defined]
+                prepare,
+                options,
+                is_grad_enabled(),
+                forward_ad_level(),
+                dispatch_mode_count(),
+                *map(type, values),
+            )
+            layouts = recall(key, ())
+        except (AttributeError, KeyError, TypeError):  # `prepare` will say whether this is legal
+            values, key, layouts = tuple(x for _, x in named_tensors(inputs)), None, ()
+        for (pick, is_alike, offsets), call in layouts:
+            if is_alike(*(tensors := pick(values))) and _offsets(tensors) == offsets:
+                return call
 
+        if not (key and (entry := _resized(key, values))):
+            if only_plain and not is_plain(values):
+                return None
+            layout, call = _layout(values), prepare(inputs)
+            if isinstance(call, Resizable):
+                if key and layout:
+                    _remember_range(key, values, layout, call)
+                call = call.func
+            entry = layout, untraced(call)
+        if key and entry[0]:
+            remember(key, (entry, *layouts[: MAX_LAYOUTS - 1]))
+        return cast(Callable[[Record], T], entry[1])
 
-@untraced
-def run_cached(prepare: Callable[..., Callable[..., T]], values: Values, *options: object) -> T:
-    """Runs a step of an op, where all that is unusual has been dealt with already."""
-    return cast(Callable[..., T], find_call(prepare, values, options, True))(*values)
+    return find
 
 
 def lazy_step(prepare: Callable[..., Callable[..., T]], *options: object) -> Callable[..., T]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutegemm.core import settings
-from cutegemm.core.files import append_line, read_lines
+from cutegemm.core.files import append_line, earlier_lines, read_lines
 from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.choice import KernelOption, as_forced
 from cutegemm.dispatch.registry import PROBLEM_TYPES
@@ -31,7 +31,7 @@ def note(problem: Problem, kernel: KernelOption) -> None:
 
 def read(path: Path) -> list[Entry]:
     entries = []
-    for number, line in enumerate(path.read_text(errors="replace").splitlines(), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
         if _is_torn(line):
@@ -42,8 +42,11 @@ def read(path: Path) -> list[Entry]:
             if fields["version"] > VERSION:
                 raise ValueError("it comes from a newer cutegemm")
             problem = PROBLEM_TYPES[fields.get("op", "gemm")].from_dict(fields["problem"])
+            for key in ("kernel", "config"):
+                if not isinstance(fields[key], str | None):
+                    raise ValueError(f"{key} must be text")
             entries.append(Entry(problem, fields["kernel"], fields["config"], fields["version"]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(
                 f"{path}, line {number}, is not a recorded call ({error}). "
                 "Name a file that a run with CUTEGEMM_RECORD=FILE wrote."
@@ -67,4 +70,4 @@ def _append(path: Path, entry: Entry) -> None:
 
 @cache
 def _earlier_lines(path: Path) -> set[str]:
-    return set(read_lines(path))
+    return set(earlier_lines(path))

@@ -1,7 +1,7 @@
 """Every kernel of every op. Among kernels with no estimate, the earlier one is chosen."""
 
-from cutegemm.common.decode.host import CuteDecode
 from cutegemm.common.host import memory_bound
+from cutegemm.common.host.decode import CuteDecode
 from cutegemm.core.kernel import Kernel, Problem
 from cutegemm.reference import host as reference
 from cutegemm.sm80 import host as sm80

@@ -26,14 +26,14 @@ from cutegemm.core.attention import (
 from cutegemm.core.gemm import (
     PYTHON_FLOAT,
     Batches,
-    EpilogueInputs,
     GemmArgs,
     GemmProblem,
     GroupedOuterArgs,
     GroupedOuterProblem,
     LowRankInputs,
-    Operand,
+    OperandType,
     Stack,
+    Stage,
 )
 from cutegemm.core.kernel import Args, Problem, SelfDescribingArgs
 from cutegemm.core.lora import (
@@ -62,11 +62,12 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.moe import MoeSortArgs, MoeSortProblem, MoeSumArgs, MoeSumProblem
-from cutegemm.formats.descriptors import FORMATS, with_group
+from cutegemm.formats.descriptors import FORMATS, RAW, with_group
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
 from cutegemm.reference.memory_bound import quantized
+from cutegemm.stages import Activation, Bias, Gate, QuantizeOutput, Residual
 
 # These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
 M, N, K, KEYS = 520, 776, 3424, 650
@@ -110,33 +111,57 @@ def _gemm(like: GemmProblem) -> Sample:
     )
     strides_b = stack_b.stride, stack_b.scale_stride, n
     problem = replace(
-        like, m=m, n=n, k=k, a=a, b=b, bias_stride=1, batch_invariant=False,
+        like,
+        m=m,
+        n=n,
+        k=k,
+        a=a,
+        b=b,
+        bias_stride=1,
+        batch_invariant=False,
         experts=like.experts and replace(like.experts, count=count, strides=strides_b, top_k=top_k),
         batches=like.batches and Batches(count, stack_a, stack_b),
-    )  # fmt: skip
+    )
     rows, columns = problem.out_shape
     strides = columns + (not has_aligned_out(like)), 1
     problem = replace(
-        problem, out_strides=strides, out_aligned=True,
+        problem,
+        out_strides=strides,
+        out_aligned=True,
         residual=like.residual and replace(like.residual, strides=(columns, 1)),
         unquantized_a=like.unquantized_a and replace(like.unquantized_a, strides=(K, 1)),
-    )  # fmt: skip
+    )
     if like.unquantized_a:  # powers of two keep every scale exact
         x = _integers(like.unquantized_a.dtype, m, K) * (largest(a.dtypes[0]) / 2)
-        parts_a = Scaled(a.descriptor, x, None if a.descriptor.rows else x.max().float())
-    out = Scaled(FORMATS["fp32"], _output(like.out_dtype, rows, strides[0]))
+        parts_a = Operand(RAW, x)
+        parts_b = parts_b._replace(input_amax=None if a.descriptor.rows else x.max().float())
+    out = Operand(FORMATS["fp32"], _output(like.out_dtype, rows, strides[0]))
     if like.out_format:
         out = quantized(torch.ones(rows, columns), FORMATS[like.out_format])
-    epilogue = EpilogueInputs(
-        _integers(like.bias_dtype, *[count] * bool(like.experts), n) if like.bias_dtype else None,
-        _integers(like.residual.dtype, rows, columns) if like.residual else None,
-        cast(Tensor | None, out.scale),
-    )
+    after: list[Stage] = []
+    if like.bias_dtype:
+        after.append(Bias(_integers(like.bias_dtype, *[count] * bool(like.experts), n)))
+    if like.activation:
+        name = like.activation
+        after.append(Gate(name, like.interleaved) if like.gated else Activation(name))
+    if like.residual:
+        after.append(Residual(_integers(like.residual.dtype, rows, columns)))
+    if like.out_format:
+        after.append(QuantizeOutput(like.out_format))
     offsets = _indices(GROUP_ENDS) if like.experts else None
     tokens = torch.randint(m // 2, [m], dtype=torch.int32) if top_k and not id_dtype else None
     if id_dtype:
         offsets = (torch.arange(m) % (count + 2) - 1).to(getattr(torch, id_dtype))
-    args = GemmArgs(out.data[:, :columns], parts_a, parts_b, epilogue, None, offsets, tokens)
+    args = GemmArgs(
+        out.data[:, :columns],
+        parts_a,
+        parts_b,
+        tuple(after),
+        cast(Tensor | None, out.scale),
+        None,
+        offsets,
+        tokens,
+    )
     if like.low_rank:
         rank, masked = like.low_rank.rank, like.low_rank.masked
         up = _integers(a.dtype, n, rank) if b.is_k_major else _integers(a.dtype, rank, n).T
@@ -149,7 +174,7 @@ def _gemm(like: GemmProblem) -> Sample:
     return Sample(problem, args, 1e-2, 1 if like.out_format else 1e-3)  # FP8 is compared as bytes
 
 
-def _operand(like: Operand, stack: list[int], rows: int, k: int) -> tuple[Operand, Scaled]:
+def _operand(like: OperandType, stack: list[int], rows: int, k: int) -> tuple[OperandType, Operand]:
     format = like.descriptor
     if format.has_zero_point:
         data = torch.randint(256, (*stack, rows, k // 2), dtype=torch.uint8)
@@ -158,7 +183,7 @@ def _operand(like: Operand, stack: list[int], rows: int, k: int) -> tuple[Operan
     if not like.is_k_major and format.packing == 1:
         data = data.mT.contiguous().mT
     operand = replace(like, strides=(data.stride(-2), data.stride(-1)))
-    parts = Scaled(format, data, None, torch.tensor(0.5) if like.global_scale else None)
+    parts = Operand(format, data, None, torch.tensor(0.5) if like.global_scale else None)
     if like.scale is None or like.scale.dtype == PYTHON_FLOAT:
         return operand, parts._replace(scale=2.0 if like.scale else None)
 
@@ -201,9 +226,19 @@ def _attention(like: AttentionProblem) -> Sample:
     q, k, v = _attention_inputs(like.dtype, (1, 400, 4), (1, KEYS, 2), like.head_dim, like.v_dim)
     starts = (_indices([0, 150, x]) if like.packed else None for x in (390, KEYS))
     args = AttentionArgs(
-        _output(like.dtype, *q.shape[:3], v.shape[3]), q, k, v, 4 * like.head_dim**-0.5, True,
-        like.qk, False, next(starts), next(starts), _softmax(like, q), like.pv,
-    )  # fmt: skip
+        _output(like.dtype, *q.shape[:3], v.shape[3]),
+        q,
+        k,
+        v,
+        4 * like.head_dim**-0.5,
+        True,
+        like.qk,
+        False,
+        next(starts),
+        next(starts),
+        _softmax(like, q),
+        like.pv,
+    )
     return _described(args, 3 * ROUNDED if like.qk or like.pv else ROUNDED)
 
 
@@ -218,10 +253,12 @@ def _decode(like: DecodeProblem) -> Sample:
 
 def _softmax(like: AttentionProblem | DecodeProblem, q: Tensor) -> SoftmaxOptions:
     return SoftmaxOptions(
-        200 if "window" in like.options else None, 3.0 if "softcap" in like.options else None,
-        _integers(like.sinks_dtype, q.shape[2]) if like.sinks_dtype else None, None,
+        200 if "window" in like.options else None,
+        3.0 if "softcap" in like.options else None,
+        _integers(like.sinks_dtype, q.shape[2]) if like.sinks_dtype else None,
+        None,
         _output("float32", *q.shape[:3]) if "lse" in like.options else None,
-    )  # fmt: skip
+    )
 
 
 @_sample.register
@@ -246,7 +283,7 @@ def _cache(x: Tensor, dtype: str) -> KvCache:
 @_sample.register
 def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
-    result = Scaled.empty_like(
+    result = Operand.empty_like(
         x, with_group(like.format, like.group), like.swizzled, like.symmetric
     )
     result.data.view(torch.uint8).zero_()  # reused memory could hold the right answer
@@ -257,10 +294,10 @@ def _quantize(like: QuantizeProblem) -> Sample:
 @_sample.register
 def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
-    transposed = Scaled.empty_like(torch.empty(352, 144), FORMATS[like.transposed_format])
+    transposed = Operand.empty_like(torch.empty(352, 144), FORMATS[like.transposed_format])
     transposed.data.view(torch.uint8).zero_()
     return _described(
-        QuantizeBothWaysArgs(Scaled.empty_like(x, FORMATS[like.format]), transposed, x)
+        QuantizeBothWaysArgs(Operand.empty_like(x, FORMATS[like.format]), transposed, x)
     )
 
 

@@ -21,13 +21,15 @@ import torch
 from filelock import FileLock
 
 from cutegemm.core import settings
-from cutegemm.core.build import PACKAGE, SOURCE_HASH, torch_cuda
+from cutegemm.core.build import torch_cuda
 from cutegemm.core.files import write_atomically
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Problem
+from cutegemm.core.sources import PACKAGE, source_hash
 from cutegemm.jit.cache import check_private, dsl_version_of, make_folder
 
-COMMAND = [sys.executable, "-m", "cutegemm.dispatch.trial"]
+COMMAND_MODULE = "cutegemm.dispatch.trial"
+COMMAND = [sys.executable, "-m", COMMAND_MODULE]
 KERNEL_SECONDS = 20  # from the launch
 PROCESS_SECONDS = 180  # from the start, which may be slow on a busy machine
 RETRY_SECONDS = 300
@@ -65,7 +67,9 @@ class Trial(NamedTuple):
         """Where its verdict is kept. A change of source or compiler needs a new verdict."""
         builds = self.kernel.builds(self.problem, self.config, self.gpu)
         compilers = [dsl_version_of(build) for build in builds]
-        key = self.gpu.name, torch_cuda(), self.family, SOURCE_HASH, compilers
+        # The trial imports every kernel's host side, and all that launches one.
+        sources = source_hash(COMMAND_MODULE, *(build.module for build in builds))
+        key = self.gpu.name, torch_cuda(), self.family, sources, compilers
         name = sha256(repr(key).encode()).hexdigest()[:24]
         return settings.cache_dir() / "checks" / f"{name}.json"
 

@@ -44,9 +44,15 @@ class Shape(NamedTuple):
             found += ["unsorted"] * bool(experts.id_dtype) + ["gated"] * problem.gated
             found += [f"to_{problem.out_format}"] * bool(problem.out_format)
         return Shape(
-            problem.m, problem.n, problem.k, a.format, b.format, problem.out_dtype,
-            problem.bias_dtype is not None, " ".join(found),
-        )  # fmt: skip
+            problem.m,
+            problem.n,
+            problem.k,
+            a.format,
+            b.format,
+            problem.out_dtype,
+            problem.bias_dtype is not None,
+            " ".join(found),
+        )
 
     def number(self, word: str) -> int:
         """The number that follows a word among the options, as in "experts128", or else 0."""

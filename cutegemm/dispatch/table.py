@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from filelock import FileLock
 
 from cutegemm.core.files import write_atomically
 from cutegemm.dispatch.shape import Shape
+from cutegemm.formats.spreadsheet import Spreadsheet, column
 
-VERSION = 1
+VERSION, MAX_ROWS = 1, 500_000
 SHIPPED = Path(__file__).with_name("tables")
 SHAPE_COLUMNS = ("M", "N", "K", "format_a", "format_b", "out_dtype", "bias", "options")
 NEEDED = ("version", "arch", "sms", *SHAPE_COLUMNS, "kernel", "config")
@@ -47,23 +49,31 @@ class Row(NamedTuple):
 
     def figure(self, name: str) -> float | None:
         try:
-            return float(self.cells[name])
+            return float(self.cells[name].replace(",", "."))
         except (KeyError, ValueError):
             return None
 
 
 def read(path: Path) -> list[Row]:
-    text = path.read_text("utf-8-sig", errors="replace")
-    reader = csv.DictReader(io.StringIO(text), restval="")
+    sheet = Spreadsheet.read(path, [column(name) for name in NEEDED], MAX_ROWS)
+    known = {column(name): name for name in (*NEEDED, *FIGURES)}
+    header = [known.get(column(title), title) for title in sheet.header]
+    number, text = sheet.first_line()
+    rows = []
     try:
-        if text.strip() and (lacks := [x for x in NEEDED if x not in (reader.fieldnames or ())]):
-            raise ValueError(f"it has no column {lacks[0]!r}")
-        return [_row(cells, reader.line_num) for cells in reader if any(cells.values())]
-    except (ValueError, csv.Error) as error:
+        if text and not header:
+            raise ValueError(f"no header has the columns {', '.join(NEEDED)}")
+        for number, cells in sheet.rows():
+            if any(cells[len(header) :]):
+                raise ValueError("it has more cells than the header")
+            named = zip_longest(header, cells[: len(header)], fillvalue="")
+            rows.append(_row({name: cell for name, cell in named if name or cell}, number))
+    except ValueError as error:
         raise ValueError(
-            f"{path}, line {reader.line_num}, is not part of a tuned table: {error}. "
+            f"{path}, line {number}, is not part of a tuned table: {error}. "
             "Correct it, or name a file that `python -m cutegemm.tune` wrote."
         ) from None
+    return rows
 
 
 def update(path: Path, rows: Iterable[Row]) -> None:
@@ -85,8 +95,6 @@ def order(key: Key) -> tuple[int, int, int, Key]:
 
 
 def _row(cells: dict[str, str], line: int) -> Row:
-    if None in cells:
-        raise ValueError("it has more cells than the header")
     if int(cells["version"]) > VERSION:
         raise ValueError(f"version {cells['version']} comes from a newer cutegemm")
     m, n, k, a, b, out_dtype, bias, options = (cells[name] for name in SHAPE_COLUMNS)

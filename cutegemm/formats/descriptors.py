@@ -3,8 +3,8 @@
 No other module works out a format from a bit width or a group size: it asks the descriptor.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import log2
 from typing import ClassVar, NamedTuple
@@ -40,11 +40,12 @@ class Scaling(NamedTuple):
     zero_point: Tensor | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A format with no scale, and the base class of the others.
 
-    One scale covers `rows` rows by `group` values of K, where 0 means all of them.
+    One scale covers `rows` rows by `group` values of K, where 0 means all of them. Each format
+    exists once, in `VARIANTS`, so formats are compared and hashed by identity, which is quick.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Format:
     takes_fp8: bool = False  # whether a weight in this other family can be multiplied by scaled FP8
     # Its E4M3 data has no -0 and no NaN. Read as fnuz, as gfx942 does, each value is then halved.
     fnuz_safe: bool = False
+    text: str = field(init=False, repr=False)  # its key in `VARIANTS`, as exported programs hold it
 
     # The name of its routines in `common/device/dequant.py` and in the Triton quantiser.
     routine: ClassVar[str] = "plain"
@@ -73,10 +75,19 @@ class Format:
     # other dtype must apply the scale to its accumulators instead.
     scales_exactly_in: ClassVar[tuple[str, ...]] = ()
 
+    def __post_init__(self) -> None:
+        # Traced code cannot make this itself, as Dynamo may turn `group` into a symbol.
+        object.__setattr__(self, "text", f"Format({self.name!r}, {self.group}, {self.fnuz_safe})")
+
     @property
     def group_size(self) -> int | None:
         """What `find_format` takes to give this format."""
         return self.group or (WHOLE_ROW if self.group_sizes else None)
+
+    @property
+    def needs_tensor_amax(self) -> bool:
+        """Whether a scale follows from the largest magnitude of the whole tensor."""
+        return self.has_global_scale or bool(self.scale_dtypes and not self.rows)
 
     @property
     def k_multiple(self) -> int:
@@ -133,10 +144,6 @@ class Format:
                 f"{self.name} needs K to be a multiple of {step}, but K is {k}. "
                 f"Pad K with zeros to {ceil_div(k, step) * step}."
             )
-
-    def __hash__(self) -> int:
-        """Warm calls hash a format, and hashing all its fields would slow them."""
-        return hash(self.name)
 
     def __reduce__(self) -> tuple[Callable[..., "Format"], tuple[str, int | None]]:
         """A pickle holds only the name and the group size, so these classes are free to change."""
@@ -262,6 +269,28 @@ FORMATS: dict[str, Format] = {
 }
 
 
+# The format of a tensor whose dtype and scale have yet to be read.
+RAW = Format("raw", "raw", ())
+
+
+def _variants(usual: Format) -> Iterator[Format]:
+    for size in usual.group_sizes or [usual.group]:
+        group = 0 if size == WHOLE_ROW else size
+        rows = min(usual.rows, group or 1) if usual.rows > 1 else usual.rows  # blocks stay square
+        format = usual if group == usual.group else replace(usual, rows=rows, group=group)
+        yield format
+        if usual.family == "scaled fp8":
+            yield replace(format, fnuz_safe=True)
+
+
+# By name, group and `fnuz_safe`.
+VARIANTS = {
+    (x.name, x.group, x.fnuz_safe): x
+    for usual in (*FORMATS.values(), RAW)
+    for x in _variants(usual)
+}
+
+
 def find_format(name: str, group_size: int | None = None, k: int | None = None) -> Format:
     """Where a format may have one group in each row, a `group_size` of `k` asks for that."""
     if not isinstance(name, str) or name not in FORMATS:
@@ -271,9 +300,9 @@ def find_format(name: str, group_size: int | None = None, k: int | None = None) 
         return format
     if WHOLE_ROW in format.group_sizes and group_size in (WHOLE_ROW, k):
         if group_size == WHOLE_ROW or group_size not in format.group_sizes:
-            return replace(format, group=0)
-    if group_size in format.group_sizes:  # square blocks stay square
-        return replace(format, rows=min(format.rows, int(group_size)), group=int(group_size))
+            return VARIANTS[name, 0, False]
+    if group_size in format.group_sizes:
+        return VARIANTS[name, int(group_size), False]
     if format.group_sizes:
         sizes = (f"K ({x} for any K)" if x == WHOLE_ROW else str(x) for x in format.group_sizes)
         fits = f"takes {' or '.join(sizes)}"
@@ -288,7 +317,7 @@ def mx_carry(format: Format, rounding: str | None = None) -> int:
 
 
 def fnuz_safe(format: Format) -> Format:
-    return replace(format, fnuz_safe=True)
+    return VARIANTS[format.name, format.group, True]
 
 
 def with_group(name: str, group: int) -> Format:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats import layouts
-from cutegemm.formats.descriptors import WHOLE_ROW, Format, find_format
+from cutegemm.formats.descriptors import RAW, WHOLE_ROW, Format, find_format
 from cutegemm.formats.numeric import dtype_name
-from cutegemm.formats.scaled import Index, Scaled, have_one_layout, shard_index, take
-
-WEIGHT_ONLY = "none"  # as the format of `Inputs`, it says that the activations stay as they are
+from cutegemm.formats.operand import Operand, RawScale, have_one_layout
+from cutegemm.formats.slicing import Index, shard_index, take
 
 
 class Inputs(NamedTuple):
@@ -46,10 +45,8 @@ class Quantized:
         Quantized(fp8_block, shape=[512, 256], device=cpu)
     """
 
-    __slots__ = ("inputs", "parts", "transposed")
-    parts: Scaled  # in the orientation that it had before any `.T`
-    transposed: bool
-    inputs: Inputs | None
+    __slots__ = ("parts",)
+    parts: Operand
 
     def __init__(
         self,
@@ -69,7 +66,7 @@ class Quantized:
         if data.dim() < (2 if kind.rows > 1 else 1):
             raise ValueError(f"data has shape {list(data.shape)}; {format} needs [..., rows, K].")
         kind = find_format(format, group_size, data.shape[-1] * kind.packing)
-        parts = Scaled(kind, data, swizzled=layout == "swizzled")
+        parts = Operand(kind, data, swizzled=layout == "swizzled")
         kind.check_k(parts.shape[-1])
         if not kind.scale_dtypes and (scale is not None or global_scale is not None):
             raise ValueError(f"{format} has no scale. Pass None, or name a scaled format.")
@@ -85,16 +82,21 @@ class Quantized:
             parts = _with_order(parts, order)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
-        self.parts, self.transposed, self.inputs = parts, False, None
+        self.parts = parts
 
-    @classmethod
-    def wrap(
-        cls, parts: Scaled, transposed: bool = False, inputs: Inputs | None = None
-    ) -> "Quantized":
-        """Wraps the `parts` of another `Quantized`, without checking them again."""
-        self = cls.__new__(cls)
-        self.parts, self.transposed, self.inputs = parts, transposed, inputs
-        return self
+    @property
+    def transposed(self) -> bool:
+        return self.parts.transposed
+
+    @property
+    def inputs(self) -> Inputs | None:
+        declared = self.parts.input_format
+        return None if declared is None else Inputs(declared, self.parts.input_amax)
+
+    @inputs.setter
+    def inputs(self, inputs: Inputs | None) -> None:
+        format, amax = inputs or (None, None)
+        self.parts = self.parts._replace(input_format=format, input_amax=amax)
 
     @property
     def data(self) -> Tensor:
@@ -122,12 +124,7 @@ class Quantized:
 
     @property
     def input_amax(self) -> Tensor | None:
-        return None if self.inputs is None else self.inputs.amax
-
-    @property
-    def memo(self) -> dict[str, object]:
-        """It is always empty, and is kept because release 71e3fea had it."""
-        return {}
+        return self.parts.input_amax
 
     @property
     def format(self) -> str:
@@ -148,15 +145,14 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        shape = self.parts.shape
-        return torch.Size((*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape)
+        return torch.Size(self.parts.shown_shape)
 
     @property
     def T(self) -> "Quantized":
         """A view with the last two dimensions swapped."""
         if self.parts.data.dim() < 2:
             raise ValueError(f".T needs two dimensions, but the shape is {list(self.shape)}.")
-        return Quantized.wrap(self.parts, not self.transposed, self.inputs)
+        return as_quantized(self.parts.T)
 
     mT = T
 
@@ -175,11 +171,7 @@ class Quantized:
             raise TypeError(
                 f"Quantized.to takes a device. For {device}, use .dequantize({device})."
             )
-        moved = self.parts.copied(lambda part: part.to(device, non_blocking=non_blocking))
-        inputs = self.inputs
-        if inputs and inputs.amax is not None:
-            inputs = inputs._replace(amax=inputs.amax.to(device, non_blocking=non_blocking))
-        return Quantized.wrap(moved, self.transposed, inputs)
+        return as_quantized(self.parts.copied(lambda x: x.to(device, non_blocking=non_blocking)))
 
     def shard(self, dim: int, rank: int, ranks: int) -> "Quantized":
         """Copies out one of `ranks` equal parts, so that the whole tensor can be freed.
@@ -193,10 +185,8 @@ class Quantized:
             >>> cutegemm.quantize(torch.ones(256, 512), "fp8_block").shard(1, 0, 4).shape
             torch.Size([256, 128])
         """
-        index = shard_index(self.parts, self.transposed, dim, rank, ranks)
-        part = take(self.parts, index, self.transposed)
-        dense = part.copied(lambda x: x.clone(memory_format=torch.contiguous_format))
-        return Quantized.wrap(dense, self.transposed, self.inputs)
+        part = take(self.parts, shard_index(self.parts, dim, rank, ranks))
+        return as_quantized(part.copied(lambda x: x.clone(memory_format=torch.contiguous_format)))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the values as a plain tensor of this object's `shape`.
@@ -213,18 +203,38 @@ class Quantized:
 
     def __getitem__(self, index: Index) -> "Quantized":
         """Slices count values, and must keep each scale's block whole."""
-        return Quantized.wrap(
-            take(self.parts, index, self.transposed), self.transposed, self.inputs
-        )
+        return as_quantized(take(self.parts, index))
 
-    def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[Scaled, bool, Inputs | None]]:
-        return Quantized.wrap, (self.parts, self.transposed, self.inputs)
+    def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[dict[str, object]]]:
+        """The parts go by name, so that an operand can gain more."""
+        return _unpickle, (self.parts._asdict(),)
 
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={self.device})"
 
 
 Matrix: TypeAlias = Tensor | Quantized
+
+
+def as_quantized(parts: Operand) -> Quantized:
+    """Wraps an operand that has been checked already."""
+    self = Quantized.__new__(Quantized)
+    self.parts = parts
+    return self
+
+
+def as_operand(x: Matrix, scale: RawScale = None, name: str = "a") -> Operand:
+    """A caller's operand. What is neither a tensor nor a `Quantized` is left for the checks."""
+    if not isinstance(x, Quantized):
+        return Operand(RAW, x, scale)
+    if scale is not None:
+        raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
+    return x.parts
+
+
+def _unpickle(parts: dict) -> Quantized:
+    """Pickles name this function."""
+    return as_quantized(Operand(**parts))
 
 
 def _with_dtype(x: object, name: str, dtypes: tuple[torch.dtype, ...], format: Format) -> Tensor:
@@ -241,7 +251,7 @@ def _with_dtype(x: object, name: str, dtypes: tuple[torch.dtype, ...], format: F
     return x
 
 
-def _with_scale(parts: Scaled, scale: object, infer_group: bool) -> Scaled:
+def _with_scale(parts: Operand, scale: object, infer_group: bool) -> Operand:
     format, shape = parts.format, parts.shape
     if isinstance(scale, float | int) and not format.rows:
         scale = _one_float(scale, parts.data.device)
@@ -289,20 +299,22 @@ def _int4_groups(usual: Format, k: int, scale: Tensor) -> Format:
     )
 
 
-def _with_zero_point(parts: Scaled, zero_point: Tensor) -> Scaled:
+def _with_zero_point(parts: Operand, zero_point: Tensor) -> Operand:
     scale = cast(Tensor, parts.scale)
     _check_integers("zero_point", zero_point, torch.uint8, scale.shape, scale.device)
-    if _is_readable(zero_point) and (zero_point > 15).any():
+    if _is_readable(zero_point) and zero_point.numel() and zero_point.max() > 15:
         raise ValueError("A zero_point must be from 0 to 15. Unpack it to one for each byte.")
     if not have_one_layout(scale, zero_point):  # a kernel finds both by one offset
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
     return parts._replace(scale=scale, zero_point=zero_point)
 
 
-def _with_order(parts: Scaled, order: Tensor) -> Scaled:
+def _with_order(parts: Operand, order: Tensor) -> Operand:
     k = parts.shape[-1]
     _check_integers("order", order, torch.int32, (k,), parts.data.device)
-    if _is_readable(order) and not order.sort().values.equal(torch.arange(k, device="cpu").int()):
+    if _is_readable(order) and not order.sort().values.equal(
+        torch.arange(k, device=order.device).int()
+    ):
         raise ValueError(f"order must hold each of 0 to {k - 1} once. Pass g_idx.argsort().int().")
     return parts._replace(order=order)
 
@@ -320,8 +332,10 @@ def _check_integers(
 
 
 def _is_readable(x: Tensor) -> bool:
-    """Whether its values can be checked with no wait for a GPU, and no break in a graph."""
-    return x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling()
+    """Whether its values can be checked, which on a GPU waits for them. No graph can wait."""
+    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
+        return False
+    return x.is_cpu or not torch.cuda.is_current_stream_capturing()
 
 
 def _one_float(value: object, device: torch.device) -> Tensor:

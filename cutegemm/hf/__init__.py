@@ -8,8 +8,8 @@ if int(transformers.__version__.split(".")[0]) < 5:
         'with pip install "transformers>=5", or load the model and call cutegemm.quantize_model.'
     )
 
-from cutegemm.hf import attention, quantizer
+from cutegemm.hf import attention, quantizer, saving
 from cutegemm.hf.cache import Fp8Cache
 from cutegemm.hf.config import Config
 
-__all__ = ["Config", "Fp8Cache", "attention", "quantizer"]
+__all__ = ["Config", "Fp8Cache", "attention", "quantizer", "saving"]

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from cutegemm.core.checks import MAX_HEAD_DIM, needs_gradient, softmax_scale
 from cutegemm.core.torch_private import constant_when_traced
 from cutegemm.formats.numeric import E4M3, HALVES
 from cutegemm.hf.cache import Fp8States
+from cutegemm.hf.deferred import described
 from cutegemm.hf.masks import CausalMask, make_mask
-from cutegemm.ops.attention import attention
-from cutegemm.ops.checks import MAX_HEAD_DIM, needs_gradient
-from cutegemm.ops.decode import decode_attention
-from cutegemm.ops.library import autocast
+from cutegemm.ops.attention.decode import decode_attention
+from cutegemm.ops.attention.prefill import attention
+from cutegemm.ops.declaration import autocast
 
 MAX_DECODED = 8  # with so few queries, only a split of the keys fills the GPU
 # Some models pass these in place of a mask or of `s_aux`, so they must never be passed over.
@@ -24,29 +25,43 @@ UNREAD = "indices", "block_indices", "sinks", "cu_seq_lens_q"
 
 
 def attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor | Fp8States, value: Tensor | Fp8States,
-    attention_mask: Tensor | CausalMask | None, dropout: float = 0.0, scaling: float | None = None,
-    is_causal: bool | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None, output_attentions: bool = False, **others: object,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor | Fp8States,
+    value: Tensor | Fp8States,
+    attention_mask: Tensor | CausalMask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool = False,
+    **others: object,
+) -> tuple[Tensor, Tensor | None]:
     """It takes `[B, H, S, D]`, and returns `[B, S, H, D]` with any probabilities."""
+    key, value, mask = cast(tuple, tuple(map(described, (key, value, attention_mask))))
     unread = [name for name in UNREAD if others.get(name) is not None]
     # A packed batch whose position_ids restart gets a dense mask, which says the same.
-    if unread and not (unread == ["cu_seq_lens_q"] and isinstance(attention_mask, Tensor)):
+    if unread and not (unread == ["cu_seq_lens_q"] and isinstance(mask, Tensor)):
         raise NotImplementedError(
             f"cutegemm's attention does not take {unread[0]}, which {type(module).__name__} "
             "passes. Use another attn_implementation."
         )
-    query, key, value = autocast(query), autocast(key), autocast(value)
-    mask, queries = attention_mask, query.shape[2]
+    query, key, value, queries = autocast(query), autocast(key), autocast(value), query.shape[2]
+    if isinstance(mask, CausalMask) and mask.shape[2:] != (queries, key.shape[2]):
+        mask = mask.dense()  # the model has added keys or queries since
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if mask is None and causal and queries > 1:  # it means what it does for `sdpa`
         lengths = query.new_full(query.shape[:1], queries, dtype=torch.int32)
-        mask = CausalMask(lengths, queries, None, None)
+        mask = CausalMask(lengths, queries, None, None, queries, key.shape[2], query.dtype)
 
-    sizes = query.shape[3], (value.data if isinstance(value, Fp8States) else value).shape[3]
+    sizes = query.shape[3], value.shape[3]
+    has_offset = isinstance(key, Fp8States) and key.offset is not None
     refusals = {
         "this mask": isinstance(mask, Tensor) or (mask is None and isinstance(key, Fp8States)),
+        "FP8 keys beside other values": isinstance(key, Fp8States) != isinstance(value, Fp8States),
+        "a soft cap on keys with an offset": has_offset and softcap is not None,
         "a position bias": position_bias is not None,
         "gradients": needs_gradient(query, key, value, s_aux),
         "dropout": dropout > 0,
@@ -59,8 +74,8 @@ def attention_forward(
         return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
 
     _warn(reasons[0])
-    k, v = (x.dequantize(query.dtype) if isinstance(x, Fp8States) else x for x in (key, value))
-    mask = mask.dense(queries, k.shape[2]) if isinstance(mask, CausalMask) else mask
+    k, v = (x.dense().to(query.dtype) if isinstance(x, Fp8States) else x for x in (key, value))
+    mask = mask.dense() == 0 if isinstance(mask, CausalMask) else mask
     if softcap is None and s_aux is None and position_bias is None and not output_attentions:
         return sdpa_attention_forward(module, query, k, v, mask, dropout, scaling, is_causal=False)
     scores = query @ _repeat_heads(k, query).mT * (sizes[0] ** -0.5 if scaling is None else scaling)
@@ -70,9 +85,14 @@ def attention_forward(
 
 
 def _by_kernels(
-    query: Tensor, key: Tensor | Fp8States, value: Tensor | Fp8States, mask: CausalMask | None,
-    scale: float | None, softcap: float | None, sinks: Tensor | None,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor | Fp8States,
+    value: Tensor | Fp8States,
+    mask: CausalMask | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     q = query.transpose(1, 2)
     (k, k_scale), (v, v_scale) = (
         (x.data.view(E4M3), x.scale) if isinstance(x, Fp8States) else (x.transpose(1, 2), None)
@@ -80,17 +100,51 @@ def _by_kernels(
     )
     if mask is None:
         return cast(Tensor, attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks))
-    lengths, length, key_mask, window = mask
+    lengths, length, key_mask, window, *_ = mask
+    offset = key.offset if isinstance(key, Fp8States) else None
+    if sinks is not None and offset is not None:
+        # An offset changes no softmax over the keys alone, but it changes the sinks' share.
+        out, lse = decode_attention(
+            q,
+            k,
+            v,
+            lengths,
+            scale=scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            window=window,
+            key_mask=key_mask,
+            return_lse=True,
+        )
+        shift = (query.float() * _repeat_heads(offset, query)).sum(3).mT
+        share = (lse + shift * softmax_scale(scale, q.shape[3]) - sinks).sigmoid()
+        return (out * share[..., None]).to(out.dtype)
     if length is not None and q.shape[1] > MAX_DECODED and k_scale is None:
         out = attention(
-            q, k[:, :length], v[:, :length], causal=True, scale=scale, softcap=softcap, sinks=sinks,
-            window=window, key_mask=None if key_mask is None else key_mask[:, :length],
-        )  # fmt: skip
+            q,
+            k[:, :length],
+            v[:, :length],
+            causal=True,
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            window=window,
+            key_mask=None if key_mask is None else key_mask[:, :length],
+        )
     else:
         out = decode_attention(
-            q, k, v, lengths, scale=scale, k_scale=k_scale, v_scale=v_scale, softcap=softcap,
-            sinks=sinks, window=window, key_mask=key_mask,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            lengths,
+            scale=scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            softcap=softcap,
+            sinks=sinks,
+            window=window,
+            key_mask=key_mask,
+        )
     return cast(Tensor, out)
 
 
@@ -99,9 +153,12 @@ def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
 
 
 def _softmax(
-    scores: Tensor, mask: Tensor | None, softcap: float | None, sinks: Tensor | None,
+    scores: Tensor,
+    mask: Tensor | None,
+    softcap: float | None,
+    sinks: Tensor | None,
     bias: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The probabilities for what `scaled_dot_product_attention` lacks."""
     scores, keys = scores.float(), scores.shape[3]
     if softcap is not None:

@@ -1,6 +1,6 @@
 """`Config`, and how it combines with the one in a checkpoint."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 
 from transformers import PreTrainedConfig, modeling_utils
@@ -32,10 +32,15 @@ class Config(QuantizationConfigMixin):
     """
 
     def __init__(
-        self, format: str | None = None, *, activations: str | None = "auto",
-        skip: str | Iterable[str] = (), group_size: int | None = None, symmetric: bool = True,
+        self,
+        format: str | None = None,
+        *,
+        activations: str | None = "auto",
+        skip: str | Iterable[str] = (),
+        group_size: int | None = None,
+        symmetric: bool = True,
         fuse: bool = True,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if format is not None and not find_format(format, group_size).scale_dtypes:
             raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
         if format is not None:
@@ -62,12 +67,21 @@ class Config(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, object]:
         return {k: copy(v) for k, v in vars(self).items() if k != "checkpoint"}
 
-    def activations_of(self, layer_name: str) -> str | None:
+    def activations_finder(self) -> Callable[[str], str | None]:
         """A checkpoint may be loaded with another head, which adds or removes a prefix."""
-        for name, activations in self.layer_activations.items():
-            if f".{name}".endswith(f".{layer_name}") or layer_name.endswith(f".{name}"):
-                return activations
-        return self.activations
+        saved = self.layer_activations
+        shorter = {end: x for name, x in saved.items() for end in _endings(name)}
+
+        def activations_of(name: str) -> str | None:
+            longer = [saved[end] for end in _endings(name) if end in saved]
+            return longer[0] if longer else shorter.get(name, self.activations)
+
+        return activations_of
+
+
+def _endings(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def forget_stored_config(config: PreTrainedConfig) -> dict | QuantizationConfigMixin | None:

@@ -15,7 +15,7 @@ def split_for_export(
 ) -> dict[str, Quantized] | None:
     """Each expert's weights under the 16-bit file's names, or None if that has whole stacks."""
     found = {}
-    for leaf in module.names():
+    for leaf in module.weight_names():
         weight, parts = offload.loaded(module, leaf), 2 if leaf == "gate_up_proj" else 1
         if not isinstance(weight, QuantizedWeight) or experts.is_transposed(module):
             return None

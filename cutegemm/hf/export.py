@@ -1,9 +1,11 @@
 """Writes a transformers model in compressed-tensors' layout."""
 
 import json
+import os
+import re
 import warnings
 from collections import defaultdict
-from copy import copy, deepcopy
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -14,12 +16,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from cutegemm.formats.checkpoints import compressed, state_dict
-from cutegemm.hf.config import forget_stored_config
 from cutegemm.hf.experts import split_for_export
+from cutegemm.hf.saving import twin_of, write_folder
 from cutegemm.nn import experts, offload, swap
+from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.linear import Linear, is_conv1d
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.input_formats import activation_format
+from cutegemm.stages import QuantizeInput
 
 WHOLE_STACKS = (
     "compressed-tensors has no layout for this model's experts, which its files hold in whole "
@@ -29,10 +32,10 @@ WHOLE_STACKS = (
 
 def write(model: Module, folder: str) -> None:
     layers = _quantized_layers(model)
-    # A shallow copy takes the changes that saving makes, and the model stays as it is.
-    twin = cast(PreTrainedModel, copy(model))
-    twin.config, twin.hf_quantizer = deepcopy(twin.config), None
-    twin._weight_conversions = getattr(twin, "_weight_conversions", None) or None
+    source = Path(cast(PreTrainedModel, model).name_or_path or os.devnull)
+    if source.is_dir() and Path(folder).exists() and source.samefile(folder):
+        raise ValueError(f"The model was loaded from {folder}. Export it to another folder.")
+    twin = twin_of(model)
     vars(twin).pop("hf_device_map", None)
     stacks = {k: x for k, x in model.named_modules() if isinstance(x, experts.Experts)}
     pieces = {name: split_for_export(twin, name, module) for name, module in stacks.items()}
@@ -43,9 +46,11 @@ def write(model: Module, folder: str) -> None:
     ignore = [k for k, x in twin.named_modules() if isinstance(x, torch.nn.Linear)]
     embeddings = {x.weight.data_ptr() for x in twin.modules() if isinstance(x, torch.nn.Embedding)}
     ignore += [
-        key.removesuffix(".weight") for key, x in state.items()
+        key.removesuffix(".weight")
+        for key, x in state.items()
         if key.endswith(".weight") and x.dim() == 2 and x.data_ptr() not in embeddings
-    ]  # fmt: skip
+    ]
+    ignore += _plain_experts(twin, state, [k for k, x in pieces.items() if x])
     targets: dict[str, list[str]] = defaultdict(list)  # by config group, as JSON
     weights = {
         name: (cast(QuantizedWeight, state.pop(f"{names[name]}.weight")).whole(), layer.activations)
@@ -54,8 +59,10 @@ def write(model: Module, folder: str) -> None:
     for owner, split in pieces.items():
         weights |= {name: (x, stacks[owner].activations) for name, x in (split or {}).items()}
         names |= {name: name for name in split or {}}
-    for name, (weight, chosen) in weights.items():
-        activations, format = activation_format(weight, chosen), weight.parts.format
+    shared = compressed.with_shared_global_scales({names[k]: x for k, (x, _) in weights.items()})
+    for name, (_, chosen) in weights.items():
+        weight = shared[names[name]]
+        activations, format = QuantizeInput(chosen).name_for(weight.parts), weight.parts.format
         if activations == "auto":  # few GPUs have an MMA for MX, and a declared format binds all
             activations = None if format.microscaled else format.auto_activations
         try:
@@ -66,9 +73,16 @@ def write(model: Module, folder: str) -> None:
         state |= {f"{names[name]}.{k}": x.to("cpu", copy=True) for k, x in tensors.items()}
         targets[json.dumps(group)] += dict.fromkeys([name, names[name]])
 
-    forget_stored_config(twin.config)
     twin.config.quantization_config = _config(targets, set(ignore) - {*layers, *names.values()})
-    twin.save_pretrained(folder, state_dict=state, save_original_format=False)
+    write_folder(twin, folder, state_dict=state, save_original_format=False)
+
+
+def _plain_experts(model: Module, state: dict[str, Tensor], split: list[str]) -> list[str]:
+    """Names for `ignore`. A server asks for whole stacks by the names of their experts' layers."""
+    plain = experts.expert_modules(model).keys() - set(split)
+    stacks = (key.rpartition(".")[0] for key, x in state.items() if x.dim() == 3)
+    owners = plain | {name for name in stacks if name.endswith("experts")}
+    return [*owners, *(rf"re:{re.escape(name)}\..*" for name in owners)]
 
 
 def _quantized_layers(model: Module) -> dict[str, Linear]:
@@ -95,18 +109,17 @@ def _as_in_a_16_bit_file(
 
     It leaves out the experts that `is_split`, and has the values of any others.
     """
-    state, stacks = {}, set()
-    for name, module in model.named_modules():
-        for leaf in module.stored() if isinstance(module, experts.Experts) else ():
-            stacks.add(key := f"{name}.{leaf}")
-            if not is_split[cast(experts.Experts, module)]:
+    state, stored = {}, set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        for leaf, weight in module.stored().items() if isinstance(module, WeightHolder) else ():
+            key = f"{name}.{leaf}"
+            stored |= {state_dict.key_of(key, x) for x in (*weight.parts, state_dict.NOTES)}
+            if isinstance(module, experts.Experts) and not is_split[module]:
                 warnings.warn(WHOLE_STACKS, stacklevel=1)
                 state[key] = offload.loaded(module, leaf).dequantize().contiguous().cpu()
     for key, value in model.state_dict().items():
-        owner, _, leaf = key.rpartition(".")
-        if owner in stacks:
-            continue
-        if owner not in layers or leaf not in (*state_dict.PARTS, state_dict.NOTES):
+        if key not in stored:
+            owner, _, leaf = key.rpartition(".")
             is_away = value.is_meta
             state[key] = offload.loaded(model.get_submodule(owner), leaf).data if is_away else value
     state = remove_tied_weights_from_state_dict(state, model)

@@ -8,7 +8,6 @@ from typing import TypeVar, cast
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, rename_source_key
@@ -17,11 +16,12 @@ from transformers.integrations.accelerate import get_device
 from cutegemm.formats.checkpoints import files, schemes, state_dict
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
 from cutegemm.formats.checkpoints.experts import EXPERT_WEIGHT
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.hf.accounting import check_is_ignored, check_is_values
 from cutegemm.hf.config import METHOD, Config
 from cutegemm.nn import experts, swap
-from cutegemm.nn.linear import convert, is_linear, is_transposed, weight_of
+from cutegemm.nn.conversion import Slot, Target, install, slots_of
+from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.summary import REASON
 from cutegemm.nn.weight import QuantizedWeight
 
@@ -29,6 +29,7 @@ T = TypeVar("T")
 # The endings of names that only a quantised checkpoint has.
 MARKS = ".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight", ".SCB", "proj_blocks"
 UNJOINED = "no one format holds all its experts, as when their global scales or orders differ"
+REARRANGED = "transformers rearranges its weight as it loads"
 
 
 class Loader(ConversionOps):
@@ -36,33 +37,23 @@ class Loader(ConversionOps):
 
     def __init__(self, model: PreTrainedModel, config: Config) -> None:
         self.model, self.config, self.reasons = model, config, swap.left_out(model, config.skip)
-        layers = swap.linear_layers(model)
-        self.layers = set(map(swap.weight_name, layers))
+        self.slots = slots_of(model)
+        self.target = Target(config.format, config.group_size, config.symmetric)
         # The weights that are tied to something other than a linear layer.
-        self.tied = {x for tie in swap.tied_names(model) if not tie <= self.layers for x in tie}
+        self.tied = {
+            x for tie in swap.tied_names(model) if not tie <= self.slots.keys() for x in tie
+        }
         self.is_saved = (config.checkpoint or {}).get("quant_method") == METHOD
-        for name, layer in layers.items():
-            if config.format and not self.is_saved and name not in self.reasons:
-                try:
-                    find_format(config.format).check_k(weight_of(layer).shape[1])
-                except ValueError:
-                    group = find_format(config.format).k_multiple
-                    self.reasons[name] = f"{config.format} needs K to be a multiple of {group}"
-        self.stacks = experts.stack_shapes(model).keys()
-        for name, module in experts.expert_modules(model).items():
-            if (
-                config.format
-                and not self.is_saved
-                and (why := experts.misfit(module, config.format))
-            ):
-                self.reasons.setdefault(name, why)
-        self.chosen = self.layers - set(map(swap.weight_name, self.reasons))
-        self.chosen |= {x for x in self.stacks if x.rpartition(".")[0] not in self.reasons}
+        for slot in () if self.is_saved else self.slots.values():
+            if why := self.target.misfit(slot):
+                self.reasons.setdefault(slot.owner, why)
+        self.chosen = {name for name, x in self.slots.items() if x.owner not in self.reasons}
         self.incoming: set[str] | None = None  # the weights that the checkpoint has quantised
         self.error: ValueError | None = None
         self.device_map: dict | None = None
         self.offload_folder: str | None = None
         self.offload_index: dict[str, dict[str, str]] = {}
+        self.activations_of = config.activations_finder()
 
     def handles(self, name: str) -> bool:
         if self.incoming:
@@ -73,25 +64,29 @@ class Loader(ConversionOps):
         """Joins each quantised weight with its scales. transformers then treats it as a tensor."""
         self.incoming = set()
         config = CheckpointConfig(self.config.checkpoint or {}, "config.json")
-        if not any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state):
+        rename, known = _renamer(self.model, mapping), self.model.state_dict(keep_vars=True)
+        has_marks = any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state)
+        if not (has_marks or any(map(_may_be_codes, state.values()))):
             config.check()
             return state
         found = files.combine({name: x[...] for name, x in state.items()}, config)
-        rename, known = _renamer(self.model, mapping), self.model.state_dict()
-        found, result = (
-            experts.with_stacks(self.model, found, _renamer(self.model, mapping, True)),
-            {},
-        )
+        stacks = {name: x.shape for name, x in self.slots.items() if x.is_stack}
+        found = experts.with_stacks(self.model, stacks, found, _renamer(self.model, mapping, True))
+        result = {}
         for name, value in found.items():
             if isinstance(value, Quantized):
-                result[name] = QuantizedWeight(value, torch.float32).detach()
-                if len(value.shape) == 3:
-                    stack, name = result.pop(name), name.removesuffix(".weight")
-                    result[name] = stack.mT if self._is_transposed(rename(name)) else stack
-                elif EXPERT_WEIGHT.fullmatch(name) and rename(name) not in known:
-                    raise ValueError(f"{name} has no place in the model, because {UNJOINED}.")
+                weight = QuantizedWeight(value, torch.float32).detach()
+                name = name.removesuffix(".weight") if len(value.shape) == 3 else name
+                if EXPERT_WEIGHT.fullmatch(name) and rename(name) not in known:
+                    check_is_ignored(self.model, rename(name), UNJOINED)
+                    continue
+                # transformers holds a stack that it is to rearrange as `[E, K, N]`.
+                slot = self.slots.get(rename(name))
+                flips = len(value.shape) == 3 and (slot is None or slot.is_transposed)
+                result[name] = weight.mT if flips else weight
                 self.incoming.add(rename(name))
             elif rename(name) in known or not schemes.is_spare(name, value):
+                check_is_values(name, value, known.get(rename(name)))
                 result[name] = value
         formats = {x.format for x in found.values() if isinstance(x, Quantized)}
         if self.config.format and formats and self.config.format not in formats:
@@ -100,12 +95,6 @@ class Loader(ConversionOps):
                 f"format, or load the 16-bit model to quantise it to {self.config.format}."
             )
         return result
-
-    def _is_transposed(self, name: str) -> bool:
-        """Whether the model holds a stack as `[E, K, N]`, as gpt-oss does."""
-        return name not in self.stacks or experts.is_transposed(
-            experts.owner_of(self.model, name)[0]
-        )
 
     def convert(
         self, tensors: dict[str, Tensor | list[Tensor]], missing_keys: set[str], **_: object
@@ -124,94 +113,69 @@ class Loader(ConversionOps):
         return result
 
     def _place(self, name: str, value: Tensor) -> Tensor:
-        """Returns the parameter's new value, after swapping its layer if that is quantised."""
-        layer_name = name.rpartition(".")[0]
-        layer, old = self.model.get_submodule(layer_name), self.model.get_parameter(name)
-        if name in self.stacks:
-            return self._place_stack(name, value)
-        operand = value.operand if isinstance(value, QuantizedWeight) else None
-        if is_transposed(layer) and name in self.layers:
-            value, old = value if operand else value.T, old.T
-        if value.shape != old.shape:
-            raise ValueError(f"It is {list(value.shape)}, but the model has {list(old.shape)}.")
-        self.offload_index.pop(name, None)  # which points at the checkpoint's own file
-        if operand and not operand.transposed and self._can_stay_quantized(name):
-            # The checkpoint's tensors map its file, and would change if it were overwritten.
-            weight: Tensor = QuantizedWeight(operand, value.dtype).map_parts(torch.clone)
-        elif self.config.format and not self.incoming and name in self.chosen:
-            config = self.config
-            quantized = convert(value, self.config.format, config.group_size, config.symmetric)
-            weight = QuantizedWeight(cast(Quantized, quantized), value.dtype)
-        else:
-            if is_linear(layer) and layer_name not in self.reasons:
-                self.reasons[layer_name] = "transformers rearranges its weight as it loads"
-            value = value.dequantize() if isinstance(value, QuantizedWeight) else value
-            return (value.T if is_transposed(layer) else value).contiguous()
-        activations = self.config.activations_of(layer_name)
-        new = swap.swapped(layer, weight, value.dtype, activations)
-        self.model.set_submodule(layer_name, new)
-        if self.device_map and get_device(self.device_map, name) == "disk":
-            self._offload(layer_name, new, "weight")
-        return new.weight
-
-    def _place_stack(self, name: str, value: Tensor) -> Tensor:
-        (module, leaf), owner, config = (
-            experts.owner_of(self.model, name),
-            name.rpartition(".")[0],
-            self.config,
-        )
-        if value.shape != (shape := getattr(module, leaf).shape):
-            raise ValueError(f"It is {list(value.shape)}, but the model has {list(shape)}.")
-        self.offload_index.pop(name, None)
-        rows = value.mT if experts.is_transposed(module) else value
-        if type(rows) is QuantizedWeight and self.reasons.get(owner) != swap.SKIPPED:
-            weight = rows.map_parts(torch.clone).whole()
-        elif config.format and not self.incoming and name in self.chosen:
-            weight = cast(
-                Quantized, convert(rows, config.format, config.group_size, config.symmetric)
+        """Returns the parameter's new value, after giving its slot a weight that is quantised."""
+        slot, is_quantized = self.slots.get(name), isinstance(value, QuantizedWeight)
+        if slot is None:
+            shape, rows = tuple(self.model.get_parameter(name).shape), value
+        else:  # the files hold a layer's quantised weight as `[N, K]`, even for a `Conv1D`
+            shape = slot.shape
+            rows = (
+                value
+                if type(value) is QuantizedWeight and not slot.is_stack
+                else slot.as_rows(value)
             )
-        else:
-            self.reasons.setdefault(owner, UNJOINED)
-            return (
-                value.dequantize() if isinstance(value, QuantizedWeight) else value
-            ).contiguous()
-        experts.hold(module, leaf, weight, config.activations_of(owner), value.dtype)
+        if rows.shape != shape:
+            raise ValueError(f"It is {list(rows.shape)}, but the model has {list(shape)}.")
+        self.offload_index.pop(name, None)  # which points at the checkpoint's own file
+        if slot is None or (weight := self._quantized(slot, rows)) is None:
+            rows = cast(QuantizedWeight, rows).dequantize() if is_quantized else rows
+            return (slot.as_rows(rows) if slot else rows).contiguous()
+        install(self.model, slot, weight, value.dtype, self.activations_of(slot.owner))
         if self.device_map and get_device(self.device_map, name) == "disk":
-            self._offload(name, module, leaf)
-        return getattr(module, leaf)
+            self._offload(slot)
+        return cast(Tensor, getattr(self.model.get_submodule(slot.owner), slot.leaf))
 
-    def _can_stay_quantized(self, name: str) -> bool:
-        is_skipped = self.reasons.get(name.rpartition(".")[0]) == swap.SKIPPED
-        return name in self.layers and not is_skipped and name not in self.tied
+    def _quantized(self, slot: Slot, rows: Tensor) -> Matrix | None:
+        """The slot's quantised weight, or None if it is to hold plain values."""
+        is_skipped = self.reasons.get(slot.owner) == swap.SKIPPED
+        if type(rows) is QuantizedWeight and not is_skipped and slot.name not in self.tied:
+            # The checkpoint's tensors map its file, and would change if it were overwritten.
+            return rows.map_parts(torch.clone)
+        if self.config.format and not self.incoming and slot.name in self.chosen:
+            return self.target.convert(slot, rows)
+        self.reasons.setdefault(slot.owner, UNJOINED if slot.is_stack else REARRANGED)
+        return None
 
-    def _offload(self, prefix: str, layer: Module, leaf: str) -> None:
+    def _offload(self, slot: Slot) -> None:
         if self.offload_folder is None:
             raise ValueError("The device map puts it on the disk. Pass offload_folder too.")
-        weight = cast(QuantizedWeight, getattr(layer, leaf))
-        file = str(Path(self.offload_folder, f"{prefix}.safetensors"))
-        save_file({name: x.data for name, x in weight.parts.items()}, file)
-        for name in weight.parts:
-            entry = {"safetensors_file": file, "weight_name": name}
-            self.offload_index[f"{prefix}.{name}"] = entry
-        setattr(layer, leaf, QuantizedWeight(weight.map_parts(lambda x: x.to("meta"))))
+        module = self.model.get_submodule(slot.owner)
+        weight = cast(QuantizedWeight, getattr(module, slot.leaf))
+        file = str(Path(self.offload_folder, f"{slot.name}.safetensors"))
+        save_file(entries := state_dict.entries(slot.name, weight.stored()), file)
+        self.offload_index |= {x: {"safetensors_file": file, "weight_name": x} for x in entries}
+        setattr(module, slot.leaf, QuantizedWeight(weight.map_parts(lambda x: x.to("meta"))))
 
     def finish(self) -> None:
         """Swaps the layers that transformers has since tied to a quantised one."""
-        for name, layer in swap.linear_layers(self.model).items():
-            weight = layer.weight
-            if isinstance(weight, QuantizedWeight) and not hasattr(layer, "operand"):
-                new = swap.swapped(layer, weight, weight.dtype, self.config.activations_of(name))
-                self.model.set_submodule(name, new)
-            elif not isinstance(weight, QuantizedWeight) and (
-                name in self.reasons or self.incoming
-            ):
-                vars(layer)[REASON] = self.reasons.get(name, swap.IN_CHECKPOINT)
-        for name, module in experts.expert_modules(self.model).items():
-            if name in self.reasons or self.incoming:
-                vars(module)[REASON] = self.reasons.get(name, swap.IN_CHECKPOINT)
+        for slot in self.slots.values():
+            module = self.model.get_submodule(slot.owner)
+            weight = getattr(module, slot.leaf)
+            if not isinstance(weight, QuantizedWeight):
+                if slot.owner in self.reasons or self.incoming:
+                    vars(module)[REASON] = self.reasons.get(slot.owner, swap.IN_CHECKPOINT)
+            elif not isinstance(module, WeightHolder):
+                install(self.model, slot, weight, weight.dtype, self.activations_of(slot.owner))
         for parameter in self.model.parameters():
             if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
                 parameter.data = parameter.data.clone()  # it may map the checkpoint's file
+
+
+def _may_be_codes(x: Tensor) -> bool:
+    """It reads only the header of a file's tensor. Masks and positions are not codes."""
+    if isinstance(x, Tensor):
+        return schemes.is_code(x) and x.dtype not in (torch.bool, torch.int64)
+    return x.get_dtype() not in ("F64", "F32", "F16", "BF16", "BOOL", "I64")
 
 
 def _renamer(model: PreTrainedModel, mapping: list, as_it_is: bool = False) -> Callable[[str], str]:

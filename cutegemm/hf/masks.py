@@ -1,7 +1,7 @@
 """The masks of `attn_implementation="cutegemm"`.
 
 transformers describes a mask by a function of the indices. The two that our kernels can express
-become a `CausalMask`. Any other becomes the additive tensor that eager attention would get.
+become a deferred `CausalMask`. Any other becomes the additive tensor that eager attention takes.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from transformers import masking_utils
 from transformers.masking_utils import causal_mask_function
 
 from cutegemm.core.torch_private import constant_when_traced
+from cutegemm.hf.deferred import deferred, described
 
 MaskFunction = Callable[..., Tensor]
 
@@ -29,42 +30,66 @@ class CausalMask(NamedTuple):
     length: int | None  # the same, where the host knows it and there are several queries
     key_mask: Tensor | None  # [B, keys], which is false for padding
     window: int | None
+    queries: int
+    keys: int
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.lengths.shape[0], 1, self.queries, self.keys
 
     @property
     def ndim(self) -> int:
-        """`generate` makes a static cache's mask ahead, and the model then reads this of it."""
         return 4
 
-    def dense(self, queries: int, keys: int) -> Tensor:
-        """`[B, 1, queries, keys]` booleans."""
-        rows, columns = (torch.arange(n, device=self.lengths.device) for n in (queries, keys))
-        distances = self.lengths.view(-1, 1, 1, 1) - queries + rows[:, None] - columns
-        seen = (distances >= 0) & (distances < (self.window or keys))
-        return seen if self.key_mask is None else seen & self.key_mask[:, None, None]
+    @property
+    def device(self) -> torch.device:
+        return self.lengths.device
+
+    def dense(self) -> Tensor:
+        """The additive mask that eager attention would get."""
+        rows, columns = (torch.arange(n, device=self.device) for n in (self.queries, self.keys))
+        distances = self.lengths.view(-1, 1, 1, 1) - self.queries + rows[:, None] - columns
+        seen = (distances >= 0) & (distances < (self.window or self.keys))
+        seen = seen if self.key_mask is None else seen & self.key_mask[:, None, None]
+        return torch.zeros_like(seen, dtype=self.dtype).masked_fill(
+            ~seen, torch.finfo(self.dtype).min
+        )
 
 
 def make_mask(
-    *, batch_size: int, mask_function: MaskFunction = causal_mask_function,
-    attention_mask: Tensor | CausalMask | None = None, **others: object,
-) -> Tensor | CausalMask | None:  # fmt: skip
+    *,
+    batch_size: int,
+    mask_function: MaskFunction = causal_mask_function,
+    attention_mask: Tensor | CausalMask | None = None,
+    **others: object,
+) -> Tensor | CausalMask | None:
     """It takes the arguments of transformers' `sdpa_mask`."""
-    if isinstance(attention_mask, CausalMask):
+    if isinstance(described(attention_mask), CausalMask):
         return attention_mask
     # Dynamo cannot pass on a function that holds tensors, as those with overlays do.
     may_slide = others.get("local_size") and not others.get("use_vmap")
     is_bare = others.get("allow_is_causal_skip", True) or others.get("q_length") == 1
     window = _window_of(mask_function) if may_slide and is_bare else None
     if "q_length" in others and (window or mask_function is causal_mask_function):
-        return _causal_mask(batch_size, attention_mask, window, **others)  # type: ignore[arg-type]
+        return deferred(_causal_mask(batch_size, attention_mask, window, **others))  # type: ignore[arg-type, return-value]
     return masking_utils.eager_mask(
         batch_size=batch_size, mask_function=mask_function, attention_mask=attention_mask, **others
     )
 
 
 def _causal_mask(
-    batch: int, padding: Tensor | None, window: int | None, q_length: int, kv_length: int,
-    q_offset: int | Tensor = 0, kv_offset: int = 0, device: torch.device | str = "cpu", **_: object,
-) -> CausalMask:  # fmt: skip
+    batch: int,
+    padding: Tensor | None,
+    window: int | None,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    **_: object,
+) -> CausalMask:
     end = q_offset + q_length
     lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
     # The device is read once for all layers, as in transformers' own back ends.
@@ -77,7 +102,7 @@ def _causal_mask(
     length = None
     if q_length > 1 and (is_eager or not isinstance(end, Tensor)):
         length = (int(end) if is_eager else end) - kv_offset
-    return CausalMask(lengths.int(), length, padding, window)  # type: ignore[arg-type]
+    return CausalMask(lengths.int(), length, padding, window, q_length, kv_length, dtype)  # type: ignore[arg-type]
 
 
 @constant_when_traced

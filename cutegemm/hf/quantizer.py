@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -17,15 +17,17 @@ from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from cutegemm.formats.checkpoints import files, state_dict
+from cutegemm.formats.checkpoints import files
+from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
 from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS
+from cutegemm.hf.accounting import check_complete
 from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.loading import Loader
-from cutegemm.nn import experts, fusion, offload, swap
-from cutegemm.nn.linear import Linear, is_conv1d
+from cutegemm.nn import fusion, swap
+from cutegemm.nn.conversion import Target
+from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.summary import summary, warn_of_unquantized
-from cutegemm.nn.weight import QuantizedWeight
 
 PARALLEL_OPTIONS = {"tp_plan", "tp_size", "device_mesh", "distributed_config"}
 HUB_OPTIONS = "cache_dir", "revision", "subfolder", "token", "local_files_only", "trust_remote_code"
@@ -98,54 +100,18 @@ class Quantizer(HfQuantizer):
     def _dequantize(self, model: PreTrainedModel, dtype: object = None) -> PreTrainedModel:
         return swap.dequantize_layers(model)
 
-    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict | None, dict]:
-        """The file has the model's own names, because transformers cannot rearrange stored bits."""
-        state, config = model.state_dict(), self.quantization_config
-        layers = {k: v for k, v in swap.linear_layers(model).items() if isinstance(v, Linear)}
-        activations = {}
-        for name, layer in layers.items():
-            weight = offload.loaded(layer, "weight")
-            if type(weight) is QuantizedWeight:
-                state |= {f"{name}.{k}": x for k, x in state_dict.flattened(weight.whole()).items()}
-                activations[name] = layer.activations
-            elif is_conv1d(layer.plain_class):
-                state[f"{name}.weight"] = state[f"{name}.weight"].T.contiguous()
-        for name, module in experts.expert_modules(model).items():
-            for leaf in module.stored() if isinstance(module, experts.Experts) else ():
-                stack = cast(QuantizedWeight, offload.loaded(module, leaf)).whole()
-                state |= {f"{name}.{leaf}.{k}": x for k, x in state_dict.flattened(stack).items()}
-                activations[name] = cast(experts.Experts, module).activations
-        if not activations:
-            return state, {}
-        config.activations = Counter(activations.values()).most_common(1)[0][0]
-        config.layer_activations = {k: v for k, v in activations.items() if v != config.activations}
-        model.config.quantization_config, model._weight_conversions = config, []
-        return _without_second_names(state), {}
 
-
-def _without_second_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses shared memory, and transformers knows only of ties between weights."""
-    seen = set()
-    for prefix in [x.removesuffix(state_dict.NOTES) for x in state if x.endswith(state_dict.NOTES)]:
-        if (address := state[f"{prefix}weight"].data_ptr()) in seen:
-            keys = [prefix + name for name in state_dict.PARTS if prefix + name in state]
-            state |= {key: state[key].clone() for key in keys}
-        seen.add(address)
-    return state
-
-
-def attach(
-    model: PreTrainedModel, format: str | None, group_size: int | None, symmetric: bool, fuse: bool
-) -> None:
-    """Lets `save_pretrained` write a model that `quantize_model` has changed."""
-    if not any(isinstance(x, Linear | experts.Experts) for x in model.modules()):
+def attach(model: PreTrainedModel, target: Target, fuse: bool) -> None:
+    """Marks a model that `quantize_model` has changed, as transformers marks one that it loads."""
+    if not any(isinstance(x, WeightHolder) for x in model.modules()):
         return
     formats = summary(model).formats
     usual = max(formats, key=formats.__getitem__, default=None)
     config = Config(usual, fuse=fuse)
-    if usual and usual == format:
-        is_k = group_size not in (None, find_format(usual).group, *find_format(usual).group_sizes)
-        config.group_size, config.symmetric = WHOLE_ROW if is_k else group_size, symmetric
+    if usual and usual == target.format:
+        sizes = None, find_format(usual).group, *find_format(usual).group_sizes
+        config.group_size = target.group_size if target.group_size in sizes else WHOLE_ROW
+        config.symmetric = target.symmetric
     model.hf_quantizer = Quantizer(config)
 
 
@@ -157,6 +123,7 @@ def detach(model: PreTrainedModel) -> None:
 
 def model_class(name: str, options: dict[str, object]) -> type[PreTrainedModel]:
     """The class that a checkpoint was saved from, if transformers has it."""
+    _check_folder(Path(name, str(options.get("subfolder", ""))))
     hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
     config = options.get("config") or AutoConfig.from_pretrained(name, **hub_options)
     is_remote = options.get("trust_remote_code") and getattr(config, "auto_map", None)
@@ -164,6 +131,14 @@ def model_class(name: str, options: dict[str, object]) -> type[PreTrainedModel]:
     return next(
         (getattr(transformers, x) for x in names if hasattr(transformers, x)), AutoModelForCausalLM
     )
+
+
+def _check_folder(folder: Path) -> None:
+    """transformers reads these files with no limit, and its errors do not name them."""
+    if folder.is_dir():
+        CheckpointConfig.read(folder)
+        if (folder / files.INDEX).exists():
+            files.read_index(folder / files.INDEX)
 
 
 @contextmanager
@@ -182,9 +157,12 @@ _load = modeling_utils.convert_and_load_state_dict_in_model
 
 
 def _load_with_scales(
-    model: PreTrainedModel, state_dict: dict[str, Tensor],
-    load_config: modeling_utils.LoadStateDictConfig, *arguments: object, **options: object,
-) -> object:  # fmt: skip
+    model: PreTrainedModel,
+    state_dict: dict[str, Tensor],
+    load_config: modeling_utils.LoadStateDictConfig,
+    *arguments: object,
+    **options: object,
+) -> object:
     """A quantiser gets one tensor at a time, and has no hook to join a weight with its scales."""
     quantizer = load_config.hf_quantizer
     if not isinstance(quantizer, Quantizer) or (loader := quantizer.loader) is None:
@@ -194,7 +172,9 @@ def _load_with_scales(
             "cutegemm cannot load a model with tp_plan or a device mesh. Use device_map to spread "
             "its layers over GPUs, or Quantized.shard for your own tensor parallelism."
         )
-    files.check_listed((load_config.sharded_metadata or {}).get("weight_map", ()), state_dict)
+    weight_map = (load_config.sharded_metadata or {}).get("weight_map", {})
+    files.check_shard_names(weight_map, files.INDEX)
+    files.check_listed(weight_map, state_dict)
     mapping = load_config.weight_mapping or []
     if loader.is_saved and any(name.endswith(".quantization") for name in state_dict):
         mapping = [x for x in mapping if not isinstance(x, WeightConverter)]
@@ -212,6 +192,8 @@ def _load_with_scales(
         result = _load(model, state, load_config, *arguments, **options)
     if loader.error:
         raise loader.error
+    found = result[0]
+    check_complete(model, found.missing_keys, found.unexpected_keys, loader.incoming or ())
     return result
 
 

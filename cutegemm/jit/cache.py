@@ -15,13 +15,13 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-import tvm_ffi
 from filelock import FileLock
 
 from cutegemm.core import settings
 from cutegemm.core.build import Build, KernelUnavailableError, torch_cuda
 from cutegemm.core.files import write_atomically
 from cutegemm.jit import compiler
+from cutegemm.jit.ffi import tvm_ffi
 from cutegemm.jit.runtime import cuda_fault
 
 

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 
-from tvm_ffi import libinfo
-
 from cutegemm.core.build import Build, KernelUnavailableError
+from cutegemm.jit.ffi import libinfo
 
 SYMBOL = "run"
 NO_C_COMPILER = "no C compiler was found. Install gcc, or set CC."

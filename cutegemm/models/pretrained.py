@@ -8,11 +8,17 @@ from torch.nn import Module
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike[str], format: str | None = None, *,
-    device: torch.device | str | int | None = None, activations: str | None = "auto",
-    skip: str | Iterable[str] = (), group_size: int | None = None, symmetric: bool = True,
-    fuse: bool = True, **transformers_options: object,
-) -> Module:  # fmt: skip
+    name_or_folder: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    activations: str | None = "auto",
+    skip: str | Iterable[str] = (),
+    group_size: int | None = None,
+    symmetric: bool = True,
+    fuse: bool = True,
+    **transformers_options: object,
+) -> Module:
     """Loads a quantised transformers model, or quantises a 16-bit one as it loads.
 
     Args:

@@ -2,31 +2,39 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from importlib.metadata import version
+from importlib import import_module
 from typing import cast
 
-import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
-from cutegemm.formats.checkpoints.schemes import is_spare
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.models import experts as model_experts
-from cutegemm.models.target import Target
+from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
+from cutegemm.models import filling
+from cutegemm.models.filling import has_transformers_5, transformers_models
 from cutegemm.nn import experts, fusion, offload, swap
-from cutegemm.nn.linear import Linear, convert, is_transposed, weight_of
+from cutegemm.nn.conversion import Slot, Target, install, slots_of
+from cutegemm.nn.linear import Linear
 from cutegemm.nn.summary import REASON, warn_of_unquantized
-from cutegemm.nn.swap import Model, weight_name
+from cutegemm.nn.swap import Model
 from cutegemm.nn.weight import QuantizedWeight
+from cutegemm.ops.gemm.fp8_training import check_recipe
+from cutegemm.stages import QuantizeInput
+
+HOOKED = "accelerate has hooked it, so quantise the model before that"
 
 
 def quantize_model(
-    model: Model, format: str | None = None, *, activations: str | None = "auto",
-    skip: str | Iterable[str] = (), weights: Mapping[str, Tensor | Quantized] | None = None,
-    fp8_training: bool = False, group_size: int | None = None, symmetric: bool = True,
+    model: Model,
+    format: str | None = None,
+    *,
+    activations: str | None = "auto",
+    skip: str | Iterable[str] = (),
+    weights: Mapping[str, Tensor | Quantized] | None = None,
+    fp8_training: bool = False,
+    group_size: int | None = None,
+    symmetric: bool = True,
     fuse: bool = True,
-) -> Model:  # fmt: skip
+) -> Model:
     """Quantises the model's linear layers and experts, in place. See docs/models.md.
 
     Args:
@@ -49,65 +57,77 @@ def quantize_model(
     """
     if format is None and weights is None and not fp8_training:
         raise ValueError("Name a format, or pass weights=load(path), or fp8_training=True.")
-    layers, reasons = swap.linear_layers(model), swap.left_out(model, skip)
-    if weights is not None:
-        weights = experts.with_stacks(model, _named_as_in(model, weights))
-    stored = {k: v for k, v in (weights or {}).items() if isinstance(v, Quantized)}
-    given = {name: stored[weight_name(name)] for name in layers if weight_name(name) in stored}
+    check_recipe(fp8_training)
+    slots, reasons = slots_of(model), swap.left_out(model, skip)
     target = Target(format, group_size, symmetric)
+    weights = None if weights is None else filling.named_as_in(model, slots, weights)
+    found = {slot: (weights or {}).get(slot.key) for slot in slots.values()}
+    given = {slot: x for slot, x in found.items() if isinstance(x, Quantized)}
+    _leave_out_stacks(model, slots.values(), target, given, reasons)
     chosen = [
-        name for name, layer in layers.items()
-        if name not in reasons and name not in given
-        and _needs_converting(layer, target, activations, fp8_training)
-    ]  # fmt: skip
-    _check_placement(model, {name: layers[name] for name in (*given, *chosen)}, reasons)
+        slot
+        for slot in slots.values()
+        if slot.owner not in reasons
+        and slot not in given
+        and _needs_converting(model, slot, target, activations, fp8_training)
+    ]
+    _check_placement(model, [*given, *chosen], reasons)
 
-    def new_weight(name: str, device: str | None = None) -> Matrix:
-        layer = layers[name]
-        weight = cast(Tensor, layer.weight if device else offload.loaded(layer, "weight"))
-        if name in given:
-            return given[name].to(device or (given[name] if weight.is_meta else weight).device)
-        weight = (weight.T if is_transposed(layer) else weight).to(device or weight.device)
-        if isinstance(weight, QuantizedWeight) and target.holds(weight):
-            return weight
-        return convert(weight, format, group_size, symmetric) if format else weight
+    def new_weight(slot: Slot, device: str | None = None) -> Matrix:
+        module = model.get_submodule(slot.owner)
+        weight = getattr(module, slot.leaf) if device else offload.loaded(module, slot.leaf)
+        if slot not in given:
+            return target.convert(slot, slot.as_rows(weight).to(device or weight.device))
+        # It is a copy, so that two models that were filled from one checkpoint share nothing.
+        place = device or (given[slot] if weight.is_meta else weight).device
+        return as_quantized(given[slot].parts.copied(lambda x: x.to(place, copy=True)))
 
-    for name in (*given, *chosen):  # on meta tensors first, so that an error changes nothing
+    for slot in (*given, *chosen):  # on meta tensors first, so that an error changes nothing
         try:
-            weight = new_weight(name, "meta")
-            Linear.from_weight(weight, activations=activations, fp8_training=fp8_training)
+            weight = new_weight(slot, "meta")
+            if slot.is_stack:
+                operand = weight.parts if isinstance(weight, Quantized) else weight.stored()  # type: ignore[attr-defined]
+                QuantizeInput(activations).name_for(operand)
+            else:
+                Linear.from_weight(weight, activations=activations, fp8_training=fp8_training)
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{name}: {error} Or leave it out with skip=[{name!r}].") from None
-    stacks = model_experts.plan(model, target, activations, stored, reasons)
+            advice = f"Or leave it out with skip=[{slot.owner!r}]."
+            raise ValueError(f"{slot.owner}: {error} {advice}") from None
     if weights is not None:
-        _fill(model, weights, {name: layers[name] for name in given})
-    converted = [model.get_parameter(name) for name, x in stacks.items() if x is None]
-    _warn_of_second_rounding([*(layers[name].weight for name in chosen), *converted], target)
+        filling.fill(model, weights, slots, set(given))
+    _warn_of_second_rounding([_parameter(model, slot) for slot in chosen], target)
 
     # A layer may have several names, and a weight several layers. Ids do not keep the old alive.
-    ids = {name: (id(layer), id(layer.weight)) for name, layer in layers.items()}
-    new_layers: dict[int, Linear] = {}
+    ids = {x: (id(model.get_submodule(x.owner)), id(_parameter(model, x))) for x in slots.values()}
+    new_layers: dict[int, Module] = {}
     new_weights: dict[int, Matrix] = {}
-    for name in (*given, *chosen):
-        (layer_id, weight_id), dtype = ids[name], cast(Tensor, layers[name].weight).dtype
-        if layer_id not in new_layers:
-            is_shared = weight_id in new_weights and name not in given
-            weight = new_weights[weight_id] if is_shared else new_weight(name)
-            new = swap.swapped(layers[name], weight, dtype, activations, fp8_training)
-            new_layers[layer_id], new_weights[weight_id] = new, offload.loaded(new, "weight")
-        model = swap.replace(model, name, new_layers[layer_id])
-        del layers[name]  # which frees its weight
-    model_experts.convert_all(model, stacks, target, activations)
-    for name, layer in (layers | experts.expert_modules(model)).items():
-        vars(layer).pop(REASON, None)
-        vars(layer).update({REASON: reasons[name]} if name in reasons else {})
+    for slot in (*given, *chosen):
+        (layer_id, weight_id), dtype = ids[slot], _parameter(model, slot).dtype
+        if layer_id in new_layers and not slot.is_stack:
+            model = swap.replace(model, slot.owner, new_layers[layer_id])
+            continue
+        is_shared = weight_id in new_weights and slot not in given and not slot.is_stack
+        weight = new_weights[weight_id] if is_shared else new_weight(slot)
+        model = install(model, slot, weight, dtype, activations, fp8_training)
+        new_layers[layer_id] = layer = model.get_submodule(slot.owner)
+        new_weights[weight_id] = offload.loaded(layer, slot.leaf)
+    for slot in slots.values():
+        attributes = vars(model.get_submodule(slot.owner))
+        attributes.pop(REASON, None)
+        if slot.owner in reasons and slot not in given:
+            attributes[REASON] = reasons[slot.owner]
 
     (fusion.fuse if fuse else fusion.unfuse)(model)
-    for each in _transformers_models(model):
+    is_from_transformers = any(
+        type(x).__module__.startswith("transformers.") for x in model.modules()
+    )
+    if is_from_transformers and has_transformers_5():
+        import_module("cutegemm.hf")  # any model that holds this one can then be saved
+    for each in transformers_models(model):
         from cutegemm.hf import quantizer
 
-        quantizer.attach(each, format, group_size, symmetric, fuse)
-    if format is None or find_format(format).scale_dtypes:
+        quantizer.attach(each, target, fuse)
+    if format is None or target.is_scaled:
         warn_of_unquantized(model)
     return model
 
@@ -126,31 +146,50 @@ def dequantize_model(model: Model) -> Model:
         Linear(in_features=512, out_features=256, bias=True)
     """
     model = swap.dequantize_layers(model)
-    for each in _transformers_models(model):
+    for each in transformers_models(model):
         from cutegemm.hf import quantizer
 
         quantizer.detach(each)
     return model
 
 
-def _transformers_models(model: Module) -> list[Module]:
-    """Those that `cutegemm.hf` can serve, with the outermost first."""
-    found = list(filter(swap.is_transformers_model, model.modules()))
-    return found if found and int(version("transformers").split(".")[0]) >= 5 else []
+def _parameter(model: Module, slot: Slot) -> Tensor:
+    return cast(Tensor, getattr(model.get_submodule(slot.owner), slot.leaf))
+
+
+def _leave_out_stacks(
+    model: Module,
+    slots: Iterable[Slot],
+    target: Target,
+    given: Mapping[Slot, Quantized],
+    reasons: dict[str, str],
+) -> None:
+    """Adds to `reasons` the modules of experts that cannot be converted."""
+    for slot in (x for x in slots if x.is_stack):
+        module = model.get_submodule(slot.owner)
+        if hasattr(module, "_hf_hook") and not isinstance(module, experts.Experts):
+            reasons.setdefault(slot.owner, HOOKED)  # its hook would go on calling the old `forward`
+            if slot in given:
+                raise ValueError(f"{slot.owner} cannot be filled: {HOOKED}.")
+        if target.is_scaled and (reason := target.misfit(slot)):
+            reasons.setdefault(slot.owner, reason)
 
 
 def _needs_converting(
-    layer: Module, target: Target, activations: str | None, fp8_training: bool
+    model: Module, slot: Slot, target: Target, activations: str | None, fp8_training: bool
 ) -> bool:
-    if not isinstance(layer.weight, QuantizedWeight):
+    module, weight = model.get_submodule(slot.owner), _parameter(model, slot)
+    if slot.is_stack:
+        is_offloaded = offload.offload_hooks(getattr(module, "_hf_hook", None))
+        if is_offloaded or not target.is_scaled:
+            return False
+    if not isinstance(weight, QuantizedWeight):
         return bool(target.format or fp8_training)
-    is_same = target.holds(layer.weight)
-    return bool(target.format) and not (
-        is_same and activations in ("auto", getattr(layer, "activations", 0))
-    )
+    is_same = target.holds(weight) and activations in ("auto", getattr(module, "activations", 0))
+    return bool(target.format) and not is_same
 
 
-def _warn_of_second_rounding(converted: list[object], target: Target) -> None:
+def _warn_of_second_rounding(converted: list[Tensor], target: Target) -> None:
     weights, format = (
         [x for x in converted if isinstance(x, QuantizedWeight)],
         target.format,
@@ -163,77 +202,16 @@ def _warn_of_second_rounding(converted: list[object], target: Target) -> None:
         )
 
 
-def _check_placement(model: Module, layers: dict[str, Module], reasons: dict[str, str]) -> None:
+def _check_placement(model: Module, slots: list[Slot], reasons: dict[str, str]) -> None:
     """Refuses weights whose values are not all within reach."""
     if name := next((name for name, why in reasons.items() if why == swap.SHARDED), None):
         raise ValueError(
             f"{name} is sharded, as by tp_plan or fully_shard, and a DTensor cannot be "
             "quantised. Quantise the whole model first, or use device_map."
         )
-    hooked = [x for x in model.modules() if offload.offload_hooks(getattr(x, "_hf_hook", None))]
-    for name, layer in layers.items():
-        if hooked and layer not in hooked and cast(Tensor, layer.weight).is_meta:
-            raise ValueError(f"{name} is offloaded with its parent. Quantise before offloading.")
-
-
-def _named_as_in(model: Module, weights: Mapping[str, Matrix]) -> dict[str, Matrix]:
-    names = model.state_dict().keys()
-    found = {k: v for k, v in weights.items() if k in names or not is_spare(k, v)}
-    if model in _transformers_models(model) and not found.keys() <= names:
-        from cutegemm.hf import loading
-
-        return loading.renamed(model, found)
-    return found
-
-
-def _fill(model: Module, weights: Mapping[str, Matrix], quantised: dict[str, Module]) -> None:
-    """Loads all but the quantised layers' weights, after checking every name and shape."""
-    state = dict(model.state_dict(keep_vars=True))
-    for name, layer in swap.linear_layers(model).items():
-        if isinstance(layer.weight, QuantizedWeight):  # its state has several keys
-            prefix = weight_name(name).removesuffix("weight")
-            state = {k: v for k, v in state.items() if k.rpartition(".")[0] != name}
-            state |= {prefix + k: v for k, v in layer.named_parameters(recurse=False)}
-    replaced = {weight_name(name): weight_of(x).shape for name, x in quantised.items()}
-    for name, shape in experts.stack_shapes(model).items():
-        state = {k: v for k, v in state.items() if name not in (k, k.rpartition(".")[0])}
-        key = f"{name}.weight" if isinstance(weights.get(f"{name}.weight"), Quantized) else name
-        state[key] = model.get_parameter(name)
-        replaced |= {key: torch.Size(shape)} if key != name else {}
-    shapes = {key: tuple(x.shape) for key, x in state.items()}
-    shapes |= {key: tuple(shape) for key, shape in replaced.items()}
-    for key, value in weights.items():
-        if isinstance(value, Quantized) and key not in replaced:
+    hooked = {x for x in model.modules() if offload.offload_hooks(getattr(x, "_hf_hook", None))}
+    for slot in slots if hooked else ():
+        if model.get_submodule(slot.owner) not in hooked and _parameter(model, slot).is_meta:
             raise ValueError(
-                f"{key} is not a weight that this model can hold. Pop it, for grouped_mm."
+                f"{slot.owner} is offloaded with its parent. Quantise before offloading."
             )
-        if shapes.get(key) != tuple(value.shape):
-            has = f"it as {list(shapes[key])}" if key in shapes else "no place for it"
-            raise ValueError(f"{key} is {list(value.shape)}, but the model has {has}. Pop it.")
-    # Tied names share one source, and a plain one comes first.
-    ordered = sorted(weights.items(), key=lambda item: isinstance(item[1], Tensor))
-    sources = {id(state[key]): value for key, value in ordered}
-    for names in swap.tied_names(model):  # a model on the meta device may not be tied yet
-        for source in [weights[key] for key in sorted(names & weights.keys())][:1]:
-            sources = {id(state[key]): source for key in names & state.keys()} | sources
-    if missing := [key for key, x in state.items() if id(x) not in sources]:
-        raise ValueError(f"The weights lack {missing[0]}, and {len(missing) - 1} more.")
-    if any(offload.offload_hooks(getattr(x, "_hf_hook", None)) for x in model.modules()):
-        raise ValueError("An offloaded model cannot be filled. Pass weights= before offloading it.")
-    if model in _transformers_models(model):
-        from cutegemm.hf import loading
-
-        loading.compute_meta_buffers(model)
-    for target in {id(x): x for key, x in state.items() if key not in replaced}.values():
-        value = sources[id(target)]
-        value = value.dequantize() if isinstance(value, Quantized) else value
-        if target.is_meta:
-            new = value.to(target.dtype)
-            new = (
-                Parameter(new, target.requires_grad)
-                if isinstance(target, Parameter)
-                else new.clone()
-            )
-            torch.utils.swap_tensors(target, new)
-        else:
-            target.detach().copy_(value)

@@ -1,7 +1,7 @@
 """`warmup`."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,30 +12,23 @@ from cutegemm.core.build import torch_cuda
 from cutegemm.core.gemm import GemmProblem, range_of
 from cutegemm.core.gpu import CPU, Gpu, find_gpu, gpu_of
 from cutegemm.dispatch.choice import Plan, choose, rows_with_same_plan
-from cutegemm.dispatch.launch_cache import run_cached
-from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.formats.quantized import Matrix, Quantized, as_operand, as_quantized
 from cutegemm.jit import compiler
 from cutegemm.jit.pool import build_all, usual_jobs
-from cutegemm.nn.experts import Experts
+from cutegemm.nn.experts import Experts, Gate, run_experts
 from cutegemm.nn.fusion import Fused
-from cutegemm.nn.gated_mlp import fused_layers
+from cutegemm.nn.gated_mlp import Halves, fused_layers
 from cutegemm.nn.linear import Linear, compute_dtype, weight_of
 from cutegemm.nn.lora import LoRALinear
-from cutegemm.nn.weight import resolve_activations
-from cutegemm.ops.explain import launches_of
-from cutegemm.ops.gated_linear import prepare_gated_linear
-from cutegemm.ops.input_formats import prepare_weight
-from cutegemm.ops.library import flatten_operand
-from cutegemm.ops.linear import linear
-from cutegemm.ops.lora import lora_linear
-from cutegemm.ops.moe import run_experts
-from cutegemm.ops.ordering import as_stored
-from cutegemm.ops.quantize import dequantize
+from cutegemm.nn.prepare import prepare_weight
+from cutegemm.ops.explain import explanation_of
+from cutegemm.ops.gemm.dequantize import values_of
+from cutegemm.ops.gemm.linear import linear
+from cutegemm.ops.lora.linear import lora_linear
+from cutegemm.ops.moe.fused import Moe
 
 TUNED_ROWS = 2**14  # up to here, every M that can have its own plan is tried
 MOST_ROWS = 2**20
-
-T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -43,11 +36,11 @@ class Call(NamedTuple):
 
     op: Callable[..., Tensor]
     weight: Matrix
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Matrix | None, ...]
     options: dict[str, object]
     dtype: torch.dtype  # of `x`
 
-    def inputs(self, m: int, device: torch.device | str) -> tuple[Matrix, ...]:
+    def inputs(self, m: int, device: torch.device | str) -> tuple[Matrix | None, ...]:
         x = torch.zeros(m, self.weight.shape[-1], dtype=self.dtype, device=device)
         return x, self.weight, *self.tensors
 
@@ -56,12 +49,11 @@ class Call(NamedTuple):
             if isinstance(x, tuple):
                 return tuple(map(describe, x))
             if isinstance(x, Quantized):
-                return flatten_operand(as_stored(x)).label, describe(x.data)
+                return describe(x.parts)
             x = getattr(x, "__func__", x)  # a method is the same for every layer
             return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
-        declared = self.weight.inputs or () if isinstance(self.weight, Quantized) else ()
-        values = *flatten_operand(self.weight), *declared, *self.tensors, *self.options.values()
+        values = self.weight, *self.tensors, *self.options.values()
         return self.op, self.dtype, *map(describe, values)
 
 
@@ -96,7 +88,7 @@ def warmup(model: Module, *, gpu: str | None = None) -> list[Plan]:
     for call, m in tqdm(runs, "loading", disable=None, leave=False):
         call.op(*call.inputs(m, call.weight.device), **call.options)
     for call in {id(call): call for call, _ in runs}.values():
-        dequantize(call.weight, call.dtype)  # for code that reads the weight
+        values_of(as_operand(call.weight), call.dtype)  # for code that reads the weight
     return list({(x.kernel, x.config, *x.builds()): x for x in plans.values()}.values())
 
 
@@ -105,7 +97,7 @@ def _calls(model: Module, gpu: str | None) -> Iterator[tuple[Call, Gpu]]:
     for layer in model.modules():
         for call in _calls_of(layer):
             if isinstance(call.weight, Quantized):  # an order changes no kernel of ours
-                call = call._replace(weight=as_stored(call.weight))
+                call = call._replace(weight=as_quantized(call.weight.parts._replace(order=None)))
             device = call.weight.device
             if device.type == "meta":  # an offloaded layer runs where its hook says
                 place = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
@@ -120,39 +112,40 @@ def _as_on(call: Call, gpu: Gpu) -> Call:
     """A layer prepares its weight when it is moved to a GPU."""
     activations = cast(str | None, call.options.get("activations", "auto"))
 
-    def prepared(x: T) -> T:
-        return cast(T, prepare_weight(x, activations, gpu)) if isinstance(x, Quantized) else x
+    def prepared(x: Matrix | None) -> Matrix | None:
+        is_quantized = isinstance(x, Quantized)
+        return (
+            as_quantized(prepare_weight(cast(Quantized, x).parts, activations, gpu))
+            if is_quantized
+            else x
+        )
 
-    options = {name: prepared(x) for name, x in call.options.items()}
-    return call._replace(weight=prepared(call.weight), options=options)
+    return call._replace(
+        weight=cast(Matrix, prepared(call.weight)), tensors=tuple(map(prepared, call.tensors))
+    )
 
 
 def _calls_of(layer: Module) -> Iterator[Call]:
     if isinstance(layer, Fused) and (names := layer.gated_mlp):
-        if found := fused_layers(layer, names):
-            gate, up = (cast(Linear, layer.get_submodule(x)) for x in (names.gate, names.up))
-            biases = tuple(x.bias for x in (gate, up) if x.bias is not None)
+        if halves := fused_layers(layer, names):
+            gate = as_quantized(halves.gate.T.typed())
+            up = as_quantized(halves.up.T.typed()) if halves.up else None
             options: dict[str, object] = {
-                "activations": gate.activations, "activation": found[2],
-                "out_dtype": gate.weight.dtype,
-                "up": None if names.gate == names.up else up.operand,
-            }  # fmt: skip
-            yield Call(
-                _gated, gate.operand, biases, options, compute_dtype(gate.weight, gate.operand)
-            )
+                "activations": halves.activations,
+                "activation": halves.activation,
+            }
+            dtype = cast(Tensor, layer.get_submodule(names.gate).weight).dtype
+            yield Call(_gated, gate, (up, halves.gate_bias, halves.up_bias), options, dtype)
     if isinstance(layer, Experts):
-        first, second = layer.operands()
+        first, second = map(layer.matrix, layer.weight_names())
+        biases = layer.biases()
         options = {
-            "gate": layer.gate(), "activations": layer.input_format(first, second),
-            "biases": layer.biases(), "interleaved": layer.is_gpt_oss(),
-        }  # fmt: skip
-        yield Call(
-            _experts,
-            first,
-            (cast(Tensor, second),),
-            options,
-            compute_dtype(next(layer.parameters()), first),
-        )
+            "gate": layer.gate(),
+            "activations": layer.activations,
+            "interleaved": layer.is_gpt_oss(),
+        }
+        dtype = compute_dtype(next(layer.parameters()), first)
+        yield Call(_experts, first, (second, *biases), options, dtype)
     if not isinstance(layer, Linear | LoRALinear):
         return
     base = layer if isinstance(layer, Linear) else layer.base_layer
@@ -162,9 +155,9 @@ def _calls_of(layer: Module) -> Iterator[Call]:
         for name, down in layer.lora_A.items():
             matrices = cast(tuple[Tensor, ...], (down.weight, layer.lora_B[name].weight))
             scaling = layer.scaling[name]
-            yield Call(
-                lora_linear, weight, matrices, {"scaling": scaling, "bias": base.bias}, dtype
-            )
+            activations = base.activations if isinstance(weight, Quantized) else None
+            options = {"scaling": scaling, "bias": base.bias, "activations": activations}
+            yield Call(lora_linear, weight, matrices, options, dtype)
     else:
         options = {"activations": layer.activations, "fp8_training": layer.fp8_training}
         yield Call(
@@ -173,25 +166,31 @@ def _calls_of(layer: Module) -> Iterator[Call]:
 
 
 def _gated(
-    x: Tensor, weight: Quantized, *biases: Tensor, up: Quantized | None, activations: str | None,
-    activation: str, out_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    gate: Quantized,
+    up: Quantized | None,
+    *biases: Tensor | None,
+    activations: str | None,
+    activation: str,
+) -> Tensor:
     """What a fused MLP runs before its last layer."""
-    bias, up_bias, *_ = *biases, None, None
-    activations = resolve_activations(weight.inputs and weight.inputs.format, activations)
-    if up is None:
-        return linear(
-            x, weight, bias, activations=activations, activation=activation, out_dtype=out_dtype
-        )
-    (*gate_parts, label), (*up_parts, _) = flatten_operand(weight), flatten_operand(up)
-    values = x, *gate_parts, bias, *up_parts, up_bias
-    return run_cached(prepare_gated_linear, values, label, activations, activation, out_dtype)
+    other = None if up is None else up.parts.T
+    return Halves(gate.parts.T, other, biases[0], biases[1], activations, activation).run(x)
 
 
-def _experts(x: Tensor, first: Matrix, second: Matrix, **options: object) -> Tensor:
+def _experts(
+    x: Tensor,
+    first: Matrix,
+    second: Matrix,
+    *biases: Tensor | None,
+    gate: Gate,
+    activations: str | None,
+    interleaved: bool,
+) -> Tensor:
     """Only the number of rows decides the kernels, so each row stands for one pair."""
     ids, weights = x.new_zeros(len(x), 1, dtype=torch.int64), x.new_ones(len(x), 1)
-    return cast(Callable[..., Tensor], run_experts)(x, first, second, ids, weights, **options)
+    stacks = as_operand(first), as_operand(second), biases[0], biases[1]
+    return run_experts(Moe(x, ids, weights, *stacks, "", interleaved, activations), gate)
 
 
 def plans_by_rows(call: Call, gpu: Gpu) -> Iterator[tuple[int, list[Plan]]]:
@@ -201,7 +200,7 @@ def plans_by_rows(call: Call, gpu: Gpu) -> Iterator[tuple[int, list[Plan]]]:
         last = range_of(first)[-1]
         for is_last in (False, True):
             m = last if is_last else first
-            launches = launches_of(call.op, gpu, *call.inputs(m, "meta"), **call.options)
+            launches = explanation_of(call.op, gpu, *call.inputs(m, "meta"), **call.options).calls
             yield m, [choose(problem, gpu, forced) for problem, forced in launches]
             for problem, _ in launches:
                 if isinstance(problem, GemmProblem) and m < TUNED_ROWS and not is_last:

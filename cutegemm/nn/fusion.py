@@ -16,14 +16,27 @@ from cutegemm.core.torch_private import has_hooks
 from cutegemm.nn import shared_input
 from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize
 from cutegemm.nn.linear import Linear, is_from_transformers
-from cutegemm.nn.weight import STORED, QuantizedWeight, resolve_activations
-from cutegemm.ops.input_formats import activation_format
+from cutegemm.nn.weight import QuantizedWeight
+from cutegemm.stages import QuantizeInput
 
 # transformers' names for the layers that take one input.
 SIBLINGS = (
-    "q_proj", "k_proj", "v_proj", "query", "key", "value", "q", "k", "v", "q_a_proj",
-    "kv_a_proj_with_mqa", "gate_proj", "up_proj", "wi_0", "wi_1",
-)  # fmt: skip
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "query",
+    "key",
+    "value",
+    "q",
+    "k",
+    "v",
+    "q_a_proj",
+    "kv_a_proj_with_mqa",
+    "gate_proj",
+    "up_proj",
+    "wi_0",
+    "wi_1",
+)
 
 
 class Fused:
@@ -57,8 +70,8 @@ def unfuse(model: Module) -> None:
 
 
 def _quantizes_inputs(layer: Linear) -> bool:
-    declared = STORED[cast(QuantizedWeight, layer.weight).key].declared
-    return bool(activation_format(layer.operand, resolve_activations(declared, layer.activations)))
+    weight = cast(QuantizedWeight, layer.weight).stored()
+    return bool(QuantizeInput(layer.activations).name_for(weight))
 
 
 def _make_class(
@@ -89,9 +102,12 @@ def _make_class(
         return _new_module, (kind, mlp and tuple(mlp), siblings), self.__getstate__()
 
     members = {
-        "forward": forward, "__reduce_ex__": reduce, "__module__": kind.__module__,
-        "plain_class": kind, "gated_mlp": mlp,
-    }  # fmt: skip
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__module__": kind.__module__,
+        "plain_class": kind,
+        "gated_mlp": mlp,
+    }
     fused = type(kind.__name__, (kind, Fused), members)
     return fused
 

@@ -5,28 +5,25 @@ from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
-from torch import Tensor, float32
-from torch.compiler import is_compiling
+from torch import Tensor
 from torch.nn import GELU, Module, SiLU
 
-from cutegemm.core.compat import OPERAND_TYPES
-from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
-from cutegemm.dispatch.launch_cache import find_call
-from cutegemm.formats.quantized import Quantized
-from cutegemm.nn.linear import Linear, is_from_transformers
-from cutegemm.nn.parameters import LayerTensors, layer_tensors
-from cutegemm.nn.weight import resolve_activations
-from cutegemm.ops import gated_linear
-from cutegemm.ops.checks import needs_gradient
-from cutegemm.ops.library import autocast, restore_operand
-from cutegemm.ops.linear import linear
-from cutegemm.ops.linear import op as linear_op
+from cutegemm.core.checks import needs_gradient
+from cutegemm.core.kernel import new_tuple
+from cutegemm.core.torch_private import has_global_hooks, has_hooks
+from cutegemm.formats.operand import Operand
+from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
+from cutegemm.nn.parameters import layer_operands
+from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
+from cutegemm.ops.gemm.product import PRODUCT, output_stages
 
 # transformers' modules for the activations that have a gated epilogue.
 GATES = {
-    "SiLUActivation": "swiglu", "GELUTanh": "geglu", "PytorchGELUTanh": "geglu",
+    "SiLUActivation": "swiglu",
+    "GELUTanh": "geglu",
+    "PytorchGELUTanh": "geglu",
     "NewGELUActivation": "geglu",
-}  # fmt: skip
+}
 
 
 class GatedMlp(NamedTuple):
@@ -98,8 +95,27 @@ def gate_of(activation: Module | None) -> str | None:
     return GATES.get(kind.__name__) if is_from_transformers(kind, kind.__name__) else None
 
 
-def fused_layers(mlp: Module, names: GatedMlp) -> tuple[LayerTensors, LayerTensors, str] | None:
-    """The gate and up layers' tensors and the gate's name, unless the layers need their own calls.
+class Halves(NamedTuple):
+    """What the gate and up layers of an MLP multiply by and add."""
+
+    gate: Operand
+    up: Operand | None  # None if the gate's layer has both
+    gate_bias: Tensor | None
+    up_bias: Tensor | None
+    activations: str | None
+    activation: str
+
+    def run(self, x: Tensor) -> Tensor:
+        gate, up, gate_bias, _, activations, activation = self
+        after = output_stages(gate_bias, activation) if up is None else ()
+        product = layer_product(x, gate, activations, after)
+        if up is None:
+            return cast(Tensor, PRODUCT.without_autocast(product))
+        return GATED_PRODUCT(new_tuple(GatedProduct, (product.a, *self, product.out_dtype)))
+
+
+def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:
+    """It gives None if the layers need their own calls.
 
     It does not ask whether two layers are the same object, which would slow Dynamo's guards.
     """
@@ -110,38 +126,21 @@ def fused_layers(mlp: Module, names: GatedMlp) -> tuple[LayerTensors, LayerTenso
     activation = gate_of(function)
     if not activation or has_hooks(gate) or has_hooks(up) or has_hooks(cast(Module, function)):
         return None
-    if not ((first := layer_tensors(gate)) and (second := layer_tensors(up))):
+    if not ((first := layer_operands(gate)) and (second := layer_operands(up))):
         return None
-    stored, _, _, _, amax, order, _ = first
-    is_alike = stored[:3] == second[0][:3] and gate.activations == up.activations
-    return (first, second, activation) if is_alike and amax is order is None else None
+    a, b = first[0], second[0]
+    if a.input_amax is not None or b.input_amax is not None:
+        return None
+    if a.order is not None or b.order is not None or gate.activations != up.activations:
+        return None
+    if (a.format.name, a.input_format) != (b.format.name, b.input_format):
+        return None
+    other = None if names.gate == names.up else b
+    return Halves(a, other, first[1], second[1], gate.activations, activation)
 
 
 def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     """`activation(gate(x)) * up(x)`, or None where the layers must be called one by one."""
-    if not (found := fused_layers(mlp, names)):
+    if not (found := fused_layers(mlp, names)) or type(x) is not Tensor or x.dim() < 2:
         return None
-    own, other, activation = found
-    (label, declared, _, _, _), first, bias = own[0], own[1:4], own[-1]
-    second, up_bias = other[1:4], other[-1]
-    gate = cast(Linear, mlp._modules[names.gate])
-    if type(x) is not Tensor or x.dim() < 2 or needs_gradient(x, bias, up_bias):
-        return None
-    x = autocast(x) if is_any_autocast_enabled() else x
-    activations, out_dtype = resolve_activations(declared, gate.activations), x.dtype
-    x = x.bfloat16() if out_dtype is float32 else x
-    if names.gate == names.up:
-        if is_compiling():
-            options = activations, activation, out_dtype, "fp32", False, None, None
-            return linear_op(x, *first, label, bias, *options)
-        weight = cast(Quantized, restore_operand(OPERAND_TYPES[label], *first)[0])
-        return linear(
-            x, weight, bias, activations=activations, activation=activation, out_dtype=out_dtype
-        )
-    values = x, *first, bias, *second, up_bias
-    choices = label, activations, activation, out_dtype
-    if not is_compiling() and (
-        call := find_call(gated_linear.prepare_gated_linear, values, choices)
-    ):
-        return call(*values)
-    return gated_linear.op(*values, *choices)
+    return None if needs_gradient(x, found.gate_bias, found.up_bias) else found.run(x)

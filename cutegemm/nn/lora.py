@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.torch_private import has_hooks
-from cutegemm.nn.linear import compute_dtype, is_linear, weight_of
-from cutegemm.ops.lora import LoRA, multi_lora_linear
+from cutegemm.formats.quantized import as_operand
+from cutegemm.nn.linear import Linear, is_linear, weight_of
+from cutegemm.nn.parameters import layer_operands
+from cutegemm.ops.lora.inputs import LoRA, LoraProduct
+from cutegemm.ops.lora.op import LORA
 
 
 class LoRALinear(torch.nn.Module):
@@ -28,9 +31,12 @@ class LoRALinear(torch.nn.Module):
     """
 
     def __init__(
-        self, base_layer: torch.nn.Module, rank: int, alpha: float | None = None,
+        self,
+        base_layer: torch.nn.Module,
+        rank: int,
+        alpha: float | None = None,
         dropout: float = 0.0,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         if not is_linear(base_layer):
             raise TypeError(f"base_layer must be a linear layer, not {type(base_layer).__name__}.")
@@ -69,8 +75,17 @@ class LoRALinear(torch.nn.Module):
             p = dropout.p if isinstance(dropout, torch.nn.Dropout) and dropout.training else 0.0
             a, b = cast(Tensor, self.lora_A[name].weight), cast(Tensor, self.lora_B[name].weight)
             adapters.append(LoRA(a, b, self.scaling[name], p))
-        weight, bias = weight_of(self.base_layer), cast(Tensor | None, self.base_layer.bias)
-        if torch.is_autocast_enabled(x.device.type):
-            return multi_lora_linear(x, weight, adapters, segments, bias=bias)
-        inner = x.to(compute_dtype(x, weight))
-        return multi_lora_linear(inner, weight, adapters, segments, bias=bias).to(x.dtype)
+        base, activations = self.base_layer, None
+        if isinstance(base, Linear) and (found := layer_operands(base)):
+            weight, bias, activations = found[0].T, found[1], base.activations
+            dtype = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
+        else:
+            weight, bias = as_operand(weight_of(base)), cast(Tensor | None, base.bias)
+            dtype = weight.data.dtype
+        is_autocast = torch.is_autocast_enabled(x.device.type)
+        inner = as_operand(x if is_autocast else x.to(dtype))
+        inputs = LoraProduct(
+            inner, weight, bias, None, tuple(adapters), tuple(segments), activations
+        )
+        result = cast(Tensor, LORA(inputs))
+        return result if is_autocast else result.to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats.checkpoints import state_dict
-from cutegemm.nn.weight import STORED, QuantizedTranspose, QuantizedWeight
+from cutegemm.nn.weight import KINDS, QuantizedWeight, wrap
 
 HOOK_ATTRIBUTES = "_hf_hook", "_old_forward", "forward"  # what accelerate sets on a module
 
@@ -21,22 +21,20 @@ class _AssembledWeights(Mapping[str, Tensor]):
     """accelerate offloads a state dict, so it would take a weight's bits for its values."""
 
     def __init__(self, state: Mapping[str, Tensor], name: str, like: QuantizedWeight) -> None:
-        self.state, self.name, self.notes = state, name, STORED[like.key].notes
-        self.dtype, self.is_transposed = like.dtype, isinstance(like, QuantizedTranspose)
+        self.state, self.name, self.key = state, name, like.key
+        self.dtype, self.geometry, self.data_shape = like.dtype, like.geometry(), like.bits.shape
 
     def __getitem__(self, name: str) -> Tensor:
-        if name != self.name:
-            return self.state[name]
-        prefix = "" if name == "weight" else f"{name}."  # a stack of experts has keys of its own
-        try:
-            data = self.state[prefix + "weight"]
-        except KeyError:  # the hook has collected the parameters itself
-            data = self.state[name]
-        if data.is_floating_point():
+        data = self.state[name]
+        if (
+            name != self.name or data.is_floating_point()
+        ):  # a hook may collect the parameters itself
             return data
-        parts = {x: data if x == "weight" else self.state[prefix + x] for x in self.notes["dtypes"]}
-        weight = QuantizedWeight(state_dict.assemble(self.notes, parts), self.dtype)
-        return weight.mT if self.is_transposed else weight
+        names = (part for part in KINDS[self.key].parts if part != "data")
+        parts = {part: self.state[state_dict.key_of(name, part)] for part in names}
+        return wrap(
+            self.key, parts | {"data": data.view(self.data_shape)}, self.dtype, self.geometry
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.state)
@@ -51,7 +49,7 @@ def offload_hooks(hook: object) -> list[OffloadHook]:
     return [cast(OffloadHook, x) for x in hooks if getattr(x, "offload", False)]
 
 
-def read_quantized_weights(hook: object, layer: torch.nn.Module, name: str = "weight") -> None:
+def read_quantized_weights(hook: object, layer: torch.nn.Module, name: str) -> None:
     """Makes a hook that is being attached to a layer give it whole quantised weights."""
     if isinstance(weight := getattr(layer, name), QuantizedWeight):
         for each in offload_hooks(hook):

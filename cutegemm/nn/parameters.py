@@ -5,20 +5,17 @@ It gives that up once it reads an attribute of a tensor, which makes a model's g
 So compiled code reaches the weight's attributes through plain dictionaries alone.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from cutegemm.core.torch_private import is_exporting
-from cutegemm.nn.weight import MIRRORED, STORED, Stored, is_whole
-
-# A quantised weight's description, bits, scale, aux, input amax and order, and the layer's bias.
-LayerTensors = tuple[
-    Stored, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None
-]
+from cutegemm.formats.operand import Operand
+from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, is_whole
 
 
 class Mirror(TypedDict, total=False):
@@ -38,9 +35,9 @@ def _mirrored(name: str) -> Callable:
 class Parameters(dict):
     """A layer's `_parameters`, which torch, accelerate and FSDP all write to directly."""
 
-    def __init__(self, parameters: Mapping[str, Tensor | None]) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor | None], layer: Module) -> None:
         super().__init__(parameters)
-        self.mirror = Mirror()
+        self.mirror, self.layer = Mirror(), weakref.ref(layer)
         self.refresh()
 
     def refresh(self) -> None:
@@ -50,6 +47,9 @@ class Parameters(dict):
         if not is_dynamo_compiling() and is_whole(weight) and "bias" in self:
             (attributes := vars(weight)).setdefault(MIRRORED, True)
         self.mirror["weight"], self.mirror["bias"] = attributes, self.get("bias")
+        # `torch.export` gives the layer a copy of its mirror, which holds fake tensors.
+        if not is_dynamo_compiling() and (layer := self.layer()) is not None:
+            vars(layer)["_mirror"] = self.mirror
 
     def __reduce__(self) -> tuple:
         return dict, (), None, None, iter(self.items())
@@ -59,24 +59,18 @@ class Parameters(dict):
     update, setdefault = map(_mirrored, ("update", "setdefault"))
 
 
-def layer_tensors(layer: Module) -> LayerTensors | None:
-    """What a call reads, or None unless the layer's weight is quantised and is no view."""
+def layer_operands(layer: Module) -> tuple[Operand, Tensor | None] | None:
+    """The transpose of a layer's weight, and its bias; or None unless that weight is quantised."""
     if is_dynamo_compiling() and not is_exporting():
         mirror: Mirror = layer._mirror  # type: ignore[assignment]
         if (found := mirror["weight"]) is not None and MIRRORED in found:
-            _, _, names, _, aux = stored = STORED[found["key"]]
-            return (
-                stored, found["bits"], found["scale"], found[aux] if aux else None,
-                found["input_amax"] if "input_amax" in names else None,
-                found["order"] if "weight_order" in names else None, mirror["bias"],
-            )  # fmt: skip
+            return KINDS[found["key"]].operand(found, True), mirror["bias"]
     parameters = layer._parameters  # torch's `__getattr__` is slow
     if not is_whole(weight := parameters.get("weight")):
         return None
-    _, _, names, _, aux = stored = STORED[weight.key]
-    return (
-        stored, weight.bits, weight.scale, getattr(weight, aux) if aux else None,
-        weight.input_amax if "input_amax" in names else None,
-        weight.order if "weight_order" in names else None,
-        parameters["bias"] if "bias" in parameters else layer.bias,  # type: ignore[return-value]  # noqa: SIM401
-    )  # fmt: skip
+    bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
+    if is_compiling():
+        return weight.stored(True), bias  # type: ignore[return-value]
+    if (b := weight.__dict__.get(AS_B)) is None:
+        b = weight.__dict__[AS_B] = weight.stored(True)
+    return b, bias  # type: ignore[return-value]

@@ -118,8 +118,9 @@ def warn_of_unquantized(model: Module) -> None:
         why = "; ".join(f"{_names(each)}, because {key[1]}" for key, each in _grouped(left))
         warnings.warn(
             f"{_values(left) / _values(entries):.0%} of the model stays unquantised: {why}. "
-            "cutegemm.summary(model) lists all of it.", stacklevel=3,
-        )  # fmt: skip
+            "cutegemm.summary(model) lists all of it.",
+            stacklevel=3,
+        )
 
 
 def _values(entries: list[Entry] | tuple[Entry, ...]) -> int:

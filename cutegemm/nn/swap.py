@@ -14,7 +14,7 @@ from cutegemm.nn import experts, offload
 from cutegemm.nn.fusion import unfuse
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.sharded import has_dtensor
+from cutegemm.ops.gemm.sharded import has_dtensor
 
 Model = TypeVar("Model", bound=Module)
 
@@ -120,14 +120,20 @@ def _routers(model: Module) -> Iterator[Module]:
 
 
 def swapped(
-    layer: Module, weight: Matrix, dtype: torch.dtype, activations: str | None = "auto",
+    layer: Module,
+    weight: Matrix,
+    dtype: torch.dtype,
+    activations: str | None = "auto",
     fp8_training: bool = False,
-) -> Linear:  # fmt: skip
+) -> Linear:
     """A `Linear` with this `[N, K]` weight, and with the layer's bias, hooks and attributes."""
     new = Linear.from_weight(
-        weight, offload.loaded(layer, "bias"), activations=activations, fp8_training=fp8_training,
+        weight,
+        offload.loaded(layer, "bias"),
+        activations=activations,
+        fp8_training=fp8_training,
         dtype=dtype,
-    )  # fmt: skip
+    )
     plain_class = getattr(layer, "plain_class", type(layer))
     if plain_class is not Linear.plain_class:
         new.plain_class = plain_class

@@ -4,66 +4,87 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import NamedTuple, TypeGuard, cast
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn, TypeGuard, cast
 
 import numpy
 import torch
 from torch import Tensor
 
 from cutegemm.core import torch_private
-from cutegemm.core.compat import OperandType
 from cutegemm.core.gpu import CPU, gpu_of
 from cutegemm.core.torch_private import OpOverload, pytree
 from cutegemm.formats.checkpoints import state_dict
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.numeric import FLOATS, HALVES, without_minus_zero
-from cutegemm.formats.quantized import WEIGHT_ONLY, Quantized
-from cutegemm.formats.scaled import in_original_order
-from cutegemm.ops.input_formats import prepare_weight
-from cutegemm.ops.library import FlatOperand
-from cutegemm.ops.mm import mm
-from cutegemm.ops.quantize import requantize, values_of
+from cutegemm.formats.numeric import FLOATS
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.nn.prepare import prepare_weight
+from cutegemm.ops.gemm.dequantize import values_of
 
-aten = torch.ops.aten
+Geometry = tuple[Sequence[int], Sequence[int], int]  # the arguments of `as_strided`
 
 
-class Stored(NamedTuple):
-    """What a call needs to know of a quantised weight, beside its tensors."""
+class Kind(NamedTuple):
+    """All of a quantised weight but its tensors."""
 
-    label: str
-    declared: str | None  # the format of the activations, if a checkpoint named one
-    parts: tuple[str, ...]  # those of `state_dict.PARTS` that it has
-    notes: state_dict.Notes
-    aux: str | None  # the attribute that holds `Scaled.aux`
+    template: Operand
+    parts: tuple[str, ...]  # the fields of that operand which hold a tensor
 
-    @staticmethod
-    def register(notes: state_dict.Notes) -> str:
-        """Returns the key of its entry in `STORED`, which is the notes as JSON."""
-        data, scale = (getattr(torch, notes["dtypes"][x]) for x in ("weight", "weight_scale"))
-        kind = OperandType(data, scale, state_dict.format_of(notes), notes["layout"] != "linear")
-        key = json.dumps(notes)
-        parts = tuple(notes["dtypes"])
-        aux = next(
-            (ATTRIBUTES[x] for x in ("weight_scale_2", "weight_zero_point") if x in parts), None
+    def operand(
+        self, attributes: "Mapping[str, Tensor] | _Attributes", transposed: bool
+    ) -> Operand:
+        """The operand, from a weight's attributes. It can be traced."""
+        template, parts = self
+        return Operand(
+            template.format,
+            attributes["bits"],
+            attributes["scale"],
+            attributes["global_scale"] if "global_scale" in parts else None,
+            template.swizzled,
+            attributes["zero_point"] if "zero_point" in parts else None,
+            attributes["order"] if "order" in parts else None,
+            template.input_format,
+            attributes["input_amax"] if "input_amax" in parts else None,
+            template.dtypes,
+            transposed,
         )
-        STORED.setdefault(key, Stored(kind.label, notes["activations"], parts, notes, aux))
-        return key
 
 
-def resolve_activations(declared: str | None, activations: str | None) -> str | None:
-    """A layer's `activations`, with what its checkpoint declared in place of "auto"."""
-    if declared and activations == "auto":
-        return None if declared == WEIGHT_ONLY else declared
-    return activations
+class _Attributes(NamedTuple):
+    """`torch.export` sees a weight's tensors only where they are read as attributes."""
+
+    weight: "QuantizedWeight"
+
+    def __getitem__(self, name: str) -> Tensor:  # type: ignore[override]
+        return cast(Tensor, getattr(self.weight, name))
 
 
-# A weight holds only a key. Dynamo then guards one string for each layer, and each entry once.
-STORED: dict[str, Stored] = {}
-# The attribute that holds each of `state_dict.PARTS`.
-_NAMES = "bits", "scale", "global_scale", "input_amax", "zero_point", "order"
-ATTRIBUTES = dict(zip(state_dict.PARTS, _NAMES, strict=True))
+# A weight holds only a key, which is its notes as JSON. Dynamo then guards one string for each
+# layer, and each entry once.
+KINDS: dict[str, Kind] = {}
+# The attribute for each tensor of an operand. Exported programs read these.
+ATTRIBUTES = {"data": "bits"} | {
+    name: name for name in ("scale", "global_scale", "zero_point", "order", "input_amax")
+}
 # An attribute that a weight has while its `__dict__` is the one that a layer's mirror refers to.
 MIRRORED = "_is_mirrored"
+AS_B = "_as_b"  # holds the operand that a layer multiplies by, until a tensor of it is replaced
+IS_PART = "_is_part"  # it is a slice, and shares any scale of the whole tensor with the rest
+
+
+@dataclass(frozen=True)
+class Address:
+    """What `data_ptr()` gives. It tells weights apart, but no kernel can read through it."""
+
+    of_bits: int
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "A quantised weight has no memory that holds its values. Pass weight.dequantize() to "
+            "a kernel that reads floats, or use layer.operand for the quantised data."
+        )
+
+    __index__ = __int__ = __mod__ = __and__ = __add__ = __radd__ = __sub__ = __rsub__ = refuse
 
 
 class QuantizedWeight(Tensor):
@@ -81,7 +102,8 @@ class QuantizedWeight(Tensor):
     """
 
     key: str
-    # As integers, so that no cast changes them. A weight has only those that it needs.
+    # As integers, so that no cast changes them. Those that a weight lacks are empty, because
+    # `torch.export` expects the same attributes of all tensors of a class.
     bits: Tensor
     scale: Tensor
     global_scale: Tensor
@@ -92,19 +114,19 @@ class QuantizedWeight(Tensor):
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     def __new__(
-        cls, weight: "Quantized | QuantizedWeight", dtype: torch.dtype | None = None,
+        cls,
+        weight: "Quantized | QuantizedWeight",
+        dtype: torch.dtype | None = None,
         requires_grad: bool = False,
-    ) -> "QuantizedWeight":  # fmt: skip
-        if isinstance(weight, QuantizedWeight):  # accelerate rebuilds a parameter in this way
-            new = _wrap(weight.key, weight.parts, dtype or weight.dtype, weight._geometry())
-        elif isinstance(weight, Quantized) and weight.scale is not None and not weight.transposed:
-            notes, parts = state_dict.encode(weight)
-            new = _wrap(json.dumps(notes), parts, dtype or torch.get_default_dtype())
-        else:
+    ) -> "QuantizedWeight":
+        if isinstance(weight, Quantized) and weight.scale is not None and not weight.transposed:
+            weight = from_operand(weight.parts, dtype or torch.get_default_dtype())
+        if not isinstance(weight, QuantizedWeight):  # accelerate rebuilds a parameter from one
             raise TypeError(
                 "A quantised weight takes a Quantized in a scaled format, with no .T. To give a "
                 "layer plain values, use layer.weight.copy_(values) or assign a new Parameter."
             )
+        new = weight.map_parts(Tensor.contiguous, dtype)
         return cast(QuantizedWeight, torch.nn.Parameter(new, requires_grad))
 
     def __init__(self, *arguments: object, **options: object) -> None:
@@ -114,69 +136,66 @@ class QuantizedWeight(Tensor):
         if name == "__dict__":  # `torch.utils.swap_tensors` exchanges those of two tensors
             for attributes in (vars(self), cast(dict, value)):
                 attributes.pop(MIRRORED, None)
+        elif name in ATTRIBUTES.values():
+            vars(self).pop(AS_B, None)
         super().__setattr__(name, value)
 
     @property
     def parts(self) -> dict[str, Tensor]:
-        """The stored tensors, by their names in a state dict."""
-        return {name: getattr(self, ATTRIBUTES[name]) for name in STORED[self.key].parts}
+        """The stored tensors, by their names in an operand."""
+        return {name: getattr(self, ATTRIBUTES[name]) for name in KINDS[self.key].parts}
+
+    @property
+    def quantization(self) -> str:
+        """Its notes. A distributed checkpoint looks up each key of a state dict as an attribute."""
+        return self.key
+
+    def stored(self, transposed: bool = False) -> Operand:
+        """The tensors that it holds, as integers, whatever view of them this is."""
+        return KINDS[self.key].operand(_Attributes(self), transposed)
+
+    def whole(self) -> Quantized:
+        """The same as a `Quantized`, which shares their memory."""
+        return as_quantized(self.stored().typed())
 
     @property
     def operand(self) -> Quantized | None:
-        """The same values as a `Quantized`, or None for a view that would cut through blocks."""
-        whole = self.whole()
-        if type(self) is QuantizedWeight:
-            return whole
-        if type(self) is QuantizedTranspose:
-            return whole.T
-        k = whole.shape[-1]
-        if self.dim() != 2 or len(whole.shape) != 2 or self.stride() not in ((k, 1), (1, k)):
+        """Its values as a `Quantized`, or None for a view that cuts through blocks."""
+        if type(self) is QuantizedView:
             return None
-        is_transposed = self.stride() != (k, 1)
-        rows, columns = self.shape[::-1] if is_transposed else self.shape
-        row, column = divmod(int(self.storage_offset()), k)
-        try:
-            part = whole[row : row + rows, column : column + columns]
-        except ValueError:
-            return None
-        return None if part.shape != (rows, columns) else part.T if is_transposed else part
+        return self.whole().T if type(self) is QuantizedTranspose else self.whole()
 
     def dequantize(self) -> Tensor:
         """Returns the values as a plain tensor."""
-        return self._view_of(self._all_values(self.dtype))
+        return self.view_of(self.all_values(self.dtype))
 
     def map_parts(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> "QuantizedWeight":
         """The same weight with `function` applied to each stored tensor, as to move it."""
         parts = {name: function(x) for name, x in self.parts.items()}
-        return _wrap(self.key, parts, dtype or self.dtype, self._geometry())
+        new = wrap(self.key, parts, dtype or self.dtype, self.geometry())
+        if IS_PART in vars(self) and parts["scale"] is self.scale:
+            vars(new)[IS_PART] = True
+        return new
 
     def prepared(self, activations: str | None, device: torch.device) -> "QuantizedWeight":
         """The same weight in the form that a device reads fastest, which may be this one."""
-        whole, gpu = self.whole(), gpu_of(device) if device.type == "cuda" else CPU
+        whole, gpu = self.whole().parts, gpu_of(device) if device.type == "cuda" else CPU
         if (new := prepare_weight(whole, activations, gpu)) is whole:
             return self
-        notes, parts = state_dict.encode(new)
-        return QuantizedWeight(_wrap(json.dumps(notes), parts, self.dtype, self._geometry()))
+        return QuantizedWeight(from_operand(new, self.dtype, self.geometry()))
 
-    def whole(self) -> Quantized:
-        """The whole weight, even if this is a view. It shares the stored tensors."""
-        return state_dict.assemble(STORED[self.key].notes, self.parts)
+    def all_values(self, dtype: torch.dtype) -> Tensor:
+        """Those of all that it holds, even if this view shows fewer."""
+        return values_of(self.stored(), dtype if dtype in FLOATS else torch.float32).to(dtype)
 
-    def _all_values(self, dtype: torch.dtype) -> Tensor:
-        """Those of the whole weight, even if this is a view."""
-        label, *_, aux = STORED[self.key]
-        flat = FlatOperand(self.bits, self.scale, getattr(self, aux) if aux else None, label)
-        values = values_of(flat, None, "a", dtype if dtype in FLOATS else torch.float32)
-        return in_original_order(values, self.parts.get("weight_order")).to(dtype)
-
-    def _view_of(self, values: Tensor) -> Tensor:
-        geometry = self._geometry()
+    def view_of(self, values: Tensor) -> Tensor:
+        geometry = self.geometry()
         return values if geometry is None else values.as_strided(*geometry)
 
-    def _geometry(self) -> "Geometry | None":
-        return None if type(self) is QuantizedWeight else _geometry_of(self)
+    def geometry(self) -> Geometry | None:
+        return None if type(self) is QuantizedWeight else geometry_of(self)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -185,7 +204,7 @@ class QuantizedWeight(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         """Another quantised weight brings its format. Plain values are quantised to this one's."""
-        if type(new) is not QuantizedWeight:
+        if not isinstance(new, QuantizedWeight) or type(new) is QuantizedView:
             if new.shape != self.shape or not new.is_floating_point():
                 raise ValueError(
                     f"A quantised weight of {list(self.shape)} cannot take {new.dtype} data of "
@@ -194,9 +213,10 @@ class QuantizedWeight(Tensor):
             target = self.map_parts(lambda x: _copy_to(x, new.device), new.dtype)
             new = cast(QuantizedWeight, target.copy_(new.detach()))
         torch_private.tensor_data.__set__(self, new)
-        for name in ATTRIBUTES.values():
+        own = {name: x for name, x in vars(new).items() if name in OWN and name != MIRRORED}
+        for name in (AS_B, IS_PART):
             vars(self).pop(name, None)
-        vars(self).update({ATTRIBUTES[name]: x for name, x in new.parts.items()}, key=new.key)
+        vars(self).update(own)
         self.__class__ = type(new)
 
     @property  # type: ignore[override]
@@ -208,8 +228,9 @@ class QuantizedWeight(Tensor):
         if value and isinstance(self, torch.nn.Parameter):
             warnings.warn(
                 "A quantised weight stays frozen. To train it, call cutegemm.dequantize_model on "
-                "its layer first, or add a LoRA adapter.", stacklevel=2,
-            )  # fmt: skip
+                "its layer first, or add a LoRA adapter.",
+                stacklevel=2,
+            )
             value = False
         torch_private.tensor_requires_grad.__set__(self, value)
 
@@ -217,13 +238,16 @@ class QuantizedWeight(Tensor):
         self.requires_grad = requires_grad
         return self
 
-    def data_ptr(self) -> int:
-        """That of the stored data. accelerate tells tied weights apart by it."""
-        return self.bits.data_ptr()
+    def data_ptr(self) -> Address:  # type: ignore[override]
+        """accelerate tells tied weights apart by it, and a Triton kernel would read through it."""
+        return Address(self.bits.data_ptr())
+
+    def __dlpack__(self, *arguments: object, **options: object) -> NoReturn:
+        self.data_ptr().refuse()
 
     def _cast(self, dtype: torch.dtype) -> Tensor:
         """A plain copy, because callers go on to compute with it in place."""
-        return self if dtype == self.dtype else self._view_of(self._all_values(dtype))
+        return self if dtype == self.dtype else self.view_of(self.all_values(dtype))
 
     def float(self) -> Tensor:  # type: ignore[override]
         return self._cast(torch.float32)
@@ -240,37 +264,36 @@ class QuantizedWeight(Tensor):
         return self.dequantize().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        format = STORED[self.key].notes["format"]
+        format = KINDS[self.key].template.format.name
         where = f"dtype={self.dtype}, device={self.device}"
         return f"QuantizedWeight({format}, shape={list(self.shape)}, {where})"
 
     def __reduce_ex__(self, protocol: object) -> tuple:
-        return _wrap, (self.key, self.parts, self.dtype, self._geometry()), self._extras()
+        parts = {name: _alone(x) for name, x in self.parts.items()}
+        return wrap, (self.key, parts, self.dtype, self.geometry()), self._extras()
 
     def __setstate__(self, extras: dict[str, object]) -> None:
         vars(self).update(extras)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "QuantizedWeight":
-        new = memo[id(self)] = self.map_parts(lambda x: deepcopy(x, memo))
+        new = self.map_parts(lambda x: deepcopy(x, memo) if (own := _alone(x)) is x else own)
+        memo[id(self)] = new
         vars(new).update(deepcopy(self._extras(), memo))
         return new
 
     def _extras(self) -> dict[str, object]:
         """What others have set on it, such as torch's mark of a parameter."""
-        own = "key", MIRRORED, *ATTRIBUTES.values()
-        return {k: v for k, v in vars(self).items() if k not in own}
+        return {name: x for name, x in vars(self).items() if name not in OWN}
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
-        names = [ATTRIBUTES[name] for name in STORED[self.key].parts]
-        return names, (self.key, self.dtype, self._geometry())
+        return list(ATTRIBUTES.values()), (self.key, self.dtype, self.geometry())
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: tuple, size: object, stride: object
     ) -> "QuantizedWeight":
         key, dtype, geometry = context
-        parts = {name: tensors[x] for name, x in ATTRIBUTES.items() if x in tensors}
-        return _wrap(key, parts, dtype, geometry)
+        return wrap(key, {name: tensors[x] for name, x in ATTRIBUTES.items()}, dtype, geometry)
 
     @classmethod
     @torch_private.untraced
@@ -279,56 +302,70 @@ class QuantizedWeight(Tensor):
     ) -> object:
         kwargs, written = kwargs or {}, torch_private.written_by(op, args, kwargs or {})
         if any(isinstance(x, QuantizedWeight) for x in written):
-            return _write(op, args, kwargs, written)
+            return cast(Callable, RULES[WRITE])(op, args, kwargs, written)
         # Under `inference_mode`, ops such as `linear` and `to` arrive whole.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op in RULES and (result := RULES[op](*args, **kwargs)) is not None:
             return result
-        if op.is_view and op is not aten.view.dtype and isinstance(args[0], QuantizedWeight):
+        is_view = op.is_view and op is not torch.ops.aten.view.dtype
+        if is_view and isinstance(args[0], QuantizedWeight):
             return _view(op, *args, **kwargs)
         args, kwargs = pytree.tree_map_only(QuantizedWeight, _values, (args, kwargs))
         return op(*args, **kwargs)
 
 
 class QuantizedView(QuantizedWeight):
-    """A view holds all of its weight's tensors, and its strides say which values it shows.
-
-    So a write through any view reaches the weight, and a layer tells the two apart by their type.
-    """
+    """A view that no operand can express. Its strides say which of its tensors' values it shows."""
 
 
 class QuantizedTranspose(QuantizedView):
-    """The `.mT` of a whole weight."""
+    """The `.mT` of a weight."""
 
 
-Geometry = tuple[Sequence[int], Sequence[int], int]  # the arguments of `as_strided`
+OWN = frozenset(("key", MIRRORED, AS_B, IS_PART, *ATTRIBUTES.values()))
+# The ops that need not dequantise, from `weight_rules.py`. Each returns None where it must.
+RULES: dict[object, Callable[..., object]] = {}
+WRITE = "write"  # the key of the rule for every op that changes a weight
 
 
-def _geometry_of(x: Tensor) -> Geometry:
+def geometry_of(x: Tensor) -> Geometry:
     return tuple(x.shape), x.stride(), int(x.storage_offset())
 
 
 @torch_private.untraced
 def is_whole(x: object) -> TypeGuard[QuantizedWeight]:
-    """Whether it is a quantised weight and no view of one. Dynamo guards `type` more slowly."""
+    """Whether it shows just what it holds. Dynamo guards `type` more slowly."""
     return isinstance(x, QuantizedWeight) and not isinstance(x, QuantizedView)
 
 
-def _wrap(
+def from_operand(
+    x: Operand, dtype: torch.dtype, geometry: Geometry | None = None
+) -> QuantizedWeight:
+    """It shares the operand's memory."""
+    notes, parts = state_dict.encode(x)
+    if x.transposed:
+        geometry = geometry_of(torch.empty(x.shape, device="meta").mT)
+    return wrap(json.dumps(notes), parts, dtype, geometry)
+
+
+def wrap(
     key: str, parts: Mapping[str, Tensor], dtype: torch.dtype, geometry: Geometry | None = None
 ) -> QuantizedWeight:
     """Pickles name this function."""
-    notes, bits = json.loads(key), parts["weight"]
-    shape = *bits.shape[:-1], bits.shape[-1] * find_format(notes["format"]).packing
-    whole = _geometry_of(like := torch.empty(shape, device="meta"))
+    if key not in KINDS:
+        notes = json.loads(key)
+        KINDS[key] = Kind(state_dict.template(notes), tuple(notes["dtypes"]))
+    bits = parts["data"]
+    shape = *bits.shape[:-1], bits.shape[-1] * KINDS[key].template.format.packing
+    whole = geometry_of(like := torch.empty(shape, device="meta"))
     kind = QuantizedWeight if geometry in (None, whole) else QuantizedView
-    if kind is QuantizedView and like.dim() > 1 and geometry == _geometry_of(like.mT):
+    if kind is QuantizedView and like.dim() > 1 and geometry == geometry_of(like.mT):
         kind = QuantizedTranspose
     self = torch_private.make_wrapper(kind, *(geometry or whole), dtype=dtype, device=bits.device)
-    self.key = Stored.register(notes)
-    for name, part in parts.items():
-        setattr(self, ATTRIBUTES[name], part)
+    self.key = key
+    for name, attribute in ATTRIBUTES.items():
+        setattr(self, attribute, parts[name] if name in parts else bits.new_empty(0))
     # Dynamo's guards on a subclass take three times as long as those on its tensors alone.
     torch_private.trace_as_object(kind)
     return self
@@ -338,114 +375,24 @@ def _values(x: QuantizedWeight) -> Tensor:
     return x.dequantize()
 
 
-def _copy_to(part: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
-    if part.is_meta:
-        return torch.zeros_like(part, device=device)
-    return part.to(device, non_blocking=non_blocking, copy=True)
+def _alone(part: Tensor) -> Tensor:
+    """A copy or a pickle of a slice would otherwise take all the memory of the whole."""
+    is_slice = type(part) is Tensor and part.untyped_storage().nbytes() > part.nbytes
+    return part.clone(memory_format=torch.contiguous_format) if is_slice else part
+
+
+def _copy_to(part: Tensor, device: torch.device) -> Tensor:
+    return torch.zeros_like(part, device=device) if part.is_meta else part.to(device, copy=True)
 
 
 def _view(op: OpOverload, x: QuantizedWeight, *args: object, **kwargs: object) -> object:
-    like = x._view_of(torch.empty(x.whole().shape, dtype=x.dtype, device="meta"))
-    views = op(like, *args, **kwargs)
+    like = x.view_of(torch.empty(x.stored().shape, dtype=x.dtype, device="meta"))
+    views, parts = op(like, *args, **kwargs), {k: getattr(x, v) for k, v in ATTRIBUTES.items()}
+
+    def view(like: Tensor) -> QuantizedWeight:
+        new = wrap(x.key, parts, x.dtype, geometry_of(like))
+        vars(new).update({IS_PART: True} if IS_PART in vars(x) else {})
+        return new
+
     with torch.inference_mode(x.is_inference()):  # torch requires that of a view
-        return pytree.tree_map(lambda y: _wrap(x.key, x.parts, x.dtype, _geometry_of(y)), views)
-
-
-def _to_copy(
-    x: QuantizedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None,
-    non_blocking: bool = False, memory_format: torch.memory_format | None = None, **_: object,
-) -> Tensor | None:  # fmt: skip
-    keeps_strides = memory_format in (None, torch.preserve_format) or x.is_contiguous()
-    if (dtype or x.dtype) not in FLOATS or not keeps_strides or x.operand is None:
-        return None
-    return x.map_parts(lambda y: y.to(device, non_blocking=non_blocking, copy=True), dtype)
-
-
-def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """The activations stay in 16 bits, so the result is that of the dequantised weight."""
-    if isinstance(a, QuantizedWeight) and not isinstance(b, QuantizedWeight) and bias is None:
-        product = _mm(b.T, a.T)
-        return None if product is None else product.T.contiguous()
-    operand = b.operand if isinstance(b, QuantizedWeight) else None
-    if operand is None or not operand.transposed or isinstance(a, QuantizedWeight):
-        return None
-    if a.dtype != b.dtype or a.dtype not in HALVES:
-        return None
-    with torch.no_grad():  # autograd has recorded the op already
-        return mm(a, operand, bias=bias)
-
-
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
-    is_usual = bias.shape == b.shape[1:] and bias.dtype == a.dtype and beta == alpha == 1
-    return _mm(a, b, bias) if is_usual else None
-
-
-# The ops that need not dequantise. Each returns None where it must.
-RULES: dict[OpOverload, Callable[..., Tensor | None]] = {
-    aten._to_copy.default: _to_copy,
-    aten.mm.default: _mm,
-    aten.addmm.default: _addmm,
-}
-
-
-def _write(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> object:
-    """Runs an in-place op on the dequantised values, and quantises the result."""
-    if op is aten.detach_.default:
-        return args[0]
-    if torch.Tag.inplace_view in op.tags:
-        raise RuntimeError(
-            f"{op} would change the shape or the memory of a quantised weight. Use the op that "
-            "returns a new tensor, or call cutegemm.dequantize_model first."
-        )
-    if op is aten.copy_.default and _are_alike(*args[:2]):
-        for name, part in args[0].parts.items():
-            part.copy_(args[1].parts[name])
-        return args[0]
-    targets = {(id(x.bits), x.dtype): x for x in written if isinstance(x, QuantizedWeight)}
-    values = {key: x._all_values(x.dtype) for key, x in targets.items()}
-    originals: dict[int, Tensor] = {}
-
-    def plain(x: QuantizedWeight) -> Tensor:
-        whole = values.get((id(x.bits), x.dtype))
-        originals[id(view := x.dequantize() if whole is None else x._view_of(whole))] = x
-        return view
-
-    plain_args, plain_kwargs = pytree.tree_map_only(QuantizedWeight, plain, (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
-    for key, x in targets.items():
-        if not x.is_meta:
-            _store(x, values[key])
-    return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
-
-
-def _are_alike(a: Tensor, b: Tensor) -> bool:
-    if type(a) is not type(b) or type(a) not in (QuantizedWeight, QuantizedTranspose):
-        return False
-    return cast(QuantizedWeight, a).key == cast(QuantizedWeight, b).key and a.shape == b.shape
-
-
-def _store(x: QuantizedWeight, values: Tensor) -> None:
-    """Unchanged values keep their bits, because DDP and others write back what they have read."""
-    old, whole = x._all_values(torch.float32), x.whole()
-    if values.shape != old.shape:
-        raise RuntimeError(f"A quantised weight of {list(old.shape)} cannot be resized by out=.")
-    if not (changed := values != old.to(values.dtype)).any():
-        return
-    wanted = torch.where(changed, values.float(), old)
-    if not wanted.isfinite().all():
-        raise ValueError("A quantised weight cannot hold NaN or infinity. It is left as it was.")
-    new = requantize(wanted, whole.parts)
-    if whole.parts.format.fnuz_safe:
-        new = new._replace(data=without_minus_zero(new.data))
-    _, parts = state_dict.encode(Quantized.wrap(new))
-    for name, part in parts.items():
-        x.parts[name].copy_(part)
-    # In steps, so that Python's filter shows a few warnings for a whole model.
-    share = float((x._all_values(torch.float32) - wanted).norm() / (wanted - old).norm())
-    if step := next((each for each in (100, 50, 20, 5) if 100 * share > each), None):
-        warnings.warn(
-            f"New values were rounded to {whole.format}, as in a merge into a quantised weight. "
-            f"That loses accuracy: the rounding error is over {step}% of the change. To keep the "
-            "whole change, call cutegemm.dequantize_model first, or leave an adapter unmerged.",
-            stacklevel=1,
-        )
+        return pytree.tree_map(view, views)

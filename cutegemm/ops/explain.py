@@ -2,23 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
 
+from cutegemm.core.checks import one_device
 from cutegemm.core.gpu import Gpu, find_gpu, gpu_of
 from cutegemm.core.kernel import Problem
+from cutegemm.core.records import map_tensors
 from cutegemm.core.torch_private import pytree
+from cutegemm.core.views import span
 from cutegemm.dispatch import binding
-from cutegemm.dispatch.choice import Forced, Plan, as_forced, choose, explained
+from cutegemm.dispatch.choice import Forced, Plan, choose, explained
 from cutegemm.dispatch.launch import Explanation, explanation
-from cutegemm.formats.quantized import Quantized
-from cutegemm.ops.arguments import Checked, check
-from cutegemm.ops.batches import Vectors
-from cutegemm.ops.eager_mm import span
-from cutegemm.ops.mm import mm
-from cutegemm.ops.ordering import has_order
+from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.ops.gemm.mm import mm
 
 
 def explain(
@@ -65,6 +63,10 @@ def explain(
     )
     while len(inputs) > 2 * (op is mm) and inputs[-1] is None:
         inputs.pop()
+    if op is mm:  # the meta tensors that stand in for its arguments would hide this fault
+        given = dict(zip(("a", "b", "scale_a", "scale_b"), inputs, strict=False)) | mm_options
+        if found_on := {name: x for name, x in given.items() if isinstance(x, Tensor | Quantized)}:
+            one_device(**{name: getattr(x, "data", x) for name, x in found_on.items()})
     tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
     target = _gpu_of(tensors) if gpu is None else find_gpu(gpu)
 
@@ -75,38 +77,48 @@ def explain(
             return replace(other, rejected=other.rejected | {plan.kernel: failure})
         return plan
 
-    if op is mm:  # only its own checks know which inputs it copies
-        gathers = ("a, gathered into the weight's order",) * has_order(inputs[1])
-        vectors = Vectors.of(*inputs[:4])
-        inputs[:2] = vectors.operands(*cast(list[Tensor], inputs[:2]))
-        mm_options |= {x: vectors.expand(mm_options.get(x)) for x in ("residual", "out")}
-        checked = cast(Callable[..., Checked], check)(*inputs, **mm_options)
-        plan = plan_for(checked.problem, as_forced(kernel))
-        strides = "whose strides do not make one aligned matrix"
-        before = checked.input_copies + (f"the residual, {strides}",) * checked.copies_residual
-        after = (f"the result, into an out {strides}",) * checked.stages_out
-        return replace(plan, copies=gathers + before + plan.copies + after)
-
-    if not (calls := launches_of(op, target, *inputs, **mm_options, kernel=kernel)):
+    found = explanation_of(op, target, *inputs, **mm_options, kernel=kernel)
+    if not found.calls:
         raise ValueError(
             "This call runs no kernel. Pass tensors that are not empty, in a format that needs one."
         )
-    plans = tuple(plan_for(*call) for call in calls)
-    main = max(range(len(plans)), key=lambda i: (plans[i].problem.op == "gemm", i))
-    return replace(plans[main], preceded_by=plans[:main], followed_by=plans[main + 1 :])
+    plans = tuple(plan_for(*call) for call in found.calls)
+    index = max(range(len(plans)), key=lambda i: (plans[i].problem.op == "gemm", i))
+    before = [x for plan in plans[:index] for x in (*_quantizers(plan), plan)]
+    main = plans[index]
+    return replace(
+        main,
+        copies=(*found.copies, *main.copies),
+        preceded_by=(*before, *_quantizers(main)),
+        followed_by=plans[index + 1 :],
+    )
 
 
-def launches_of(
+def _quantizers(plan: Plan) -> list[Plan]:
+    """The plan of the separate step that quantises a product's input, if it has one."""
+    problems = [x.problem for x in plan.steps if x.precedes and x.problem]
+    return [explained(choose(problem, plan.gpu)) for problem in problems]
+
+
+def explanation_of(
     op: Callable[..., object], gpu: Gpu, *inputs: object, **options: object
-) -> list[tuple[Problem, Forced]]:
+) -> Explanation:
     """What a call would launch on this GPU. It runs the call on meta tensors."""
-    inputs, options = pytree.tree_map_only(Tensor, _on_meta, (inputs, options))
-    token = explanation.set(found := Explanation(gpu, []))
+
+    def on_meta(x: object) -> object:
+        if isinstance(x, Quantized):
+            return as_quantized(map_tensors(x.parts, lambda _, part: _on_meta(part)))
+        return _on_meta(x) if isinstance(x, Tensor) else x
+
+    inputs, options = pytree.tree_map(
+        on_meta, (inputs, options), is_leaf=lambda x: isinstance(x, Quantized)
+    )
+    token = explanation.set(found := Explanation(gpu, [], []))
     try:
         op(*inputs, **options)
     finally:
         explanation.reset(token)
-    return found.calls
+    return found
 
 
 def _gpu_of(tensors: list[Tensor]) -> Gpu:

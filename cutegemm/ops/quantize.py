@@ -1,45 +1,58 @@
-"""`quantize`, and the dequantiser that gradients and LoRA use."""
+"""`quantize`."""
 
 from collections.abc import Callable
-from math import prod
-from types import NoneType
-from typing import cast
+from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from cutegemm.core.kernel import Launch, new_tuple
-from cutegemm.core.memory_bound import DequantizeArgs, QuantizeArgs
-from cutegemm.core.torch_private import allocator
-from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
-from cutegemm.dispatch.launch import do_nothing, launch_like, lazy_launch
-from cutegemm.dispatch.launch_cache import find_call, run_cached
-from cutegemm.formats.descriptors import ROUNDINGS, Format, find_format
-from cutegemm.formats.layouts import LAYOUTS, check_layout, swizzle
-from cutegemm.formats.numeric import E8M0, FLOATS, FP4, as_bytes, dtype_name, encode, largest
-from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import RawScale, Scaled
-from cutegemm.ops.batches import as_matrix, flatten
-from cutegemm.ops.checks import check_option
-from cutegemm.ops.library import (
-    Arguments,
-    FlatOperand,
-    OperandKind,
-    define_op,
-    flat_parts,
-    from_flat,
-    restore_operand,
-    split_operand,
-)
-from cutegemm.ops.operands import read_operand
+from cutegemm.core.checks import check_option, needs_gradient
+from cutegemm.core.kernel import new_tuple
+from cutegemm.core.memory_bound import QuantizeArgs
+from cutegemm.core.records import record
+from cutegemm.core.views import as_matrix, dense_copy, operand_allocator
+from cutegemm.dispatch.choice import KernelOption, Plan
+from cutegemm.dispatch.launch import launch_like
+from cutegemm.formats.descriptors import ROUNDINGS, Format, find_format, fnuz_safe
+from cutegemm.formats.layouts import check_layout
+from cutegemm.formats.numeric import FLOATS, dtype_name
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.ops.declaration import Op
 from cutegemm.reference.memory_bound import quantized
 
 
+@record
+class Quantize(NamedTuple):
+    x: Tensor
+    format: str
+    group_size: int | None = None
+    layout: str = "linear"
+    symmetric: bool = True
+    rounding: str | None = None
+    kernel: KernelOption = None
+    fnuz_safe: bool = False  # as in `Format`, for activations that only a GEMM will read
+    amax: Tensor | None = None  # stands in for the largest magnitude of `x`
+
+    @staticmethod
+    def to(x: Tensor, format: Format, swizzled: bool = False) -> "Quantize":
+        layout = "swizzled" if swizzled else "linear"
+        return Quantize(x, format.name, format.group_size, layout, fnuz_safe=format.fnuz_safe)
+
+    def descriptor(self) -> Format:
+        format = find_format(self.format, self.group_size, self.x.shape[-1])
+        return fnuz_safe(format) if self.fnuz_safe else format
+
+
 def quantize(
-    x: Tensor, format: str, *, group_size: int | None = None, layout: str = "linear",
-    symmetric: bool = True, rounding: str | None = None, kernel: str | Plan | None = None,
-) -> Quantized:  # fmt: skip
+    x: Tensor,
+    format: str,
+    *,
+    group_size: int | None = None,
+    layout: str = "linear",
+    symmetric: bool = True,
+    rounding: str | None = None,
+    kernel: str | Plan | None = None,
+) -> Quantized:
     """Quantises along the last dimension, with the same bits on every device.
 
     Args:
@@ -60,30 +73,18 @@ def quantize(
         >>> cutegemm.quantize(torch.randn(256, 512), "fp8_block").scale.shape
         torch.Size([2, 4])
     """
-    if not is_compiling():
-        options = format, group_size, layout, symmetric, kernel, rounding
-        # The result has no gradient, so the call serves an `x` that needs one too.
-        if call := find_call(prepare_quantize, (x, None), options, differentiable=True):
-            return Quantized.wrap(call(x, None))
-    kind = _checked_format(x, format, group_size, layout, symmetric, rounding)
-    x, swizzled = x.detach(), layout == "swizzled"
-    parts = _quantize_op(
-        x, format, kind.group_size or 0, swizzled, *as_forced(kernel), symmetric, rounding
-    )
-    return from_flat(parts, kind, swizzled)
+    fields = x, format, group_size, layout, symmetric, rounding, kernel, False, None
+    return as_quantized(QUANTIZE(new_tuple(Quantize, fields)))
 
 
-def _checked_format(
-    x: Tensor, name: str, group_size: int | None, layout: str, symmetric: bool, rounding: str | None
-) -> Format:
-    check_input(x, find_format(name))
-    format = find_format(name, group_size, x.shape[-1])
-    check_layout(layout, format)
-    check_symmetric(format, symmetric)
-    check_option("rounding", rounding, (None, *ROUNDINGS))
-    if rounding and not format.rounding:
-        raise ValueError(f"rounding is for MX scales, which {name} lacks. Leave it out.")
-    return format
+def _check(inputs: Quantize) -> None:
+    check_input(inputs.x, find_format(inputs.format))
+    format = inputs.descriptor()
+    check_layout(inputs.layout, format)
+    check_symmetric(format, inputs.symmetric)
+    check_option("rounding", inputs.rounding, (None, *ROUNDINGS))
+    if inputs.rounding and not format.rounding:
+        raise ValueError(f"rounding is for MX scales, which {format.name} lacks. Leave it out.")
 
 
 def check_symmetric(format: Format, symmetric: bool) -> None:
@@ -109,184 +110,54 @@ def check_input(x: object, format: Format) -> None:
     format.check_k(x.shape[-1])
 
 
-def quantized_parts(
-    x: Tensor, name: str, group: int = 0, swizzled: bool = False, kernel: KernelOption = None,
-    symmetric: bool = True, rounding: str | None = None,
-) -> Scaled:  # fmt: skip
-    """`quantize` as a step of another op."""
-    options = name, group or None, LAYOUTS[swizzled], symmetric, kernel, rounding
-    return run_cached(prepare_quantize, (x, None), *options)
+def operand_of(tensors: list[Tensor], format: Format, swizzled: bool = False) -> Operand:
+    """A quantised result, from the tensors that a `torch.library` op returns for it."""
+    data, scale, last, *_ = *tensors, None, None
+    scale = scale if scale is None else scale.view(format.scale_dtypes[0])
+    result = Operand(format, cast(Tensor, data).view(format.dtypes[0]), scale, swizzled=swizzled)
+    return (
+        result._replace(zero_point=last)
+        if format.has_zero_point
+        else result._replace(global_scale=last)
+    )
 
 
-def prepare_quantize(
-    x: Tensor, _: None, name: str, group_size: int | None, layout: str, symmetric: bool,
-    kernel: KernelOption, rounding: str | None,
-) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
-    format = _checked_format(x, name, group_size, layout, symmetric, rounding)
-    return prepare_quantize_to(x, None, format, layout == "swizzled", symmetric, kernel, rounding)
+def _fake(inputs: Quantize) -> Operand:
+    swizzled = inputs.layout == "swizzled"
+    return Operand.empty_like(inputs.x, inputs.descriptor(), swizzled, inputs.symmetric)
 
 
-def prepare_quantize_to(
-    x: Tensor, _: None, format: Format, swizzled: bool = False, symmetric: bool = True,
-    kernel: KernelOption = None, rounding: str | None = None,
-) -> Callable[[Tensor, None], Scaled]:  # fmt: skip
-    check_input(x, format)
-    like = Scaled.empty_like(x, format, swizzled, symmetric)
-    allocate, launch = prepare_quantizer(QuantizeArgs(like, x, None, rounding), kernel)
-    has_gradient = x.requires_grad
+def _prepare(inputs: Quantize) -> Callable[[Quantize], Operand]:
+    x, like, rounding = inputs.x, _fake(inputs), inputs.rounding
+    format, swizzled, symmetric = like.format, like.swizzled, inputs.symmetric
+    if not x.numel() or format.dtypes[0] in FLOATS:  # torch's own conversion is all that it takes
+        return lambda inputs: quantized(inputs.x, format, swizzled, inputs.amax, symmetric)
+    matrix = as_matrix(x, x.numel() // x.shape[-1], align=False)
+    copies = matrix is None or matrix.stride(1) != 1
+    args = QuantizeArgs(like, x.new_empty(x.shape) if copies else x, inputs.amax, rounding)
+    launch, allocate = launch_like(args, inputs.kernel), operand_allocator(like, x.device)
 
-    def call(x: Tensor, amax: None) -> Scaled:
-        x = x.detach() if has_gradient else x
-        launch(new_tuple(QuantizeArgs, (result := allocate(x), x, amax, rounding)))
+    def call(inputs: Quantize) -> Operand:
+        x = dense_copy(inputs[0]) if copies else inputs[0]
+        launch(new_tuple(QuantizeArgs, (result := allocate(), x, inputs.amax, rounding)))
         return result
 
     return call
 
 
-def prepare_quantizer(
-    like: QuantizeArgs, kernel: KernelOption = None
-) -> tuple[Callable[[Tensor], Scaled], Launch[QuantizeArgs]]:
-    """What allocates the result for an `x`, and the launch that fills it."""
-    (format, *parts, swizzled, zeros, _), x = like.result, like.x
-    if not x.numel() or format.dtypes[0] in FLOATS:  # torch's own conversion is all that it takes
-        return lambda x: quantized(x, format, swizzled, None, zeros is None), do_nothing
-    matrix = as_matrix(x, x.numel() // x.shape[-1], align=False)
-    if matrix is not None and matrix.stride(1) == 1:
-        launch = launch_like(like, kernel)
-    else:
-        on_copy = launch_like(like._replace(x=x.new_empty(x.shape)), kernel)
-
-        def launch(args: QuantizeArgs) -> None:
-            on_copy(args._replace(x=args.x.clone(memory_format=torch.contiguous_format)))
-
-    data, scale, global_scale, zero_point = (
-        allocator(part.shape, part.dtype, part.device) if isinstance(part, Tensor) else NoneType
-        for part in (*parts, zeros)
-    )
-    if swizzled and cast(Tensor, like.result.scale).numel() > prod(format.scale_shape(x.shape)):
-        allocate_scale = cast(Callable[[], Tensor], scale)
-
-        def scale() -> Tensor:  # type: ignore[misc]
-            as_bytes(padded := allocate_scale()).zero_()
-            return padded
-
-    return lambda x: new_tuple(
-        Scaled, (format, data(), scale(), global_scale(), swizzled, zero_point(), None)
-    ), launch
+def _simplify(op: Op, inputs: Quantize, is_direct: bool) -> Callable[[Quantize], Operand] | None:
+    """The result has no gradient."""
+    return _detached if needs_gradient(inputs.x) else None
 
 
-def _quantize(
-    x: Tensor,
-    name: str,
-    group: int,
-    swizzled: bool,
-    kernel_name: str | None = None,
-    config: str | None = None,
-    symmetric: bool = True,
-    rounding: str | None = None,
-) -> list[Tensor]:
-    """The data, then the scale and `Scaled.aux` if the result has them."""
-    data, *scales = flat_parts(
-        quantized_parts(x, name, group, swizzled, Forced(kernel_name, config), symmetric, rounding)
-    )
-    return [data.clone() if data.dtype == x.dtype else data, *scales]
+def _detached(inputs: Quantize) -> Operand:
+    return QUANTIZE(inputs._replace(x=inputs.x.detach()))
 
 
-def _fake_quantize(op: Arguments) -> list[Tensor]:
-    format = find_format(op.name, op.group or None)
-    return flat_parts(Scaled.empty_like(op.x, format, op.swizzled, op.symmetric))
+def _unpack(inputs: Quantize, tensors: list[Tensor]) -> Operand:
+    return operand_of(tensors, inputs.descriptor(), inputs.layout == "swizzled")
 
 
-def requantize(x: Tensor, like: Scaled) -> Scaled:
-    """Quantises to the format of `like`, and to its dtypes, which a checkpoint may have chosen."""
-    format, dtype, scale_dtype = like.format, like.data.dtype, cast(Tensor, like.scale).dtype
-    x, symmetric = (
-        x if like.order is None else x.index_select(-1, like.order),
-        like.zero_point is None,
-    )
-    new = quantized_parts(x, format.name, format.group_size or 0, like.swizzled, None, symmetric)
-    new = new._replace(order=like.order)
-    if [y.dtype for y in new.tensors().values()] == [y.dtype for y in like.tensors().values()]:
-        return new
-    scale = new.linear_scale().float()
-    if dtype != new.data.dtype:
-        scale = scale * max(largest(new.data.dtype) / largest(dtype), 1)
-    scale = scale if new.global_scale is None else scale * new.global_scale
-    scale = (
-        scale.log2().ceil().exp2().to(E8M0) if scale_dtype == E8M0 else encode(scale, scale_dtype)
-    )
-    divisor = scale.float().masked_fill(scale.float() == 0, torch.inf)
-    data = format.encode(x / format.broadcast(divisor, x.shape), dtype, new.zero_point)
-    scale = swizzle(scale.flatten(0, -2)) if like.swizzled else scale
-    one = None if like.global_scale is None else torch.ones_like(like.global_scale)
-    return new._replace(data=data, scale=scale, global_scale=one)
-
-
-def dequantize(x: Matrix, dtype: torch.dtype) -> Tensor:
-    """The same values as `Quantized.dequantize` gives, but in one pass."""
-    kind, *parts = split_operand(x)
-    return run_cached(prepare_dequantize, tuple(parts), kind, dtype)
-
-
-def prepare_dequantize(
-    data: Tensor,
-    scale: RawScale,
-    aux: Tensor | None,
-    kind: OperandKind,
-    dtype: torch.dtype,
-) -> Callable[..., Tensor]:
-    like, _ = restore_operand(kind, data, scale, aux)
-    if isinstance(like, Tensor):
-        return lambda data, *_: data.to(dtype)
-
-    def restored(*parts: Tensor) -> Quantized:
-        return cast(Quantized, restore_operand(kind, *parts)[0])
-
-    like.parts.check()
-    if like.scale is None or not data.numel():
-        return lambda *parts: restored(*parts).dequantize(dtype)
-    allocate, launch = allocator(like.parts.shape, dtype, data.device), lazy_launch()
-
-    def call(*parts: Tensor) -> Tensor:
-        x, out = restored(*parts), allocate()
-        matrix = x.parts if out.dim() == 2 else flatten(x.parts, align=False)[0]
-        launch(DequantizeArgs(out.view(matrix.shape), matrix))
-        return out.mT if x.transposed else out
-
-    return call
-
-
-def values_of(x: FlatOperand, layout: str | None, name: str, dtype: torch.dtype) -> Tensor:
-    """The values of a product's operand `name`, which is "a" or "b". This can be traced."""
-    return x.data.to(dtype) if x.is_plain else _dequantize_op(*x, layout, name, dtype)
-
-
-def _dequantize(
-    data: Tensor, scale: Tensor | None, global_scale: Tensor | None, label: str,
-    layout: str | None, name: str, dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    """K is contiguous in the result."""
-    x, raw = FlatOperand(data, scale, global_scale, label).restore()
-    is_stack = isinstance(x, Tensor) and raw is not None and x.dim() == raw.dim() == 3
-    if is_stack and name == "b" and raw is not None and 0 < len(raw) == x.shape[0]:
-        # Each expert's scale is swizzled on its own.
-        experts = [read_operand(x[i], scale, layout, name) for i, scale in enumerate(raw)]
-        return torch.stack([dequantize(Quantized.wrap(each), dtype) for each in experts]).mT
-    if isinstance(x, Tensor):
-        x = Quantized.wrap(read_operand(x, raw, layout, name), name == "b")
-    values = dequantize(x, dtype)
-    return values.mT.contiguous().mT if name == "b" else values.contiguous()
-
-
-def _fake_dequantize(op: Arguments) -> Tensor:
-    x, _ = FlatOperand(op.data, op.scale, op.global_scale, op.label).restore()
-    shape = list(x.shape)
-    if op.name == "b":
-        shape[-2:] = shape[-1], shape[-2]
-    shape[-1] *= 2 if isinstance(x, Tensor) and x.dtype == FP4 else 1
-    values = op.data.new_empty(shape, dtype=op.dtype)
-    return values.mT if op.name == "b" else values
-
-
-_quantize_op = define_op("quantize", _quantize, _fake_quantize)
-_dequantize_op = define_op("dequantize", _dequantize, _fake_dequantize)
+QUANTIZE = Op(
+    "quantize", Quantize, _prepare, _fake, check=_check, simplify=_simplify, unpack=_unpack
+)

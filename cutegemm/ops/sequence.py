@@ -1,37 +1,69 @@
 """`causal_conv1d` and `gated_delta_chunk_output`."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
+from cutegemm.core.checks import (
+    check_float,
+    check_option,
+    one_device,
+    softmax_scale,
+)
 from cutegemm.core.memory_bound import (
     GATED_DELTA_CHUNK,
     Conv1dArgs,
     Conv1dBackwardArgs,
     GatedDeltaArgs,
 )
-from cutegemm.core.torch_private import allocator, is_any_autocast_enabled
-from cutegemm.dispatch.choice import Forced, KernelOption, Plan, as_forced
-from cutegemm.dispatch.launch import do_nothing, lazy_launch, run_step
-from cutegemm.dispatch.launch_cache import find_call, run_cached
+from cutegemm.core.records import record
+from cutegemm.core.torch_private import allocator
+from cutegemm.dispatch.choice import KernelOption, Plan
+from cutegemm.dispatch.launch import do_nothing, lazy_launch
 from cutegemm.formats.numeric import ceil_div, dtype_name
-from cutegemm.ops.checks import (
-    check_float,
-    check_option,
-    one_device,
-    refuse_backward,
-    softmax_scale,
-)
-from cutegemm.ops.library import Arguments, Context, Gradients, autocast, define_op
+from cutegemm.ops.declaration import Context, Gradients, Op, Paths, casting
 from cutegemm.reference.memory_bound import conv1d_gradients
 
 
+@record
+class Conv1d(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    activation: str | None
+    kernel: KernelOption = None
+
+
+@record
+class Conv1dGradients(NamedTuple):
+    dy: Tensor
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    activation: str | None
+
+
+@record
+class GatedDelta(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    h: Tensor
+    g: Tensor
+    scale: float | None
+    kernel: KernelOption
+
+
 def causal_conv1d(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
     kernel: str | Plan | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Computes `y[t] = bias + sum(weight[j] * x[t - W + 1 + j])` for each channel, with gradients.
 
     Args:
@@ -48,16 +80,11 @@ def causal_conv1d(
         >>> cutegemm.causal_conv1d(torch.ones(1, 1, 4), torch.ones(1, 3))
         tensor([[[1., 2., 3., 3.]]])
     """
-    if is_any_autocast_enabled():
-        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    if not is_compiling():
-        if call := find_call(_prepare_conv1d, (x, weight, bias), (activation, kernel)):
-            return call(x, weight, bias)
-    _check_conv1d(x, weight, bias, activation)
-    return _conv1d_op(x, *_contiguous(weight, bias), activation, *as_forced(kernel))
+    return CONV1D(Conv1d(x, weight, bias, activation, kernel))
 
 
-def _check_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+def _check_conv1d(inputs: Conv1d) -> None:
+    x, weight, bias, activation, _ = inputs
     check_float("x", x, {"B": None, "D": None, "S": None})
     if isinstance(weight, Tensor) and weight.dim() == 3 and weight.shape[1] == 1:
         raise ValueError(f"weight has shape {list(weight.shape)}. Pass weight.squeeze(1).")
@@ -74,52 +101,48 @@ def _contiguous(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | N
     return weight.contiguous(), bias if bias is None else bias.contiguous()
 
 
-def _conv1d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
-    kernel_name: str | None = None, config: str | None = None,
-) -> Tensor:  # fmt: skip
-    return run_cached(_prepare_conv1d, (x, weight, bias), activation, Forced(kernel_name, config))
+def _prepare_conv1d(like: Conv1d) -> Callable[[Conv1d], Tensor]:
+    launch = lazy_launch(like.kernel) if like.x.numel() else do_nothing
 
-
-def _prepare_conv1d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, kernel: KernelOption
-) -> Callable[..., Tensor]:
-    _check_conv1d(x, weight, bias, activation)
-    launch = lazy_launch(kernel) if x.numel() else do_nothing
-
-    def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def call(inputs: Conv1d) -> Tensor:
+        x, weight, bias, activation, _ = inputs
         launch(Conv1dArgs(out := torch.empty_like(x), x, *_contiguous(weight, bias), activation))
         return out
 
     return call
 
 
-def _save_conv1d(ctx: Context, op: Arguments, needed: set[str]) -> None:
-    ctx.save_for_backward(op.x, op.weight, op.bias)
-    ctx.activation = op.activation
+def _save_conv1d(ctx: Context, inputs: Conv1d, result: Tensor, needed: Paths) -> None:
+    ctx.save_for_backward(inputs.x, inputs.weight, inputs.bias)
+    ctx.activation = inputs.activation
 
 
-def _conv1d_backward(ctx: Context, dy: Tensor, needed: set[str]) -> Gradients:
+def _conv1d_backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
     x, weight, bias = ctx.saved_tensors
     if torch.is_grad_enabled() or not x.numel():  # a second derivative needs torch's own operations
         dx, d_parameters = conv1d_gradients(dy, x, weight, bias, ctx.activation)
-        found = [dx.to(x.dtype), *_split(d_parameters, weight, bias)]
+        found = dx.to(x.dtype), *_split(d_parameters, weight, bias)
     else:
-        found = _conv1d_gradients_op(dy, x, weight, bias, ctx.activation)
+        found = CONV1D_GRADIENTS(Conv1dGradients(dy, x, weight, bias, ctx.activation))
     return dict(zip(("x", "weight", "bias"), found, strict=False))
 
 
-def _conv1d_gradients(
-    gradient: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
-) -> list[Tensor]:
-    channels, width = weight.shape
-    dx, d_parameters = torch.empty_like(x), x.new_empty((channels, width + 1), dtype=torch.float32)
-    run_step(Conv1dBackwardArgs, (dx, d_parameters, gradient, x, weight, bias), activation)
-    return [dx, *_split(d_parameters, weight, bias)]
+def _prepare_conv1d_gradients(like: Conv1dGradients) -> Callable[[Conv1dGradients], tuple]:
+    (channels, width), launch = like.weight.shape, lazy_launch()
+
+    def call(inputs: Conv1dGradients) -> tuple[Tensor, ...]:
+        dy, x, weight, bias, activation = inputs
+        dx = torch.empty_like(x)
+        d_parameters = x.new_empty((channels, width + 1), dtype=torch.float32)
+        launch(Conv1dBackwardArgs(dx, d_parameters, dy, x, *_contiguous(weight, bias), activation))
+        return dx, *_split(d_parameters, weight, bias)
+
+    return call
 
 
-def _fake_conv1d_gradients(op: Arguments) -> list[Tensor]:
-    return [torch.empty_like(x) for x in (op.x, op.weight, op.bias) if x is not None]
+def _fake_conv1d_gradients(inputs: Conv1dGradients) -> tuple[Tensor, ...]:
+    parameters = [x.new_empty(x.shape) for x in (inputs.weight, inputs.bias) if x is not None]
+    return torch.empty_like(inputs.x), *parameters
 
 
 def _split(d_parameters: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -133,9 +156,15 @@ def _split(d_parameters: Tensor, weight: Tensor, bias: Tensor | None) -> list[Te
 
 
 def gated_delta_chunk_output(
-    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, *, scale: float | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    h: Tensor,
+    g: Tensor,
+    *,
+    scale: float | None = None,
     kernel: str | Plan | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Computes the gated delta rule's output within each chunk of 64 steps. It has no backward.
 
     Step `i` of a chunk gives `scale * (exp(g[i]) * q[i] @ h + s)`, where `s` is the sum over
@@ -159,18 +188,11 @@ def gated_delta_chunk_output(
         >>> cutegemm.gated_delta_chunk_output(q, k, v, h, g).shape
         torch.Size([1, 100, 2, 32])
     """
-    if is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    values = q, k, v, h, g
-    if not is_compiling() and (call := find_call(_prepare_gated_delta, values, (scale, kernel))):
-        return call(*values)
-    return _gated_delta_op(*values, _check_gated_delta(*values, scale), *as_forced(kernel))
+    return GATED_DELTA(GatedDelta(q, k, v, h, g, scale, kernel))
 
 
-def _check_gated_delta(
-    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float | None
-) -> float:
-    """Returns the scale."""
+def _check_gated_delta(inputs: GatedDelta) -> None:
+    q, k, v, h, g, scale, _ = inputs
     check_float("q", q, {"B": None, "T": None, "H": None, "K": None})
     batches, length, heads, keys = q.shape
     leading: dict[str, int | None] = {"B": batches, "T": length, "H": heads}
@@ -185,39 +207,40 @@ def _check_gated_delta(
             f"q, k and v are {given}, but must share one dtype. Convert them with .to()."
         )
     one_device(q=q, k=k, v=v, h=h, g=g)
-    return softmax_scale(scale, max(keys, 1))
+    softmax_scale(scale, 1)
 
 
-def _gated_delta(
-    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, scale: float,
-    kernel_name: str | None = None, config: str | None = None,
-) -> Tensor:  # fmt: skip
-    return run_cached(_prepare_gated_delta, (q, k, v, h, g), scale, Forced(kernel_name, config))
-
-
-def _prepare_gated_delta(
-    q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor, given_scale: float | None,
-    kernel: KernelOption,
-) -> Callable[..., Tensor]:  # fmt: skip
-    scale = _check_gated_delta(q, k, v, h, g, given_scale)
-    allocate, launch = allocator(v.shape, v.dtype, v.device), lazy_launch(kernel)
+def _prepare_gated_delta(like: GatedDelta) -> Callable[[GatedDelta], Tensor]:
+    q, v, scale = like.q, like.v, softmax_scale(like.scale, max(like.q.shape[3], 1))
+    allocate, launch = allocator(v.shape, v.dtype, v.device), lazy_launch(like.kernel)
     if not (q.numel() and v.numel()):
-        return lambda *_: allocate().zero_()
+        return lambda inputs: allocate().zero_()
 
-    def call(q: Tensor, k: Tensor, v: Tensor, h: Tensor, g: Tensor) -> Tensor:
-        launch(GatedDeltaArgs(out := allocate(), q, k, v, h, g, scale))
+    def call(inputs: GatedDelta) -> Tensor:
+        launch(GatedDeltaArgs(out := allocate(), *inputs[:5], scale))
         return out
 
     return call
 
 
-_conv1d_op = define_op(
-    "causal_conv1d", _conv1d, lambda op: torch.empty_like(op.x), _save_conv1d, _conv1d_backward
+CONV1D = Op(
+    "causal_conv1d",
+    Conv1d,
+    _prepare_conv1d,
+    lambda inputs: torch.empty_like(inputs.x),
+    check=_check_conv1d,
+    autocast=casting("x", "weight", "bias"),
+    save=_save_conv1d,
+    backward=_conv1d_backward,
 )
-_conv1d_gradients_op = define_op(
-    "causal_conv1d_backward", _conv1d_gradients, _fake_conv1d_gradients
+CONV1D_GRADIENTS = Op(
+    "causal_conv1d_backward", Conv1dGradients, _prepare_conv1d_gradients, _fake_conv1d_gradients
 )
-_gated_delta_op = define_op(
-    "gated_delta_chunk_output", _gated_delta, lambda op: op.v.new_empty(op.v.shape),
-    backward=lambda *_: refuse_backward("gated_delta_chunk_output", "its inputs"),
-)  # fmt: skip
+GATED_DELTA = Op(
+    "gated_delta_chunk_output",
+    GatedDelta,
+    _prepare_gated_delta,
+    lambda inputs: inputs.v.new_empty(inputs.v.shape),
+    check=_check_gated_delta,
+    autocast=casting("q", "k", "v"),
+)

@@ -88,9 +88,13 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _attend(
-    scores: Tensor, v: Tensor, is_key: Tensor, causal: bool, options: SoftmaxOptions,
+    scores: Tensor,
+    v: Tensor,
+    is_key: Tensor,
+    causal: bool,
+    options: SoftmaxOptions,
     pv: str | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """One sequence's output, and the log of each denominator."""
     queries, heads, keys = scores.shape
     seen = is_key.expand(queries, keys)

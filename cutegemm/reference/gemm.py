@@ -12,27 +12,27 @@ from cutegemm.core.gemm import (
     GemmProblem,
     GroupedOuterArgs,
     GroupedOuterProblem,
-    Operand,
+    OperandType,
     Stack,
 )
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.numeric import as_bytes, with_dtype
-from cutegemm.formats.scaled import Scaled
-from cutegemm.reference.activations import finish
+from cutegemm.formats.operand import Operand
 from cutegemm.reference.lora import unpack_bits
 from cutegemm.reference.memory_bound import quantized
+from cutegemm.stages import Bias
 
 
 def gemm(problem: GemmProblem, args: GemmArgs) -> None:
-    (bias, residual, out_scale), (stack_a, stack_b) = args.epilogue, problem.stacks
+    after, (stack_a, stack_b) = list(args.after), problem.stacks
+    bias = cast(Bias, after.pop(0)).bias if Bias.is_in(problem) else None  # each expert has its own
 
     def a_of(batch: int) -> Tensor:
         if problem.unquantized_a is None:
             shape = problem.m // (problem.top_k or 1), problem.k
             return _values(problem.a, shape, args.a, stack_a, batch)
         x = args.a.data.as_strided((problem.m, problem.k), problem.unquantized_a.strides)
-        amax = with_dtype(cast(Tensor | None, args.a.scale), torch.float32)
+        amax = with_dtype(args.b.input_amax, torch.float32)
         return quantized(x, problem.a.descriptor, False, amax).values(torch.float64)
 
     def product(rows: Tensor, index: int, bias: Tensor | None) -> Tensor:
@@ -59,10 +59,9 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
         s, up, mask = args.low_rank
         term = s.double() @ up.double().T
         result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
-    if problem.residual and residual is not None:
-        residual = residual.as_strided(problem.out_shape, problem.residual.strides)
-    result = finish(result, problem.activation, residual, problem.interleaved)
-    if problem.out_format and out_scale is not None:
+    for stage in after:
+        result = stage.reference(result)
+    if problem.out_format and (out_scale := args.out_scale) is not None:
         _, data, scale, *_ = quantized(result, FORMATS[problem.out_format])
         as_bytes(args.out).copy_(as_bytes(data))
         as_bytes(out_scale).copy_(as_bytes(cast(Tensor, scale)).view(out_scale.shape))
@@ -88,22 +87,7 @@ def _groups(offsets: Tensor) -> list[slice]:
 
 
 def _values(
-    operand: Operand, shape: tuple[int, int], x: Scaled, stack: Stack, batch: int
+    operand: OperandType, shape: tuple[int, int], x: Operand, stack: Stack, batch: int
 ) -> Tensor:
-    """Like a kernel, this takes only the addresses from `x`, and the layout from the problem."""
-    format, (dtype, scale_dtype) = operand.descriptor, operand.dtypes
-    index, size = batch // stack.repeats % stack.count, (shape[0], shape[1] // format.packing)
-    start = x.data.storage_offset() + index * stack.stride
-    data = x.data.view(dtype).as_strided(size, operand.strides, start)
-    scale, aux = with_dtype(x.scale, scale_dtype), with_dtype(x.aux, operand.aux_dtype)
-    swizzled = operand.scale is not None and operand.scale.swizzled
-    if operand.scale and isinstance(scale, Tensor):
-        sizes, strides = format.scale_shape(shape), operand.scale.strides
-        start = scale.storage_offset() + index * stack.scale_stride
-        if swizzled:
-            scale = scale.as_strided([swizzled_size(*sizes)], strides[1:], start)
-        else:
-            scale = scale.as_strided(sizes, strides[: len(sizes)], start)
-        if operand.zero_point and aux is not None:
-            aux = aux.as_strided(sizes, strides, aux.storage_offset() + index * stack.scale_stride)
-    return Scaled.of(format, data, scale, aux, swizzled).values(torch.float64)
+    index = batch // stack.repeats % stack.count
+    return operand.view(x, shape, stack, range(index, index + 1)).values(torch.float64)[0]

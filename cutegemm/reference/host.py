@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
 from cutegemm.core.gemm import GemmProblem, GroupedOuterProblem
@@ -32,6 +33,10 @@ class ReferenceKernel(Kernel[ProblemT, None, ArgsT]):
 
     def refusal(self, problem: ProblemT, gpu: Gpu) -> str | None:
         return None if gpu.vendor == "cpu" else "it serves CPU tensors only"
+
+    def fused(self, problem: ProblemT, config: None, gpu: Gpu) -> ProblemT:
+        is_gemm = isinstance(problem, GemmProblem)
+        return cast(ProblemT, cast(GemmProblem, problem).with_quantized_a()) if is_gemm else problem
 
     def bind(self, problem: ProblemT, config: None, gpu: Gpu) -> Launch[ArgsT]:
         return partial(self.compute, problem)

@@ -24,8 +24,9 @@ from cutegemm.core.memory_bound import (
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, with_dtype
-from cutegemm.formats.scaled import Scaled, take
-from cutegemm.reference.activations import ACTIVATIONS
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.slicing import take
+from cutegemm.stages import Activation
 
 SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporaries stay small
 
@@ -40,10 +41,10 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
             if x.dim() == 2
             else ceil_div(SLAB, x[0].numel())
         )
-    if amax is None and step < len(x) and (format.has_global_scale or not format.rows):
+    if amax is None and step < len(x) and format.needs_tensor_amax:
         amax = torch.stack([slab.abs().max() for slab in x.split(step)]).max().float()
     for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-        part = result if step >= len(x) else take(result, rows, False)
+        part = result if step >= len(x) else take(result, rows)
         slab = x if part is result else x[rows]
         found = quantized(slab, format, result.swizzled, amax, problem.symmetric, args.rounding)
         for name, target in part.tensors().items():
@@ -57,13 +58,17 @@ def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysA
 
 
 def quantized(
-    x: Tensor, format: Format, swizzled: bool = False, tensor_amax: Tensor | None = None,
-    symmetric: bool = True, rounding: str | None = None,
-) -> Scaled:  # fmt: skip
+    x: Tensor,
+    format: Format,
+    swizzled: bool = False,
+    tensor_amax: Tensor | None = None,
+    symmetric: bool = True,
+    rounding: str | None = None,
+) -> Operand:
     """`tensor_amax` stands in for the largest magnitude, where one scale covers the tensor."""
     dtype, x = format.dtypes[0], x.contiguous().float()
     if not format.scale_dtypes:
-        return Scaled(format, encode(x, dtype))
+        return Operand(format, encode(x, dtype))
     if format.has_zero_point:
         below, above = _amax(x.clamp(max=0), format), _amax(x.clamp(min=0), format)
         scaling = format.choose_range(below, above, symmetric)
@@ -72,7 +77,7 @@ def quantized(
     scale, divisor, global_scale, zero_point = scaling
     data = format.encode(x / format.broadcast(divisor, x.shape), dtype, zero_point)
     scale = swizzle(scale[None].flatten(0, -2)) if swizzled else scale
-    return Scaled(format, data, scale, global_scale, swizzled, zero_point)
+    return Operand(format, data, scale, global_scale, swizzled, zero_point)
 
 
 def _amax(x: Tensor, format: Format) -> Tensor:
@@ -99,7 +104,8 @@ def dequantize(problem: DequantizeProblem, args: DequantizeArgs) -> None:
 
 
 def conv1d(problem: Conv1dProblem, args: Conv1dArgs) -> None:
-    args.out.copy_(ACTIVATIONS[args.activation](_convolve(args.x, args.weight, args.bias)))
+    y = _convolve(args.x, args.weight, args.bias)
+    args.out.copy_(Activation(args.activation).reference(y) if args.activation else y)
 
 
 def conv1d_backward(problem: Conv1dBackwardProblem, args: Conv1dBackwardArgs) -> None:

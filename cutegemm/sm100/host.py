@@ -252,9 +252,15 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
     def launch_us(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
         return roofline_us(
-            problem, spec, config.split_k, gpu, tiles_per_sm=waves,
-            smem_read_bytes=spec.stage_bytes, reduction_us=1.0 * waves, hides_epilogue=True,
-        )  # fmt: skip
+            problem,
+            spec,
+            config.split_k,
+            gpu,
+            tiles_per_sm=waves,
+            smem_read_bytes=spec.stage_bytes,
+            reduction_us=1.0 * waves,
+            hides_epilogue=True,
+        )
 
 
 def _promote_k(problem: GemmProblem, config: Sm100GemmConfig) -> int:

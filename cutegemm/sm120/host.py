@@ -133,10 +133,15 @@ class Sm120Gemm(MmaSyncGemm):
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
         return roofline_us(
-            problem, spec, config.split_k, gpu, tiles_per_sm=waves,
-            smem_read_bytes=spec.ldmatrix_bytes, reduction_us=1.0 * waves,
+            problem,
+            spec,
+            config.split_k,
+            gpu,
+            tiles_per_sm=waves,
+            smem_read_bytes=spec.ldmatrix_bytes,
+            reduction_us=1.0 * waves,
             hides_epilogue=config.pingpong,
-        )  # fmt: skip
+        )
 
     def _promote_k(self, problem: GemmProblem, gpu: Gpu) -> int:
         return problem.promote_k(fp8_acc_is_lossy=not self.is_native(gpu))

@@ -114,10 +114,15 @@ class Sm80Gemm(MmaSyncGemm):
         if not spec.has_fp8_cvt and 0 < spec.promote_k < 128 <= config.tile_n:
             handicap = 2  # its registers spill
         return handicap * roofline_us(
-            problem, spec, splits, gpu, tiles_per_sm=tiles_per_sm,
-            ctas_per_sm=min(tiles_per_sm, config.ctas_per_sm), smem_read_bytes=spec.ldmatrix_bytes,
+            problem,
+            spec,
+            splits,
+            gpu,
+            tiles_per_sm=tiles_per_sm,
+            ctas_per_sm=min(tiles_per_sm, config.ctas_per_sm),
+            smem_read_bytes=spec.ldmatrix_bytes,
             reduction_us=HANDOVER_US * splits,
-        )  # fmt: skip
+        )
 
 
 _gemm = partial(Sm80Gemm, native_on=("sm80", "sm86", "sm89"))

@@ -6,18 +6,18 @@ from typing import NamedTuple, TypedDict, cast
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gemm import GemmArgs, GemmProblem, Stage
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.shape import USUAL_A, Shape
 from cutegemm.formats.descriptors import FORMATS, WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS, as_bytes, dtype_name
-from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.ops.arguments import check
-from cutegemm.ops.eager_mm import ProductOptions
-from cutegemm.ops.explain import launches_of
-from cutegemm.ops.grouped import Pairs, grouped_problem
-from cutegemm.ops.moe import moe
+from cutegemm.formats.quantized import Matrix, Quantized, as_operand, as_quantized
+from cutegemm.ops.explain import explanation_of
+from cutegemm.ops.gemm.arguments import Checked, Product, check
+from cutegemm.ops.gemm.grouped import GroupedProduct, check_grouped
+from cutegemm.ops.gemm.product import output_stages
+from cutegemm.ops.moe.moe import moe
 from cutegemm.ops.quantize import quantize
 
 DISTINCT_EXPERTS = 3
@@ -36,7 +36,7 @@ def parse_formats(text: str) -> list[str]:
         raise ValueError(f"{text!r} names no format. Write them as in bf16,fp8_block,bf16:nvfp4.")
     for name in names:
         try:
-            check(*example(name, 128, 128, 128, "meta"))
+            check_mm(*example(name, 128, 128, 128, "meta"))
         except TypeError as error:
             raise ValueError(f"{name}: {error}") from None
     return names
@@ -77,7 +77,17 @@ def problem_of(shape: Shape) -> GemmProblem:
     if shape.number("experts"):
         return GroupedCase.of(shape, "meta").problem
     operands = operand_a(shape, "meta"), operand_b(shape, "meta")
-    return check(*operands, **mm_options(shape, "meta")).problem
+    return check_mm(*operands, **mm_options(shape, "meta")).problem
+
+
+def check_mm(a: Matrix, b: Matrix, bias: Tensor | None = None, **options: object) -> Checked:
+    """`options` are fields of a `Product`."""
+    product = Product(as_operand(a), as_operand(b), after=output_stages(bias))
+    return check(product._replace(**options))  # type: ignore[arg-type]
+
+
+def gemm_args(out: Tensor, a: Matrix, b: Matrix, bias: Tensor | None = None) -> GemmArgs:
+    return GemmArgs(out, as_operand(a), as_operand(b), output_stages(bias))
 
 
 class GroupedCase(NamedTuple):
@@ -86,7 +96,7 @@ class GroupedCase(NamedTuple):
     problem: GemmProblem
     a: Matrix
     b: Matrix
-    bias: Tensor | None
+    after: tuple[Stage, ...]
 
     @staticmethod
     def of(shape: Shape, device: str) -> "GroupedCase":
@@ -98,12 +108,16 @@ class GroupedCase(NamedTuple):
         b, own = _repeated(distinct, count), mm_options(shape._replace(out_dtype="float32"), device)
         bias = None if own["bias"] is None else own["bias"].repeat(count, 1)
         out_format = next((word[3:] for word in words if word.startswith("to_")), None)
-        options = ProductOptions(
-            None, "swiglu" if "gated" in words else None,
-            None if out_format else getattr(torch, shape.out_dtype), out_format,
-        )  # fmt: skip
-        pairs = Pairs(top_k, "int64" if "unsorted" in words else None)
-        return GroupedCase(grouped_problem(a, b, None, None, bias, options, pairs), a, b, bias)
+        product = GroupedProduct(
+            as_operand(a),
+            as_operand(b),
+            offsets=torch.empty(count, dtype=torch.int32, device=device),
+            after=output_stages(bias, "swiglu" if "gated" in words else None, None, out_format),
+            out_dtype=None if out_format else getattr(torch, shape.out_dtype),
+            top_k=top_k,
+            id_dtype="int64" if "unsorted" in words else None,
+        )
+        return GroupedCase(check_grouped(product).problem, a, b, product.after)
 
 
 class ExpertLayer(NamedTuple):
@@ -123,7 +137,8 @@ class ExpertLayer(NamedTuple):
         )
         routing = x.new_empty(tokens, self.top_k).long(), x.new_empty(tokens, self.top_k)
         named = left if FORMATS[left].scale_dtypes else None
-        return [x for x, _ in launches_of(moe, gpu, x, gate_up, down, *routing, activations=named)]
+        found = explanation_of(moe, gpu, x, gate_up, down, *routing, activations=named)
+        return [problem for problem, _ in found.calls]
 
 
 def _repeated(matrices: list[Matrix], count: int) -> Matrix:
@@ -140,7 +155,7 @@ def _repeated(matrices: list[Matrix], count: int) -> Matrix:
     parts = [cast(Quantized, x).parts for x in matrices]
     data, scale = stack([x.data for x in parts]), stack([cast(Tensor, x.scale) for x in parts])
     whole = first.parts._replace(data=data, scale=scale if scale.dim() == 3 else first.parts.scale)
-    return Quantized.wrap(whole, first.transposed)
+    return as_quantized(whole)
 
 
 def values(x: Matrix) -> Tensor:
@@ -156,7 +171,7 @@ def _random(name: str, rows: int, k: int, device: str, options: str = "", flip: 
     if flip in options.split():
         data = as_bytes(parts.data).T.contiguous().T.view(parts.data.dtype)
         parts = parts._replace(data=data)
-    return Quantized.wrap(parts) if format.scale_dtypes else parts.data
+    return as_quantized(parts) if format.scale_dtypes else parts.data
 
 
 class Request(NamedTuple):
@@ -189,7 +204,7 @@ class Request(NamedTuple):
 @cache
 def _kind(a: str, b: str, out_dtype: str | None, bias: bool, options: str) -> Shape:
     try:
-        usual = check(*example(f"{a}:{b}", 128, 128, 128, "meta")).dtype
+        usual = check_mm(*example(f"{a}:{b}", 128, 128, 128, "meta")).dtype
         asked = Shape(128, 256, 128, a, b, out_dtype or dtype_name(usual), bias, options)
         return Shape.of(problem_of(asked._replace(m=128 * (asked.number("top") or 1))))
     except TypeError as error:

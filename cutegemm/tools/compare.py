@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutegemm.core.torch_private import int_mm, scaled_mm
 from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.ops.mm import mm
+from cutegemm.ops.gemm.mm import mm
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools import timing
 from cutegemm.tools.cases import ShapeOptions, format_pair, values

@@ -13,7 +13,7 @@ from cutegemm.core.gemm import (
     GemmProblem,
     GroupedOuterProblem,
     LowRank,
-    Operand,
+    OperandType,
 )
 from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.core.kernel import Problem
@@ -33,9 +33,8 @@ from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.ops.arguments import check
-from cutegemm.ops.fp8_training import RECIPE
-from cutegemm.tools.cases import ExpertLayer, example, format_pair, problem_of
+from cutegemm.ops.gemm.fp8_training import RECIPE
+from cutegemm.tools.cases import ExpertLayer, check_mm, example, format_pair, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
 SHAPES = [(m, n, k) for m, n in ((4096, 4096), (1, 128)) for k in (4096, 4096 + 32)]
@@ -92,14 +91,14 @@ def builds_for_record(entries: list[record.Entry], gpu: Gpu) -> list[Build]:
 def builds_for_entry(entry: record.Entry, gpu: Gpu) -> list[Build]:
     """What a recorded call would ask for on this GPU."""
     if entry.kernel and entry.config:
-        plan = choice.named(entry.problem, gpu, entry.kernel, entry.config)
+        plan = choice.stored(entry.problem, gpu, entry.kernel, entry.config)
         return plan.builds() if plan else []
     can_serve = choice.plans(entry.problem, gpu, entry.kernel)
     return choice.choose(entry.problem, gpu, entry.kernel).builds() if can_serve else []
 
 
 def _gemms(formats: str) -> list[GemmProblem]:
-    return [check(*example(formats, *shape, "meta")).problem for shape in SHAPES]
+    return [check_mm(*example(formats, *shape, "meta")).problem for shape in SHAPES]
 
 
 def _quantizing(gemm: GemmProblem) -> list[GemmProblem]:
@@ -108,7 +107,7 @@ def _quantizing(gemm: GemmProblem) -> list[GemmProblem]:
     if gemm.m > MAX_INPUT_ROWS or gemm.extension or format.routine != "float" or format.rows > 1:
         return []
     name, dtype = ("fp16", "float16") if gemm.out_dtype == "float16" else ("bf16", "bfloat16")
-    return [replace(gemm, unquantized_a=Operand(name, dtype, (gemm.k, 1)))]
+    return [replace(gemm, unquantized_a=OperandType(name, dtype, (gemm.k, 1)))]
 
 
 def _in_tables(kind: str, gpu: Gpu) -> list[str]:
@@ -181,9 +180,11 @@ def _quantizers_before(gemms: list[GemmProblem]) -> list[Problem]:
 
 def _quantizers_to(usual: Format) -> Iterator[Problem]:
     for dtype, group, swizzled, calibrated in product(
-        map(dtype_name, FLOATS), [max(x, 0) for x in usual.group_sizes] or [usual.group],
-        {False, usual.microscaled}, {False, not usual.rows},
-    ):  # fmt: skip
+        map(dtype_name, FLOATS),
+        [max(x, 0) for x in usual.group_sizes] or [usual.group],
+        {False, usual.microscaled},
+        {False, not usual.rows},
+    ):
         yield QuantizeProblem(dtype, usual.name, group, swizzled, calibrated)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 
 ROUNDS = 20
 ROTATION_BYTES = 160 * 10**6  # over three times an H100's L2
@@ -100,7 +100,7 @@ def _time_on_host(call: Callable[[], object]) -> float:
 
 def _clone(x: Matrix) -> Matrix:
     if isinstance(x, Quantized):
-        return Quantized.wrap(x.parts.copied(torch.clone), x.transposed)
+        return as_quantized(x.parts.copied(torch.clone))
     return x.clone()
 
 

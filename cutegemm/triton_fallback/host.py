@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.build import KernelUnavailableError
-from cutegemm.core.gemm import Operand, allows_tf32
+from cutegemm.core.gemm import OperandType, allows_tf32
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, LayoutLaunch, ProblemT
 from cutegemm.core.torch_private import gpu_count, raw_stream
@@ -121,5 +121,5 @@ def as_argument(x: Tensor | float | None) -> Tensor | float | None:
     return float(x) if isinstance(x, int) else x
 
 
-def strides_of(operand: Operand) -> tuple[int, ...]:
+def strides_of(operand: OperandType) -> tuple[int, ...]:
     return *operand.strides, *(operand.scale.strides if operand.scale else (0, 0))

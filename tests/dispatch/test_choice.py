@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from exact import copied
 
 import cutegemm
 from cutegemm.core import gpu as gpus
@@ -60,13 +61,14 @@ def test_few_rows_get_a_narrow_swapped_tile_on_every_gpu(gpu, formats):
     is_gemv = chosen.kernel.endswith("gemv")  # whose own warps split K
     assert chosen.config.split_k > 1 or (is_gemv and chosen.config.warps == 16)
     assert plan(formats, 8, 1024, 16384, gpu=gpu, batch_invariant=True).config.split_k == 1
-    assert ("partial sums" in str(chosen)) == (chosen.kernel.startswith("sm80") and not is_gemv)
+    assert ("partial sums" in copied(chosen)) == (chosen.kernel.startswith("sm80") and not is_gemv)
 
 
 @pytest.mark.parametrize("gpu", ["B200", "RTX5090"])
 def test_blackwell_multiplies_mxfp8_by_mxfp4_in_8_bits(gpu):
     assert plan("mxfp8:mxfp4", 64, 512, 512, gpu=gpu).kernel.endswith("block_scaled")
-    assert "dequantised to BF16" in plan("mxfp4:mxfp8", 64, 512, 512, gpu=gpu).copies[0]
+    copy = plan("mxfp4:mxfp8", 64, 512, 512, gpu=gpu).copies[0]
+    assert (copy.of, copy.nbytes) == ("a", 2 * 64 * 512)
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_row", "fp8_block", "int8_row"])
@@ -119,9 +121,10 @@ def test_fnuz_is_for_gfx942():
 
 
 def test_a_plan_prints_its_choice_and_its_copies():
-    text = str(plan("mxfp4", 512, 4096, 4096))
-    for part in ("mxfp4 x mxfp4 -> bfloat16 on H100", "sm90.weight_only", "4.0 MiB", "rejected"):
-        assert part in text
+    chosen = plan("mxfp4", 512, 4096, 4096)
+    assert (chosen.kernel, chosen.copies[0].nbytes) == ("sm90.weight_only", 4 * 2**20)
+    for field in (chosen.problem, chosen.kernel, *chosen.copies, *chosen.rejected.values()):
+        assert str(field) in str(chosen)
     assert plan("bf16:mxfp4", 512, 4096, 4096).copies == ()
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from calls import K, N, every_call, values, with_gradient
 from chips import CHIP
 from exact import DEVICE, integers, needs_gpu, operand, relative_error
-from ops.test_tracing import K, N, every_call, values, with_gradient
 from torch.profiler import ProfilerActivity, profile
 
 import cutegemm

@@ -114,7 +114,7 @@ def test_an_update_sorts_and_leaves_other_rows_as_they_were(path):
 
 def test_a_failed_update_loses_nothing(path, monkeypatch):
     path.write_text("M,N,K\n1,2,3\n")
-    with pytest.raises(ValueError, match="no column 'version'"):
+    with pytest.raises(ValueError, match="no header has the columns version"):
         table.update(path, [row(8)])
     assert path.read_text() == "M,N,K\n1,2,3\n"
 
@@ -164,3 +164,20 @@ def test_the_shipped_tables_pass_the_check(capsys):
 )
 def test_the_call_that_is_tuned_has_the_key_that_was_asked_for(shape):
     assert Shape.of(problem_of(shape)) == shape
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace(",", ";").replace("9.10", "9,10").replace("False", "FALSE"),
+        lambda text: text.replace("version,arch", "Version, ARCH").replace("M,N,K", "m,n,k"),
+        lambda text: "\ufeff \r\n" + text.replace("\n", ",,\r\n   \r\n,,,\r\n"),
+        lambda text: text.replace(",", "\t").encode("utf-16"),
+    ],
+)
+def test_a_table_that_a_spreadsheet_saved(resave, path):
+    content = resave(VERSION_1)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert (explain(64).kernel, str(explain(64).config)) == WIDE
+    table.update(path, [row(8)])
+    assert [each.figure("us") for each in table.read(path)] == [None, 9.1]

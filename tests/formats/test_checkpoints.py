@@ -233,7 +233,7 @@ def test_a_state_dict_of_version_1(loaded):
     assert data.dtype == E4M3
     assert_is(loaded(stored(notes)), "fp8_row", value)
     with pytest.raises(ValueError, match="newer cutegemm"):
-        loaded(stored(notes | {"version": 2}))
+        loaded(stored(notes | {"version": 3}))
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "int8_row", "nvfp4"])

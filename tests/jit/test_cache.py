@@ -18,8 +18,9 @@ import torch
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor, precompile
 from cutegemm.core.attention import AttentionArgs
-from cutegemm.core.build import PACKAGE, torch_cuda
+from cutegemm.core.build import torch_cuda
 from cutegemm.core.gpu import NAMED
+from cutegemm.core.sources import PACKAGE, imported_by
 from cutegemm.dispatch import binding, launch, record
 from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.jit import cache, compiler, runtime
@@ -210,7 +211,7 @@ def test_a_missing_linker_is_named(root, monkeypatch):
     assert "Install gcc" in doctor.surroundings(NAMED["H100"])["C compiler"]
 
 
-def test_keys_follow_every_source_file_and_not_its_place(tmp_path):
+def test_keys_follow_the_source_that_can_shape_a_kernel_and_not_its_place(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "cutegemm")
     program = """if True:
         import cutegemm
@@ -228,15 +229,22 @@ def test_keys_follow_every_source_file_and_not_its_place(tmp_path):
 
     seen = [keys()]
     assert seen[0][0] == str(BUILD.path(13)) != str(BUILD.path(12))
-    for constant in (
-        "MAX_STAGES",
-        "CHUNK",
-    ):  # these are defined outside the modules of their kernels
-        files = (tmp_path / "cutegemm").rglob("*.py")
-        file = next(x for x in files if f"\n{constant} = " in x.read_text("utf-8"))
-        file.write_text(f"{file.read_text('utf-8')}{constant} = 64\n", "utf-8")
+    for name in ("common/host/spec.py", "formats/numeric.py", "hf/export.py", "nn/linear.py"):
+        with (tmp_path / "cutegemm" / name).open("a") as file:
+            file.write("CONSTANT = 64\n")
         seen.append(keys())
-    assert len({key for pair in seen for key in pair}) == 6
+    assert len({key for pair in seen[:3] for key in pair}) == 6
+    assert seen[2] == seen[3] == seen[4]
+
+
+def test_the_imports_that_are_found_are_those_that_python_sees():
+    graph = pytest.importorskip("grimp").build_graph("cutegemm", cache_dir=None)
+    for module in graph.modules:
+        upstream, waiting = set(), [module]
+        while waiting:
+            upstream.add(name := waiting.pop())
+            waiting += graph.find_modules_directly_imported_by(name) - upstream
+        assert upstream <= imported_by(module), module
 
 
 @pytest.mark.parametrize(

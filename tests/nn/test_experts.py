@@ -5,11 +5,10 @@ from copy import deepcopy
 
 import pytest
 import torch
+from architectures import DECODERS, small
 from exact import DEVICE, relative_error
-from nn.test_architectures import DECODERS, small
-from nn.test_pretrained import logits_without_cutegemm
 from safetensors.torch import load_file, save_file
-from tiny import TOKENS, logits, needs_transformers_5, ours, transformers
+from tiny import TOKENS, logits, logits_without_cutegemm, needs_transformers_5, ours, transformers
 
 import cutegemm
 from cutegemm import dequantize_model, export, from_pretrained, quantize, quantize_model, summary

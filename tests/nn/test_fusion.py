@@ -15,7 +15,6 @@ from cutegemm.dispatch import record
 from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.nn import gated_mlp, shared_input
 from cutegemm.nn.fusion import Fused
-from cutegemm.nn.parameters import layer_tensors
 
 
 class Mlp(torch.nn.Module):
@@ -41,7 +40,7 @@ def calls_of(monkeypatch, module, name):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    return calls_of(monkeypatch, gated_mlp, "find_call")
+    return calls_of(monkeypatch, gated_mlp, "GATED_PRODUCT")
 
 
 def rows(m):
@@ -82,7 +81,7 @@ def test_one_layer_can_be_both_gate_and_up():
         assert relative_error(model(rows(70)), plain(rows(70)).double()) < 0.03
 
 
-class Scaled(Mlp):
+class Operand(Mlp):
     factor = 1
 
     def forward(self, x):
@@ -110,7 +109,7 @@ class WithAFunction(Mlp):
         return self.w2(silu(self.w1(x)) * self.w3(x))
 
 
-@pytest.mark.parametrize("kind", [Scaled, GatedTwice, Summed, WithAnotherCall, WithAFunction])
+@pytest.mark.parametrize("kind", [Operand, GatedTwice, Summed, WithAnotherCall, WithAFunction])
 def test_a_forward_that_is_not_proved_to_be_a_gated_mlp_is_left_alone(kind):
     assert type(mlp("nvfp4", kind)) is kind
 
@@ -170,7 +169,7 @@ def test_one_layer_that_holds_gate_and_up(monkeypatch):
     )  # fmt: skip
     plain = transformers.Phi3ForCausalLM(config).to(DEVICE, torch.bfloat16).eval()
     fused = cutegemm.quantize_model(copy.deepcopy(plain), "nvfp4")
-    calls = calls_of(monkeypatch, gated_mlp, "linear")
+    calls = calls_of(monkeypatch, gated_mlp.Halves, "run")
     expected = logits(cutegemm.quantize_model(plain, "nvfp4", fuse=False))
     assert relative_error(logits(fused), expected) < 0.02
     assert len(calls) == 1
@@ -181,7 +180,7 @@ def test_q_k_and_v_share_one_quantiser(monkeypatch):
     model = cutegemm.quantize_model(llama(), "int8_row", activations="int8_row")
     attention, calls = (
         model.model.layers[0].self_attn,
-        calls_of(monkeypatch, shared_input, "run_cached"),
+        calls_of(monkeypatch, shared_input, "QUANTIZE"),
     )
     shared = logits(model)
     assert len(calls) == 2
@@ -196,8 +195,13 @@ def test_q_k_and_v_share_one_quantiser(monkeypatch):
 def test_an_input_that_changes_between_two_layers_is_quantised_again():
     layer = cutegemm.nn.Linear(256, 64, False, DEVICE, format="int8_row", activations="int8_row")
     x, shared = rows(20), shared_input.SharedInput([layer])
-    first = shared.linear(x, layer_tensors(layer), "int8_row", x.dtype)
-    assert torch.equal(shared.linear(x.neg_(), layer_tensors(layer), "int8_row", x.dtype), -first)
+    token = shared_input.current.set(shared)
+    try:
+        first = layer(x)
+        assert shared.x is x
+        assert torch.equal(layer(x.neg_()), -first)
+    finally:
+        shared_input.current.reset(token)
 
 
 @needs_transformers_5

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from architectures import small
 from exact import DEVICE, relative_error
 
 transformers = pytest.importorskip("transformers", "5.17")
@@ -26,6 +27,17 @@ MODELS = {
     "gemma3_text": MIXED,
     "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
 }
+SHARED_KV = {
+    "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 5, "global_head_dim": 64,
+    "layer_types": 2 * MIXED["layer_types"], "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 16,
+}  # fmt: skip
+DEEPSEEK_V4 = {
+    "num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2,
+    "n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    "sliding_window": 5, "index_n_heads": 2, "index_head_dim": 32, "partial_rotary_factor": 0.5,
+    "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+}  # fmt: skip
 PROMPT, STEPS = 12, 3
 TOKENS = torch.randint(2, 128, (3, PROMPT + STEPS), generator=torch.Generator().manual_seed(0))
 TOKENS = TOKENS.to(DEVICE)
@@ -150,6 +162,74 @@ def test_an_argument_that_would_change_the_result_is_refused(name):
 def test_what_the_cache_refuses():
     with pytest.raises(ValueError, match="linear_attention"):
         hf.Fp8Cache(transformers.AutoConfig.for_model("qwen3_next"), 8)
-    model = models("llama")[0].cpu()  # on a GPU, this is an assertion in a kernel
-    with pytest.raises(RuntimeError, match="Raise max_cache_len"):
-        model(TOKENS.cpu(), **cached(model, hf.Fp8Cache(model.config, 8)))
+    model, plain = models("llama")
+    cache = cached(model, hf.Fp8Cache(model.config, 8))
+    with pytest.raises(ValueError, match="Raise max_cache_len"):
+        model(TOKENS, **cache)
+    found = model(TOKENS[:, :8], **cache).logits  # the GPU's context and the cache are unharmed
+    assert relative_error(found, plain(TOKENS[:, :8]).logits.double()) < FP8_ERROR
+
+
+def fp8_error(model, plain, mask=PADDED):
+    found = stepwise(model, mask, **cached(model, hf.Fp8Cache(model.config, 20)))
+    return relative_error(found[mask > 0], plain(TOKENS, mask).logits[mask > 0].double())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("back_end", ["cutegemm", "eager"])
+@pytest.mark.parametrize("channels", [[0], [5], [9], [15], [31], [14, 47, 63]])
+@pytest.mark.parametrize("bias", [8, 30, -200])
+def test_a_large_bias_on_the_keys(bias, channels, back_end):
+    """A rotary embedding turns the first channels quickly, and the last ones hardly at all."""
+    model, plain = models("qwen2")
+    model.set_attn_implementation(back_end)
+    for layer in (*model.model.layers, *plain.model.layers):
+        layer.self_attn.k_proj.bias[channels] = bias
+    # In FP16, eager attention overflows where it adds its mask to such scores.
+    assert fp8_error(model, plain, PADDED if back_end != "eager" else PADDED | 1) < 0.05
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "changes", "kind"),
+    [
+        *(("gemma4_text", SHARED_KV, kind) for kind in ("dynamic", "static", "fp8")),
+        ("deepseek_v4", DEEPSEEK_V4, "dynamic"),
+    ],
+)
+def test_models_that_use_the_mask_or_the_keys_as_tensors(name, changes, kind):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {name}")
+    warnings.filterwarnings("ignore", "cutegemm's attention")
+    model, plain = models(name, **changes)
+    for mask in (PADDED, torch.ones_like(PADDED)):
+        found = stepwise(model, mask, **cached(model, make_cache(kind, model.config)))
+        expected = stepwise(plain, mask, **cached(plain, make_cache("dynamic", plain.config)))
+        error = relative_error(found[mask > 0], expected[mask > 0].double())
+        assert error < (2 * FP8_ERROR if kind == "fp8" else 2 * ERROR)
+
+
+@torch.no_grad()
+def test_the_batch_of_a_cache_can_be_repeated_and_picked_from():
+    model, plain = models("llama")
+    cache, rows = hf.Fp8Cache(model.config, 20), torch.tensor([5, 0], device=DEVICE)
+    model(TOKENS[:, :PROMPT], **cached(model, cache))
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(rows)
+    found = model(TOKENS[rows // 2, PROMPT:], **cached(model, cache)).logits
+    assert relative_error(found, plain(TOKENS[rows // 2]).logits[:, PROMPT:].double()) < FP8_ERROR
+
+
+@torch.no_grad()
+def test_cross_attention_gets_advice_that_works():
+    config = small("bart")
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).to(DEVICE).half().eval()
+
+    def logits(cross):
+        cache = transformers.EncoderDecoderCache(hf.Fp8Cache(model.config, 20), cross)
+        return model(TOKENS, decoder_input_ids=TOKENS, **cached(model, cache)).logits
+
+    with pytest.raises(ValueError, match=r"cross-attention cache.*DynamicCache"):
+        logits(hf.Fp8Cache(model.config, 20))
+    expected = model(TOKENS, decoder_input_ids=TOKENS).logits.double()
+    assert relative_error(logits(transformers.DynamicCache()), expected) < FP8_ERROR

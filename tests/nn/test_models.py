@@ -1,5 +1,6 @@
 """`quantize_model`, `dequantize_model` and `summary`."""
 
+import operator
 import pickle
 from copy import deepcopy
 
@@ -80,7 +81,7 @@ def test_a_layer_holds_one_copy_that_no_cast_changes():
     x = torch.randn(8, 256, device=DEVICE, dtype=torch.bfloat16)
     values = layer.operand.dequantize()
     assert sum(x.nbytes for x in layer.weight.parts.values()) == 128 * (128 + 16) + 4
-    assert layer.operand.data.data_ptr() == layer.weight.data_ptr()
+    assert layer.operand.data.data_ptr() == layer.weight.bits.data_ptr()
     assert torch.equal(deepcopy(layer.half().bfloat16()).operand.dequantize(), values)
     with torch.no_grad():
         assert torch.equal(layer(x), cutegemm.mm(x, layer.operand.T, bias=layer.bias))
@@ -99,7 +100,7 @@ def test_dynamo_traces_one_op_for_a_layer(format):
     compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     assert torch.equal(compiled(x), layer(x))
     calls = [node.target for node in graphs[0].graph.nodes if node.op.startswith("call")]
-    assert [call.namespace for call in calls] == ["cutegemm"]
+    assert calls == [torch.ops.cutegemm.mm.v2, operator.getitem]
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])

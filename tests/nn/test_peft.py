@@ -1,6 +1,5 @@
 """PEFT on plain and quantised models, with and without `patch_peft`."""
 
-import warnings
 from copy import deepcopy
 
 import pytest
@@ -11,6 +10,7 @@ from tiny import TOKENS, gpt2, llama, logits, needs_transformers_5, ours, transf
 import cutegemm
 from cutegemm import dequantize_model, patch_peft, quantize_model
 from cutegemm.nn import LoRALinear
+from cutegemm.ops.lora.op import LORA
 
 peft = pytest.importorskip("peft")
 
@@ -53,7 +53,7 @@ def test_pefts_defaults_take_the_fused_path(format):
     while waiting:
         nodes.add(node := waiting.pop())
         waiting += {x for x, _ in node.next_functions if x is not None} - nodes
-    assert sum(node.name() == "LoraFunctionBackward" for node in nodes) == 14
+    assert sum(getattr(node, "plan", [None])[0] is LORA for node in nodes) == 14
     loss.backward()
     assert {x.grad.dtype for x in model.parameters() if x.requires_grad} == {torch.float32}
 
@@ -62,8 +62,23 @@ def test_a_quantised_base_trains_with_dropout():
     model = patch_peft(with_lora(quantize_model(llama(), "nvfp4"), lora_dropout=0.1))
     losses = train(model, 10)
     assert losses[-1] < 0.9 * losses[0]
-    with pytest.warns(UserWarning, match="rounded to nvfp4"):
-        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("format", ["int4_group", "nvfp4", "fp8_block"])
+def test_a_merge_keeps_a_small_change_and_an_unmerge_restores_the_bits(format, patched):
+    model, _ = pair(format, patched)
+    layer = model.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
+    before, state = layer.base_layer.weight.float(), deepcopy(model.state_dict())
+    layer.scaling["default"] *= 0.02 * float(
+        before.norm() / layer.get_delta_weight("default").norm()
+    )
+    change = layer.get_delta_weight("default").detach().double()
+    model.merge_adapter()
+    assert relative_error(layer.base_layer.weight.float() - before, change) < 0.15
+    model.unmerge_adapter()
+    assert all(torch.equal(x, state[name]) for name, x in model.state_dict().items())
+    assert cutegemm.summary(model).formats == {format: 14}
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -175,11 +190,9 @@ def test_a_merge_keeps_the_adapter(make, dora, safe_merge, patched):
     targets = {"target_modules": ["c_attn", "c_proj", "c_fc"]} if make is gpt2 else {}
     mine, theirs = pair("int8_row", patched, make, use_dora=dora, **targets)
     exact = dequantize_model(deepcopy(mine)).merge_and_unload(safe_merge=safe_merge)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "New values were rounded")
-        merged = mine.merge_and_unload(safe_merge=safe_merge)
-    assert set(cutegemm.summary(merged).formats) == {"int8_row"}
-    assert relative_error(logits(merged), logits(theirs)) < 0.025
+    merged = mine.merge_and_unload(safe_merge=safe_merge)
+    assert not cutegemm.summary(merged).formats
+    assert relative_error(logits(merged), logits(theirs)) < 0.015
     assert relative_error(logits(exact), logits(theirs)) < 0.015
     assert relative_error(logits(make()), logits(theirs)) > 0.05
 
@@ -233,7 +246,7 @@ def test_transformers_own_adapters_on_a_loaded_model(tmp_path):
     assert cutegemm.summary(trained).formats == {"nvfp4": 14}
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:New values were rounded")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("dora", [False, True])
 def test_quantising_a_square_conv1d_that_has_an_adapter(dora):
     model = with_trained_lora(gpt2(), target_modules=["attn.c_proj"], use_dora=dora).eval()

@@ -12,10 +12,12 @@ from cutegemm import Quantized, quantize
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.memory_bound import QuantizeArgs
 from cutegemm.dispatch.registry import KERNELS
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import as_quantized
 from cutegemm.nn import Linear
 from cutegemm.nn import weight as weight_module
-from cutegemm.ops.input_formats import input_format, prepare_weight
+from cutegemm.nn.prepare import prepare_weight
+from cutegemm.stages import QuantizeInput
 
 FNUZ = torch.float8_e4m3fnuz
 
@@ -48,9 +50,9 @@ def test_blackwell_swizzles_once_and_its_state_loads_anywhere(gpu, format, activ
     moved = copy.deepcopy(plain).to(DEVICE)
     plan = cutegemm.explain(cutegemm.linear, x, moved.operand, activations=activations, gpu=gpu)
     assert plan.builds()[-1].spec.tma_scales
-    address = moved.weight_scale.data_ptr()
+    address = moved.operand.scale.data_ptr()
     moved.load_state_dict(plain.state_dict())
-    assert (moved.operand.layout, moved.weight_scale.data_ptr()) == ("swizzled", address)
+    assert (moved.operand.layout, moved.operand.scale.data_ptr()) == ("swizzled", address)
     move_to("A100")
     other = Linear(256, 128, False, DEVICE, torch.bfloat16, format=format, activations=activations)
     other.load_state_dict(moved.state_dict())
@@ -74,7 +76,9 @@ def test_gfx942_can_read_a_layers_bytes_as_fnuz(format, move_to):
     moved = layer(format)
     assert_ready(moved.operand)
     assert torch.equal(moved(x), plain(x))
-    assert moved.state_dict()["quantization"].equal(plain.state_dict()["quantization"])
+    assert moved.state_dict()["weight.quantization"].equal(
+        plain.state_dict()["weight.quantization"]
+    )
     moved.load_state_dict(plain.state_dict())
     assert_ready(pickle.loads(pickle.dumps(moved)).operand)
     with torch.no_grad():
@@ -84,7 +88,7 @@ def test_gfx942_can_read_a_layers_bytes_as_fnuz(format, move_to):
 
 
 def test_a_weight_with_nan_is_left_for_the_kernel_to_convert():
-    weight = Quantized(torch.tensor([[1, torch.nan]]).to(E4M3), 1.0, "fp8_tensor")
+    weight = Quantized(torch.tensor([[1, torch.nan]]).to(E4M3), 1.0, "fp8_tensor").parts
     assert prepare_weight(weight, "auto", NAMED["MI300X"]) is weight
 
 
@@ -92,9 +96,9 @@ def test_a_weight_with_nan_is_left_for_the_kernel_to_convert():
 @pytest.mark.parametrize("format", ["fp8_row", "fp8_block"])
 def test_activations_are_quantised_straight_to_fnuz(format):
     x, gpu = hard_values(torch.bfloat16, 512)[1].contiguous(), NAMED["MI300X"]
-    wanted = input_format(quantize(x, format), "auto", gpu)[0]
-    args, usual = QuantizeArgs(Scaled.empty_like(x, wanted), x), quantize(x, wanted.name)
+    wanted = QuantizeInput("auto").format_for(quantize(x, format).parts, gpu)
+    args, usual = QuantizeArgs(Operand.empty_like(x, wanted), x), quantize(x, wanted.name)
     KERNELS["triton_fallback.quantize"].bind(args.problem(), None, gpu)(args)
-    assert not same_bits(Quantized.wrap(args.result), usual)  # which has -0
+    assert not same_bits(as_quantized(args.result), usual)  # which has -0
     assert torch.equal(2 * args.out.view(FNUZ).cpu().float(), usual.data.cpu().float())
     assert torch.equal(args.result.scale, usual.scale)

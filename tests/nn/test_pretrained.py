@@ -1,15 +1,23 @@
 """Loading, saving and exporting through transformers."""
 
 import json
-import subprocess
-import sys
 from copy import deepcopy
 
 import pytest
 import torch
 from exact import DEVICE, relative_error
-from safetensors.torch import load_file, save_file
-from tiny import TOKENS, gpt2, llama, logits, needs_transformers_5, ours, transformers
+from tiny import (
+    TOKENS,
+    edit,
+    gpt2,
+    llama,
+    logits,
+    logits_without_cutegemm,
+    needs_transformers_5,
+    ours,
+    saved,
+    transformers,
+)
 
 import cutegemm
 from cutegemm import dequantize_model, export, from_pretrained, quantize, quantize_model, summary
@@ -31,21 +39,9 @@ def by_config(folder, format=None, **options):
 both_routes = pytest.mark.parametrize("route", [from_pretrained, by_config])
 
 
-def saved(model, folder, **options):
-    model.save_pretrained(folder, **options)
-    return folder
-
-
 def reloaded(model, folder):
     """The plain model as transformers loads it, with its rotary buffers in FP32."""
     return type(model).from_pretrained(saved(model, folder)).to(DEVICE)
-
-
-def edit(folder, change, **config):
-    change(state := load_file(folder / "model.safetensors"))
-    save_file({k: x.clone() for k, x in state.items()}, folder / "model.safetensors")
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
 
 
 @both_routes
@@ -77,31 +73,6 @@ def test_a_folder_that_the_first_release_saved(tmp_path):
     model = quantize_model(reloaded(llama(tied=False), tmp_path), "nvfp4")
     edit(tmp_path, lambda state: state.update({k: x.cpu() for k, x in model.state_dict().items()}))
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
-
-
-WITHOUT_CUTEGEMM = """
-import sys, torch, transformers
-sys.modules["cutegemm"] = None
-tokens, results = torch.load(sys.argv[1]), []
-for folder in sys.argv[2:]:
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    except RuntimeError:
-        results.append(None)
-    else:
-        results.append(model(tokens).logits.detach())
-torch.save(results, sys.argv[1])
-"""
-
-
-def logits_without_cutegemm(folders, file):
-    """None stands for an error while loading."""
-    torch.save(TOKENS.cpu(), file)
-    child = subprocess.run(
-        [sys.executable, "-c", WITHOUT_CUTEGEMM, file, *folders], capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stderr[-3000:]
-    return torch.load(file)
 
 
 def test_without_cutegemm_a_saved_model_is_an_error(tmp_path):
@@ -146,7 +117,7 @@ def test_calibrated_activations_are_exported(format, tmp_path):
     for name in ours(model):
         weight = (layer := model.get_submodule(name)).operand
         weight.inputs = Inputs(format, torch.tensor(10.5, device=DEVICE))
-        layer.hold(weight, torch.bfloat16)
+        layer.set_weight(weight, torch.bfloat16)
     export(model, tmp_path)
     inputs = cutegemm.load(tmp_path)[f"{name}.weight"].inputs
     assert (inputs.format, inputs.amax.item()) == (format, 10.5)
@@ -184,7 +155,10 @@ def in_convention(method, names="proj"):
 @both_routes
 @pytest.mark.parametrize("method", CONVENTIONS)
 def test_a_published_convention_with_cache_scales(method, route, tmp_path):
-    expected = logits(quantize_model(reloaded(llama(), tmp_path), CONVENTIONS[method][0]))
+    plain = reloaded(llama(), tmp_path)
+    format, state = CONVENTIONS[method][0], plain.state_dict()
+    weights = {name: quantize(x, format) if "proj" in name else x for name, x in state.items()}
+    expected = logits(quantize_model(plain, weights=weights))
     scales = {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.ones(1) for x in "kv"}
     edit(tmp_path, in_convention(method), quantization_config={"quant_method": method})
     edit(tmp_path, lambda state: state.update(scales))

@@ -12,10 +12,11 @@ from tiny import TOKENS, llama
 import cutegemm
 from cutegemm.core.build import torch_cuda
 from cutegemm.core.gpu import NAMED
+from cutegemm.formats.quantized import as_quantized
 from cutegemm.jit import cache
 from cutegemm.models import warmup
 from cutegemm.nn import Linear, LoRALinear
-from cutegemm.ops.input_formats import prepare_weight
+from cutegemm.nn.prepare import prepare_weight
 
 
 @pytest.fixture
@@ -38,7 +39,10 @@ def built(monkeypatch):
 def test_any_number_of_tokens_needs_only_what_was_built(gpu, format, n, k, built):
     layer = Linear(k, n, False, "meta", torch.bfloat16, format=format)
     assert cutegemm.warmup(layer, gpu=gpu)
-    draw, weight = random.Random(0).uniform, prepare_weight(layer.operand, "auto", NAMED[gpu])
+    draw, weight = (
+        random.Random(0).uniform,
+        as_quantized(prepare_weight(layer.operand.parts, "auto", NAMED[gpu])),
+    )
     for m in [*range(1, 70), *(int(2 ** draw(6, 18)) for _ in range(150))]:
         x = torch.empty(m, k, device="meta", dtype=torch.bfloat16)
         plan = cutegemm.explain(cutegemm.linear, x, weight, gpu=gpu)

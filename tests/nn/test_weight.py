@@ -3,10 +3,13 @@
 import io
 import pickle
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
-from exact import DEVICE, relative_error
+import triton
+import triton.language as tl
+from exact import DEVICE, needs_gpu, relative_error
 from torch.nn import functional
 from torch.nn.utils import prune
 
@@ -14,7 +17,6 @@ import cutegemm
 from cutegemm.nn import Linear, QuantizedWeight
 
 FORMATS = ["fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "int8_row", "mxfp8", "mxfp4", "nvfp4"]
-pytestmark = pytest.mark.filterwarnings("ignore:New values were rounded")
 
 
 def make(format="nvfp4", seed=0):
@@ -72,7 +74,7 @@ def test_products_do_not_dequantise(format, mode, monkeypatch):
         lambda w: x[:, 128:] @ w[:, 128:].t(),
         lambda w: x.half() @ w.to(torch.float16).T,
     ]
-    monkeypatch.delattr(QuantizedWeight, "_all_values")
+    monkeypatch.delattr(QuantizedWeight, "all_values")
     with mode():
         for product in products:
             assert relative_error(product(layer.weight).detach(), product(values).detach()) < 5e-3
@@ -248,6 +250,11 @@ def test_an_exported_program_is_saved_and_loaded(strict):
     layer, _, x = make()
     torch.export.save(torch.export.export(layer, (x,), strict=strict), file := io.BytesIO())
     assert torch.equal(torch.export.load(file).run_decompositions().module()(x), layer(x))
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), layer(x))
+    layer.weight = make(seed=1)[0].weight
+    assert torch.equal(compiled(x), layer(x))
 
 
 def test_only_a_scaled_quantized_makes_a_weight():
@@ -255,13 +262,82 @@ def test_only_a_scaled_quantized_makes_a_weight():
         QuantizedWeight(cutegemm.quantize(torch.ones(32, 32), "mxfp4").T)
 
 
-def test_an_assigned_scale_takes_effect_or_is_refused():
+def test_a_change_to_the_scale_takes_effect():
     layer, values, x = make("fp8_row")
     before = layer(x) - layer.bias
-    layer.weight_scale = (2 * layer.weight_scale.view(torch.float32)).view(torch.int32)
+    layer.operand.scale.mul_(2)
     assert torch.equal(layer.weight, 2 * values)
     assert relative_error(layer(x) - layer.bias, 2 * before) < 0.01
-    for name in ("weight_scale", "weight_scale_2"):
-        with pytest.raises(ValueError, match="takes only bits"):
-            setattr(layer, name, torch.ones(384, 1, device=DEVICE))
-    assert torch.equal(layer.weight, 2 * values)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "int4_group"])
+@torch.no_grad()
+def test_a_write_to_one_row_moves_no_other(format):
+    layer, values, _ = make(format)
+    layer.weight[0] = 0
+    layer.weight[130] = values[1] if format.endswith("row") else 0
+    assert not layer.weight[0].any()
+    others = [*range(1, 130), *range(131, 384)]
+    assert torch.equal(layer.weight.dequantize()[others], values[others])
+
+
+@pytest.mark.parametrize("name", ["gptqmodel-gptq", "gptqmodel-gptq-ordered", "autoawq-gemm"])
+@torch.no_grad()
+def test_a_write_to_a_checkpoints_weight_moves_no_other_row(name):
+    weights = cutegemm.load(Path(__file__).parents[1] / "checkpoints" / name)
+    layer = Linear.from_weight(weights["model.layers.0.mlp.up_proj.weight"].to(DEVICE))
+    before = layer.weight.dequantize()
+    layer.weight[0] = 0
+    assert not layer.weight[0].any()
+    assert torch.equal(layer.weight.dequantize()[1:], before[1:])
+
+
+@torch.no_grad()
+def test_a_write_that_rounding_would_lose_is_refused():
+    layer, values, _ = make("mxfp4")
+    with pytest.raises(ValueError, match="left as it was"):
+        layer.weight.add_(0.02 * values.roll(1, 0))
+    assert torch.equal(layer.weight, values)
+
+
+def test_no_kernel_can_read_a_weights_bits_as_values():
+    weight = make("fp8_row")[0].weight
+    for read in (lambda: int(weight.data_ptr()), lambda: torch.from_dlpack(weight)):
+        with pytest.raises(TypeError, match="no memory that holds its values"):
+            read()
+    assert weight.data_ptr() == weight.detach().data_ptr() != weight.clone().data_ptr()
+
+
+@needs_gpu
+def test_a_triton_kernel_refuses_a_weight():
+    weight, out = make("fp8_row")[0].weight, torch.zeros(64, device=DEVICE)
+    with pytest.raises((TypeError, ValueError, RuntimeError, SystemError)):
+        copy_64[(1,)](out, weight)
+    copy_64[(1,)](out, weight.dequantize())
+    assert torch.equal(out, weight.dequantize()[0, :64].float())
+
+
+@triton.jit
+def copy_64(out, source):
+    tl.store(out + tl.arange(0, 64), tl.load(source + tl.arange(0, 64)))
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "int4_group"])
+@torch.no_grad()
+def test_slices_and_joins_stay_quantised_and_hold_only_their_part(format):
+    layer, values, x = make(format)
+    whole = layer.weight
+    for dim, size in ((0, 128), (1, 128)):
+        parts = whole.split(size, dim)
+        for part, expected in zip(parts, values.split(size, dim), strict=True):
+            assert type(part) is QuantizedWeight
+            assert torch.equal(part, expected)
+            assert deepcopy(part).bits.untyped_storage().nbytes() == whole.bits.nbytes // len(parts)
+        joined = torch.cat(parts[::-1], dim)
+        assert type(joined) is QuantizedWeight or (dim == 1 and not layer.operand.group_size)
+        assert torch.equal(joined, torch.cat(values.split(size, dim)[::-1], dim))
+    half = Linear.from_weight(whole[128:256], activations=None)
+    assert relative_error(half(x), (x @ values[128:256].T).double()) < 5e-3
+    whole[128:256].zero_()
+    assert not whole.dequantize()[128:256].any()
+    assert torch.equal(whole.dequantize()[:128], values[:128])

@@ -4,31 +4,11 @@ from itertools import accumulate
 
 import pytest
 import torch
-from chips import CHIP, INTERPRETED
-from exact import DEVICE, by_torch, guarded, needs_gpu, relative_error
-
-import cutegemm
+from attention_cases import ERRORS, attention, on_each_backend, random
+from chips import INTERPRETED
+from exact import DEVICE, by_torch, needs_gpu, relative_error
 
 interpreted = pytest.mark.interpreted
-ERRORS = {torch.float16: 6e-4, torch.bfloat16: 4e-3, "int8": 0.02, "fp8": 0.06}
-on_each_backend = pytest.mark.parametrize("kernel", [None, "triton"][: 1 + (DEVICE == "cuda")])
-
-
-def attention(q, k, v, **options):
-    """`cutegemm.attention`, asserting which kernel the chip runs."""
-    options = {name: x for name, x in options.items() if x is not None}
-    out = cutegemm.attention(q, k, v, **options)
-    if q.numel() and k.numel():
-        is_aligned = all(x.data_ptr() % 16 == 0 for x in (q, k, v))
-        is_cute = CHIP.folder == "sm90" and is_aligned and not {"key_mask", "kernel"} & set(options)
-        kernel = cutegemm.explain(cutegemm.attention, q, k, v, gpu=CHIP.gpu, **options).kernel
-        assert kernel == ("sm90.attention" if is_cute else "triton_fallback.attention")
-    return out
-
-
-def random(dtype, *shapes):
-    torch.manual_seed(0)
-    return [guarded(torch.randn(shape).to(DEVICE, dtype)) for shape in shapes]
 
 
 def inputs(queries, keys, size=64, dtype=torch.float16, batch=2, heads=(4, 2)):

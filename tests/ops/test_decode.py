@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from attention_cases import ERRORS, nans, on_device, random
 from chips import CHIP
 from exact import DEVICE, E4M3, E5M2, by_torch, needs_gpu, relative_error
-from test_attention import ERRORS, random
 
 from cutegemm import append_kv, decode_attention, explain
 from cutegemm.formats.numeric import as_bytes
@@ -14,15 +14,6 @@ from cutegemm.formats.numeric import as_bytes
 interpreted = pytest.mark.interpreted
 CAPACITY = 384
 BY_HEAD = torch.tensor([0.5, 0.03], device=DEVICE).view(1, 1, 2, 1)
-
-
-def on_device(lengths):
-    return torch.tensor(lengths, dtype=torch.int32, device=DEVICE)
-
-
-def nans(shape, dtype):
-    size = (*shape[:-1], shape[-1] * dtype.itemsize)
-    return torch.full(size, 0xFF, dtype=torch.uint8, device=DEVICE).view(dtype)
 
 
 class Filled:

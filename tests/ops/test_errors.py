@@ -119,3 +119,13 @@ def test_a_refused_call_leaves_out_untouched():
     with pytest.raises(ValueError, match=r"sm90\.weight_only: it needs"):
         cutegemm.mm(a, b, out=out, kernel="sm90.weight_only")
     assert (out == 7).all()
+
+
+def test_a_sum_that_int32_cannot_hold_is_refused():
+    a = torch.full((2, 140288), 127, dtype=torch.int8, device=DEVICE)
+    with pytest.raises(ValueError, match=r"overflow int32.*torch\.float32"):
+        cutegemm.mm(a, a.T)
+    result = cutegemm.mm(a, a.T, out_dtype=torch.float32)
+    torch.testing.assert_close(
+        result, torch.full_like(result, 127.0**2 * 140288), rtol=1e-4, atol=0
+    )

@@ -1,13 +1,14 @@
 """Autograd through `mm` and `linear`. Small integers keep the gradients exact."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from exact import DEVICE, guarded, integers, operand, operands, relative_error
+from exact import DEVICE, guarded, integers, needs_gpu, operand, operands, relative_error
 
 import cutegemm
 from cutegemm import linear, mm
-from cutegemm.ops import fp8_training
-from cutegemm.reference.activations import ACTIVATIONS
+from cutegemm.stages import activation_stage
 
 
 def leaves(*values, dtype=None):
@@ -100,7 +101,8 @@ def test_a_batch_with_an_activation_and_a_residual(activation):
         *(integers(*s, seed=i) / 2 for i, s in enumerate(shapes)), dtype=torch.float32
     )
     a, b, bias, residual = wide = leaves(*ours)
-    exact = ACTIVATIONS[activation](a @ b + bias) + residual
+    exact = a @ b + bias
+    exact = (activation_stage(activation).reference(exact) if activation else exact) + residual
     result = mm(*ours[:2], bias=ours[2], activation=activation, residual=ours[3])
     found = result, *torch.autograd.grad(result, ours, dy)
     expected = exact, *torch.autograd.grad(exact, wide, dy.double())
@@ -116,21 +118,59 @@ def test_a_residual_beside_quantised_activations():
         linear(x, weight, activations="fp8_group", out_format="mxfp8")
 
 
-def test_fp8_training_accumulates_in_the_gemm_unless_something_must_see_the_gradient(monkeypatch):
-    x, weight = leaves(448 * integers(128, 128, top=1), integers(64, 128), dtype=torch.float32)
-    dy, residuals, seen = 448 * integers(128, 64, top=1, seed=1).float(), [], []
-    monkeypatch.setattr(
-        fp8_training, "mm", lambda *a, **k: residuals.append(k.get("residual")) or mm(*a, **k)
-    )
-    expected = dy.T @ x.detach()
+def exact_in_fp8(rows=128):
+    """An input, a weight, a gradient of their product, and the weight's gradient."""
+    x, weight = leaves(448 * integers(rows, 128, top=1), integers(64, 128), dtype=torch.float32)
+    dy = 448 * integers(rows, 64, top=1, seed=1).float()
+    return x, weight, dy, dy.T @ x.detach()
+
+
+def test_fp8_training_hands_its_weight_gradient_to_autograd():
+    x, weight, dy, expected = exact_in_fp8()
     for _ in range(2):
         linear(x, weight, fp8_training=True).backward(dy)
-    assert [each is weight.grad for each in residuals] == [False, False, False, True]
     (returned,) = torch.autograd.grad(linear(x, weight, fp8_training=True), weight, dy)
     linear(x, weight, fp8_training=True).backward(dy, inputs=[x])
     assert torch.equal(returned, expected)
     assert torch.equal(weight.grad, 2 * expected)
+    accumulate, seen = torch.autograd.graph.get_gradient_edge(weight).node, []
+    accumulate.register_prehook(lambda gradients: (2 * gradients[0],))
+    linear(x, weight, fp8_training=True).backward(dy)
+    assert torch.equal(weight.grad, 4 * expected)
     weight.register_hook(seen.append)
     linear(x, weight, fp8_training=True).backward(dy)
     assert torch.equal(seen[0], expected)
-    assert torch.equal(weight.grad, 3 * expected)
+
+
+def test_fp8_training_in_two_threads_loses_no_gradient():
+    x, weight, dy, expected = exact_in_fp8()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: linear(x, weight, fp8_training=True).backward(dy), range(16)))
+    assert torch.equal(weight.grad, 16 * expected)
+
+
+@needs_gpu
+def test_fp8_training_on_a_side_stream_is_done_when_backward_returns():
+    x, weight, dy, expected = exact_in_fp8()
+    weight.grad, side = torch.zeros_like(weight), torch.cuda.Stream()
+    on_main = weight.sum()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        y = linear(x, weight, fp8_training=True)
+        y.register_hook(lambda _: torch.cuda._sleep(10**8))
+    torch.cuda.current_stream().wait_stream(side)
+    torch.autograd.backward([y, on_main], [dy, None])
+    assert torch.equal(weight.grad, expected + 1)
+
+
+@pytest.mark.parametrize("value", ["anything", "False", 2])
+def test_fp8_training_is_true_or_false(value):
+    x, weight, *_ = exact_in_fp8()
+    layers = torch.nn.Sequential(torch.nn.Linear(128, 128))
+    for call in (
+        lambda: linear(x, weight, fp8_training=value),
+        lambda: cutegemm.nn.Linear(128, 64, fp8_training=value),
+        lambda: cutegemm.quantize_model(layers, fp8_training=value),
+    ):
+        with pytest.raises(ValueError, match=r"fp8_training=.* is not one of"):
+            call()

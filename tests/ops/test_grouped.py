@@ -24,7 +24,7 @@ from cutegemm.core.gemm import GemmArgs, GroupedOuterArgs
 from cutegemm.dispatch import binding, choice
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import as_bytes
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
 from cutegemm.tools.cases import format_pair
 
 interpreted = pytest.mark.interpreted
@@ -105,8 +105,8 @@ def test_every_config(formats):
     n, k = (328, 544) if CHIP.emulated else (1032, 1184)
     case = Case(formats, [*ROWS, *[5, 0, 140] * 10], n=n, k=k, with_bias=False)
     plans = own_plans(explain(grouped_mm, case.a, case.b, case.offsets).problem, "grouped")
-    a = case.a.parts if isinstance(case.a, Quantized) else Scaled(FORMATS["bf16"], case.a)
-    b = case.b.parts if isinstance(case.b, Quantized) else Scaled(FORMATS["bf16"], case.b)
+    a = case.a.parts if isinstance(case.a, Quantized) else Operand(FORMATS["bf16"], case.a)
+    b = case.b.parts if isinstance(case.b, Quantized) else Operand(FORMATS["bf16"], case.b)
     for plan in plans:
         prepare(plan, plan)
         if DEVICE == "cuda":

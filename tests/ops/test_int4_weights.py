@@ -100,8 +100,10 @@ def test_a_layer_is_saved_read_and_written(case):
     for each in (other, torch.load(BytesIO(file.getvalue()), weights_only=False)):
         assert torch.equal(each.weight.double(), value)
         assert torch.equal(each(x), layer(x))
-    with pytest.warns(UserWarning, match="rounded to int4_group"):
-        other.weight.copy_(new := torch.randn(N, K, device=DEVICE) / 4 + value)
+    with pytest.raises(ValueError, match="left as it was"):  # rounding would lose most of this
+        other.weight.copy_(torch.randn(N, K, device=DEVICE) / 64 + value)
+    assert torch.equal(other.weight.double(), value)
+    other.weight.copy_(new := torch.rand(N, K, device=DEVICE) * 8 - 4)
     assert relative_error(other.weight.dequantize(), new.double()) < 0.1
 
 

@@ -2,14 +2,22 @@
 
 import pytest
 import torch
+from attention_cases import (
+    ERRORS,
+    SINKS,
+    assert_close,
+    attention,
+    by_rows,
+    decode,
+    inputs,
+    on_device,
+    on_each_backend,
+)
 from chips import CHIP
 from drawn import for_drawn_cases, sizes
 from exact import DEVICE, relative_error
 from hypothesis import strategies as st
-from test_attention import ERRORS, attention, on_each_backend
-from test_decode import on_device
-from test_moe import by_loop, kernels, layer
-from test_softmax_options import SINKS, assert_close, by_rows, decode, inputs
+from moe_cases import by_loop, kernels, layer
 
 from cutegemm import moe
 

@@ -21,8 +21,8 @@ from cutegemm import LoRA, linear, lora_linear, multi_lora_linear
 from cutegemm.core.gemm import GemmArgs, LowRank, LowRankInputs
 from cutegemm.dispatch import binding
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.quantize import dequantize
+from cutegemm.formats.operand import Operand
+from cutegemm.ops.gemm.dequantize import values_of
 from cutegemm.reference.lora import unpack_bits
 
 interpreted = pytest.mark.interpreted
@@ -129,7 +129,7 @@ def test_the_dequantiser_is_exact(layout):
     names = ["fp8_tensor", "int8_row", "fp8_group", "fp8_block"] * (layout == "linear")
     for name in [*names, "mxfp8", "mxfp4", "nvfp4"]:
         weight, value = operand(name, 133, 160, layout=layout, group=64)
-        assert torch.equal(dequantize(weight.T, torch.float16).double(), value.T), name
+        assert torch.equal(values_of(weight.T.parts, torch.float16).double(), value.T), name
 
 
 @pytest.mark.every_chip
@@ -150,7 +150,7 @@ def test_every_config_of_the_low_rank_step_is_exact(shape, masked):
         prepare(plan, plan)
         if DEVICE == "cuda":
             out = guarded(torch.full_like(expected, torch.nan))
-            parts = (Scaled(FORMATS["bf16"], x) for x in (guarded(a), b))
+            parts = (Operand(FORMATS["bf16"], x) for x in (guarded(a), b))
             binding.bind(plan, True)(
                 GemmArgs(out, *parts, low_rank=LowRankInputs(guarded(s), up, mask))
             )

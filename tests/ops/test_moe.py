@@ -6,74 +6,34 @@ from chips import CHIP
 from exact import (
     DEVICE,
     SCALED_MMA,
-    explain,
     guarded,
     needs_gpu,
     own_plans,
     prepare,
     relative_error,
 )
+from moe_cases import INNER, E, H, by_loop, kernels, layer, noise
 from torch.utils._pytree import tree_map_only
 
 import cutegemm
-from cutegemm import Quantized, moe, quantize
+from cutegemm import Quantized, moe
 from cutegemm.core.moe import MoeSortArgs
 from cutegemm.dispatch import binding
-from cutegemm.dispatch.launch import run_step
+from cutegemm.dispatch.launch import lazy_launch
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.shape import Shape
-from cutegemm.ops.moe import run_experts
-from cutegemm.reference.activations import ACTIVATIONS
+from cutegemm.formats.quantized import as_operand
+from cutegemm.ops.moe.fused import Moe
+from cutegemm.ops.moe.moe import MOE
 from cutegemm.reference.gemm import gemm
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import format_pair, problem_of
 
-E, H, INNER = 6, 256, 128
 FORMATS = ["bf16", "fp16", "fp8_tensor", "fp8_row", "fp8_block", "int8_row", "mxfp8", "mxfp4"]
 FORMATS += ["nvfp4", "int4_group"]
 
 
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-
-
-def layer(format="bf16", tokens=37, k=3, experts=E, hidden=H, inner=INNER):
-    """The positional arguments. Some ids are repeated, and some belong to no expert."""
-    dtype = torch.float16 if format == "fp16" else torch.bfloat16
-    stacks = noise(experts, 2 * inner, hidden) / 16, noise(experts, hidden, inner, seed=1) / 11
-    stacks = [w.to(dtype) if format.endswith("16") else quantize(w, format) for w in stacks]
-    ids = torch.randint(-1, experts + 1, (tokens, k), generator=torch.Generator().manual_seed(0))
-    return [
-        noise(tokens, hidden, seed=2).to(dtype),
-        *stacks,
-        ids.to(DEVICE),
-        noise(tokens, k, seed=3),
-    ]
-
-
-def by_loop(x, gate_up, down, ids, weights, activation="swiglu", biases=(None, None), rounded=None):
-    gate_up, down = (
-        w.dequantize(torch.float64) if isinstance(w, Quantized) else w.double()
-        for w in (gate_up, down)
-    )
-
-    def product(row, stack, bias, e):
-        row = quantize(row[None].float(), rounded).dequantize()[0] if rounded else row
-        return stack[e] @ row.double() + (0 if bias is None else bias[e])
-
-    rows = [0 * row.double().nan_to_num() for row in x]
-    for t, j in ((ids >= 0) & (ids < len(down))).nonzero().tolist():
-        hidden = ACTIVATIONS[activation](product(x[t], gate_up, biases[0], ids[t, j]))
-        rows[t] = rows[t] + weights[t, j] * product(hidden, down, biases[1], ids[t, j])
-    return torch.stack(rows)
-
-
 SORTED_AND_NOT = pytest.mark.parametrize("sizes", [{}, {"tokens": 3, "experts": 40}], ids=str)
-
-
-def kernels(*inputs, **options):
-    plan = explain(moe, *inputs, **options)
-    return [x.kernel for x in (*plan.preceded_by, plan, *plan.followed_by)]
 
 
 @SORTED_AND_NOT
@@ -102,8 +62,9 @@ def test_biases_and_the_rows_of_gpt_oss(format, interleaved, sizes):
     values = gate_up.dequantize() if isinstance(gate_up, Quantized) else gate_up
     halves = biases[0][:, order], biases[1]
     expected = by_loop(x, values[:, order], down, ids, weights, "swiglu_oai", halves)
-    inputs = x, gate_up, down, ids.int(), weights, "swiglu_oai", None, biases
-    assert relative_error(run_experts(*inputs, interleaved=interleaved), expected) < 0.002
+    stacks = as_operand(gate_up), as_operand(down)
+    inputs = Moe(x, ids.int(), weights, *stacks, *biases, "swiglu_oai", interleaved, None)
+    assert relative_error(MOE(inputs), expected) < 0.002
 
 
 @pytest.mark.interpreted
@@ -112,7 +73,7 @@ def test_the_sort(tokens, k, experts):
     ids = torch.randint(-2, experts + 2, (tokens, k), device=DEVICE)
     ids[0, 0] = 2**32  # which is no expert's id, though its low half is
     found = [guarded(ids.new_zeros(x, dtype=torch.int32)) for x in (experts, *[tokens * k] * 2)]
-    run_step(MoeSortArgs, (*found, ids))
+    lazy_launch()(MoeSortArgs(*found, ids))
     keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten(), found[2].argsort()
     assert found[0].tolist() == [int((keys <= e).sum()) for e in range(experts)]
     assert found[1].tolist() == (order // k).tolist()

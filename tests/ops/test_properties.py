@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from cutegemm import Quantized, quantize
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.registry import KERNELS, matching
+from cutegemm.formats.quantized import as_quantized
 
 FORMATS = ["bf16", "fp16", "int8_row", "fp8_row", "fp8_block", "mxfp8"]
 FORMATS += ["bf16:nvfp4", "bf16:fp8_block", "bf16:int4-128", "fp16:int4-32z"]
@@ -28,7 +29,7 @@ def moved(x, draw, grain):
     data = x.data if isinstance(x, Quantized) else x
     pad, offset = (draw(st.integers(0, 3)) * max(grain // data.itemsize, 1) for _ in range(2))
     data = guarded(data, data.shape[1] + pad, offset)
-    return Quantized.wrap(x.parts._replace(data=data)) if isinstance(x, Quantized) else data
+    return as_quantized(x.parts._replace(data=data)) if isinstance(x, Quantized) else data
 
 
 def drawn_plan(draw, a, b, folder, index, **options):

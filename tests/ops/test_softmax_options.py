@@ -4,16 +4,25 @@ from itertools import accumulate
 
 import pytest
 import torch
-from chips import CHIP, INTERPRETED
+from attention_cases import (
+    ERRORS,
+    HEADS,
+    SINKS,
+    assert_close,
+    attention,
+    by_rows,
+    decode,
+    inputs,
+    nans,
+    on_device,
+    on_each_backend,
+)
+from chips import INTERPRETED
 from exact import DEVICE, E4M3, needs_gpu, relative_error
-from test_attention import ERRORS, attention, on_each_backend, random
-from test_decode import nans, on_device
 
 import cutegemm
 
 pytestmark = pytest.mark.interpreted
-HEADS = 2
-SINKS = torch.tensor([3.0, -1.0], device=DEVICE)
 CASES = {
     "a window of 1": {"window": 1},
     "a window": {"window": 200},
@@ -23,36 +32,6 @@ CASES = {
     "sinks": {"sinks": SINKS.half()},
     "all": {"window": 70, "softcap": 8.0, "sinks": SINKS},
 }
-
-
-def by_rows(q, k, v, window=None, softcap=None, sinks=None, key_mask=None):
-    """One causal sequence with one KV head, a query at a time. Returns the output and the LSE."""
-    outs, logs = [], []
-    for end, query in enumerate(q.double(), len(k) - len(q) + 1):
-        keys = [i for i in range(end)[-(window or end) :] if key_mask is None or key_mask[i]]
-        scores = query @ k[keys, 0].double().T / q.shape[-1] ** 0.5
-        terms = (softcap * torch.tanh(scores / softcap) if softcap else scores).exp()
-        total = terms.sum(1) + (0 if sinks is None else sinks.double().exp())
-        outs.append(terms / total[:, None] @ v[keys, 0].double())
-        logs.append(total.log())
-    return torch.stack(outs), torch.stack(logs)
-
-
-def assert_close(result, expected, error=ERRORS[torch.float16]):
-    assert relative_error(result[0], expected[0]) < error
-    torch.testing.assert_close(result[1], expected[1].float(), atol=4 * error, rtol=0)
-
-
-def inputs(batch, queries, keys, sizes=(64, 64)):
-    shapes = (queries, HEADS, sizes[0]), *((keys, 1, size) for size in sizes)
-    return random(torch.float16, *((batch, *shape) for shape in shapes))
-
-
-def decode(*arguments, **options):
-    plan = cutegemm.explain(cutegemm.decode_attention, *arguments, gpu=CHIP.gpu, **options)
-    is_cute = CHIP.folder == "sm90" and arguments[0].shape[1] <= 32 and not options.get("kernel")
-    assert plan.kernel == ("sm90.decode" if is_cute else "triton_fallback.decode_attention")
-    return cutegemm.decode_attention(*arguments, return_lse=True, **options)
 
 
 @pytest.mark.parametrize("case", CASES)

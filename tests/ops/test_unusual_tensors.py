@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from calls import K, N, every_call, values
 from exact import DEVICE, relative_error
-from test_tracing import K, N, every_call, values
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor

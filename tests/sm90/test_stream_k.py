@@ -10,7 +10,7 @@ from exact import DEVICE, explain, needs_gpu, operands
 import cutegemm
 from cutegemm.common.host.grid import StreamK
 from cutegemm.dispatch import binding, choice
-from cutegemm.ops.arguments import check
+from cutegemm.tools.cases import gemm_args
 
 on_hopper = pytest.mark.skipif(CHIP.folder != "sm90", reason="needs a Hopper GPU")
 
@@ -64,7 +64,7 @@ def test_the_bits_are_the_same_when_ctas_must_wait_for_an_sm():
         with torch.cuda.stream(side):
             for _ in range(number % 3):
                 torch.mm(busy, busy)
-        launch(check(a, weight.T, out=out).args(out))
+        launch(gemm_args(out, a, weight.T))
     torch.cuda.synchronize()
     torch.testing.assert_close(results[0], a.float() @ weight.float().T, rtol=0, atol=0.05)
     assert (results == results[0]).all()

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from test_sweep import saved
+from sweeps import saved
 
 import cutegemm
 from cutegemm import sweep

@@ -170,7 +170,7 @@ def test_a_model_that_cannot_be_read(dry_run, capsys, content, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "mamba2"])
 def test_every_linear_layer_of_a_model_with_linear_attention(dry_run, name):
     transformers = pytest.importorskip("transformers", "5.17")
     config = transformers.AutoConfig.for_model(name, num_hidden_layers=4)
@@ -183,8 +183,17 @@ def test_every_linear_layer_of_a_model_with_linear_attention(dry_run, name):
 
 
 def test_what_is_left_out_gets_a_note(dry_run):
-    dry_run(json.dumps(LLAMA | {"layer_types": ["mamba"]}), source="--model")
-    assert "leaving out the layers that have mamba" in dry_run.printed.err
+    dry_run(json.dumps(LLAMA | {"vision_config": {"depth": 2}}), source="--model")
+    assert "leaving out the layers of the vision_config" in dry_run.printed.err
     assert len(dry_run("id,M,N,K\n#1,16,256,512\n# a remark\n2,8,256,512\n")) == 1
     assert dry_run.printed.err.count("skipping a shape") == 1
     assert "line 2: skipping" in dry_run.printed.err
+
+
+def test_the_dense_layers_of_llama_4(dry_run):
+    pytest.importorskip("transformers", "5.17")
+    text = {"model_type": "llama4_text", "interleave_moe_layer_step": 2, "num_hidden_layers": 2}
+    config = {"model_type": "llama4", "text_config": text}
+    rows = dry_run(json.dumps(config), "--m", "7", "--tp", "2", source="--model")
+    found = {tuple(map(int, row.split(",")[1:3])) for row in rows}
+    assert {(16384, 5120), (5120, 8192), (8192, 5120), (5120, 4096)} <= found

@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 from exact import DEVICE
+from sweeps import saved
 
 from cutegemm import sweep
 from cutegemm.tools import compare
@@ -40,16 +41,6 @@ def test_shapes_from_a_file(tmp_path, capsys):
         (16, 256, 128, "bf16 bias"),
     ]
     assert capsys.readouterr().out.endswith((tmp_path / "shapes.markdown").read_text("utf-8"))
-
-
-def saved(path, device, tflops, **more):
-    """A sweep with only the fields that every version has written."""
-    row = {"device": device, "format": "bf16", "size": 4096, "kernel": "k", "microseconds": 1.0}
-    row |= {"tflops": tflops, "error": 0.0, "peak_tflops": None, "peer": "cuBLAS BF16"}
-    row |= {"peer_tflops": 100.0, "ratio": tflops / 100}
-    head = {"version": 1, "device": device, "torch": "2.11", "memcpy_gb_per_s": 1000.0}
-    path.write_text(json.dumps({**head, "rows": [row], **more}))
-    return str(path)
 
 
 def test_several_devices_merge_into_one_table(tmp_path, capsys):

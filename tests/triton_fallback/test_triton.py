@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from chips import INTERPRETED
 from exact import DEVICE, E4M3, hard_values, integers, operand, operands, same_bits, stacked
-from ops.test_sequence import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
+from sequence_cases import by_formula, by_torch, convolution_inputs, delta_inputs, with_gradients
 
 from cutegemm import Quantized
 from cutegemm.core.gpu import NAMED
@@ -26,9 +26,11 @@ from cutegemm.core.memory_bound import (
 from cutegemm.formats.descriptors import FORMATS, find_format
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes
-from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.arguments import check
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import as_quantized
+from cutegemm.ops.gemm.product import output_stages
 from cutegemm.reference import memory_bound as reference
+from cutegemm.tools.cases import check_mm, gemm_args
 from cutegemm.triton_fallback import device
 from cutegemm.triton_fallback.gemm import host as gemm
 from cutegemm.triton_fallback.quantize import host as quantize
@@ -56,11 +58,11 @@ def test_every_config_of_another_gpu(gpu, formats, monkeypatch):
         formats, 261, 328, 416, layout="swizzled" if "nv" in formats else "linear"
     )
     bias = integers(328, top=50).float()
-    checked = check(a, b, bias=bias, out_dtype=torch.float32)
+    checked = check_mm(a, b, bias=bias, out_dtype=torch.float32)
     configs = kernel.candidates(checked.problem, gpu)
     for config in [*configs[: 2 if INTERPRETED else None], replace(configs[1], split_k=3)]:
         out = torch.full_like(expected, torch.nan, dtype=torch.float32)
-        kernel.bind(checked.problem, config, gpu)(checked.args(out))
+        kernel.bind(checked.problem, config, gpu)(gemm_args(out, a, b, bias))
         assert torch.equal(out.double(), expected + bias), config
 
 
@@ -72,11 +74,14 @@ def test_a_gate_and_a_residual(count):
     a, a_values = operand("int8_row", 70, 416, seed=9)
     gate, up = (a_values @ values.mT).chunk(2, -1)
     residual = integers(*gate.shape, top=9).float()
-    checked = check(a, weights.mT, activation="swiglu", residual=residual, out_dtype=torch.float32)
+    after = output_stages(None, "swiglu", residual)
+    checked = check_mm(a, weights.mT, after=after, out_dtype=torch.float32)
     kernel, gpu = gemm.TritonGemm(), NAMED["A10"]
     config = replace(kernel.candidates(checked.problem, gpu)[0], split_k=1 if count else 2)
     out = torch.full_like(residual, torch.nan)
-    kernel.bind(checked.problem, config, gpu)(checked.args(out.flatten(0, -2)))
+    kernel.bind(checked.problem, config, gpu)(
+        gemm_args(out.flatten(0, -2), a, weights.mT)._replace(after=after)
+    )
     torch.testing.assert_close(out, (gate * gate.sigmoid() * up + residual).float())
 
 
@@ -85,22 +90,23 @@ def test_a_gate_and_a_residual(count):
 def test_quantising_both_ways_agrees_with_the_reference_bit_for_bit(names):
     x, formats = hard_values(torch.float32, 331)[0], [FORMATS[name] for name in names]
     sources = x, torch.nn.functional.pad(x.T, (0, 13))
-    results = list(map(Scaled.empty_like, sources, formats))
+    results = list(map(Operand.empty_like, sources, formats))
     launch(quantize.quantize_both_ways, QuantizeBothWaysArgs(*results, x), NAMED["A100"])
     for result, source in zip(results, sources, strict=True):
         expected = reference.quantized(source.cpu(), result.format)
-        assert same_bits(*map(Quantized.wrap, (result, expected)))
+        assert same_bits(*map(as_quantized, (result, expected)))
 
 
 @runs_triton
 def test_a_long_sum_of_int8_does_not_wrap():
     a = torch.full((2, 140288), 127, dtype=torch.int8, device=DEVICE)
-    checked, kernel = check(a, a.T, 1.0, 1.0, out_dtype=torch.float32), gemm.TritonGemm()
+    a = Quantized(a, torch.ones(2, 1, device=DEVICE), "int8_row")
+    checked, kernel = check_mm(a, a.T, out_dtype=torch.float32), gemm.TritonGemm()
     config = kernel.candidates(checked.problem, NAMED["A10"])[0]
     for splits in (1, 2):
         out = torch.full((2, 2), torch.nan, device=DEVICE)
         kernel.bind(checked.problem, replace(config, split_k=splits), NAMED["A10"])(
-            checked.args(out)
+            gemm_args(out, a, a.T)
         )
         torch.testing.assert_close(out, torch.full_like(out, 127.0**2 * 140288), rtol=1e-4, atol=0)
 
@@ -108,7 +114,7 @@ def test_a_long_sum_of_int8_does_not_wrap():
 @runs_triton
 def test_values_far_above_a_calibrated_amax_are_clamped():
     x = torch.tensor([[3e38, -torch.inf, torch.nan, 1.0]], device=DEVICE)
-    result = Scaled.empty_like(x, FORMATS["fp8_tensor"])
+    result = Operand.empty_like(x, FORMATS["fp8_tensor"])
     launch(quantize.quantize, QuantizeArgs(result, x, x.new_tensor(7.0)), NAMED["A100"])
     expected = x.new_tensor([[448, -448, torch.nan, 64]])
     torch.testing.assert_close(result.data.float(), expected, equal_nan=True, rtol=0, atol=0)
@@ -163,7 +169,7 @@ def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype
     x = hard_values(dtype, 352 if format.microscaled else 331 * format.packing)
     expected = reference.quantized(x.cpu().contiguous(), format)
     for swizzled in (False, True)[: 1 + format.microscaled]:
-        parts = Scaled.empty_like(x, format, swizzled)
+        parts = Operand.empty_like(x, format, swizzled)
         launch(quantize.quantize, QuantizeArgs(parts, x), NAMED[gpu])
         scale = swizzle(expected.scale.flatten(0, 1)) if swizzled else expected.scale
         wanted = expected.data, scale, expected.global_scale
@@ -177,10 +183,10 @@ def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype
 @pytest.mark.parametrize(("group", "symmetric"), [(32, False), (-1, False), (-1, True)])
 def test_int4s_quantiser_agrees_with_the_reference_bit_for_bit(group, symmetric):
     format, x = find_format("int4_group", group), hard_values(torch.float16, 2102)[:, :9]
-    parts = Scaled.empty_like(x := x.contiguous(), format, symmetric=symmetric)
+    parts = Operand.empty_like(x := x.contiguous(), format, symmetric=symmetric)
     launch(quantize.quantize, QuantizeArgs(parts, x), NAMED["A100"])
     expected = reference.quantized(x.cpu(), format, symmetric=symmetric)
-    assert same_bits(*map(Quantized.wrap, (parts, expected)))
+    assert same_bits(*map(as_quantized, (parts, expected)))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="test_sequence.py runs these on a GPU")

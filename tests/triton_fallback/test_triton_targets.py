@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from cutegemm import KernelUnavailableError, Quantized
+from cutegemm import KernelUnavailableError
 from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, SoftmaxOptions
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
@@ -27,10 +27,12 @@ from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.arguments import check
-from cutegemm.ops.input_formats import input_format, prepare_weight
-from cutegemm.tools.cases import example, problem_of
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import as_quantized
+from cutegemm.nn.prepare import prepare_weight
+from cutegemm.ops.gemm.product import output_stages
+from cutegemm.stages import QuantizeInput
+from cutegemm.tools.cases import check_mm, example, gemm_args, problem_of
 from cutegemm.triton_fallback.gemm.host import TritonGemm
 
 slow = pytest.mark.slow
@@ -101,10 +103,10 @@ def test_the_gemm(gpu, formats, compiled):
     """The tile for many rows, then that for few, which splits K."""
     kernel = TritonGemm()
     for m in (4096, 8):
-        checked = check(*example(formats, m, 4096, 4128, "meta"))
+        checked = check_mm(*(operands := example(formats, m, 4096, 4128, "meta")))
         config = kernel.candidates(checked.problem, gpu)[0]
         out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
-        kernel.bind(checked.problem, config, gpu)(checked.args(out))
+        kernel.bind(checked.problem, config, gpu)(gemm_args(out, *operands))
     assert len(compiled) == 3
     assert re.search(MMAS[gpu.name][formats], compiled[0])
 
@@ -113,11 +115,14 @@ def test_the_gemm(gpu, formats, compiled):
 @pytest.mark.parametrize(("formats", "budget"), [("fp8_row", 5), ("fp8_block", 9)])
 def test_gfx942_converts_nothing_for_a_layer(gpu, formats, budget, compiled):
     """The budget is of other vector instructions for each MFMA, the epilogue's included."""
-    weight = prepare_weight(example(formats, 8, 4096, 4096, "meta")[1].T, "auto", gpu)
-    a = Scaled.empty_like(x := empty(4096, 4096), input_format(weight, "auto", gpu)[0])
+    weight = prepare_weight(example(formats, 8, 4096, 4096, "meta")[1].T.parts, "auto", gpu)
+    a = Operand.empty_like(x := empty(4096, 4096), QuantizeInput("auto").format_for(weight, gpu))
     launch(QuantizeArgs(a, x), gpu)
-    checked, kernel = check(Quantized.wrap(a), weight.T), TritonGemm()
-    kernel.bind(checked.problem, kernel.candidates(checked.problem, gpu)[0], gpu)(checked.args(x))
+    operands = as_quantized(a), as_quantized(weight).T
+    checked, kernel = check_mm(*operands), TritonGemm()
+    kernel.bind(checked.problem, kernel.candidates(checked.problem, gpu)[0], gpu)(
+        gemm_args(x, *operands)
+    )
     others, mfmas = (len(re.findall(rf"\sv_{x}", compiled[1])) for x in ("(?!mfma)", "mfma"))
     assert others <= budget * mfmas
     assert "vgpr_spill_count: 0" in compiled[1]
@@ -132,7 +137,7 @@ def test_the_tiles_of_prefill_fit(gpu, size, compiled):
 
 
 def test_thor_is_told_which_triton_it_needs(monkeypatch):
-    checked, kernel, gpu = check(empty(64, 64), empty(64, 64)), TritonGemm(), NAMED["Thor"]
+    checked, kernel, gpu = check_mm(empty(64, 64), empty(64, 64)), TritonGemm(), NAMED["Thor"]
     old = SimpleNamespace(ptxas_blackwell=SimpleNamespace(version="12.9"))
     monkeypatch.setattr(triton.knobs, "nvidia", old)
     with pytest.raises(KernelUnavailableError, match=r"CUDA 12\.9.*triton>=3\.9"):
@@ -141,19 +146,22 @@ def test_thor_is_told_which_triton_it_needs(monkeypatch):
 
 @pytest.mark.parametrize("gpu", ["MI300X", "H100"], indirect=True)
 def test_a_long_sum_of_int8_keeps_its_mma(gpu, compiled):
-    checked, kernel = check(*example("int8_row", 4096, 4096, 2**17, "meta")), TritonGemm()
+    operands = example("int8_row", 4096, 4096, 2**17, "meta")
+    checked, kernel = check_mm(*operands), TritonGemm()
     config = kernel.candidates(checked.problem, gpu)[0]
-    kernel.bind(checked.problem, config, gpu)(checked.args(empty(4096, 4096)))
+    kernel.bind(checked.problem, config, gpu)(gemm_args(empty(4096, 4096), *operands))
     assert re.search(r"v_mfma_i32|wgmma.*s8", compiled[0])
 
 
 @pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
 def test_a_gated_batch_and_quantising_both_ways(gpu, compiled):
-    options = {"activation": "swiglu_oai", "residual": empty(3, 512, 256)}
-    checked, kernel = check(empty(3, 512, 256), empty(3, 512, 256).mT, **options), TritonGemm()
+    a, after = empty(3, 512, 256), output_stages(None, "swiglu_oai", empty(3, 512, 256))
+    checked, kernel = check_mm(a, a.mT, after=after), TritonGemm()
     config = kernel.candidates(checked.problem, gpu)[0]
-    kernel.bind(checked.problem, config, gpu)(checked.args(empty(1536, 256)))
-    parts = Scaled.empty_like(x := empty(512, 512), find_format("fp8_group"))
+    kernel.bind(checked.problem, config, gpu)(
+        gemm_args(empty(1536, 256), a, a.mT)._replace(after=after)
+    )
+    parts = Operand.empty_like(x := empty(512, 512), find_format("fp8_group"))
     launch(QuantizeBothWaysArgs(parts, parts, x), gpu)
     assert len(compiled) == 2
 
@@ -174,7 +182,7 @@ def test_the_steps_of_moe(gpu, compiled, options):
 def test_the_other_kernels(gpu, compiled):
     for name in ("fp8_group", "fp8_block", "int8_row", "mxfp4", "nvfp4", "int4_group"):
         x = empty(256, 512)
-        launch(QuantizeArgs(parts := Scaled.empty_like(x, find_format(name)), x), gpu)
+        launch(QuantizeArgs(parts := Operand.empty_like(x, find_format(name)), x), gpu)
         launch(DequantizeArgs(x, parts), gpu)
     x, q = empty(2, 64, 512), empty(1, 128, 2, 128)
     launch(Conv1dBackwardArgs(x, empty(64, 5).float(), x, x, empty(64, 4), empty(64), "silu"), gpu)

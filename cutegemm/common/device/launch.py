@@ -68,15 +68,21 @@ class Extras(NamedTuple):
     # In bytes, from one half of a gated weight to the other.
     half_data: Int64
     half_scale: Int64
-    half_aux: Int64
+    half_global_scale: Int64
+    half_zero_point: Int64
     half_bias: Int64
+
+
+HALF_OFFSETS = 5  # the last fields of `Extras`
 
 
 class GmemOperand(NamedTuple):
     layout: OperandLayout
     data: Int64
     scale: Int64 | Float32  # an address, or the value of a Python float
-    aux: Int64  # the global scale, or the zero points
+    global_scale: Int64
+    zero_point: Int64
+    amax: Int64  # the calibrated range of an operand that the kernel quantises
 
     def matrix_of(self, group: Int32) -> Int32:
         return ptx.div_mod(ptx.div_mod(group, self.layout.repeats)[0], self.layout.matrices)[1]
@@ -123,7 +129,7 @@ class GemmParams(NamedTuple):
             bias_size = itemsize(operand.bias) if operand.bias and spec.grouped else 0
             params = params._moved(
                 spec, mode, index * layout.group_stride * itemsize(operand.dtype),
-                index * layout.scale_group_stride * scale_size,
+                index * layout.scale_group_stride * scale_size, 0,
                 index * layout.scale_group_stride * int(operand.zero_point),
                 index * self.epilogue.bias_group_stride * bias_size,
             )  # fmt: skip
@@ -131,7 +137,9 @@ class GemmParams(NamedTuple):
 
     def of_half(self, spec: GemmSpec, half: ptx.Int) -> "GemmParams":
         """The same parameters, with the first or the second half of a gated weight."""
-        return self._moved(spec, 1 - spec.m_mode, *(x * Int64(half) for x in self.extras[-4:]))
+        return self._moved(
+            spec, 1 - spec.m_mode, *(x * Int64(half) for x in self.extras[-HALF_OFFSETS:])
+        )
 
     def of_row(self, spec: GemmSpec, mode: int, row: Int32) -> tuple["GemmParams", Int32]:
         """Where a row of a tile's operand is. A gated weight's rows come from each half in turn."""
@@ -155,20 +163,28 @@ class GemmParams(NamedTuple):
         if not spec.gated:
             return self
         is_lower = self.extras.half_data < 0
-        offsets = (cutlass.select_(is_lower, -x, x) for x in self.extras[-4:])
+        offsets = (cutlass.select_(is_lower, -x, x) for x in self.extras[-HALF_OFFSETS:])
         return self.of_half(spec, Int32(is_lower))._replace(
-            extras=Extras(*self.extras[:-4], *offsets), out=self.out._replace(up_is_first=is_lower)
+            extras=Extras(*self.extras[:-HALF_OFFSETS], *offsets),
+            out=self.out._replace(up_is_first=is_lower),
         )
 
     def _moved(
-        self, spec: GemmSpec, mode: int, data: Int64, scale: Int64, aux: Int64, bias: Int64
+        self,
+        spec: GemmSpec,
+        mode: int,
+        data: Int64,
+        scale: Int64,
+        global_scale: Int64 | int,
+        zero_point: Int64,
+        bias: Int64,
     ) -> "GemmParams":
         """One operand's addresses, moved on by these many bytes."""
         operand, old, epilogue = spec.operands[mode], self.operands[mode], self.epilogue
         new = GmemOperand(
             old.layout, old.data + data,
             old.scale if operand.row_scale == PYTHON_FLOAT else old.scale + scale,
-            old.aux + aux,
+            old.global_scale + global_scale, old.zero_point + zero_point, old.amax,
         )  # fmt: skip
         return self._replace(
             operands=(self.operands[0], new) if mode else (new, self.operands[1]),
@@ -187,20 +203,20 @@ class GemmKernel:
         a, b = self.spec.operands[:: -1 if self.spec.config.swap_ab else 1]
         scales = [Float32(0) if x.row_scale == PYTHON_FLOAT else Int64(0) for x in (a, b)]
         out, address = fake_tensor(self.spec.out_dtype), Int64(0)
-        flat = out, address, address, *scales, address, address, address
+        flat = out, address, address, *scales, *[address] * 5
         return self, *flat, zeros(GemmShape), zeros(Extras), current_stream()
 
     @cute.jit
     def __call__(
         self, out: cute.Tensor, a: Int64, b: Int64, scale_a: Numeric, scale_b: Numeric,
-        aux_a: Int64, aux_b: Int64, bias: Int64, shape: GemmShape, extras: Extras,
-        stream: CUstream,
+        global_a: Int64, global_b: Int64, zero_point: Int64, amax: Int64, bias: Int64,
+        shape: GemmShape, extras: Extras, stream: CUstream,
     ) -> None:  # fmt: skip
         # M comes from `out`, so that one `shape` serves a range of M.
         m = shape.a.rows if cutlass.const_expr(self.spec.batched) else Int32(out.shape[0])
         layout_a = OperandLayout(m, *shape.a[1:])
-        operand_a = GmemOperand(layout_a, a, scale_a, aux_a)
-        operand_b = GmemOperand(shape.b, b, scale_b, aux_b)
+        operand_a = GmemOperand(layout_a, a, scale_a, global_a, Int64(0), amax)
+        operand_b = GmemOperand(shape.b, b, scale_b, global_b, zero_point, Int64(0))
         output = Output(
             out.iterator.toint(), shape.out_pitch, shape.b.rows >> int(self.spec.gated),
             extras.out_scale, extras.residual, shape.residual_pitch, Boolean(False),

@@ -329,7 +329,7 @@ def _convert_interior(
             if not scale.aligned_words:
                 loaded.append((target, load_float_scale(scale.dtype, gmem.scale, offset)))
             if operand.zero_point:
-                loaded.append((zeros + i * step, ptx.load_global(gmem.aux, Uint8, offset)))
+                loaded.append((zeros + i * step, ptx.load_global(gmem.zero_point, Uint8, offset)))
             offset += ROWS_PER_PASS * gmem.layout.scale_row_stride
         for target, value in loaded:
             ptx.smem_tensor(target, type(value))[0] = value
@@ -351,7 +351,7 @@ def _copy_zero_point(
     columns: Int32,
 ) -> None:  # fmt: skip
     offset = scale_offset(scale, gmem.layout, row, cutlass.min(column, columns - 1), columns)
-    ptx.smem_tensor(target, Uint8)[0] = ptx.load_global(gmem.aux, Uint8, offset)
+    ptx.smem_tensor(target, Uint8)[0] = ptx.load_global(gmem.zero_point, Uint8, offset)
 
 
 def _copy_bytes(

@@ -33,9 +33,17 @@ def plain_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Grid:
 
 
 def roofline_us(
-    problem: GemmProblem, spec: GemmSpec, split_k: int, gpu: Gpu, *, tiles_per_sm: int,
-    smem_read_bytes: float, reduction_us: float, ctas_per_sm: int = 1, hides_epilogue: bool = False,
-) -> float:  # fmt: skip
+    problem: GemmProblem,
+    spec: GemmSpec,
+    split_k: int,
+    gpu: Gpu,
+    *,
+    tiles_per_sm: int,
+    smem_read_bytes: float,
+    reduction_us: float,
+    ctas_per_sm: int = 1,
+    hides_epilogue: bool = False,
+) -> float:
     """The keyword arguments say how the back end runs the config.
 
     `tiles_per_sm` counts the tiles, or parts of their K, on the fullest SM. `smem_read_bytes` is

@@ -18,13 +18,22 @@ from cutegemm.common.host.spec import (
     OperandSpec,
 )
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import FP8_PROMOTION, GemmArgs, GemmProblem, is_weight_only, range_end
+from cutegemm.core.gemm import (
+    FP8_PROMOTION,
+    GemmArgs,
+    GemmProblem,
+    ScaleRange,
+    is_weight_only,
+    range_end,
+)
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.core.kernel import Copy, Kernel, Launch, copy_of
 from cutegemm.formats.numeric import ceil_div
 
 MAX_CLUSTER = 8
 MAX_MMA_SYNC_STAGES = 6
+# How many powers of two below the largest scale a 4-bit weight keeps all its bits, in each dtype.
+RELATIVE_EXPONENTS = {"float8": 11, "float16": 22, "bfloat16": 64}
 STEP_US, STEP_BYTES_PER_US = 2.0, 2.5e6  # of a memory-bound kernel beside the GEMM
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
@@ -107,12 +116,17 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     def family(self, problem: GemmProblem, config: ConfigT) -> str | None:
         formats = f"{problem.a.format} x {problem.b.format}"
         features = {
-            "clustered": config.cluster != (1, 1), "stream-K": config.stream_k,
-            "gated": problem.gated, "residual": problem.residual, "batched": problem.batches,
-            f"to {problem.out_format}": problem.out_format, "quantising a": problem.unquantized_a,
-            "unaligned out": not limits.has_aligned_out(problem), "rounded": config.rounded,
+            "clustered": config.cluster != (1, 1),
+            "stream-K": config.stream_k,
+            "gated": problem.gated,
+            "residual": problem.residual,
+            "batched": problem.batches,
+            f"to {problem.out_format}": problem.out_format,
+            "quantising a": problem.unquantized_a,
+            "unaligned out": not limits.has_aligned_out(problem),
+            "rounded": config.rounded,
             "swizzled": self.kind == "block_scaled" and limits.has_tma_scales(problem),
-        }  # fmt: skip
+        }
         return ", ".join([self.name, formats, *(word for word, x in features.items() if x)])
 
     def refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
@@ -146,10 +160,20 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     def fused(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> GemmProblem:
         problem = limits.lowered(problem)
         if problem.unquantized_a and not self.quantizes_a(problem, config):
-            problem = replace(problem, unquantized_a=None)
+            problem = problem.with_quantized_a()
         if problem.out_format and not self.spec(self.launched(problem), config, gpu).out_format:
             return problem.with_fp32_out()
         return problem
+
+    def scale_range(self, problem: GemmProblem, config: ConfigT) -> ScaleRange | None:
+        """The dtype of `a` limits scales that are taken relative to the largest near them."""
+        if self.kind != "weight_only":
+            return None
+        if problem.has_fp8_a and problem.b.descriptor.microscaled:
+            return ScaleRange(RELATIVE_EXPONENTS["float8"], 0 if config.rounded else FP8_PROMOTION)
+        if config.rounded and (problem.b.descriptor.microscaled or problem.a.dtype == "float16"):
+            return ScaleRange(RELATIVE_EXPONENTS[problem.a.dtype], 0)
+        return None
 
     def unfused_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:
         """What the separate quantiser costs, after a tile that cannot quantise its result."""
@@ -205,18 +229,14 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         if not self._dequantizes_a(problem):
             return [gemm]
         a = OperandSpec.of(replace(problem.a, global_scale=False), dequantized=True)
-        name, module = f"{self.back_end}.dequant", "cutegemm.common.device.dequant_kernel"
+        name, module = f"{self.back_end}.dequant", "cutegemm.common.kernels.dequant"
         return [Build(name, module, (a, spec.has_fp8_cvt), gpu.target), gemm]
 
-    def copies(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> list[str]:
+    def copies(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> list[Copy]:
         batch = self.launched(problem)
-        sizes = {
-            "a, dequantised to BF16": 2 * batch.m * batch.k * self._dequantizes_a(problem),
-            "partial sums,": self.workspace_bytes(batch, config, gpu),
-        }
-        return [
-            f"{x} in a workspace of {size / 2**20:.1f} MiB" for x, size in sizes.items() if size
-        ]
+        a_bytes = 2 * batch.m * batch.k * self._dequantizes_a(problem)
+        sums = copy_of("partial sums", nbytes=self.workspace_bytes(batch, config, gpu))
+        return [x for x in (copy_of("a", "dequantised to BF16", a_bytes), sums) if x.nbytes]
 
     def bind(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Launch[GemmArgs]:
         *dequant, gemm = self.builds(problem, config, gpu)
@@ -232,11 +252,13 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         height = Clusters.of(config, gpu).m
         end = height * ceil_div(problem.m, height)
         return launch.Schedule(
-            self.grid(problem, config, gpu).ctas, config.split_k,
-            raster_group(problem, config, gpu), self.workspace_bytes(problem, config, gpu),
+            self.grid(problem, config, gpu).ctas,
+            config.split_k,
+            raster_group(problem, config, gpu),
+            self.workspace_bytes(problem, config, gpu),
             range(0) if problem.batches else range(end - height + 1, end + 1),
             plan_stream_k(problem, config, gpu),
-        )  # fmt: skip
+        )
 
     def launched(self, problem: GemmProblem) -> GemmProblem:
         """What one launch of the GEMM computes."""

@@ -37,7 +37,7 @@ SIXTEEN_ROWS = GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
 class Gemv(CuteGemm[GemvConfig]):
     """It needs only `mma.sync`, so each back end has one."""
 
-    module, persistent = "cutegemm.common.device.gemv_kernel", False
+    module, persistent = "cutegemm.common.kernels.gemv", False
 
     @staticmethod
     def beside(gemm: CuteGemm) -> "Gemv":

@@ -83,11 +83,16 @@ class Clusters(NamedTuple):
         m, n = extents[:: -1 if config.swap_ab else 1]
         size, splits = config.cluster[0] * config.cluster[1], config.split_k
         return Clusters(
-            m, n, size, splits, config.ctas_per_sm,
+            m,
+            n,
+            size,
+            splits,
+            config.ctas_per_sm,
             _max_active_clusters(size * splits, config.ctas_per_sm, gpu.sms),
-            _max_active_clusters(size * splits, 1, gpu.sms), persistent and splits == 1,
+            _max_active_clusters(size * splits, 1, gpu.sms),
+            persistent and splits == 1,
             config.stream_k,
-        )  # fmt: skip
+        )
 
     def grid(self, m: int, n: int, groups: int = 0, batches: int = 1) -> Grid:
         # Only the GPU knows the groups' sizes, and each group may end on a partial tile.

@@ -3,20 +3,19 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias, cast
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
-import tvm_ffi
 from torch import Tensor
 
 from cutegemm.common.host.grid import StreamK
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import (
     PYTHON_FLOAT,
-    EpilogueInputs,
     GemmArgs,
     GemmProblem,
-    Operand,
+    OperandType,
     Stack,
     range_end,
 )
@@ -24,11 +23,13 @@ from cutegemm.core.kernel import Launch
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.layouts import swizzled_size
 from cutegemm.formats.numeric import ceil_div, itemsize
-from cutegemm.formats.scaled import RawScale, Scaled
+from cutegemm.formats.operand import Operand, RawScale
 from cutegemm.jit.cache import load
+from cutegemm.jit.ffi import tvm_ffi
+from cutegemm.stages import Bias, Residual
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
-NO_ADDRESSES = (0,) * 7
+NO_ADDRESSES = (0,) * 8
 
 
 class _Thread(threading.local):
@@ -49,13 +50,6 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-Extension: TypeAlias = tuple[Tensor | None, ...]  # the first of the kernel's `Extras`, in order
-# In bytes, from a gate's data, scale, aux and bias to those of "up".
-UpOffsets: TypeAlias = tuple[int, ...]
-# Takes `out`, `a`, `b`, their scales, their `Scaled.aux` and the bias, and perhaps an `Extension`.
-FlatLaunch: TypeAlias = Callable[..., object]
-
-
 class Schedule(NamedTuple):
     ctas: int
     split_k: int
@@ -65,98 +59,148 @@ class Schedule(NamedTuple):
     stream_k: StreamK
 
 
-class FfiGemm:
-    """A GEMM's launch, which is one TVM-FFI call. It serves each M in its schedule's `rows`.
+class FfiLaunch:
+    """A product's launch that is one TVM-FFI call. The kernel reads M from its output."""
 
-    The warm path calls `flat`, where every argument is spelled out because that is quickest.
-    Given `UpOffsets`, a gated product takes its two halves from separate weights.
-    """
-
-    def __init__(self, build: Build, problem: GemmProblem, schedule: Schedule) -> None:
-        self.run, self.schedule, stacks = load(build).run, schedule, problem.stacks
-        step = 2 if problem.interleaved else 1  # between the rows of one half of a gated weight
-        # The kernel's `GemmShape` is converted once, so that each call passes one handle.
-        self.shape = tvm_ffi.convert((
-            _layout(problem.unquantized_a or problem.a, problem.m, stacks[0]),
-            _layout(problem.b, problem.n, stacks[1], step), problem.k, problem.out_strides[0],
-            problem.residual.strides[0] if problem.residual else 0, step * problem.bias_stride,
-            problem.experts.strides[2] if problem.experts else 0,
-            problem.experts.count if problem.experts else problem.batch_count,
-            problem.low_rank.rank if problem.low_rank else 0, problem.top_k,
-            schedule.ctas, schedule.split_k, schedule.raster_group, tuple(schedule.stream_k[:3]),
-        ))  # fmt: skip
-        self.pass_b = pass_b = _scale_passer(problem.b)
-        run, shape, size = self.run, self.shape, schedule.workspace_bytes
-        pass_a, own_up = _scale_passer(problem.a), _up_offsets(problem)
-        self.usual = usual = tvm_ffi.convert((*NO_ADDRESSES, 0, *own_up)), None
-
-        def extras(out: Tensor, more: Extension, up: UpOffsets) -> tuple[object, Tensor | None]:
-            """The kernel's `Extras`, and its workspace, which is to be held until the launch."""
-            # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
-            workspace = out.new_empty(size, dtype=torch.uint8) if size else None
-            addresses = *map(address, more), *NO_ADDRESSES[len(more) :], address(workspace)
-            return addresses + (up or own_up), workspace
-
-        def flat(
-            out: Tensor, a: Tensor, b: Tensor, scale_a: RawScale, scale_b: RawScale,
-            aux_a: Tensor | None, aux_b: Tensor | None, bias: Tensor | None,
-            more: Extension = (), up: UpOffsets = (),
-        ) -> None:  # fmt: skip
-            if not _thread.has_context:
-                ensure_context()
-            rest, _workspace = extras(out, more, up) if size or more or up else usual
-            run(
-                out, a.data_ptr(), b.data_ptr(),
-                0 if scale_a is None else pass_a(scale_a),
-                0 if scale_b is None else pass_b(scale_b),
-                0 if aux_a is None else aux_a.data_ptr(),
-                0 if aux_b is None else aux_b.data_ptr(),
-                0 if bias is None else bias.data_ptr(), shape, rest,
-            )  # fmt: skip
-
-        self.flat, self.extras = flat, extras
+    rows: range  # each M that it serves
 
     def __call__(self, args: GemmArgs) -> None:
-        out, a, b, (bias, residual, out_scale), low_rank, offsets, tokens = args
-        is_plain = residual is out_scale is low_rank is offsets is None
-        more = () if is_plain else (residual, out_scale, offsets, tokens, *(low_rank or ()))
-        self.flat(out, a.data, b.data, a.scale, b.scale, a.aux, b.aux, bias, more)
+        raise NotImplementedError
 
-    def after(self, quantizer: tvm_ffi.Module, pitch: int, like: Scaled) -> FlatLaunch:
-        """Quantises `a` in the same TVM-FFI call. A calibrated amax takes the place of its scale.
+    def takes_half(self, weight: Operand) -> bool:
+        """Whether this weight can be the gate or "up" alone, as `GemmArgs.up_offsets` has them."""
+        return True
 
-        One buffer holds the quantised rows and then their scales, for the largest M.
-        """
-        run, shape, pass_b, size = self.run, self.shape, self.pass_b, self.schedule.workspace_bytes
-        (m, k), run_before = like.data.shape, quantizer.run_before
-        most, extras, usual = min(self.schedule.rows[-1], range_end(m)), self.extras, self.usual
+
+class FfiGemm(FfiLaunch):
+    def __init__(self, build: Build, problem: GemmProblem, schedule: Schedule) -> None:
+        self.run, self.rows, stacks = load(build).run, schedule.rows, problem.stacks
+        step = 2 if problem.interleaved else 1  # between the rows of one half of a gated weight
+        # The kernel's `GemmShape` is converted once, so that each call passes one handle.
+        self.shape = tvm_ffi.convert(
+            (
+                _layout(problem.unquantized_a or problem.a, problem.m, stacks[0]),
+                _layout(problem.b, problem.n, stacks[1], step),
+                problem.k,
+                problem.out_strides[0],
+                problem.residual.strides[0] if problem.residual else 0,
+                step * problem.bias_stride,
+                problem.experts.strides[2] if problem.experts else 0,
+                problem.experts.count if problem.experts else problem.batch_count,
+                problem.low_rank.rank if problem.low_rank else 0,
+                problem.top_k,
+                schedule.ctas,
+                schedule.split_k,
+                schedule.raster_group,
+                tuple(schedule.stream_k[:3]),
+            )
+        )
+        self.problem, self.workspace_bytes = problem, schedule.workspace_bytes
+        self.pass_a, self.pass_b = _scale_passer(problem.a), _scale_passer(problem.b)
+        self.has_bias, self.up_offsets = Bias.is_in(problem), _up_offsets(problem)
+        has_more = problem.residual or problem.out_format or problem.extension
+        self.is_usual = not (has_more or self.workspace_bytes)
+        self.usual_extras = tvm_ffi.convert((*NO_ADDRESSES, *self.up_offsets)), None
+
+    def __call__(self, args: GemmArgs) -> None:
+        """Every argument is spelled out, because that is quickest."""
+        out, a, b, after, _, _, offsets, _, up_offsets = args
+        if not _thread.has_context:
+            ensure_context()
+        is_usual = self.is_usual and offsets is None and not up_offsets
+        extras, _workspace = self.usual_extras if is_usual else self.extras(args)
+        self.run(
+            out,
+            a.data.data_ptr(),
+            b.data.data_ptr(),
+            0 if (x := a.scale) is None else self.pass_a(x),
+            0 if (x := b.scale) is None else self.pass_b(x),
+            0 if (x := a.global_scale) is None else x.data_ptr(),
+            0 if (x := b.global_scale) is None else x.data_ptr(),
+            0 if (x := b.zero_point) is None else x.data_ptr(),
+            0 if (x := b.input_amax) is None else x.data_ptr(),
+            after[0].bias.data_ptr() if self.has_bias else 0,  # type: ignore[attr-defined]
+            self.shape,
+            extras,
+        )
+
+    def extras(self, args: GemmArgs) -> tuple[object, Tensor | None]:
+        """The kernel's `Extras`, and its workspace, which is to be held until the launch."""
+        out, _, _, after, out_scale, low_rank, offsets, tokens, up_offsets = args
+        # torch's allocator keeps the workspace safe across streams and inside CUDA graphs.
+        size = self.workspace_bytes
+        workspace = out.new_empty(size, dtype=torch.uint8) if size else None
+        residual = 0
+        for stage in after:
+            residual = stage.residual.data_ptr() if type(stage) is Residual else residual
+        addresses = (
+            residual,
+            0 if out_scale is None else out_scale.data_ptr(),
+            0 if offsets is None else offsets.data_ptr(),
+            0 if tokens is None else tokens.data_ptr(),
+            *(map(address, low_rank) if low_rank else (0, 0, 0)),
+            0 if workspace is None else workspace.data_ptr(),
+        )
+        return addresses + (up_offsets or self.up_offsets), workspace
+
+
+class FfiQuantizeAndGemm(FfiLaunch):
+    """Quantises `a` to 8 bits in the GEMM's own TVM-FFI call.
+
+    One buffer holds the quantised rows and then their scales, for the largest M that it serves.
+    """
+
+    def __init__(
+        self, quantizer: tvm_ffi.Module, gemm: FfiGemm, like: Operand, pitch: int, calibrated: bool
+    ) -> None:
+        self.run_before, self.gemm, self.pitch = quantizer.run_before, gemm, pitch
+        self.calibrated, self.top_k = calibrated, gemm.problem.top_k or 1
+        self.rows = range(0) if gemm.problem.experts else gemm.rows
+        m, k = like.data.shape
+        most = min(self.rows[-1], range_end(m)) if self.rows else m
         scale_rows = ceil_div(cast(Tensor, like.scale).nbytes * most, m * k)
-        allocate = allocator((most + scale_rows, k), like.data.dtype, like.data.device)
+        self.scale_offset = most * k
+        self.buffer = partial(allocator, (most + scale_rows, k), like.data.dtype)
+        self.allocate: Callable[[], Tensor] | None = None  # the first call gives the device
 
-        def flat(
-            out: Tensor, x: Tensor, b: Tensor, amax: Tensor | None, scale_b: RawScale, _: None,
-            aux_b: Tensor | None, bias: Tensor | None, more: Extension = (), up: UpOffsets = (),
-        ) -> None:  # fmt: skip
-            if not _thread.has_context:
-                ensure_context()
-            rest, _workspace = extras(out, more, up) if size or more or up else usual
-            a = (buffer := allocate()).data_ptr()
-            scale_a = a + most * k
-            run_before(
-                run, 6, buffer, out.shape[0], scale_a, x.data_ptr(), pitch,
-                0 if amax is None else amax.data_ptr(),
-                out, a, b.data_ptr(), scale_a, pass_b(scale_b), 0,
-                0 if aux_b is None else aux_b.data_ptr(),
-                0 if bias is None else bias.data_ptr(), shape, rest,
-            )  # fmt: skip
+    def __call__(self, args: GemmArgs) -> None:
+        (out, x, b, after, _, _, _, _, up_offsets), gemm = args, self.gemm
+        if not _thread.has_context:
+            ensure_context()
+        if (allocate := self.allocate) is None:
+            allocate = self.allocate = self.buffer(out.device)
+        is_usual = gemm.is_usual and not up_offsets
+        extras, _workspace = gemm.usual_extras if is_usual else gemm.extras(args)
+        a = (buffer := allocate()).data_ptr()
+        scale_a = a + self.scale_offset
+        self.run_before(
+            gemm.run,
+            6,  # the quantiser's arguments, which come next
+            buffer,
+            out.shape[0] // self.top_k,
+            scale_a,
+            x.data.data_ptr(),
+            self.pitch,
+            address(b.input_amax) if self.calibrated else 0,
+            out,
+            a,
+            b.data.data_ptr(),
+            scale_a,
+            gemm.pass_b(b.scale),
+            0,
+            0 if (part := b.global_scale) is None else part.data_ptr(),
+            0 if (part := b.zero_point) is None else part.data_ptr(),
+            0,
+            after[0].bias.data_ptr() if gemm.has_bias else 0,  # type: ignore[attr-defined]
+            gemm.shape,
+            extras,
+        )
 
-        return flat
 
-
-def _up_offsets(problem: GemmProblem) -> UpOffsets:
+def _up_offsets(problem: GemmProblem) -> tuple[int, ...]:
     """The second half of the rows of `b` is "up", or else every other row is."""
     if not problem.gated:
-        return 0, 0, 0, 0
+        return 0, 0, 0, 0, 0
     b, scale, scale_offset = problem.b, problem.b.scale, 0
     rows = 1 if problem.interleaved else problem.n // 2
     if scale and scale.swizzled:
@@ -164,8 +208,8 @@ def _up_offsets(problem: GemmProblem) -> UpOffsets:
     elif scale and scale.rows:
         scale_offset = rows // scale.rows * scale.strides[0] * itemsize(scale.dtype)
     bias_offset = rows * problem.bias_stride * itemsize(problem.bias_dtype or "float32")
-    aux_offset = rows * scale.strides[0] if scale and b.zero_point else 0
-    return rows * b.pitch * itemsize(b.dtype), scale_offset, aux_offset, bias_offset
+    zero_point_offset = rows * scale.strides[0] if scale and b.zero_point else 0
+    return rows * b.pitch * itemsize(b.dtype), scale_offset, 0, zero_point_offset, bias_offset
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:
@@ -178,7 +222,7 @@ def after_dequant(problem: GemmProblem) -> GemmProblem:
     tile = 256 if most >= 256 else 1
     batches = max(ceil_div(problem.m, most // tile * tile), 1)
     rows = min(problem.m, tile * ceil_div(problem.m, batches * tile))
-    a = Operand("bf16", "bfloat16", (problem.k, 1), global_scale=problem.a.global_scale)
+    a = OperandType("bf16", "bfloat16", (problem.k, 1), global_scale=problem.a.global_scale)
     return replace(problem, m=rows, a=a)
 
 
@@ -193,30 +237,36 @@ def bind_dequant_then_gemm(
     def launch(args: GemmArgs) -> None:
         out, a = args.out, args.a
         values = torch.empty(batch.m, problem.k, dtype=torch.bfloat16, device=out.device)
-        dequantized = Scaled(batch.a.descriptor, values, None, a.global_scale)
+        dequantized = Operand(batch.a.descriptor, values, None, a.global_scale)
         for first, rows in batch_rows.items():
             dequant(
                 values, a.data.data_ptr(), cast(Tensor, a.scale).data_ptr(), layout, first, rows
             )
-            bias, *by_row = *args.epilogue, out
-            if rows < problem.m:
-                by_row = [
-                    x if x is None else x.view(problem.m, -1)[first : first + rows] for x in by_row
-                ]
-            epilogue = EpilogueInputs(bias, *by_row[:2])
-            gemms[rows](GemmArgs(cast(Tensor, by_row[2]), dequantized, args.b, epilogue))
+            part = args._replace(a=dequantized)
+            gemms[rows](_rows_of(part, problem.m, first, rows) if rows < problem.m else part)
 
     return launch
 
 
-def _layout(operand: Operand, rows: int, stack: Stack, step: int = 1) -> tuple[int, ...]:
+def _rows_of(args: GemmArgs, m: int, first: int, count: int) -> GemmArgs:
+    """The arguments for some rows of the result. `a` has only those rows already."""
+
+    def part(x: Tensor) -> Tensor:
+        return x.view(m, -1)[first : first + count]
+
+    after = tuple(Residual(part(x.residual)) if type(x) is Residual else x for x in args.after)
+    out_scale = None if args.out_scale is None else part(args.out_scale)
+    return args._replace(out=part(args.out), after=after, out_scale=out_scale)
+
+
+def _layout(operand: OperandType, rows: int, stack: Stack, step: int = 1) -> tuple[int, ...]:
     """The fields of the kernel's `OperandLayout`."""
     down, across = operand.scale.strides if operand.scale else (0, 0)
     strides = stack.stride if stack.count > 1 else operand.pitch, stack.scale_stride
     return rows, step * operand.pitch, step * down, across, *strides, stack.count, stack.repeats
 
 
-def _scale_passer(operand: Operand) -> Callable[[RawScale], float]:
+def _scale_passer(operand: OperandType) -> Callable[[RawScale], float]:
     """A Python float is passed by value, and a tensor by its address."""
     by_value = operand.scale is not None and operand.scale.dtype == PYTHON_FLOAT
     return cast(Callable[[RawScale], float], float if by_value else Tensor.data_ptr)

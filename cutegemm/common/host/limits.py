@@ -5,7 +5,7 @@ An operand must be one that TMA can address. The output need only be contiguous 
 
 from dataclasses import replace
 
-from cutegemm.core.gemm import GemmProblem
+from cutegemm.core.gemm import MAX_INPUT_ROWS, GemmProblem
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
@@ -49,6 +49,8 @@ def has_tma_scales(problem: GemmProblem) -> bool:
 
 def lowered(problem: GemmProblem) -> GemmProblem:
     """What is left for a CuTe kernel, whatever its tile, after the steps that it cannot fuse."""
+    if problem.unquantized_a and not _can_quantize_a(problem):
+        problem = problem.with_quantized_a()
     volume = problem.out_shape[0] * problem.n * problem.k
     if volume >= MIN_COPY_VOLUME and not (problem.batch_invariant or problem.extension):
         b = problem.b
@@ -61,6 +63,14 @@ def lowered(problem: GemmProblem) -> GemmProblem:
     if problem.out_format and problem.out_shape[1] % FORMATS[problem.out_format].group:
         return problem.with_fp32_out()
     return problem
+
+
+def _can_quantize_a(problem: GemmProblem) -> bool:
+    """Each CTA would quantise all of its part of `a`, in one pass."""
+    format = problem.a.descriptor
+    is_simple = format.routine == "float" and format.rows <= 1 and not problem.finds_amax
+    is_small = problem.m <= MAX_INPUT_ROWS and not problem.extension
+    return is_simple and is_small and problem.has_aligned_input
 
 
 def _can_interleave(problem: GemmProblem) -> bool:

@@ -1,11 +1,9 @@
 """The CuTe quantisers and `append_kv` as dispatch sees them. Every NVIDIA back end has them."""
 
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import ClassVar, cast
 
-import tvm_ffi
 from torch import Tensor
 
 from cutegemm.common.host.launch import address
@@ -23,8 +21,9 @@ from cutegemm.core.torch_private import reinterpret
 from cutegemm.formats.descriptors import find_format, mx_carry, with_group
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.jit.cache import load
+from cutegemm.jit.ffi import tvm_ffi
 
-ROUTINES = "float", "mx"  # those that `quantize_kernel.py` has
+ROUTINES = "float", "mx"  # those that `common/kernels/quantize.py` has
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class QuantizeSpec:
 class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
     """It serves the 8-bit formats of activations, whose scales take one pass to find."""
 
-    problem_type, module = QuantizeProblem, "cutegemm.common.device.quantize_kernel"
+    problem_type, module = QuantizeProblem, "cutegemm.common.kernels.quantize"
 
     def refusal(self, problem: QuantizeProblem, gpu: Gpu) -> str | None:
         format = with_group(problem.format, problem.group)
@@ -75,30 +74,39 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
     def builds(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> list[Build]:
         format = with_group(problem.format, problem.group)
         spec = QuantizeSpec(
-            problem.dtype, dtype_name(format.dtypes[0]), format.routine, format.rows, format.group,
-            problem.swizzled, gpu.has_pdl, mx_carry(format, problem.rounding),
-        )  # fmt: skip
+            problem.dtype,
+            dtype_name(format.dtypes[0]),
+            format.routine,
+            format.rows,
+            format.group,
+            problem.swizzled,
+            gpu.has_pdl,
+            mx_carry(format, problem.rounding),
+        )
         return [Build(self.name, self.module, spec, gpu.target)]
 
     def bind(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> Launch[QuantizeArgs]:
-        return LayoutLaunch(partial(FfiQuantize, load(*self.builds(problem, config, gpu))))
+        return QuantizerLaunch(load(*self.builds(problem, config, gpu)))
 
 
-class FfiQuantize:
-    """The quantiser's launch for one layout. `FfiGemm.after` passes the same arguments."""
+class QuantizerLaunch(LayoutLaunch[QuantizeArgs]):
+    """`FfiQuantizeAndGemm` calls the same library, with the same arguments."""
 
-    def __init__(self, library: tvm_ffi.Module, like: QuantizeArgs) -> None:
-        self.library, self.run, self.pitch = library, library.run, like.pitch
-        self.matrix = prod(like.x.shape[:-1]), like.x.shape[-1]
-        self.is_matrix = like.out.dim() == 2
+    def __init__(self, library: tvm_ffi.Module) -> None:
+        super().__init__(self._prepare)
+        self.library = library
 
-    def __call__(self, args: QuantizeArgs) -> None:
-        ((_, data, scale, _, _, _, _), x, amax, _), (rows, k) = args, self.matrix
-        self.run(
-            data if self.is_matrix else reinterpret(data, (rows, k), (k, 1)), rows,
-            scale.data_ptr(), x.data_ptr(), self.pitch,  # type: ignore[union-attr]
-            0 if amax is None else amax.data_ptr(),
-        )  # fmt: skip
+    def _prepare(self, like: QuantizeArgs) -> Launch[QuantizeArgs]:
+        run, pitch, is_matrix = self.library.run, like.pitch, like.out.dim() == 2
+        rows, k = prod(like.x.shape[:-1]), like.x.shape[-1]
+
+        def launch(args: QuantizeArgs) -> None:
+            result, x, amax, _ = args
+            data = result.data if is_matrix else reinterpret(result.data, (rows, k), (k, 1))
+            scale = result.scale.data_ptr()  # type: ignore[union-attr]
+            run(data, rows, scale, x.data_ptr(), pitch, 0 if amax is None else amax.data_ptr())
+
+        return launch
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ class BothWaysSpec:
 
 
 class CuteQuantizeBothWays(MemoryBoundKernel[QuantizeBothWaysProblem, QuantizeBothWaysArgs]):
-    problem_type, module = QuantizeBothWaysProblem, "cutegemm.common.device.transpose_kernel"
+    problem_type, module = QuantizeBothWaysProblem, "cutegemm.common.kernels.transpose"
 
     def refusal(self, problem: QuantizeBothWaysProblem, gpu: Gpu) -> str | None:
         if reason := self.gpu_refusal("float8_e4m3fn", gpu):
@@ -147,7 +155,7 @@ class AppendKvSpec:
 
 
 class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
-    problem_type, module = AppendKvProblem, "cutegemm.common.device.append_kv_kernel"
+    problem_type, module = AppendKvProblem, "cutegemm.common.kernels.append_kv"
 
     def refusal(self, problem: AppendKvProblem, gpu: Gpu) -> str | None:
         if reason := self.gpu_refusal(problem.cache_dtype, gpu):
@@ -177,10 +185,16 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
             def launch(args: AppendKvArgs) -> None:
                 new_k, new_v, k, v, lengths, table = args
                 run(
-                    new_k, new_v.data_ptr(), k.data.data_ptr(), v.data.data_ptr(),
-                    *scale_arguments(k), *scale_arguments(v), lengths.data_ptr(), address(table),
+                    new_k,
+                    new_v.data_ptr(),
+                    k.data.data_ptr(),
+                    v.data.data_ptr(),
+                    *scale_arguments(k),
+                    *scale_arguments(v),
+                    lengths.data_ptr(),
+                    address(table),
                     layout,
-                )  # fmt: skip
+                )
 
             return launch
 

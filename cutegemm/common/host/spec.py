@@ -10,8 +10,7 @@ from math import gcd
 from typing import Literal, TypeVar, cast
 
 from cutegemm.common.host import limits
-from cutegemm.core.compat import ReleasedConfigNames
-from cutegemm.core.gemm import GATES, GemmProblem, Operand, is_weight_only
+from cutegemm.core.gemm import GATES, GemmProblem, OperandType, is_weight_only
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
@@ -28,7 +27,7 @@ SpecT = TypeVar("SpecT", bound="GemmSpec")
 
 
 @dataclass(frozen=True)
-class GemmConfig(ReleasedConfigNames):
+class GemmConfig:
     tile_m: int
     tile_n: int
     tile_k: int  # the values of K in one pipeline stage
@@ -94,21 +93,30 @@ class OperandSpec:
     gathered: bool = False  # each of a tile's rows is a token's, and is loaded by `cp.async`
 
     @staticmethod
-    def of(operand: Operand, dequantized: bool = False) -> "OperandSpec":
+    def of(operand: OperandType, dequantized: bool = False) -> "OperandSpec":
         format, scale = operand.descriptor, operand.scale
         spec = OperandSpec(
-            operand.dtype, format.packing, operand.is_k_major,
+            operand.dtype,
+            format.packing,
+            operand.is_k_major,
             format.routine if dequantized else None,
-            uniform_scale=True, global_scale=operand.global_scale, zero_point=operand.zero_point,
-        )  # fmt: skip
+            uniform_scale=True,
+            global_scale=operand.global_scale,
+            zero_point=operand.zero_point,
+        )
         if scale is None:
             return spec
         if not scale.group:
             return replace(spec, row_scale=scale.dtype, uniform_scale=not scale.rows)
         block_scale = BlockScaleSpec(
-            scale.dtype, scale.rows, scale.group, format.microscaled, scale.swizzled,
-            operand.has_aligned_scale_words, format.mma_kind,
-        )  # fmt: skip
+            scale.dtype,
+            scale.rows,
+            scale.group,
+            format.microscaled,
+            scale.swizzled,
+            operand.has_aligned_scale_words,
+            format.mma_kind,
+        )
         return replace(spec, block_scale=block_scale)
 
     @property
@@ -170,17 +178,32 @@ class GemmSpec:
         A tile that cannot quantise its result writes FP32 instead.
         """
         a, b = _operands(
-            problem.a, problem.b, problem.bias_dtype, problem.gated, problem.unquantized_a,
-            bool(problem.top_k), config.swap_ab,
-        )  # fmt: skip
+            problem.a,
+            problem.b,
+            problem.bias_dtype,
+            problem.gated,
+            problem.unquantized_a,
+            bool(problem.top_k),
+            config.swap_ab,
+        )
         spec = cls(
-            config.unsplit, a, b, problem.out_dtype, problem.activation, promote_k,
-            problem.experts is not None, problem.low_rank is not None,
+            config.unsplit,
+            a,
+            b,
+            problem.out_dtype,
+            problem.activation,
+            promote_k,
+            problem.experts is not None,
+            problem.low_rank is not None,
             problem.low_rank is not None and problem.low_rank.masked,
-            problem.batches is not None, problem.residual.dtype if problem.residual else None,
-            problem.out_format, limits.has_aligned_out(problem),
-            problem.experts.id_dtype if problem.experts else None, ragged_k=False, **extra,
-        )  # fmt: skip
+            problem.batches is not None,
+            problem.residual.dtype if problem.residual else None,
+            problem.out_format,
+            limits.has_aligned_out(problem),
+            problem.experts.id_dtype if problem.experts else None,
+            ragged_k=False,
+            **extra,
+        )
         if spec.out_format and not spec.can_quantize_out:
             spec = replace(spec, out_dtype="float32", out_format=None)
         return cast(SpecT, _interned(spec))
@@ -499,9 +522,14 @@ class MmaSyncSpec(GemmSpec):
 
 @lru_cache(64)  # dispatch asks again for each config
 def _operands(
-    a: Operand, b: Operand, bias: str | None, gated: bool, source: Operand | None, gathered: bool,
+    a: OperandType,
+    b: OperandType,
+    bias: str | None,
+    gated: bool,
+    source: OperandType | None,
+    gathered: bool,
     swap_ab: bool,
-) -> tuple[OperandSpec, OperandSpec]:  # fmt: skip
+) -> tuple[OperandSpec, OperandSpec]:
     # Only a wide `mma_b` gains from a uniform scale. Elsewhere one kernel serves both kinds.
     activations = replace(OperandSpec.of(a), uniform_scale=False, gathered=gathered)
     if source and swap_ab:  # a uniform scale is then a calibrated one

@@ -1,6 +1,8 @@
 """A `Quantized` weight in compressed-tensors' layout, as `export` writes it."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -8,10 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cutegemm.formats.checkpoints.int4 import to_words
-from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE
+from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE, joined_with
 from cutegemm.formats.descriptors import FORMATS, Format, find_format
 from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest, pack_nibbles
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.formats.rewrite import with_global_scale
+
+MOST_MOVED = 1e-4  # of a weight's scales, when its smallest ones leave E4M3's normal range
 
 # compressed-tensors' name for the way that each format is stored.
 COMPRESSORS = {
@@ -22,6 +27,37 @@ COMPRESSORS = {
     "nvfp4": "nvfp4-pack-quantized",
     "int4_group": "pack-quantized",
 }
+
+
+def with_shared_global_scales(weights: Mapping[str, Quantized]) -> dict[str, Quantized]:
+    """A server keeps one global scale for the layers that it joins, so they are given one here."""
+    found, siblings = dict(weights), defaultdict(list)
+    for name, weight in weights.items():
+        if weight.parts.format.has_global_scale and (joined := joined_with(name)):
+            siblings[joined].append(name)
+    for names in siblings.values():
+        scales = [_global_scale(weights[name]) for name in names]
+        for name, own in zip(names, scales, strict=True):
+            if own != max(scales):
+                found[name] = _with_global_scale(name, weights[name], own, max(scales))
+    return found
+
+
+def _global_scale(weight: Quantized) -> Tensor:
+    return torch.ones(()) if weight.global_scale is None else weight.global_scale.cpu()
+
+
+def _with_global_scale(name: str, weight: Quantized, own: Tensor, shared: Tensor) -> Quantized:
+    old = weight.to("cpu").parts._replace(global_scale=own)
+    new = with_global_scale(old, shared)
+    before, after = old.linear_scale().float() * own, new.linear_scale().float() * shared
+    if (after - before).norm() > MOST_MOVED * before.norm():
+        raise ValueError(
+            f"{name} cannot share a global scale with the layers that servers join it to, without "
+            "being rounded again. Quantise the 16-bit model with quantize_model or "
+            "from_pretrained, which allow for that, or use save_pretrained."
+        )
+    return as_quantized(new)
 
 
 def encode(weight: Quantized, activations: str | None) -> tuple[dict, dict[str, Tensor]]:
@@ -80,8 +116,9 @@ def _inputs(format: Format, amax: Tensor | None, tensors: dict[str, Tensor]) -> 
     if amax is None and format.has_global_scale:
         warnings.warn(
             f"compressed-tensors needs a calibrated scale for {format.name} activations, so the "
-            "exported layers keep their activations in 16 bits.", stacklevel=1,
-        )  # fmt: skip
+            "exported layers keep their activations in 16 bits.",
+            stacklevel=1,
+        )
         return None
     if amax is None:
         return arguments | {"dynamic": True}

@@ -1,29 +1,47 @@
 """What a model folder's config.json adds to its tensors."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from reprlib import repr as short_repr
 
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.formats.quantized import WEIGHT_ONLY, Inputs, Quantized
+from cutegemm.formats.operand import WEIGHT_ONLY
+from cutegemm.formats.quantized import Inputs, Quantized
+from cutegemm.formats.reading import MIB, read_object
 
+MAX_CONFIG_BYTES = 64 * MIB
+# Each layer is compared with these. Layers that are named one by one have no limit.
+MAX_GROUPS, MAX_PATTERNS = 256, 1024
 METHODS = (
-    None, "fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "mxfp4", "cutegemm", "gptq",
+    None,
+    "fp8",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+    "cutegemm",
+    "gptq",
     "awq",
-)  # fmt: skip
+)
 # Early GPTQ and AWQ models have their config in a file of its own.
 OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # The values that the readers take apart. A list stands for its items, and "*" for every key.
 GROUP_PART = {"type": str, "strategy": str, "num_bits": int, "group_size": int}
 GROUP_TYPES = {
-    "weights": GROUP_PART | {"block_structure": [int]}, "input_activations": GROUP_PART,
+    "weights": GROUP_PART | {"block_structure": [int]},
+    "input_activations": GROUP_PART,
     "targets": [str],
-}  # fmt: skip
+}
 SCHEME_TYPES = {
-    "config_groups": {"*": GROUP_TYPES}, "transform_config": dict, "weight_block_size": [int],
-    "bits": int, "group_size": int,
-}  # fmt: skip
+    "config_groups": {"*": GROUP_TYPES},
+    "transform_config": dict,
+    "weight_block_size": [int],
+    "bits": int,
+    "group_size": int,
+    "meta": dict,
+}
 JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 
 
@@ -31,7 +49,7 @@ def check_types(value: object, wanted: object, path: Path | str, key: str = "") 
     """Names the first key of a config whose value is neither null nor of the wanted type."""
     kind = wanted if isinstance(wanted, type) else type(wanted)
     if value is not None and not isinstance(value, (list, tuple) if kind is list else kind):
-        raise ValueError(f"{path}: {key} is {value!r}, but must be {JSON_NAMES[kind]}.")
+        raise ValueError(f"{path}: {key} is {short_repr(value)}, but must be {JSON_NAMES[kind]}.")
     if isinstance(wanted, list) and isinstance(value, list):
         for item in value:
             check_types("null" if item is None else item, wanted[0], path, f"an item of {key}")
@@ -42,6 +60,51 @@ def check_types(value: object, wanted: object, path: Path | str, key: str = "") 
                 check_types(each, wanted.get(name, wanted.get("*")), path, name)
 
 
+def read_config(path: Path) -> dict:
+    return read_object(path, MAX_CONFIG_BYTES, "a model's config")
+
+
+def _check_block(block: list[int] | None, path: Path | str, key: str) -> None:
+    if block and (len(block) != 2 or min(block) < 1):
+        raise ValueError(f"{path}: {key} is {short_repr(block)}, but must be two sizes above 0.")
+
+
+class Targets:
+    """compressed-tensors' groups with "int" or "float" weights, by the layers that they name."""
+
+    def __init__(self, groups: list[dict], kind: str, path: Path | str) -> None:
+        self.groups = [x for x in groups if (x.get("weights") or {}).get("type") == kind]
+        self.by_name: dict[str, list[dict]] = defaultdict(list)
+        for group in self.groups:
+            for target in dict.fromkeys(group.get("targets") or ()):
+                self.by_name[target].append(group)
+        patterns = [target for target in self.by_name if target.startswith("re:")]
+        if len(groups) > MAX_GROUPS or len(patterns) > MAX_PATTERNS:
+            raise ValueError(
+                f"{path}: config_groups is over the limit of {MAX_GROUPS} groups and "
+                f"{MAX_PATTERNS} patterns. Join the groups that are alike, and name their layers."
+            )
+        self.patterns = {target: _compile(target, path) for target in patterns}
+
+    def of(self, layer: str) -> list[dict]:
+        """As in compressed-tensors, a name comes before a pattern, and that before a class."""
+        if layer in self.by_name:
+            return self.by_name[layer]
+        found = [target for target, pattern in self.patterns.items() if pattern.match(layer)]
+        matches = [group for target in found for group in self.by_name[target]]
+        return matches or self.by_name.get("Linear") or self.groups
+
+
+def _compile(target: str, path: Path | str) -> re.Pattern[str]:
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(
+            f"{path}: targets has {short_repr(target)}, which is no regular expression ({error}). "
+            'Write one such as "re:.*up_proj".'
+        ) from None
+
+
 class Config:
     """`scheme` is the `quantization_config`, and messages say that it came from `path`."""
 
@@ -50,22 +113,24 @@ class Config:
         self.scheme, self.path = scheme, path
         groups = (self.scheme.get("config_groups") or {}).values()
         self.groups = [group for group in groups if isinstance(group, dict)]
+        blocks = [(x.get("weights") or {}).get("block_structure") for x in self.groups]
+        _check_block(scheme.get("weight_block_size"), path, "weight_block_size")
+        for block in blocks:
+            _check_block(block, path, "block_structure")
+        self.targets = {kind: Targets(self.groups, kind, path) for kind in ("int", "float")}
 
     @staticmethod
     def read(folder: Path) -> "Config":
         path = folder / "config.json"
-        try:
-            whole = json.loads(path.read_bytes()) if path.exists() else {}
-            check_types(whole, {"text_config": dict}, path)
-            whole = (whole.get("text_config") or {}) | whole
-            check_types(whole, {"quantization_config": dict}, path)
-            scheme = dict(whole.get("quantization_config") or {})
-            for name, method in OWN_FILES.items():
-                if not scheme and (folder / name).exists():
-                    path = folder / name
-                    scheme = {"quant_method": method} | json.loads(path.read_bytes())
-        except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a model's config: {error}.") from None
+        whole = read_config(path) if path.exists() else {}
+        check_types(whole, {"text_config": dict}, path)
+        whole = (whole.get("text_config") or {}) | whole
+        check_types(whole, {"quantization_config": dict}, path)
+        scheme = dict(whole.get("quantization_config") or {})
+        for name, method in OWN_FILES.items():
+            if not scheme and (folder / name).exists():
+                path = folder / name
+                scheme = {"quant_method": method} | read_config(path)
         return Config(scheme, path)
 
     def check(self) -> None:
@@ -96,7 +161,7 @@ class Config:
 
     def group_of(self, prefix: str, kind: str) -> dict:
         """compressed-tensors' group for a layer with "int" or "float" weights."""
-        return next(iter(self._groups_of(prefix.removesuffix("."), kind)), {})
+        return next(iter(self.targets[kind].of(prefix.removesuffix("."))), {})
 
     def fp8_inputs(self, prefix: str, weight: Quantized) -> dict | None:
         """The activations of a 4-bit weight, if they are declared as FP8 with float scales."""
@@ -107,17 +172,13 @@ class Config:
         is_own = group.get("weights", {}).get("num_bits") == 4
         return inputs if is_fp8 and is_own and inputs.get("group_size") != 32 else None
 
-    def _groups_of(self, layer: str, kind: str) -> list[dict]:
-        groups = [g for g in self.groups if (g.get("weights") or {}).get("type") == kind]
-        return _best_matches(layer, groups)
-
     def apply(self, name: str, weight: Quantized) -> None:
         """Refuses groups that only look like ours, and notes the activations that are declared."""
         format = weight.parts.format
         if format.has_zero_point or (format.takes_fp8 and weight.inputs):
             return  # its reader has done both
         kind = "int" if weight.format.startswith("int") else "float"
-        groups = self._groups_of(name.removesuffix(".weight"), kind)
+        groups = self.targets[kind].of(name.removesuffix(".weight"))
         self._check_groups(name, weight, [group["weights"] for group in groups])
         wanted = [group.get("input_activations") or {} for group in groups]
         if kind == "int" and wanted and all(x.get("dynamic") is True for x in wanted):
@@ -144,19 +205,6 @@ class Config:
             if any(sizes) and ours not in sizes:
                 size = next(filter(None, sizes))
                 raise ValueError(f"{name} has groups of {size}; only 128 and 64 are read.")
-
-
-def _best_matches(layer: str, groups: list[dict]) -> list[dict]:
-    """As in compressed-tensors, a layer's name comes before a pattern, and that before a class."""
-    tests: list[Callable[[str], object]] = [
-        lambda target: target == layer,
-        lambda target: target.startswith("re:") and re.match(target[3:], layer),
-        lambda target: target == "Linear",
-    ]
-    for test in tests:
-        if found := [group for group in groups if any(map(test, group.get("targets") or ()))]:
-            return found
-    return groups
 
 
 def _mx_inputs(weight: Quantized, groups: list[dict]) -> Inputs | None:

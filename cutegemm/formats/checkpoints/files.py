@@ -1,11 +1,11 @@
 """`load`."""
 
-import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from pathlib import Path
+from typing import cast
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -14,6 +14,11 @@ from torch import Tensor
 from cutegemm.formats.checkpoints import schemes, state_dict
 from cutegemm.formats.checkpoints.config import Config
 from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.reading import MIB, read_object
+from cutegemm.migrations.state_dicts import upgrade_state_dict
+
+INDEX = "model.safetensors.index.json"
+MAX_INDEX_BYTES, MAX_SHARDS = 256 * MIB, 99_999
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
@@ -39,6 +44,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
 def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quantized]:
     """Makes one `Quantized` of each weight and its scales. It takes tensors out of `state`."""
     found: dict[str, Tensor | Quantized] = {}
+    upgrade_state_dict(state)
+    for name in state_dict.stored_names(state):
+        weight, keys = state_dict.decode(state, name)
+        found[name if len(weight.shape) == 2 else f"{name}.weight"] = weight
+        for key in keys:
+            del state[key]
     for name in [name for name in state if name.endswith(("_blocks", ".blocks"))]:
         if schemes.is_narrow(state[name]):
             scales = state.pop(name.removesuffix("blocks") + "scales", None)
@@ -50,10 +61,7 @@ def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quan
         module, dot, leaf = name.rpartition(".")
         modules[module + dot][leaf] = tensor
     for prefix, tensors in modules.items():
-        if state_dict.NOTES in tensors:
-            found[f"{prefix}weight"], used = state_dict.decode(state, prefix)
-            tensors = {leaf: x for leaf, x in tensors.items() if prefix + leaf not in used}
-        elif _is_quantised(tensors):
+        if _is_quantised(tensors):
             found[f"{prefix}weight"] = weight = schemes.Reader(prefix, tensors).weight(config)
             config.apply(f"{prefix}weight", weight)
         elif tensors.keys() == {"scales"} and config.scheme.get("quant_method") == "awq":
@@ -107,16 +115,45 @@ def _files(path: Path) -> tuple[list[Path], list[str]]:
     """The files of a checkpoint, and the tensors that its index says they hold."""
     if not path.is_dir():
         return [path], []
-    if (index := path / "model.safetensors.index.json").exists():
-        try:
-            places = json.loads(index.read_bytes())["weight_map"]
-            return sorted({path / name for name in places.values()}), list(places)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{index} has no readable weight_map ({error}).") from None
-    if files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors")):
-        # One shard's name gives those of its whole series, so that a missing one is noticed.
-        shards = [re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", x.name) for x in files]
-        for start, digits, end, count in {(x[1], len(x[2]), x[3], int(x[4])) for x in shards if x}:
-            files += [path / f"{start}{i:0{digits}}{end}" for i in range(1, count + 1)]
-        return sorted(set(files)), []
-    raise FileNotFoundError(f"{path} holds no .safetensors file. Pickled ones are never opened.")
+    if (index := path / INDEX).exists():
+        places = read_index(index)
+        return [path / name for name in sorted(set(places.values()))], list(places)
+    if not (files := sorted(path.glob("model.safetensors")) or sorted(path.glob("*.safetensors"))):
+        raise FileNotFoundError(
+            f"{path} holds no .safetensors file. Pickled ones are never opened."
+        )
+    # One shard's name gives those of its whole series, so that a missing one is noticed.
+    shards = [re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", x.name) for x in files]
+    for start, digits, end, count in {(x[1], len(x[2]), x[3], int(x[4])) for x in shards if x}:
+        if count > MAX_SHARDS:
+            raise ValueError(
+                f"{path} has a series of {count:,} shards, which is over the limit of "
+                f"{MAX_SHARDS:,}. Check the names of its files."
+            )
+        names = (path / f"{start}{i:0{digits}}{end}" for i in range(1, count + 1))
+        if missing := next((x for x in names if not x.is_file()), None):
+            return [missing], []
+    return files, []
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    weight_map = read_object(path, MAX_INDEX_BYTES, "an index with a weight_map").get("weight_map")
+    check_shard_names(weight_map, path)
+    return cast(dict[str, str], weight_map)
+
+
+def check_shard_names(weight_map: object, index: Path | str) -> None:
+    """An index may name only files in its own folder. Those may be links, as on the Hub."""
+    if not (isinstance(weight_map, dict) and all(isinstance(x, str) for x in weight_map.values())):
+        raise ValueError(
+            f"{index} has no readable weight_map, from tensors' names to files' names."
+        )
+    for name in (names := sorted(set(weight_map.values()))):
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise ValueError(
+                f"{index} has {name!r} in its weight_map, which is outside its folder. "
+                "Put the shard in that folder, and name it there."
+            )
+    if len(names) > MAX_SHARDS:
+        raise ValueError(f"{index} has a weight_map with over {MAX_SHARDS:,} shards, the limit.")

@@ -101,9 +101,14 @@ def to_words(codes: Tensor) -> Tensor:
 
 
 def _weight(
-    layer: Layer, name: str, data: Tensor, scales: Tensor, zero_point: Tensor | None,
-    g_idx: Tensor | None, declared: int | None,
-) -> Quantized:  # fmt: skip
+    layer: Layer,
+    name: str,
+    data: Tensor,
+    scales: Tensor,
+    zero_point: Tensor | None,
+    g_idx: Tensor | None,
+    declared: int | None,
+) -> Quantized:
     """The tensors are `[N, ...]`, and `name` is that of the scales."""
     k, groups, order = 2 * data.shape[1], scales.shape[1], None
     if g_idx is not None and g_idx.shape != (k,):
@@ -141,9 +146,13 @@ def _weight(
     zero_point = None if zero_point is None else by_group(zero_point)
     try:
         return Quantized(
-            data.contiguous(), by_group(scales), "int4_group", group_size=group,
-            zero_point=zero_point, order=order,
-        )  # fmt: skip
+            data.contiguous(),
+            by_group(scales),
+            "int4_group",
+            group_size=group,
+            zero_point=zero_point,
+            order=order,
+        )
     except ValueError as error:
         raise layer.error(name, f"cannot be read: {error}") from None
 

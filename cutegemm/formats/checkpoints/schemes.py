@@ -19,6 +19,27 @@ MARKS += "pre_quant_scale", "qweight", "qzeros", "g_idx", "SCB", "output_scale",
 INNOCENT = "weight_g", "weight_v", "weight_u", "weight_orig", "weight_ih", "weight_hh"
 
 
+# The layers that vLLM and SGLang join into one.
+JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q", "k", "v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+def joined_with(layer_name: str) -> str | None:
+    """One name for all the layers that a server joins with this one, or None if it joins none."""
+    parent, _, leaf = layer_name.removesuffix(".base_layer").rpartition(".")
+    return next((f"{parent}.{names[0]}" for names in JOINED if leaf in names), None)
+
+
 def is_mark(name: str) -> bool:
     return name.startswith(MARKS) and name.split("_l")[0] not in INNOCENT
 
@@ -39,6 +60,11 @@ def is_spare(name: str, x: Tensor | Quantized) -> bool:
 
 def is_narrow(x: Tensor) -> bool:
     return x.dtype in (*FP8, FP4, torch.int8, torch.uint8)
+
+
+def is_code(x: Tensor) -> bool:
+    """Whether it would be wrong to convert this tensor to the values of a float parameter."""
+    return x.itemsize == 1 or not (x.is_floating_point() or x.is_complex())
 
 
 class Reader(Layer):

@@ -1,6 +1,7 @@
-"""A `Quantized` weight as the tensors of a state dict. docs/checkpoints.md has the format.
+"""A quantised weight as the tensors of a state dict. docs/checkpoints.md has the format.
 
-They are integers, so that safetensors takes them all and `module.half()` changes none.
+They are integers, so that safetensors takes them all and `module.half()` changes none. The data is
+flat, under the parameter's own name, so a loader that lacks cutegemm meets a size mismatch.
 """
 
 import json
@@ -10,21 +11,15 @@ from typing import TypedDict, cast
 import torch
 from torch import Tensor
 
-from cutegemm.formats.descriptors import Format, find_format, fnuz_safe
+from cutegemm.formats.descriptors import find_format, fnuz_safe
 from cutegemm.formats.numeric import dtype_name
-from cutegemm.formats.quantized import Inputs, Quantized
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import WEIGHT_ONLY, Operand
+from cutegemm.formats.quantized import Quantized
 
-VERSION = 1
+VERSION = 2
 NOTES = "quantization"  # JSON, as bytes
-PARTS = (
-    "weight",
-    "weight_scale",
-    "weight_scale_2",
-    "input_amax",
-    "weight_zero_point",
-    "weight_order",
-)
+# They are padded to one size, because a distributed checkpoint is loaded into tensors that exist.
+NOTES_BYTES = 512
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -33,87 +28,109 @@ class _InMemory(TypedDict, total=False):
 
 
 class Notes(_InMemory):
-    version: int
+    """All of a weight but its tensors and its shape."""
+
     format: str
     group_size: int | None
     layout: str
     activations: str | None
-    dtypes: dict[str, str]  # of the tensors that it has, by their names in PARTS
+    dtypes: dict[str, str]  # of the tensors that it has, by their names in `Operand`
 
 
-def encode(weight: Quantized) -> tuple[Notes, dict[str, Tensor]]:
-    """Returns the notes, and the tensors by name."""
-    format, data, scale, global_scale, _, zero_point, order = weight.parts
-    parts = zip(
-        PARTS, (data, scale, global_scale, weight.input_amax, zero_point, order), strict=True
-    )
-    tensors = {name: part.detach() for name, part in parts if isinstance(part, Tensor)}
+def encode(weight: Operand) -> tuple[Notes, dict[str, Tensor]]:
+    """Returns the notes, and the tensors by name. They share the weight's memory."""
+    weight = weight.typed()
+    tensors = {name: x.detach() for name, x in weight.tensors().items()}
     notes: Notes = {
-        "version": VERSION,
-        "format": weight.format,
-        "group_size": format.group_size,
-        "layout": weight.layout,
-        "activations": weight.inputs.format if weight.inputs else None,
-        "dtypes": {name: dtype_name(part.dtype) for name, part in tensors.items()},
+        "format": weight.format.name,
+        "group_size": weight.format.group_size,
+        "layout": "swizzled" if weight.swizzled else "linear",
+        "activations": weight.input_format,
+        "dtypes": {name: dtype_name(x.dtype) for name, x in tensors.items()},
     }
-    if format.fnuz_safe:
+    if weight.format.fnuz_safe:
         notes["fnuz_safe"] = True
-    return notes, {name: x.view(INTEGERS[x.itemsize]).contiguous() for name, x in tensors.items()}
+    return notes, {name: x.view(INTEGERS[x.itemsize]) for name, x in tensors.items()}
 
 
-def format_of(notes: Notes) -> Format:
+def template(notes: Notes) -> Operand:
+    """The operand that the notes describe, before it is given its tensors as integers."""
     format = find_format(notes["format"], notes["group_size"])
-    return fnuz_safe(format) if "fnuz_safe" in notes else format
-
-
-def assemble(notes: Notes, tensors: Mapping[str, Tensor | None]) -> Quantized:
-    """The inverse of `encode`. It checks nothing, and can be traced."""
-    views = {
-        name: cast(Tensor, tensors[name]).view(getattr(torch, x))
-        for name, x in notes["dtypes"].items()
-    }
-    format = format_of(notes)
-    swizzled = notes["layout"] != "linear"
-    parts = Scaled(
-        format, views["weight"], views["weight_scale"], views.get("weight_scale_2"), swizzled,
-        views.get("weight_zero_point"), views.get("weight_order"),
-    )  # fmt: skip
-    declared = notes["activations"]
-    return Quantized.wrap(
-        parts, False, Inputs(declared, views.get("input_amax")) if declared else None
+    data, scale = (getattr(torch, notes["dtypes"][name]) for name in ("data", "scale"))
+    return Operand(
+        fnuz_safe(format) if "fnuz_safe" in notes else format,
+        cast(Tensor, None),
+        swizzled=notes["layout"] != "linear",
+        input_format=notes["activations"],
+        dtypes=(data, scale),
     )
 
 
-def as_tensor(notes: Notes) -> Tensor:
-    saved = {name: x for name, x in notes.items() if name != "fnuz_safe"}
-    return torch.tensor(list(json.dumps(saved).encode()), dtype=torch.uint8, device="cpu")
+def key_of(name: str, part: str) -> str:
+    """The key for a part of the parameter with this name."""
+    return name if part == "data" else f"{name}.{part}"
 
 
-def flattened(weight: Quantized) -> dict[str, Tensor]:
-    """Its state with 1-D data, which a loader that lacks cutegemm cannot take for the values."""
+def entries(name: str, weight: Operand, activations: str | None = "auto") -> dict[str, Tensor]:
+    """`activations` is the choice of the weight's layer, which the stored weight then declares."""
+    chosen = weight.input_format if activations == "auto" else activations or WEIGHT_ONLY
+    if chosen != weight.input_format:
+        weight = weight._replace(input_format=chosen, input_amax=None)
     notes, tensors = encode(weight)
-    with_shape = cast(Notes, {**notes, "data_shape": list(tensors["weight"].shape)})
-    return tensors | {"weight": tensors["weight"].flatten(), NOTES: as_tensor(with_shape)}
+    notes.pop("fnuz_safe", None)
+    text = json.dumps({"version": VERSION, **notes, "data_shape": list(weight.data.shape)})
+    stored = {key_of(name, part): x.contiguous() for part, x in tensors.items()}
+    return stored | {name: stored[name].view(-1), key_of(name, NOTES): as_tensor(text)}
 
 
-def decode(state: Mapping[str, Tensor], prefix: str) -> tuple[Quantized, list[str]]:
-    """Checks and returns the weight whose keys start with `prefix`, together with those keys."""
+def as_tensor(text: str) -> Tensor:
+    return torch.tensor(list(text.encode().ljust(NOTES_BYTES)), dtype=torch.uint8, device="cpu")
+
+
+def read_notes(state: Mapping[str, Tensor], key: str) -> dict:
     try:
-        notes = json.loads(bytes(state[prefix + NOTES].tolist()))
+        if state[key].numel() > 8 * NOTES_BYTES:
+            raise ValueError(f"it is over the limit of {8 * NOTES_BYTES} bytes")
+        notes = json.loads(bytes(state[key].tolist()))
         if notes["version"] > VERSION:
             raise ValueError("it comes from a newer cutegemm, so upgrade")
-        if lacking := [name for name in notes["dtypes"] if prefix + name not in state]:
-            raise ValueError(f"{prefix}{lacking[0]} is missing")
-        tensors = {name: state[prefix + name] for name in notes["dtypes"]}
-        if "data_shape" in notes:
-            tensors["weight"] = tensors["weight"].view(notes["data_shape"])
-        found = assemble(notes, tensors)
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{key} does not describe a weight: {error}") from None
+    return dict(notes)
+
+
+def stored_names(state: Mapping[str, object]) -> list[str]:
+    """The names of the quantised parameters in a state dict."""
+    return [key.removesuffix(f".{NOTES}") for key in state if key.endswith(f".{NOTES}")]
+
+
+def decode(state: Mapping[str, Tensor], name: str) -> tuple[Quantized, list[str]]:
+    """Checks and returns the parameter with this name, together with its keys."""
+    notes = read_notes(state, key_of(name, NOTES))
+    try:
+        keys = {part: key_of(name, part) for part in notes["dtypes"]}
+        if lacking := [key for key in keys.values() if key not in state]:
+            raise ValueError(f"{lacking[0]} is missing")
+        tensors = {part: state[key] for part, key in keys.items()}
+        if floats := [keys[part] for part, x in tensors.items() if x.is_floating_point()]:
+            raise ValueError(f"{floats[0]} was converted to floats, but must keep its integers")
+        tensors["data"] = tensors["data"].reshape(notes["data_shape"])
+        found = template(cast(Notes, notes)).with_tensors(tensors).typed()
+        if found.input_format not in (None, WEIGHT_ONLY):
+            find_format(cast(str, found.input_format))
         weight = Quantized(
-            found.data, found.scale, found.format, global_scale=found.global_scale,
-            layout=found.layout, group_size=notes["group_size"], zero_point=found.zero_point,
+            found.data,
+            found.scale,
+            found.format.name,
+            global_scale=found.global_scale,
+            layout=notes["layout"],
+            group_size=notes["group_size"],
+            zero_point=found.zero_point,
             order=found.order,
-        )  # fmt: skip
+        )
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"{prefix}{NOTES} does not describe a weight: {error}") from None
-    weight.inputs = found.inputs
-    return weight, [prefix + name for name in (NOTES, *notes["dtypes"])]
+        raise ValueError(f"{key_of(name, NOTES)} does not describe a weight: {error}") from None
+    weight.parts = weight.parts._replace(
+        input_format=found.input_format, input_amax=found.input_amax
+    )
+    return weight, [key_of(name, NOTES), *keys.values()]

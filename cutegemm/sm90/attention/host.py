@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import tvm_ffi
 
 from cutegemm.common.host.launch import address, ensure_context
 from cutegemm.core.attention import (
@@ -19,10 +18,11 @@ from cutegemm.core.attention import (
 )
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
+from cutegemm.core.kernel import Copy, Kernel, Launch, LayoutLaunch, copy_of
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.jit.cache import load
+from cutegemm.jit.ffi import tvm_ffi
 
 QK_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 SMEM_BYTES, MAX_STAGES = 226 * 1024, 4
@@ -54,11 +54,19 @@ class Sm90AttentionSpec:
         # At a head size of 64 the softmax takes longest, and a third warpgroup hides more of it.
         tile_q = 192 if head_dim == v_dim == 64 and not is_8_bit else 128
         return Sm90AttentionSpec(
-            problem.dtype, QK_DTYPES[problem.qk] if problem.qk else problem.dtype,
-            "float8_e4m3fn" if problem.pv else problem.dtype, head_dim, v_dim, tile_q, tile_kv,
-            problem.packed, "window" in problem.options, "softcap" in problem.options,
-            problem.sinks_dtype, problem.restores_mean,
-        )  # fmt: skip
+            problem.dtype,
+            QK_DTYPES[problem.qk] if problem.qk else problem.dtype,
+            "float8_e4m3fn" if problem.pv else problem.dtype,
+            head_dim,
+            v_dim,
+            tile_q,
+            tile_kv,
+            problem.packed,
+            "window" in problem.options,
+            "softcap" in problem.options,
+            problem.sinks_dtype,
+            problem.restores_mean,
+        )
 
     @property
     def consumers(self) -> int:
@@ -121,8 +129,9 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
         spec = Sm90AttentionSpec.of(problem)
         return [Build(self.name, "cutegemm.sm90.attention.kernel", spec, gpu.target)]
 
-    def copies(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[str]:
-        return [f"{x}, quantised to {to}" for x, to in (("k", problem.qk), ("v", problem.pv)) if to]
+    def copies(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[Copy]:
+        formats = {"k": problem.qk, "v": problem.pv}
+        return [copy_of(name, f"quantised to {to}") for name, to in formats.items() if to]
 
     def bind(self, problem: AttentionProblem, config: None, gpu: Gpu) -> Launch[AttentionArgs]:
         run, spec = load(*self.builds(problem, config, gpu)).run, Sm90AttentionSpec.of(problem)
@@ -141,9 +150,14 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
                 counter = allocate_counter and allocate_counter()
                 ensure_context()
                 run(
-                    args.out, args.q.data_ptr(), k.data_ptr(), v.data_ptr(), address(counter),
-                    extras, layout,
-                )  # fmt: skip
+                    args.out,
+                    args.q.data_ptr(),
+                    k.data_ptr(),
+                    v.data_ptr(),
+                    address(counter),
+                    extras,
+                    layout,
+                )
 
             return launch
 
@@ -158,10 +172,24 @@ def _layout(like: AttentionArgs, spec: Sm90AttentionSpec, gpu: Gpu) -> tuple[obj
     tiles = queries // spec.tile_q + sequences if spec.packed else ceil_div(queries, spec.tile_q)
     ctas = min(total := tiles * batch * heads, gpu.sms)
     shape = (
-        batch, queries, keys, heads, kv_heads, head_dim, v_dim, padded_head_dim(head_dim),
-        padded_head_dim(v_dim), sequences, keys // spec.tile_kv + sequences, tiles,
-        heads_in_l2(q, k, sequences), int(like.causal), softmax.window or 0, ctas,
-        like.scale, softmax.softcap or 0.0,
-    )  # fmt: skip
+        batch,
+        queries,
+        keys,
+        heads,
+        kv_heads,
+        head_dim,
+        v_dim,
+        padded_head_dim(head_dim),
+        padded_head_dim(v_dim),
+        sequences,
+        keys // spec.tile_kv + sequences,
+        tiles,
+        heads_in_l2(q, k, sequences),
+        int(like.causal),
+        softmax.window or 0,
+        ctas,
+        like.scale,
+        softmax.softcap or 0.0,
+    )
     strides = map(tma_strides, (q, quantized_keys_like(k) if like.qk else k, v))
     return tvm_ffi.convert((*strides, shape)), total > STATIC_TILES * ctas

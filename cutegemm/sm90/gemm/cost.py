@@ -132,12 +132,16 @@ class Tile(NamedTuple):
     def of(problem: GemmProblem, config: Sm90GemmConfig) -> "Tile":
         spec, rows = spec_of(problem, config), config.tile_n if config.swap_ab else config.tile_m
         return Tile(
-            _one_k_tile(spec), spec.stages,
+            _one_k_tile(spec),
+            spec.stages,
             ceil_div(ceil_div(problem.k, config.tile_k), config.split_k),
-            config.tile_m * config.tile_n, spec.fragments * config.tile_n / spec.store_buffers[1],
-            config.pingpong, config.consumers, rows,
+            config.tile_m * config.tile_n,
+            spec.fragments * config.tile_n / spec.store_buffers[1],
+            config.pingpong,
+            config.consumers,
+            rows,
             rows // config.consumers if config.skips_rows else rows,
-        )  # fmt: skip
+        )
 
 
 def work_of(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> Work:

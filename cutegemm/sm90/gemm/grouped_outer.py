@@ -12,11 +12,11 @@ from cutegemm.core.gemm import (
     GemmProblem,
     GroupedOuterArgs,
     GroupedOuterProblem,
-    Operand,
+    OperandType,
 )
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
 from cutegemm.jit.cache import load
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 from cutegemm.sm90.gemm.host import Sm90Gemm
@@ -59,7 +59,7 @@ class Sm90GroupedOuter(Kernel[GroupedOuterProblem, None, GroupedOuterArgs]):
             gemm = FfiGemm(build, batch, self.gemm.schedule(batch, CONFIG, gpu))
 
             def launch(args: GroupedOuterArgs) -> None:
-                a, b = (Scaled(batch.a.descriptor, x) for x in (args.a, args.b))
+                a, b = (Operand(batch.a.descriptor, x) for x in (args.a, args.b))
                 gemm(GemmArgs(args.out.view(-1, n), a, b, offsets=args.offsets))
 
             return launch
@@ -70,6 +70,6 @@ class Sm90GroupedOuter(Kernel[GroupedOuterProblem, None, GroupedOuterArgs]):
 def _as_batch(
     problem: GroupedOuterProblem, shape: tuple[int, int, int], pitches: tuple[int, int]
 ) -> GemmProblem:
-    a, b = (Operand(FORMATS[problem.dtype], problem.dtype, (1, pitch)) for pitch in pitches)
+    a, b = (OperandType(FORMATS[problem.dtype], problem.dtype, (1, pitch)) for pitch in pitches)
     batches = Batches(problem.groups, ONE_MATRIX, ONE_MATRIX)
     return GemmProblem(*shape, a, b, problem.dtype, (shape[1], 1), batches=batches)

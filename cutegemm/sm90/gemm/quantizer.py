@@ -124,7 +124,7 @@ class InputQuantizer:
         if operand.block_scale:
             amax = amax_of(values, operand.block_scale.group // THREAD_K)
         elif operand.uniform_scale:
-            amax = ptx.load_global(self.params.operands[1].scale, Float32)
+            amax = ptx.load_global(self.params.operands[1].amax, Float32)
             return scale_down(values, amax, "calibrated", operand.dtype)
         else:
             maxima = self.row_maxima(row).load()

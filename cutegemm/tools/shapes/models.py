@@ -1,45 +1,56 @@
 """The linear layers in the blocks of a Hugging Face model, as one tensor-parallel rank has them."""
 
-import json
+import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cutegemm.formats.checkpoints.config import check_types
+from torch.nn import Linear, Module
+
+from cutegemm.formats.checkpoints.config import check_types, read_config
+from cutegemm.formats.checkpoints.schemes import joined_with
+from cutegemm.nn.linear import is_linear, weight_of
 from cutegemm.tools.cases import ExpertLayer, Request
 
 # Up to 512, each of dispatch's M buckets has a row.
 ROWS = [1, 8, *range(16, 129, 16), *range(160, 513, 32), 1024, 4096, 32768]
-ALWAYS_BIASED = {"bert", "bloom", "gpt2", "gpt_bigcode", "gpt_neox", "opt", "phi", "starcoder2"}
-UNGATED = ALWAYS_BIASED | {"falcon", "gptj", "nemotron"}
-ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
-# Keys that show layers of a kind whose shapes are not worked out here.
-OTHER_LAYERS = (
-    "mamba_d_state", "ssm_state_size", "state_size", "conv_L_cache", "lru_width", "index_head_dim",
-    "hidden_size_per_layer_input", "vision_config", "audio_config",
-)  # fmt: skip
-TYPES = {"text_config": dict, "quantization_config": dict, "model_type": str, "layer_types": [str]}
+MAX_LAYERS, MAX_EXPERTS = 1024, 2**14
+LIMITS = {
+    r"(n|num)_(\w*_)?layers?|\w*coder_layers": MAX_LAYERS,
+    r"(n|num)_\w*experts?": MAX_EXPERTS,
+}
+TYPES = {
+    "text_config": dict,
+    "quantization_config": dict,
+    "model_type": str,
+    "layer_types": [str],
+    "hidden_size": int,
+}
+# Servers give each rank a part of the K of these, all of these, and a part of the N of the others.
+ROW_PARALLEL = re.compile(r"(o|out|down|c)_proj|dense(_4h_to_h)?|wo|w2|fc2|fc_out|output_linear")
+REPLICATED = re.compile(r"(q|kv)_a_proj\w*|(\w*_)?(gate|router)")
+KEYS_OR_VALUES = re.compile(r"[kv]_proj|w?[kv]|key|value")
 
 
 class Layer(NamedTuple):
-    parts: tuple[int, ...]  # the N of each projection that servers fuse into it
+    n: int
     k: int
-    bias: bool = False
+    bias: bool
 
 
 class Model:
     def __init__(self, path: Path, ranks: int) -> None:
         self.path, self.ranks = path / "config.json" if path.is_dir() else path, ranks
-        try:
-            outer = {**json.loads(self.path.read_bytes())}
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{self.path} is not a model's config.json: {error}.") from None
+        outer = read_config(self.path)
         check_types(outer, TYPES, self.path)
+        check_types(outer.get("text_config"), TYPES, self.path)
+        _check_limits(outer, self.path)
+        try:
+            from cutegemm.hf.skeleton import language_model
+        except ImportError:
+            raise ValueError('--model needs transformers: pip install "transformers>=5".') from None
+        self.module = language_model(self.path)
         self.config = outer | (outer.get("text_config") or {})
-        check_types(self.config, TYPES, self.path)
-        self.kind = self.config.get("model_type")
-        self.hidden = self.size("hidden_size", "n_embd", "d_model")
 
     def formats(self) -> str | None:
         """What the config says of them, if it is plain."""
@@ -50,29 +61,36 @@ class Model:
         return {"bfloat16": "bf16", "float16": "fp16"}.get(str(dtype))
 
     def requests(self, rows: list[int], fused: bool) -> list[Request]:
-        gated_delta = list(self._gated_delta())
-        known = ATTENTION | ({"linear_attention"} if gated_delta else set())
-        others = sorted(set(self.config.get("layer_types") or ()) - known)
-        if others := others + [key for key in OTHER_LAYERS if self.config.get(key)]:
-            advice = "Record a run, and use --from."
-            print(f"note: leaving out the layers that have {others[0]}. {advice}", file=sys.stderr)
-        return [
-            Request(m, n, layer.k, bias=layer.bias)
-            for layer in (*self._attention(), *gated_delta, *self._feed_forward())
-            for n in ([sum(layer.parts)] if fused else layer.parts)
-            for m in rows
-        ]
+        for key in ("vision_config", "audio_config"):
+            if self.config.get(key):
+                advice = "Record a run, and use --from."
+                print(f"note: leaving out the layers of the {key}. {advice}", file=sys.stderr)
+        self._share(self.size("num_attention_heads", default=self.ranks), "heads")
+        layers: dict[str, Layer] = {}
+        for name, module in self.module.named_modules():
+            if _multiplies(module) and re.search(r"\.\d+\.", name):
+                layer, key = self._layer(name, module), (fused and joined_with(name)) or name
+                if key in layers and layers[key].k == layer.k:
+                    layers[key] = layers[key]._replace(n=layers[key].n + layer.n)
+                else:
+                    layers[name if key in layers else key] = layer
+        distinct = dict.fromkeys(layers.values())
+        return [Request(m, n, k, bias=bias) for n, k, bias in distinct for m in rows]
 
     def experts(self) -> ExpertLayer:
         """With tensor parallelism, each rank has a part of every expert."""
         count = self.size("n_routed_experts", "num_local_experts", "num_experts")
         inner = self.size("moe_intermediate_size", "intermediate_size")
-        top_k, width = self.size("num_experts_per_tok"), self._share(inner, "intermediate values")
-        return ExpertLayer(count, top_k, self.hidden, width)
+        top_k = self.size("num_experts_per_tok", "top_k_experts")
+        width = self._share(inner, "intermediate values")
+        return ExpertLayer(count, top_k, self.size("hidden_size"), width)
 
     def size(self, *names: str, default: int | None = None) -> int:
-        name = next((name for name in names if self.config.get(name)), names[0])
-        if (value := self.config.get(name) or default) is None:
+        """The first of these that the file gives, or else that the model's class has."""
+        found = [(name, self.config.get(name)) for name in names]
+        found += [(name, getattr(self.module.config, name, None)) for name in names]
+        name, value = next((each for each in found if each[1]), (names[0], default))
+        if value is None:
             raise ValueError(f"{self.path} gives no {name}. Write a shape file instead.")
         if not isinstance(value, int) or value < 0:
             raise ValueError(f"{self.path}: {name} is {value!r}, but must be a positive integer.")
@@ -83,44 +101,36 @@ class Model:
             raise ValueError(f"--tp {self.ranks} does not divide the {size} {what} of {self.path}.")
         return size // self.ranks
 
-    def _attention(self) -> Iterator[Layer]:
-        all_heads = self.size("num_attention_heads", "n_head")
-        heads = self._share(all_heads, "heads")
-        bias = self.kind in ALWAYS_BIASED or bool(self.config.get("attention_bias"))
-        if kv_rank := self.size("kv_lora_rank", default=0):  # DeepSeek's latent attention
-            plain, rotary = self.size("qk_nope_head_dim"), self.size("qk_rope_head_dim")
-            q_rank, width = self.size("q_lora_rank", default=0), self.size("v_head_dim")
-            yield Layer(tuple(filter(None, (q_rank, kv_rank + rotary))), self.hidden, bias)
-            yield Layer((heads * (plain + rotary),), q_rank or self.hidden)
-            yield Layer((heads * (plain + width),), kv_rank)
-        else:
-            width = self.size("head_dim", default=self.hidden // all_heads)
-            usual = 1 if self.config.get("multi_query") else all_heads
-            kv_heads = max(self.size("num_key_value_heads", default=usual), self.ranks)
-            kv = width * self._share(kv_heads, "KV heads")  # too few are repeated on each rank
-            qkv_bias = bias or self.kind in ("qwen2", "qwen2_moe")
-            is_gated = self.kind == "qwen3_next" or str(self.kind).startswith("qwen3_5")
-            yield Layer((heads * width * (1 + is_gated), kv, kv), self.hidden, qkv_bias)
-        yield Layer((self.hidden,), heads * width, bias)
+    def _layer(self, name: str, module: Module) -> Layer:
+        (n, k), (parent, _, leaf) = weight_of(module).shape, name.rpartition(".")
+        bias = getattr(module, "bias", None) is not None
+        if self.ranks == 1 or REPLICATED.fullmatch(leaf):
+            return Layer(n, k, bias)
+        if ROW_PARALLEL.fullmatch(leaf):
+            return Layer(n, self._share(k, f"inputs of {name}"), bias)
+        # Where there are fewer KV heads than ranks, each rank has a copy of one.
+        heads = self.size("num_attention_heads", default=self.ranks)
+        usual = 1 if self.config.get("multi_query") else heads
+        kv_heads = self.size("num_key_value_heads", default=usual)
+        if kv_heads < self.ranks and KEYS_OR_VALUES.fullmatch(leaf):
+            return Layer(n // kv_heads, k, bias)
+        width = getattr(self.module.get_submodule(parent), "head_dim", 0)
+        if kv_heads < self.ranks and n == width * (heads + 2 * kv_heads):
+            return Layer(width * (heads // self.ranks + 2), k, bias)
+        return Layer(self._share(n, f"outputs of {name}"), k, bias)
 
-    def _gated_delta(self) -> Iterator[Layer]:
-        """Qwen3-Next's linear attention. Later models store each of its inputs' layers in two."""
-        if all_heads := self.size("linear_num_value_heads", default=0):
-            heads = self._share(all_heads, "value heads")
-            key_heads = self._share(self.size("linear_num_key_heads"), "key heads")
-            keys = key_heads * self.size("linear_key_head_dim")
-            values = heads * self.size("linear_value_head_dim")
-            for parts in ((2 * keys + values, values), (heads, heads)):
-                yield Layer((sum(parts),) if self.kind == "qwen3_next" else parts, self.hidden)
-            yield Layer((self.hidden,), values)
 
-    def _feed_forward(self) -> Iterator[Layer]:
-        dense = self.size("intermediate_size", "n_inner", "ffn_dim", default=4 * self.hidden)
-        expert = self.size("moe_intermediate_size", default=0)
-        shared = expert * self.size("n_shared_experts", default=0)
-        shared = self.size("shared_expert_intermediate_size", default=shared)
-        bias = self.kind in ALWAYS_BIASED or bool(self.config.get("mlp_bias"))
-        for size in filter(None, (dense, expert, shared)):
-            width = self._share(size, "intermediate values")
-            yield Layer((width,) * (1 if self.kind in UNGATED else 2), self.hidden, bias)
-            yield Layer((self.hidden,), width, bias)
+def _multiplies(module: Module) -> bool:
+    return is_linear(module) or isinstance(module, Linear)
+
+
+def _check_limits(config: dict, path: Path) -> None:
+    """transformers would make a list or a module for each layer and expert."""
+    waiting = [config]
+    while waiting:
+        for key, value in waiting.pop().items():
+            if isinstance(value, dict):
+                waiting.append(value)
+            for names, limit in LIMITS.items() if isinstance(value, int) else ():
+                if value > limit and re.fullmatch(names, key[:100]):
+                    raise ValueError(f"{path}: {key} is {value:,}, over the limit of {limit:,}.")

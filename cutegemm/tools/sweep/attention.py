@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from cutegemm.formats.numeric import E4M3, ceil_div
-from cutegemm.ops.attention import attention
-from cutegemm.ops.decode import append_kv, decode_attention
+from cutegemm.ops.attention.decode import append_kv, decode_attention
+from cutegemm.ops.attention.prefill import attention
 from cutegemm.tools import timing
 from cutegemm.tools.timing import Timing, Work, contest, random, require_close
 
@@ -149,6 +149,12 @@ class _Caches:
     def _ours(self, parts: list[Tensor], block_table: Tensor | None = None) -> Callable[[], Tensor]:
         k_scale, v_scale = parts[2:] or (None, None)
         return partial(
-            cast(Callable[..., Tensor], decode_attention), self.q, parts[0], parts[1],
-            self.lengths, k_scale=k_scale, v_scale=v_scale, block_table=block_table,
-        )  # fmt: skip
+            cast(Callable[..., Tensor], decode_attention),
+            self.q,
+            parts[0],
+            parts[1],
+            self.lengths,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            block_table=block_table,
+        )

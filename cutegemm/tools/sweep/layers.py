@@ -13,8 +13,8 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from cutegemm.core import torch_private
 from cutegemm.formats.quantized import Matrix
 from cutegemm.models.quantize import quantize_model
-from cutegemm.ops.grouped import grouped_mm
-from cutegemm.ops.linear import linear
+from cutegemm.ops.gemm.grouped import grouped_mm
+from cutegemm.ops.gemm.linear import linear
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools import compare, timing
 from cutegemm.tools.cases import example, values

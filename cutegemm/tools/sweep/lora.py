@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
-from cutegemm.ops.lora import LoRA, lora_linear, multi_lora_linear
+from cutegemm.ops.lora.linear import LoRA, lora_linear, multi_lora_linear
 from cutegemm.tools.timing import Timing, Work, contest, random, require_close
 
 M, N, K, RANK, SCALING = 8192, 4096, 4096, 16, 2.0

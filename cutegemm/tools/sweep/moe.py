@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from cutegemm.core import torch_private
-from cutegemm.ops.moe import moe
+from cutegemm.ops.moe.moe import moe
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools.cases import ExpertLayer
 from cutegemm.tools.timing import Timing, race, random, ratio, require_close, size_in_bytes

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
+from cutegemm.formats.reading import MIB, read_object
 from cutegemm.tools.tables import csv_line
 from cutegemm.tools.timing import Timing
 
-VERSION = 1
+VERSION, MAX_BYTES = 1, 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,15 @@ def save_csv(sweeps: list[Sweep], path: Path) -> None:
 
 
 def load(path: Path) -> Sweep:
+    saved = read_object(path, MAX_BYTES, "a sweep")
     try:
-        saved = json.loads(path.read_bytes())
         if saved["version"] > VERSION:
             raise ValueError("it comes from a newer cutegemm")
         # A square's row may give its size alone.
         rows = [Row(**dict.fromkeys("mnk", row["size"]) | row) for row in saved["rows"]]
         ops = {op: [Timing(**x) for x in found] for op, found in saved.get("ops", {}).items()}
         return Sweep(saved["device"], saved["memcpy_gb_per_s"], saved["torch"], rows, ops)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{path} is not a sweep ({error}). Name a file that `sweep --json` wrote."
         ) from None

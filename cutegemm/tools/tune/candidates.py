@@ -19,8 +19,7 @@ from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.dispatch.self_check import Trial
 from cutegemm.dispatch.shape import Shape
 from cutegemm.jit.pool import build_all
-from cutegemm.ops.arguments import check
-from cutegemm.tools.cases import mm_options, operand_a, operand_b, problem_of
+from cutegemm.tools.cases import check_mm, gemm_args, mm_options, operand_a, operand_b, problem_of
 from cutegemm.triton_fallback.gemm.config import TritonGemmConfig
 
 USUAL_COUNT = 24
@@ -85,9 +84,11 @@ def _submit_to_triton(job: Job) -> None:
     if job.problem.experts:  # these compile in their first call
         return
     operands = operand_a(job.shape, "meta"), operand_b(job.shape, "meta")
-    checked = check(*operands, **mm_options(job.shape, "meta"))
+    checked = check_mm(*operands, **(options := mm_options(job.shape, "meta")))
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
     for each in job.candidates:
         if isinstance(each.config, TritonGemmConfig):
             with suppress(Exception):
-                each.kernel.bind(job.problem, each.config, job.gpu)(checked.args(out))
+                each.kernel.bind(job.problem, each.config, job.gpu)(
+                    gemm_args(out, *operands, options["bias"])
+                )

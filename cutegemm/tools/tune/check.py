@@ -31,6 +31,6 @@ def _fault(row: Row) -> str | None:
         return f"{shape} is no call of mm ({error})"
     if Shape.of(problem) != shape:
         return f"no call has the key {shape}; dispatch would look for {Shape.of(problem)}"
-    if not choice.named(problem, replace(alike, sms=sms), row.kernel, row.config):
+    if not choice.stored(problem, replace(alike, sms=sms), row.kernel, row.config):
         return f"{row.kernel} has no config {row.config!r} that can serve {shape}"
     return None

@@ -7,18 +7,18 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import EpilogueInputs, GemmArgs
+from cutegemm.core.gemm import GemmArgs
 from cutegemm.dispatch import binding
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.quantized import Matrix, Quantized
-from cutegemm.formats.scaled import Scaled
-from cutegemm.ops.arguments import check
-from cutegemm.reference.activations import finish
+from cutegemm.formats.operand import Operand
+from cutegemm.formats.quantized import Matrix, as_operand
+from cutegemm.stages import Bias
 from cutegemm.tools import compare, timing
 from cutegemm.tools.cases import (
     DISTINCT_EXPERTS,
     GroupedCase,
+    gemm_args,
     mm_options,
     operand_a,
     operand_b,
@@ -43,7 +43,7 @@ class Bench:
         self.b, weights = _weights(shape._replace(m=0), device)
         self.out = torch.empty(shape[:2], dtype=self.options["out_dtype"], device=device)
         sets = timing.input_sets(self.a, self.b, written=self.out.nbytes)
-        self.args = [check(a, b, **self.options).args(self.out) for a, b in sets]
+        self.args = [gemm_args(self.out, a, b, self.options["bias"]) for a, b in sets]
         self.expected = _product(values(self.a), weights, self.options["bias"])
         self.largest = _largest(self.expected)
 
@@ -74,18 +74,15 @@ class GroupedBench(Bench):
     """Each set of arguments has its own random routing, so few rows do not find experts in L2."""
 
     def __init__(self, job: Job, device: str) -> None:
-        (problem, a, b, bias), self.job = GroupedCase.of(job.shape, device), job
+        (problem, a, b, after), self.job = GroupedCase.of(job.shape, device), job
         count, (m, n) = b.shape[0], problem.out_shape
         self.out = torch.empty(m, n, dtype=getattr(torch, problem.out_dtype), device=device)
-        self.parts = Scaled(FORMATS["fp32"], self.out)
+        self.parts = Operand(FORMATS["fp32"], self.out)
         if problem.out_format:
-            self.parts = Scaled.empty_like(self.out, FORMATS[problem.out_format])
+            self.parts = Operand.empty_like(self.out, FORMATS[problem.out_format])
             self.out, self.tolerance = self.parts.data, FP8_TOLERANCE
-        rows_of_a, experts = [
-            x.parts if isinstance(x, Quantized) else Scaled(format.descriptor, x)
-            for x, format in ((a, problem.a), (b, problem.b))
-        ]
-        epilogue, self.args = EpilogueInputs(bias, None, cast(Tensor | None, self.parts.scale)), []
+        product = self.out, as_operand(a), as_operand(b), after, cast(Tensor, self.parts.scale)
+        self.args = []
         for _ in range(ROUTINGS):
             ids, rows = torch.randint(count, [m], device=device), torch.arange(m, device=device)
             routing: tuple[Tensor, Tensor | None] = ids, None
@@ -93,13 +90,17 @@ class GroupedBench(Bench):
                 ids, rows = ids.sort()
                 tokens = (rows // problem.top_k).int() if problem.top_k else None
                 routing = ids.bincount(minlength=count).cumsum(0).int(), tokens
-            self.args.insert(0, GemmArgs(self.out, rows_of_a, experts, epilogue, None, *routing))
+            self.args.insert(0, GemmArgs(*product, None, *routing))
         x = values(a)[rows // problem.top_k] if problem.top_k else values(a)
         self.expected = x.new_empty(m, n)
         for i in range(min(count, DISTINCT_EXPERTS)):
             own = ids % DISTINCT_EXPERTS == i
-            product = _product(x[own], values(b.mT[i]).T, None if bias is None else bias[0])
-            self.expected[own] = finish(product, problem.activation, None)
+            result = _product(x[own], values(b.mT[i]).T, None)
+            for stage in after:  # every expert has the same bias
+                result = (Bias(stage.bias[0]) if isinstance(stage, Bias) else stage).reference(
+                    result
+                )
+            self.expected[own] = result
         self.largest = _largest(self.expected)
 
     def result(self) -> Tensor:

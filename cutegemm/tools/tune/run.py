@@ -13,7 +13,7 @@ from time import monotonic
 import torch
 from tqdm import tqdm
 
-from cutegemm.core.files import append_line, read_lines
+from cutegemm.core.files import append_line, earlier_lines
 from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import table, tuned
 from cutegemm.dispatch.shape import Shape
@@ -36,7 +36,7 @@ class Failures:
     def without_known(self, jobs: Sequence[Job]) -> list[Job]:
         """A run that resumes does not wait for the same hang again."""
         # Each line is read alone, because one that was cut short may leave a quote open.
-        rows = (next(csv.reader([line])) for line in read_lines(self.path) if line)
+        rows = (next(csv.reader([line])) for line in earlier_lines(self.path) if line)
         known = {tuple(cells[:3]) for cells in rows if len(cells) > 3}
 
         def others(job: Job) -> list[Candidate]:
@@ -46,8 +46,7 @@ class Failures:
 
     def record(self, job: Job, candidate: Candidate, reason: str) -> None:
         self.new += 1
-        lines = read_lines(self.path)
-        if not lines:
+        if not (lines := earlier_lines(self.path)):
             append_line(self.path, "gpu,shape,candidate,reason")
         elif "".join(lines).count('"') % 2:
             append_line(self.path, '"')  # other readers would take the next rows into that cell
@@ -119,7 +118,12 @@ def _line(row: Row, gpu: Gpu) -> tuple[object, ...]:
     shape, time = row.key.shape, row.figure("us")
     least = roofline.least_microseconds(shape, gpu)
     return (
-        *shape[:3], shape.kind, row.cells.get("verdict"), row.figure("default_us"), time,
-        row.figure("torch_us"), 100 * least / time if least and time else None,
+        *shape[:3],
+        shape.kind,
+        row.cells.get("verdict"),
+        row.figure("default_us"),
+        time,
+        row.figure("torch_us"),
+        100 * least / time if least and time else None,
         f"{row.kernel} {row.config}",
-    )  # fmt: skip
+    )

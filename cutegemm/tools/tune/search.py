@@ -63,11 +63,17 @@ def tune(job: Job, device: str, min_improvement: float, reporter: Reporter) -> R
     kept = default if outcome == "default" else winner
     time = median(final[rivals.index(kept)])
     return Row.make(
-        Key(job.gpu.arch, job.gpu.sms, job.shape), kept.kernel.name, str(kept.config), us=time,
+        Key(job.gpu.arch, job.gpu.sms, job.shape),
+        kept.kernel.name,
+        str(kept.config),
+        us=time,
         tflops=roofline.operations(job.shape) / time / 1e6,
-        gb_per_s=roofline.moved_bytes(job.shape) / time / 1e3, error=errors[kept], verdict=outcome,
-        default_us=median(final[0]), torch_us=median(final[-1]) if peer else None,
-    )  # fmt: skip
+        gb_per_s=roofline.moved_bytes(job.shape) / time / 1e3,
+        error=errors[kept],
+        verdict=outcome,
+        default_us=median(final[0]),
+        torch_us=median(final[-1]) if peer else None,
+    )
 
 
 def describe(error: BaseException) -> str:

@@ -88,9 +88,13 @@ def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     paired = bool(spec.fp8 and has_cvt and gpu.vendor == "nvidia" and tma_strides(v.data))
     paired &= spec.v_dim % 16 == 0
     spec = replace(
-        spec, tile_kv=tile.tile_kv, stages=tile.stages, group=group, paired=paired,
+        spec,
+        tile_kv=tile.tile_kv,
+        stages=tile.stages,
+        group=group,
+        paired=paired,
         queries=queries if queries <= MAX_FIXED_QUERIES else 0,
-    )  # fmt: skip
+    )
     k_dtype = k.data.dtype if has_cvt else argument_dtype(k.data.dtype)
     v_dtype = torch.int16 if paired else k_dtype
     k, v = _typed(k, k_dtype), _typed(v, v_dtype)
@@ -99,23 +103,47 @@ def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     has_tma = not hides_keys and gpu.capability >= 90 and min(head_dim, spec.v_dim) > 32
     make_maps = prepare_maps(k.data, v.data, tile.tile_kv, has_tma)
     attend = Launcher(
-        decode_kernel.attend_to_cache, (pairs * splits, blocks), scale, capacity, len(k.data),
-        splits, queries, q.stride()[:3], _strides(k, spec), _strides(v, spec),
-        0 if table is None else table.stride(0), spec, num_warps=tile.warps, **pdl_option(gpu),
-    )  # fmt: skip
+        decode_kernel.attend_to_cache,
+        (pairs * splits, blocks),
+        scale,
+        capacity,
+        len(k.data),
+        splits,
+        queries,
+        q.stride()[:3],
+        _strides(k, spec),
+        _strides(v, spec),
+        0 if table is None else table.stride(0),
+        spec,
+        num_warps=tile.warps,
+        **pdl_option(gpu),
+    )
     padded_splits = next_power_of_two(splits)
     combine = Launcher(
-        decode_kernel.combine_splits, (batch * queries * heads,), splits, padded_splits, spec.v_dim,
-        spec.padded_v_dim, gpu.has_pdl, num_warps=ceil_div(padded_splits, SPLITS_PER_WARP),
+        decode_kernel.combine_splits,
+        (batch * queries * heads,),
+        splits,
+        padded_splits,
+        spec.v_dim,
+        spec.padded_v_dim,
+        gpu.has_pdl,
+        num_warps=ceil_div(padded_splits, SPLITS_PER_WARP),
         **pdl_option(gpu),
-    )  # fmt: skip
+    )
 
     def launch(args: DecodeArgs) -> None:
         k, v, workspace = _typed(args.k, k_dtype), _typed(args.v, v_dtype), allocate_workspace()
         attend(
-            args.out, workspace, args.q, tuple(k), tuple(v), args.lengths, args.block_table,
-            *make_maps(k.data, v.data), *args.softmax,
-        )  # fmt: skip
+            args.out,
+            workspace,
+            args.q,
+            tuple(k),
+            tuple(v),
+            args.lengths,
+            args.block_table,
+            *make_maps(k.data, v.data),
+            *args.softmax,
+        )
         if workspace is not None:
             combine(args.out, args.softmax.lse, workspace)
 
@@ -129,12 +157,20 @@ def append_kv(like: AppendKvArgs, gpu: Gpu) -> Launch[AppendKvArgs]:
     spec, dtype = _spec(k, v, table, 1 if count == 1 else 8, gpu), argument_dtype(k.data.dtype)
     written = [cache.is_per_token(x) for cache in (k, v) for x in (cache.scale, cache.shift)]
     run = Launcher(
-        decode_kernel.append, (batch * ceil_div(count, spec.tile_q), heads), k.capacity(table),
-        len(k.data), count, new_k.stride()[:3], new_v.stride()[:3], _strides(k, spec),
-        _strides(v, spec), 0 if table is None else table.stride(0), spec,
+        decode_kernel.append,
+        (batch * ceil_div(count, spec.tile_q), heads),
+        k.capacity(table),
+        len(k.data),
+        count,
+        new_k.stride()[:3],
+        new_v.stride()[:3],
+        _strides(k, spec),
+        _strides(v, spec),
+        0 if table is None else table.stride(0),
+        spec,
         sum(is_written << i for i, is_written in enumerate(written)),
         num_warps=1 if count == 1 else 4,
-    )  # fmt: skip
+    )
 
     def launch(args: AppendKvArgs) -> None:
         caches = tuple(_typed(args.k, dtype)), tuple(_typed(args.v, dtype))
@@ -146,10 +182,17 @@ def append_kv(like: AppendKvArgs, gpu: Gpu) -> Launch[AppendKvArgs]:
 def _spec(k: KvCache, v: KvCache, table: Tensor | None, tile_q: int, gpu: Gpu) -> TritonDecodeSpec:
     (_, page_size, heads, head_dim), dtype, v_dim = k.data.shape, k.data.dtype, v.data.shape[3]
     return TritonDecodeSpec(
-        head_dim, padded_head_dim(head_dim), v_dim, padded_head_dim(v_dim), heads,
-        0 if table is None else page_size, dtype_name(dtype) if dtype in FP8 else None,
-        largest(dtype), gpu.has_pdl, tile_q,
-    )  # fmt: skip
+        head_dim,
+        padded_head_dim(head_dim),
+        v_dim,
+        padded_head_dim(v_dim),
+        heads,
+        0 if table is None else page_size,
+        dtype_name(dtype) if dtype in FP8 else None,
+        largest(dtype),
+        gpu.has_pdl,
+        tile_q,
+    )
 
 
 def _most_rows(spec: TritonDecodeSpec) -> int:

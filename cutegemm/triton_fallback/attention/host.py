@@ -70,28 +70,55 @@ def attention(like: AttentionArgs, gpu: Gpu) -> Launch[AttentionArgs]:
     v_dim = v.shape[3]
     tile = _tile(max(head_dim, v_dim), qk is not None, gpu)
     spec = TritonAttentionSpec(
-        tile.tile_q, tile.tile_kv, tile.masked_stages, head_dim, padded_head_dim(head_dim), v_dim,
-        padded_head_dim(v_dim), heads, heads // kv_heads, causal, scale < 0, fp16_acc,
-        q_starts is not None, bool(pv),
-    )  # fmt: skip
+        tile.tile_q,
+        tile.tile_kv,
+        tile.masked_stages,
+        head_dim,
+        padded_head_dim(head_dim),
+        v_dim,
+        padded_head_dim(v_dim),
+        heads,
+        heads // kv_heads,
+        causal,
+        scale < 0,
+        fp16_acc,
+        q_starts is not None,
+        bool(pv),
+    )
     prepare, needs_means = prepare_inputs(like, gpu, tile.tile_kv), like.problem().restores_mean
     k = quantized_keys_like(k) if qk else k
     sequences = 1 if q_starts is None else len(q_starts) - 1
     blocks = queries // tile.tile_q + sequences if spec.packed else ceil_div(queries, tile.tile_q)
     make_maps = prepare_maps(k, v, tile.tile_kv, tile.tma and softmax.key_mask is pv is None)
     run = Launcher(
-        kernel.attend, (blocks * batch * heads,), scale, blocks, batch * heads,
-        heads_in_l2(q, k, sequences), sequences, queries, keys,
-        *(x.stride()[:3] for x in (out, q, k, v)), spec,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        kernel.attend,
+        (blocks * batch * heads,),
+        scale,
+        blocks,
+        batch * heads,
+        heads_in_l2(q, k, sequences),
+        sequences,
+        queries,
+        keys,
+        *(x.stride()[:3] for x in (out, q, k, v)),
+        spec,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
     def launch(args: AttentionArgs) -> None:
         k, v, k_scales, means, *rest = prepare(args) if prepare else PreparedInputs(args.k, args.v)
         run(
-            args.out, args.q, k, v, *make_maps(k, v), k_scales, means if needs_means else None,
-            *rest, *args.softmax,
-        )  # fmt: skip
+            args.out,
+            args.q,
+            k,
+            v,
+            *make_maps(k, v),
+            k_scales,
+            means if needs_means else None,
+            *rest,
+            *args.softmax,
+        )
 
     return launch
 

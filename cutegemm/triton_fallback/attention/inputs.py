@@ -53,9 +53,15 @@ def _bounder(like: AttentionArgs, count: int) -> Callable[[AttentionArgs], tuple
     allocate = allocator([count], torch.int32, like.q.device)
     strides = (x.stride(0) for x in (like.cu_seqlens_q, like.cu_seqlens_k) if x is not None)
     run = Launcher(
-        inputs_kernel.bound_sequences, (PADDING_PROGRAMS,), *strides, count, queries,
-        like.k.shape[1], heads, v_dim,
-    )  # fmt: skip
+        inputs_kernel.bound_sequences,
+        (PADDING_PROGRAMS,),
+        *strides,
+        count,
+        queries,
+        like.k.shape[1],
+        heads,
+        v_dim,
+    )
 
     def bound(args: AttentionArgs) -> tuple[Tensor, Tensor]:
         found, (_, _, sinks, _, lse) = (allocate(), allocate()), args.softmax
@@ -87,10 +93,21 @@ def _quantizer(
         kernel, (*grid, programs), keys, strides, size, *last, num_warps=16, **options
     )
     by_block = Launcher(
-        inputs_kernel.quantize_blocks, (batch * blocks, heads), sequences, keys,
-        quantized_keys_like(x).stride()[:3], strides, size, padded, block, bool(reorders), parts,
-        gpu.has_pdl, num_warps=8, **options,
-    )  # fmt: skip
+        inputs_kernel.quantize_blocks,
+        (batch * blocks, heads),
+        sequences,
+        keys,
+        quantized_keys_like(x).stride()[:3],
+        strides,
+        size,
+        padded,
+        block,
+        bool(reorders),
+        parts,
+        gpu.has_pdl,
+        num_warps=8,
+        **options,
+    )
     allocate_maxima = allocator((*grid, parts, padded), torch.float32, device)
     allocate = allocator((batch * blocks, heads, padded, block) if is_v else x.shape, dtype, device)
     allocate_channels = allocator((batch * sequences, heads, padded), torch.float32, device)

@@ -3,14 +3,12 @@
 Nothing is tuned at run time, so no call waits for that.
 """
 
-import re
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Literal
 
 from cutegemm.common.host import limits
-from cutegemm.core.compat import ReleasedConfigNames
-from cutegemm.core.gemm import GemmProblem, Operand
+from cutegemm.core.gemm import GemmProblem, OperandType
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
 
@@ -43,7 +41,7 @@ class TritonOperandSpec:
     scale_rows: int  # the rows that share a scale
     group: int
     swizzled: bool
-    zero_point: bool  # its aux is the zero points, and not a global scale
+    zero_point: bool
     pitch_multiple: int  # a power of two that divides the stride between its rows
     scale_pitch_multiple: int  # the same for its scales
 
@@ -53,7 +51,7 @@ class TritonOperandSpec:
         return self.dtype == "float8_e4m3fn" and self.element == "fp8e4b8"
 
     @staticmethod
-    def of(operand: Operand, values: Values, element: str | None) -> "TritonOperandSpec":
+    def of(operand: OperandType, values: Values, element: str | None) -> "TritonOperandSpec":
         scale, format = operand.scale, operand.descriptor
         scales_in: ScalesIn = "none" if scale is None else "acc" if scale.group else "epilogue"
         if format.microscaled and values == "stored":
@@ -63,16 +61,23 @@ class TritonOperandSpec:
         ):
             scales_in = "values"
         return TritonOperandSpec(
-            values, element, scales_in, operand.dtype, format.packing,
+            values,
+            element,
+            scales_in,
+            operand.dtype,
+            format.packing,
             scale.dtype if scale else None,
-            max(scale.rows, 1) if scale else 1, operand.group, bool(scale and scale.swizzled),
-            operand.zero_point, gcd(operand.strides[0], 16),
+            max(scale.rows, 1) if scale else 1,
+            operand.group,
+            bool(scale and scale.swizzled),
+            operand.zero_point,
+            gcd(operand.strides[0], 16),
             gcd(scale.strides[0], 16) if scale else 1,
-        )  # fmt: skip
+        )
 
 
 @dataclass(frozen=True)
-class TritonGemmConfig(ReleasedConfigNames):
+class TritonGemmConfig:
     tile_m: int
     tile_n: int
     tile_k: int
@@ -105,7 +110,7 @@ def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec, gpu: Gpu) -> bool:
     return a.values == "cast" and gpu.vendor == "nvidia" and problem.accumulate != "fast"
 
 
-def _values(operand: Operand, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
+def _values(operand: OperandType, problem: GemmProblem, gpu: Gpu) -> tuple[Values, str | None]:
     a, both = problem.a, {problem.a.dtype, problem.b.dtype}
     if gpu.arch == "gfx950" and (a.dtype, problem.b.format) == ("bfloat16", "mxfp4"):
         return "stored", SCALED.get(operand.dtype, "bf16")  # it converts and scales FP4 in hardware
@@ -170,19 +175,6 @@ def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     if splits > 1 and (is_slow or not suits(best)) and not (problem.experts or problem.batches):
         return [replace(best, split_k=splits), *found]
     return [best, *(config for config in found if config != best)]
-
-
-def nearest_configs(problem: GemmProblem, text: str, gpu: Gpu) -> list[TritonGemmConfig]:
-    """A stored config may differ in tile_k or stages. Its tile and its splits still hold."""
-    match = re.fullmatch(r"(\d+)x(\d+)x\d+ warps=[48] stages=[2-4](?: split_k=([2-8]))?", text)
-    if not match or problem.batch_invariant or (match[3] and (problem.experts or problem.batches)):
-        return []
-    tile_m, tile_n, splits = map(int, match.groups("1"))
-    return [
-        replace(x, split_k=splits)
-        for x in _that_fit(problem, gpu)
-        if (x.tile_m, x.tile_n) == (tile_m, tile_n) and (splits - 1) * 8 * x.tile_k <= problem.k
-    ]
 
 
 def _deepened(config: TritonGemmConfig, problem: GemmProblem, gpu: Gpu) -> TritonGemmConfig:

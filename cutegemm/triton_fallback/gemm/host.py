@@ -1,6 +1,6 @@
 """The Triton GEMM, the gradient of grouped weights and an operand's copy, for dispatch."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from math import gcd
 
 import torch
@@ -12,18 +12,18 @@ from cutegemm.core.gemm import (
     GemmProblem,
     GroupedOuterArgs,
     GroupedOuterProblem,
-    Operand,
+    OperandType,
 )
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.kernel import Kernel, Launch
+from cutegemm.core.kernel import Copy, Kernel, Launch, copy_of
 from cutegemm.core.memory_bound import CopyArgs, CopyProblem
 from cutegemm.formats.numeric import ceil_div, next_power_of_two, with_dtype
-from cutegemm.formats.scaled import Scaled
+from cutegemm.formats.operand import Operand
+from cutegemm.stages import Bias, Residual
 from cutegemm.triton_fallback.gemm.config import (
     TritonGemmConfig,
     configs,
     has_tma,
-    nearest_configs,
     operand_specs,
     promotes_fp8,
     tile_count,
@@ -78,16 +78,13 @@ class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
         return configs(problem, gpu)
 
-    def named(self, problem: GemmProblem, text: str, gpu: Gpu) -> list[TritonGemmConfig]:
-        return list(super().named(problem, text, gpu)) or nearest_configs(problem, text, gpu)
-
     def fused(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> GemmProblem:
-        problem = replace(problem, unquantized_a=None)
+        problem = problem.with_quantized_a()
         return problem.with_fp32_out() if problem.out_format else problem
 
-    def copies(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> list[str]:
-        size = 4 * config.split_k * problem.m * problem.n / 2**20
-        return [f"partial sums, in a workspace of {size:.1f} MiB"] * (config.split_k > 1)
+    def copies(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> list[Copy]:
+        size = 4 * config.split_k * problem.m * problem.n
+        return [copy_of("partial sums", nbytes=size)] * (config.split_k > 1)
 
     def bind(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch[GemmArgs]:
         return triton_launch(lambda _: _prepare(problem, config, gpu), problem.a.dtype, gpu)
@@ -103,24 +100,36 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
     # The residual's pitch follows the output's strides.
     out_strides = *problem.out_strides, problem.residual.strides[0] if problem.residual else 0
     shared = (
-        strides_of(problem.a), strides_of(problem.b), out_strides, problem.bias_stride,
-        spec_a, spec_b, spec,
-    )  # fmt: skip
+        strides_of(problem.a),
+        strides_of(problem.b),
+        out_strides,
+        problem.bias_stride,
+        spec_a,
+        spec_b,
+        spec,
+    )
     (dtype_a, scale_a), (dtype_b, scale_b) = (
         map(argument_dtype, x.dtypes) for x in (problem.a, problem.b)
     )
-    scale_dtypes = scale_a, scale_b, problem.a.aux_dtype, problem.b.aux_dtype
+    scale_dtypes = scale_a, scale_b, torch.float32, torch.float32
     multiply = Launcher(
-        gemm, (tiles, splits), problem.batches and tuple(map(astuple, problem.stacks)),
-        problem.m, problem.n, problem.k, _k_tiles(problem, config), problem.top_k, *shared,
+        gemm,
+        (tiles, splits),
+        problem.batches and tuple(map(astuple, problem.stacks)),
+        problem.m,
+        problem.n,
+        problem.k,
+        _k_tiles(problem, config),
+        problem.top_k,
+        *shared,
         fp32_precision(gpu) if problem.a.dtype == "float32" else "ieee",
         **compiler_options(config, gpu),
-    ).taking(None, dtype_a, dtype_b, *scale_dtypes)  # fmt: skip
+    ).taking(None, dtype_a, dtype_b, *scale_dtypes, torch.uint8)
     reduce = Launcher(reduce_splits, (tiles,), splits, problem.m, problem.n, *shared)
     reduce = reduce.taking(None, *scale_dtypes)
     acc_dtype = torch.int32 if _sums_integers(problem) else torch.float32
 
-    def describe(x: Scaled, operand: Operand, rows: int, tile_rows: int) -> TensorDescriptor:
+    def describe(x: Operand, operand: OperandType, rows: int, tile_rows: int) -> TensorDescriptor:
         data = with_dtype(x.data, operand.dtypes[0])
         return TensorDescriptor(
             data, [rows, problem.k], list(operand.strides), [tile_rows, config.tile_k]
@@ -135,8 +144,12 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
                 describe(a, problem.a, problem.m, config.tile_m),
                 describe(b, problem.b, problem.n, config.tile_n),
             )
-        scales = as_argument(a.scale), as_argument(b.scale), a.aux, b.aux
-        parts, (bias, residual, _) = (splits, problem.m, problem.n), args.epilogue
+        scales = as_argument(a.scale), as_argument(b.scale), a.global_scale, b.global_scale
+        bias = residual = None
+        for stage in args.after:
+            bias = stage.bias if type(stage) is Bias else bias
+            residual = stage.residual if type(stage) is Residual else residual
+        parts = splits, problem.m, problem.n
         workspace = out.new_empty(parts, dtype=acc_dtype) if splits > 1 else None
         low_rank = experts = None
         if problem.low_rank and args.low_rank:
@@ -144,7 +157,8 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
             low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
         if problem.experts:
             experts = args.offsets, problem.experts.count, problem.experts.strides
-        multiply(out, *data, *scales, bias, residual, workspace, low_rank, experts, args.tokens)
+        rest = bias, residual, workspace, low_rank, experts, args.tokens
+        multiply(out, *data, *scales, b.zero_point, *rest)
         if splits > 1:
             reduce(out, *scales, bias, residual, workspace)
 
@@ -170,7 +184,9 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
     promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0], gpu)
     float_acc = "fp16" if problem.has_fp16_acc else "fp32"
     return TritonGemmSpec(
-        config.tile_m, config.tile_n, config.tile_k,
+        config.tile_m,
+        config.tile_n,
+        config.tile_k,
         tma=config.tile_m >= 64 and has_tma(problem, gpu),
         unroll=unroll_of(problem, config, gpu),
         ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
@@ -184,7 +200,7 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         extension=problem.extension,
         groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
         unsorted=bool(problem.experts and problem.experts.id_dtype),
-    )  # fmt: skip
+    )
 
 
 def _k_tiles(problem: GemmProblem, config: TritonGemmConfig) -> int:
@@ -198,10 +214,20 @@ def grouped_outer(like: GroupedOuterArgs, gpu: Gpu) -> Launch[GroupedOuterArgs]:
     (experts, height, width), a = like.out.shape, like.a
     tiles = experts * ceil_div(height, OUTER_TILE) * ceil_div(width, OUTER_TILE)
     run = Launcher(
-        kernel.grouped_outer, (tiles,), len(a), height, width, a.stride(), like.b.stride(),
-        next_power_of_two(experts), OUTER_TILE, 128 // a.itemsize, fp32_precision(gpu), num_warps=8,
+        kernel.grouped_outer,
+        (tiles,),
+        len(a),
+        height,
+        width,
+        a.stride(),
+        like.b.stride(),
+        next_power_of_two(experts),
+        OUTER_TILE,
+        128 // a.itemsize,
+        fp32_precision(gpu),
+        num_warps=8,
         num_stages=3 if gpu.shared_kib > 96 else 2,
-    )  # fmt: skip
+    )
     return lambda args: run(*args)
 
 

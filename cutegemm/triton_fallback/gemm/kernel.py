@@ -19,8 +19,8 @@ RASTER_GROUP = constexpr(8)  # the rows of tiles that run together, to share `b`
 @triton.jit(do_not_specialize=["m", "k_tiles", "top_k"])
 def gemm(
     out: tensor, a: tensor, b: tensor, scale_a: tensor, scale_b: tensor,
-    aux_a: tensor, aux_b: tensor, bias: tensor, residual: tensor, workspace: tensor,
-    low_rank: tl.tuple, experts: tl.tuple, tokens: tensor, batches: tl.tuple,
+    global_a: tensor, global_b: tensor, zero_point: tensor, bias: tensor, residual: tensor,
+    workspace: tensor, low_rank: tl.tuple, experts: tl.tuple, tokens: tensor, batches: tl.tuple,
     m: int, n: int, k: int, k_tiles: int, top_k: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
@@ -39,7 +39,7 @@ def gemm(
             if B.scales_in != "none" and B.scale != "python":
                 scale_b += index_b * stack_b[3]
             if B.zero_point:
-                aux_b += index_b * stack_b[3]
+                zero_point += index_b * stack_b[3]
             out += batch * m * out_strides[0]
             if residual is not None:
                 residual += batch * m * out_strides[2]
@@ -59,7 +59,7 @@ def gemm(
         if B.scales_in != "none":
             scale_b += expert * strides[1]
         if B.zero_point:
-            aux_b += expert * strides[1]
+            zero_point += expert * strides[1]
         if bias is not None:
             bias += expert * strides[2]
     if SPEC.unsorted:
@@ -89,8 +89,8 @@ def gemm(
         if SPEC.tma:
             x, y = a.load([first_m, start]), b.load([first_n, start]).T
         else:
-            x = load_tile(a, scale_a, aux_a, a_rows, height, start, k, a_strides, A, SPEC)
-            y = load_tile(b, scale_b, aux_b, columns, n, start, k, b_strides, B, SPEC).T
+            x = load_tile(a, scale_a, None, a_rows, height, start, k, a_strides, A, SPEC)
+            y = load_tile(b, scale_b, zero_point, columns, n, start, k, b_strides, B, SPEC).T
             a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
             b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
         if A.scales_in == "dot" or B.scales_in == "dot":
@@ -118,9 +118,10 @@ def gemm(
             )
 
     if workspace is None:
+        by_row = epilogue_scales(scale_a, global_a, a_rows, height, a_strides, A)
         epilogue(
-            out, acc, epilogue_scales(scale_a, aux_a, a_rows, height, a_strides, A), scale_b, aux_b,
-            bias, residual, rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
+            out, acc, by_row, scale_b, global_b, bias, residual,
+            rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
         )  # fmt: skip
     else:
         part = workspace + (tl.program_id(1) * m + rows)[:, None] * n + columns[None, :]
@@ -129,7 +130,7 @@ def gemm(
 
 @triton.jit(do_not_specialize=["m", "splits"])
 def reduce_splits(
-    out: tensor, scale_a: tensor, scale_b: tensor, aux_a: tensor, aux_b: tensor,
+    out: tensor, scale_a: tensor, scale_b: tensor, global_a: tensor, global_b: tensor,
     bias: tensor, residual: tensor, workspace: tensor, splits: int, m: int, n: int,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr,
@@ -140,9 +141,10 @@ def reduce_splits(
     acc = tl.zeros((rows.shape[0], columns.shape[0]), workspace.dtype.element_ty)
     for split in range(splits):
         acc += tl.load(workspace + (split * m + rows)[:, None] * n + columns[None, :], in_bounds, 0)
+    by_row = epilogue_scales(scale_a, global_a, rows, m, a_strides, A)
     epilogue(
-        out, acc, epilogue_scales(scale_a, aux_a, rows, m, a_strides, A), scale_b, aux_b, bias,
-        residual, rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
+        out, acc, by_row, scale_b, global_b, bias, residual,
+        rows, columns, m, n, b_strides, out_strides, bias_stride, B, SPEC,
     )  # fmt: skip
 
 
@@ -170,12 +172,12 @@ def low_rank_product(
 
 @triton.jit
 def epilogue(
-    out: tensor, acc: tensor, scales_a: tensor, scale_b: tensor, aux_b: tensor, bias: tensor,
+    out: tensor, acc: tensor, scales_a: tensor, scale_b: tensor, global_b: tensor, bias: tensor,
     residual: tensor, rows: tensor, columns: tensor, m: int, n: int, b_strides: tl.tuple,
     out_strides: tl.tuple, bias_stride: int, B: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
     if out.dtype.element_ty != tl.int32:
-        scales_b = epilogue_scales(scale_b, aux_b, columns, n, b_strides, B)
+        scales_b = epilogue_scales(scale_b, global_b, columns, n, b_strides, B)
         acc = acc.to(tl.float32) * (scales_a[:, None] * scales_b[None, :])
         if bias is not None:
             acc += tl.load(bias + columns * bias_stride, columns < n, 0).to(tl.float32)[None, :]

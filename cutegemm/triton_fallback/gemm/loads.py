@@ -30,8 +30,8 @@ def tile_pointers(
 
 @triton.jit
 def load_tile(
-    pointers: tensor, scale: tensor, aux: tensor, rows: tensor, height: int, start: int, k: int,
-    strides: tl.tuple, X: constexpr, SPEC: constexpr,
+    pointers: tensor, scale: tensor, zero_point: tensor, rows: tensor, height: int, start: int,
+    k: int,    strides: tl.tuple, X: constexpr, SPEC: constexpr,
 ) -> tensor:  # fmt: skip
     """A tile of `[rows, tile_k]` as the dot takes it. Bytes past the edges are read as 0."""
     in_bounds = (rows < height)[:, None]
@@ -41,7 +41,7 @@ def load_tile(
     if X.values == "dequantized":
         offsets = SYMMETRIC_ZERO_POINT
         if X.zero_point:  # the tile is inside one group
-            offsets = load_scales(aux, rows, height, start, k, strides, X, SPEC, 1)
+            offsets = load_scales(zero_point, rows, height, start, k, strides, X, SPEC, 1)
         if X.packing == 2:
             values = tl.interleave(values & 15, values >> 4)
         if X.packing == 8:
@@ -122,7 +122,7 @@ def k_tile_scales(
 
 @triton.jit
 def epilogue_scales(
-    scale: tensor, aux: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
+    scale: tensor, global_scale: tensor, rows: tensor, height: int, strides: tl.tuple, X: constexpr
 ) -> tensor:
     """The product of an operand's scales that do not change along K."""
     scales = tl.full(rows.shape, 2.0 if X.is_halved else 1.0, tl.float32)
@@ -130,6 +130,6 @@ def epilogue_scales(
         scales *= scale
     elif X.scales_in == "epilogue":
         scales *= tl.load(scale + rows * strides[2], rows < height, 0).to(tl.float32)
-    if aux is not None and not X.zero_point:
-        scales *= tl.load(aux)
+    if global_scale is not None:
+        scales *= tl.load(global_scale)
     return scales

@@ -51,9 +51,15 @@ def down(like: LoraDownArgs, gpu: Gpu) -> Launch[LoraDownArgs]:
     x, batch = like.x, like.batch
     (table, spec), tile = _describe(batch, x.device, gpu), _fitted(DOWN, "TILE_K", x, batch, gpu)
     run = Launcher(
-        kernel.project_down, _grid(batch, spec, tile["TILE_M"]), x.shape[1], batch.width,
-        x.stride(), spec, **tile, **pdl_option(gpu),
-    )  # fmt: skip
+        kernel.project_down,
+        _grid(batch, spec, tile["TILE_M"]),
+        x.shape[1],
+        batch.width,
+        x.stride(),
+        spec,
+        **tile,
+        **pdl_option(gpu),
+    )
     return lambda args: run(args.out, args.mask, args.x, args.a, args.seed, table())
 
 
@@ -79,23 +85,42 @@ def _sum_over_rows(
     allocate_accs = allocator((spans, spec.padded_rank, n), torch.float32, device)
     allocate_ds = allocator((blocks, m, spec.padded_rank), torch.float32, device)
     sum_up = Launcher(
-        kernel.sum_over_rows, (spans, ranks, blocks), m, n, batch.width, like.stride(), spec,
-        **tile, **pdl_option(gpu),
-    )  # fmt: skip
+        kernel.sum_over_rows,
+        (spans, ranks, blocks),
+        m,
+        n,
+        batch.width,
+        like.stride(),
+        spec,
+        **tile,
+        **pdl_option(gpu),
+    )
     if not finds_ds and spans == 1 and tuple(batch.ranks) == (spec.padded_rank,):
         # The one partial sum is the whole result, and has its layout.
         return lambda out, _, *inputs: sum_up(out, None, *inputs, table())
     ds_programs = _grid(batch, spec, REDUCE_TILE)[0] * finds_ds
     reduce = Launcher(
-        kernel.reduce, (ds_programs + len(batch.adapters) * ceil_div(n, REDUCE_TILE), ranks),
-        ds_programs, blocks, m, n, batch.width, spec, tile["SPAN"], REDUCE_TILE,
+        kernel.reduce,
+        (ds_programs + len(batch.adapters) * ceil_div(n, REDUCE_TILE), ranks),
+        ds_programs,
+        blocks,
+        m,
+        n,
+        batch.width,
+        spec,
+        tile["SPAN"],
+        REDUCE_TILE,
         **pdl_option(gpu),
-    )  # fmt: skip
+    )
 
     def run(
-        out: Tensor, ds: Tensor | None, wide: Tensor, mask: Tensor | None, thin: Tensor,
+        out: Tensor,
+        ds: Tensor | None,
+        wide: Tensor,
+        mask: Tensor | None,
+        thin: Tensor,
         up: Tensor | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         partial_accs, partial_ds = allocate_accs(), allocate_ds() if finds_ds else None
         segments = table()
         sum_up(partial_accs, partial_ds, wide, mask, thin, up, segments)

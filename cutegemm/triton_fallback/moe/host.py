@@ -14,9 +14,16 @@ def sort(like: MoeSortArgs, gpu: Gpu) -> Launch[MoeSortArgs]:
 
     ids, experts = like.ids, len(like.out)
     run = Launcher(
-        kernel.sort, (experts + 1,), ids.numel(), ids.shape[1], experts, SORT_BLOCK, gpu.has_pdl,
-        num_warps=16, **pdl_option(gpu),
-    )  # fmt: skip
+        kernel.sort,
+        (experts + 1,),
+        ids.numel(),
+        ids.shape[1],
+        experts,
+        SORT_BLOCK,
+        gpu.has_pdl,
+        num_warps=16,
+        **pdl_option(gpu),
+    )
     return lambda args: run(*args)
 
 
@@ -25,9 +32,15 @@ def add_up(like: MoeSumArgs, gpu: Gpu) -> Launch[MoeSumArgs]:
 
     tokens, width = like.out.shape
     run = Launcher(
-        kernel.add_up, (tokens, ceil_div(width, SUM_BLOCK)), like.ids.shape[1], like.experts, width,
-        SUM_BLOCK, gpu.has_pdl, **pdl_option(gpu),
-    )  # fmt: skip
+        kernel.add_up,
+        (tokens, ceil_div(width, SUM_BLOCK)),
+        like.ids.shape[1],
+        like.experts,
+        width,
+        SUM_BLOCK,
+        gpu.has_pdl,
+        **pdl_option(gpu),
+    )
     return lambda args: run(*args[:-1])
 
 

@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from cutegemm.core.gemm import Operand
+from cutegemm.core.gemm import OperandType
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
 from cutegemm.core.memory_bound import (
@@ -48,30 +48,51 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
         return lambda args: run(args.x, args.result.data, args.result.scale, args.result.zero_point)
     if format.rows > 1:
         run = Launcher(
-            kernel.quantize_blocks, (prod(format.scale_shape(shape)),), shape[-2], *sizes,
-            format.rows, has_fp8_cvt, num_warps=format.rows // 16,
-        ).taking(*dtypes)  # fmt: skip
+            kernel.quantize_blocks,
+            (prod(format.scale_shape(shape)),),
+            shape[-2],
+            *sizes,
+            format.rows,
+            has_fp8_cvt,
+            num_warps=format.rows // 16,
+        ).taking(*dtypes)
         return lambda args: run(args.x, args.result.data, args.result.scale)
     if format.rows and not format.group:
         block_k = min(next_power_of_two(k), MAX_BLOCK_K)
         run = Launcher(
-            kernel.quantize_rows, (height,), *sizes, dtype, block_k, has_fp8_cvt, format.fnuz_safe,
+            kernel.quantize_rows,
+            (height,),
+            *sizes,
+            dtype,
+            block_k,
+            has_fp8_cvt,
+            format.fnuz_safe,
             num_warps=min(max(block_k // 1024, 1), 8),
-        ).taking(*dtypes)  # fmt: skip
+        ).taking(*dtypes)
         return lambda args: run(args.x, args.result.data, args.result.scale)
 
     is_per_tensor, group = format.scale_dtypes and not format.rows, format.group or 128
-    finds_amax = (is_per_tensor or format.has_global_scale) and like.amax is None
+    finds_amax = format.needs_tensor_amax and like.amax is None
     grid = (ceil_div(height, 16) * ceil_div(k, 1024),)
     find_amax = Launcher(kernel.find_amax, grid, height, *sizes, 16, 1024, num_warps=8)
     # A small input finishes soonest in many small programs.
     groups = (1024 if height * k <= 2**21 else 4096) // group
     run = Launcher(
-        kernel.quantize_groups, (ceil_div(height * ceil_div(k, group), groups),), height, *sizes,
-        "tensor" if is_per_tensor else format.routine, dtype, group, groups, like.result.swizzled,
-        has_fp8_cvt, format.fnuz_safe, mx_carry(format, like.rounding), gpu.has_pdl,
+        kernel.quantize_groups,
+        (ceil_div(height * ceil_div(k, group), groups),),
+        height,
+        *sizes,
+        "tensor" if is_per_tensor else format.routine,
+        dtype,
+        group,
+        groups,
+        like.result.swizzled,
+        has_fp8_cvt,
+        format.fnuz_safe,
+        mx_carry(format, like.rounding),
+        gpu.has_pdl,
         **pdl_option(gpu),
-    ).taking(*dtypes, torch.int32)  # fmt: skip
+    ).taking(*dtypes, torch.int32)
 
     def launch(args: QuantizeArgs) -> None:
         result, x, amax, _ = args
@@ -87,9 +108,16 @@ def quantize_both_ways(like: QuantizeBothWaysArgs, gpu: Gpu) -> Launch[QuantizeB
 
     (height, k), squares = like.x.shape, [result.format.rows > 1 for result in like[:2]]
     run = Launcher(
-        kernel.quantize_both_ways, (ceil_div(height, 128) * ceil_div(k, 128),), height,
-        like.transposed.shape[1], k, like.x.stride(), *squares, gpu.capability >= 89, num_warps=8,
-    ).taking(None, torch.uint8, None, torch.uint8)  # fmt: skip
+        kernel.quantize_both_ways,
+        (ceil_div(height, 128) * ceil_div(k, 128),),
+        height,
+        like.transposed.shape[1],
+        k,
+        like.x.stride(),
+        *squares,
+        gpu.capability >= 89,
+        num_warps=8,
+    ).taking(None, torch.uint8, None, torch.uint8)
     return lambda args: run(args.x, *args.result[1:3], *args.transposed[1:3])
 
 
@@ -103,13 +131,23 @@ class DequantizeSpec:
 def dequantize(like: DequantizeArgs, gpu: Gpu) -> Launch[DequantizeArgs]:
     from cutegemm.triton_fallback.quantize import kernel
 
-    (height, k), format, operand = like.out.shape, like.x.format, Operand.of(like.x)
+    (height, k), format, operand = like.out.shape, like.x.format, OperandType.of(like.x)
     spec = DequantizeSpec(32, 128 if format.microscaled else format.group or 128)
     run = Launcher(
-        kernel.dequantize, (ceil_div(height, spec.tile_m) * ceil_div(k, spec.tile_k),), height, k,
-        strides_of(operand), TritonOperandSpec.of(operand, "dequantized", "fp32"), spec,
-    ).taking(None, *map(argument_dtype, operand.dtypes))  # fmt: skip
-    return lambda args: run(args.out, args.x.data, as_argument(args.x.scale), args.x.aux)
+        kernel.dequantize,
+        (ceil_div(height, spec.tile_m) * ceil_div(k, spec.tile_k),),
+        height,
+        k,
+        strides_of(operand),
+        TritonOperandSpec.of(operand, "dequantized", "fp32"),
+        spec,
+    ).taking(None, *map(argument_dtype, operand.dtypes))
+
+    def launch(args: DequantizeArgs) -> None:
+        out, x = args
+        run(out, x.data, as_argument(x.scale), x.global_scale, x.zero_point)
+
+    return launch
 
 
 KERNELS: list[Kernel] = [

@@ -253,16 +253,16 @@ def mx_scale(amax: tensor, DTYPE: constexpr, CARRY: constexpr) -> tensor:
 
 @triton.jit
 def dequantize(
-    out: tensor, data: tensor, scale: tensor, aux: tensor, height: int, k: int,
-    strides: tl.tuple, X: constexpr, SPEC: constexpr,
+    out: tensor, data: tensor, scale: tensor, global_scale: tensor, zero_point: tensor,
+    height: int, k: int, strides: tl.tuple, X: constexpr, SPEC: constexpr,
 ) -> None:  # fmt: skip
     """Writes out a quantised matrix, which it reads just as the GEMM does."""
     across = tl.cdiv(k, SPEC.tile_k)
     rows = (tl.program_id(0) // across).to(tl.int64) * SPEC.tile_m + tl.arange(0, SPEC.tile_m)
     start = tl.program_id(0) % across * SPEC.tile_k
     pointers = tile_pointers(data, rows, start, strides, X, SPEC.tile_k)
-    values = load_tile(pointers, scale, aux, rows, height, start, k, strides, X, SPEC)
+    values = load_tile(pointers, scale, zero_point, rows, height, start, k, strides, X, SPEC)
     values *= k_tile_scales(scale, rows, height, start, k, strides, X, SPEC)
-    values *= epilogue_scales(scale, aux, rows, height, strides, X)[:, None]
+    values *= epilogue_scales(scale, global_scale, rows, height, strides, X)[:, None]
     columns = start + tl.arange(0, SPEC.tile_k)[None, :]
     tl.store(out + rows[:, None] * k + columns, values, (rows < height)[:, None] & (columns < k))

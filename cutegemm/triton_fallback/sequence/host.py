@@ -33,9 +33,17 @@ def conv1d_backward(like: Conv1dBackwardArgs, gpu: Gpu) -> Launch[Conv1dBackward
     (batches, channels, length), width = like.x.shape, like.weight.shape[1]
     (grid, tile), d_conv = _tiling(like.x), allocate_d_conv(like)
     sum_up = Launcher(
-        kernel.convolve_backward, grid, channels, length, d_conv.stride(), like.dy.stride(),
-        like.x.stride(), width, like.activation, *tile,
-    )  # fmt: skip
+        kernel.convolve_backward,
+        grid,
+        channels,
+        length,
+        d_conv.stride(),
+        like.dy.stride(),
+        like.x.stride(),
+        width,
+        like.activation,
+        *tile,
+    )
     convolve = _convolver(Conv1dArgs(like.out, d_conv, like.weight, None, None), direction=-1)
 
     def launch(args: Conv1dBackwardArgs) -> None:
@@ -54,9 +62,16 @@ def _convolver(like: Conv1dArgs, direction: int) -> Launcher:
 
     (out, x, weight, _, activation), (grid, tile) = like, _tiling(like.out)
     return Launcher(
-        kernel.convolve_channel_last if _is_channel_last(out) else kernel.convolve, grid,
-        *x.shape[1:], out.stride(), x.stride(), weight.shape[1], activation, direction, *tile,
-    )  # fmt: skip
+        kernel.convolve_channel_last if _is_channel_last(out) else kernel.convolve,
+        grid,
+        *x.shape[1:],
+        out.stride(),
+        x.stride(),
+        weight.shape[1],
+        activation,
+        direction,
+        *tile,
+    )
 
 
 def _is_channel_last(x: Tensor) -> bool:
@@ -85,10 +100,20 @@ def gated_delta_chunk_output(like: GatedDeltaArgs, gpu: Gpu) -> Launch[GatedDelt
     )
     grid = (batches * ceil_div(length, GATED_DELTA_CHUNK) * heads * ceil_div(values, block_v),)
     run = Launcher(
-        kernel.gated_delta_chunk_output, grid, length, heads,
-        *(x.stride() for x in (q, k, v, h, g)), keys, values, GATED_DELTA_CHUNK, block_k, block_v,
-        fp32_precision(gpu), num_warps=4, num_stages=1,
-    )  # fmt: skip
+        kernel.gated_delta_chunk_output,
+        grid,
+        length,
+        heads,
+        *(x.stride() for x in (q, k, v, h, g)),
+        keys,
+        values,
+        GATED_DELTA_CHUNK,
+        block_k,
+        block_v,
+        fp32_precision(gpu),
+        num_warps=4,
+        num_stages=1,
+    )
     return lambda args: run(*args)
 
 

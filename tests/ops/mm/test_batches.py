@@ -6,6 +6,7 @@ from exact import (
     DEVICE,
     batches,
     check,
+    copied,
     explain,
     forced,
     guarded,
@@ -24,7 +25,7 @@ def test_each_product_has_its_own_matrices_and_scales(formats, backend):
     bias, residual = integers(264, top=9).float(), integers(5, 141, 264, top=9).bfloat16()
     options = {"bias": bias, "residual": residual, "out_dtype": torch.bfloat16}
     check(product + bias + residual, a, b, **options, **forced(backend))
-    assert all("partial sums" in words for words in explain(a, b, kernel=backend).copies)
+    assert set(copied(explain(a, b, kernel=backend))) <= {"partial sums"}
 
 
 @pytest.mark.parametrize("backend", [None, "triton_fallback"])
@@ -40,7 +41,7 @@ def test_each_product_has_its_own_matrices_and_scales(formats, backend):
 )
 def test_leading_dimensions_broadcast(leading_a, leading_b, copies, backend):
     a, b, expected = batches("fp8_block", leading_a, leading_b, 20, 136, 256)
-    assert ("no common stride" in str(explain(a, b))) == copies
+    assert any(x.nbytes is None for x in explain(a, b).copies) == copies
     for _ in range(2):  # the second call is warm
         check(expected, a, b, **forced(backend))
         check(expected, a.data, b.data, a.scale, b.scale, **forced(backend))

@@ -6,6 +6,7 @@ from chips import CHIP
 from exact import (
     DEVICE,
     check,
+    copied,
     explain,
     forced,
     guarded,
@@ -35,7 +36,7 @@ def gated(product, name="swiglu"):
 
 
 def is_fused(*arguments, **options):
-    return "separate step" not in str(explain(*arguments, **options))
+    return all(stage.fused for stage in explain(*arguments, **options).stages)
 
 
 @on_each_backend("fp16")
@@ -118,7 +119,7 @@ def test_a_residual_may_have_any_strides():
     for residual in (values.T, values.T[:1].expand(24, 64), guarded(values.T, offset=1)):
         for _ in range(2):  # the second call is warm
             check(product + residual, a, b, residual=residual)
-    assert "the residual" in str(explain(a, b, residual=values.T))
+    assert "residual" in copied(explain(a, b, residual=values.T))
     total = values.clone().T
     run(a, b, residual=total, out=total, runs="triton_fallback")
     assert torch.equal(total, product + values.T)
@@ -162,13 +163,13 @@ def test_out_format_after_a_gate_with_zeros_and_nan(out_format, n):
 
 @pytest.mark.skipif(CHIP.stands_in, reason="needs Hopper's dispatch")
 def test_explain_says_whether_the_tile_quantises():
-    def words(m):
+    def stages(m):
         a, weight = (torch.empty(rows, 4096, dtype=BF16, device="meta") for rows in (m, 8192))
         options = {"activation": "swiglu", "out_format": "fp8_group", "gpu": "H100"}
-        return " ".join(cutegemm.explain(a, weight.T, **options).copies)
+        return cutegemm.explain(a, weight.T, **options).stages
 
-    assert "separate step" not in words(4096)
-    assert "quantising it is a separate step" in words(1)
+    assert stages(4096) == [("Gate", True), ("QuantizeOutput", True)]
+    assert stages(1) == [("Gate", True), ("QuantizeOutput", False)]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 64, 128), (5, 0, 128), (5, 64, 0)])

@@ -14,6 +14,7 @@ from exact import (
     explain,
     forced,
     integers,
+    needs_gpu,
     on_each_backend,
     operand,
     operands,
@@ -164,3 +165,41 @@ def test_the_gemv_keeps_an_infinity_near_the_end_of_k():
     x, weight = torch.ones(1, 160, device=DEVICE).bfloat16(), torch.ones(16, 160, device=DEVICE)
     x[0, 150] = torch.inf
     check(x.new_full((1, 16), torch.inf), x, quantize(weight, "mxfp4").T, **forced(GEMV))
+
+
+@pytest.mark.parametrize("m", [1, 24, 600])
+@pytest.mark.parametrize(
+    ("left", "power", "options"),
+    [
+        ("fp8_row", 12, {}),
+        ("fp8_row", 14, {"accumulate": "fast"}),
+        ("fp16", 26, {"out_dtype": torch.float16}),
+        ("bf16", 120, {"out_dtype": torch.bfloat16}),
+    ],
+)
+def test_a_group_of_zeros_with_a_huge_scale_hides_no_neighbour(left, power, options, m):
+    n, k = 1024, 512
+    codes = operand("mxfp4", n, k)[0].data.view(torch.uint8).clone()
+    codes[:, 16:32] = 0
+    scale = torch.full((n, k // 32), 0.125, device=DEVICE)
+    scale[:, 1] *= 2.0**power
+    weight = Quantized(codes, scale.to(E8M0), "mxfp4")
+    picks = torch.eye(k, device=DEVICE)[torch.arange(m, device=DEVICE) * 7 % k]
+    a = picks.to(options.get("out_dtype", E4M3))
+    a = Quantized(a, torch.ones(m, 1, device=DEVICE), left) if left == "fp8_row" else a
+    check(picks.double() @ weight.dequantize(torch.float64).T, a, weight.T, **options)
+
+
+@needs_gpu
+def test_scales_that_drift_apart_after_a_call_are_seen():
+    a, b, _ = operands("fp8_row:mxfp4", 24, 136, 256)
+    run(a, b)
+    b.T.data.view(torch.uint8)[:, :16] = 0
+    b.T.scale.view(torch.uint8)[:, 0] += 20
+    check(a.dequantize(torch.float64) @ b.dequantize(torch.float64), a, b)
+
+
+def test_a_zero_point_above_15_is_refused_on_any_device():
+    weight = operand("int4-32z", 16, 128)[0]
+    with pytest.raises(ValueError, match="from 0 to 15"):
+        Quantized(weight.data, weight.scale, "int4_group", zero_point=weight.zero_point | 200)

@@ -10,8 +10,8 @@ from cutegemm.core.memory_bound import QuantizeBothWaysProblem
 from cutegemm.dispatch import choice
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import as_bytes
-from cutegemm.formats.quantized import Inputs
-from cutegemm.ops.fp8_training import RECIPE
+from cutegemm.formats.quantized import Inputs, as_quantized
+from cutegemm.ops.gemm.fp8_training import BOTH_WAYS, RECIPE, BothWays
 from cutegemm.reference.memory_bound import quantized
 
 pytestmark = needs_gpu
@@ -43,14 +43,14 @@ def test_the_bits_are_those_of_the_reference(name, options, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_matrix_and_its_transpose_in_one_pass(role, dtype):
     skip_without_conversion("fp8")
-    x, op = hard_values(dtype, 352)[0], torch.ops.cutegemm.quantize_both_ways
+    x = hard_values(dtype, 352)[0]
     problem = QuantizeBothWaysProblem(str(dtype)[6:], *(format.name for format in RECIPE[role]))
     assert choice.choose(problem, CHIP.gpu).kernel == f"{CHIP.folder}.quantize_both_ways"
     sources = x.cpu(), torch.nn.functional.pad(x.cpu().T, (0, 13))
     expected = [y for each in map(quantized, sources, RECIPE[role]) for y in each[1:3]]
-    assert all(
-        torch.equal(y.cpu(), as_bytes(z)) for y, z in zip(op(x, role), expected, strict=True)
-    )
+    found = [y for each in BOTH_WAYS(BothWays(x, role)) for y in each[1:3]]
+    for y, z in zip(found, expected, strict=True):
+        assert torch.equal(as_bytes(y).cpu(), as_bytes(z))
 
 
 @pytest.mark.parametrize("name", ["fp8_row", "int8_row", "fp8_group", "mxfp8"])
@@ -72,7 +72,7 @@ def test_a_layer_gives_the_bits_of_the_two_steps(name):
         weight.inputs = Inputs(name, amax := torch.tensor(56.0, device=DEVICE))
     plan = explain(cutegemm.linear, x, weight, activations=name)
     assert [each.kernel for each in plan.preceded_by] == [f"{CHIP.folder}.quantize"]
-    a = cutegemm.Quantized.wrap(quantized(x, find_format(name), False, amax))
+    a = as_quantized(quantized(x, find_format(name), False, amax))
     for _ in range(2):
         assert torch.equal(cutegemm.linear(x, weight, activations=name), cutegemm.mm(a, weight.T))
 
@@ -94,7 +94,7 @@ def test_a_gemm_that_quantises_few_rows_itself_gives_the_same_bits(name, group, 
             plan = explain(cutegemm.linear, x, weight, activations=name, **options)
             if plan.problem.unquantized_a:
                 assert not plan.preceded_by
-                a, fused = cutegemm.Quantized.wrap(quantized(x, format, False, amax)), fused + 1
+                a, fused = as_quantized(quantized(x, format, False, amax)), fused + 1
                 result = cutegemm.linear(x, weight, activations=name, **options)
                 assert torch.equal(result, cutegemm.mm(a, weight.T, **options)), plan
     assert fused >= 4

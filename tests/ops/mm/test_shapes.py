@@ -6,6 +6,7 @@ from chips import CHIP
 from exact import (
     DEVICE,
     check,
+    copied,
     explain,
     forced,
     guarded,
@@ -76,7 +77,7 @@ def test_large_operands_that_tma_cannot_read_are_copied(formats):
     a, b, expected = operands(formats, 300, 521, 1028)
     for _ in range(2):  # the second call is warm, and must copy again
         check(expected, a, b, out_dtype=torch.bfloat16)
-    assert [words.split(",")[0] for words in explain(a, b).copies[:2]] == ["a", "b"]
+    assert copied(explain(a, b))[:2] == ["a", "b"]
 
 
 def test_a_large_8_bit_b_that_is_contiguous_along_n_is_transposed():
@@ -138,7 +139,7 @@ def test_leading_dimensions(format):
     for _ in range(2):  # the second call is warm, and must copy again
         swapped = Quantized(data.transpose(0, 1), scale.transpose(0, 1), format)
         check(expected.transpose(0, 1), swapped, b)
-    assert "data of a" in str(cutegemm.explain(swapped, b))
+    assert "a" in copied(cutegemm.explain(swapped, b))
 
 
 def test_blocks_of_a_that_end_between_batches():
@@ -180,5 +181,5 @@ def test_an_output_may_be_other_columns_of_an_inputs_buffer():
 
 def test_a_wide_a_is_widened_in_batches():
     a, b, expected = operands("mxfp4", 4000, 64, 8192, layout="swizzled")
-    assert "workspace of 24.0 MiB" in str(cutegemm.explain(a, b, gpu="H100"))
+    assert 24.0 in [round(x.nbytes / 2**20, 1) for x in cutegemm.explain(a, b, gpu="H100").copies]
     check(expected, a, b)

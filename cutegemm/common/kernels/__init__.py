@@ -1,0 +1,1 @@
+"""The whole kernels that the NVIDIA back ends share. Their parts are in `common/device`."""

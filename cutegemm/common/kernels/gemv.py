@@ -1,0 +1,225 @@
+"""4-bit weights times a few rows, straight from global memory.
+
+The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
+whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
+Where the accumulators take the scales, an MMA must stay inside one group, so a lane instead takes
+a quarter of each group.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, cast
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
+from cutlass.cute.arch import inline_ptx, shuffle_sync
+from cutlass.memory import SmemAllocator
+
+from cutegemm.common.device import ptx
+from cutegemm.common.device.dequant import Dequant, apply_acc_scale, interleave_halves
+from cutegemm.common.device.epilogue import EpilogueParams, epilogue
+from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
+from cutegemm.common.device.layout import FRAGMENT_ROWS, lane_coord
+from cutegemm.common.device.mma_sync import mma_16bit
+from cutegemm.common.device.pipeline import PipelineState
+from cutegemm.common.device.ptx import Bool, div_mod
+from cutegemm.common.device.scales import load_float_scale, scale_offset
+from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.split_k import WARP_BYTES
+from cutegemm.common.device.store import DirectStore
+from cutegemm.common.host.gemv import CHUNK, LANE_K
+from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
+from cutegemm.formats.numeric import itemsize
+
+PREFETCHING_SMS = 132
+
+
+def entry(spec: GemmSpec) -> tuple[object, ...]:
+    return GemvKernel(spec, warps=spec.tile[2] // CHUNK).compile_arguments()
+
+
+class GemvKernel(GemmKernel):
+    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
+        self.kernel(params).launch(
+            grid=(shape.ctas, 1, 1),
+            block=(32 * self.warps, 1, 1),
+            min_blocks_per_mp=self.spec.config.ctas_per_sm,
+            preferred_smem_carveout=25,
+            use_pdl=self.spec.has_pdl,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(self, params: GemmParams) -> None:
+        spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        acc = cute.make_rmem_tensor((spec.tile[1] // 2, spec.tile[0] // FRAGMENT_ROWS), Float32)
+        vectors = cute.make_tensor(acc.iterator, (4, cute.size(acc) // 4))
+        pitch = self.warps * WARP_BYTES
+        partial_accs = ptx.allocate_bytes(smem, vectors.shape[1] * pitch)  # [vector][warp][lane]
+        epilogue_params = EpilogueParams.allocate(smem, spec)
+        work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
+        lane, state = Lane(spec, params, work.origin), PipelineState.start()
+        acc.fill(0.0)
+
+        if const_expr(spec.has_pdl):
+            self.prefetch(lane)
+        # A wait in the loop keeps the arithmetic on addresses ahead of it, where it costs nothing.
+        # The smallest CTAs come in many waves, and most start too late to gain from that.
+        waits_in_loop = spec.has_pdl and self.warps > 4
+        if const_expr(spec.has_pdl and not waits_in_loop):
+            ptx.wait_for_previous_kernel()
+        for k in cutlass.range(warp * CHUNK, params.k, spec.tile[2], unroll=1):
+            if const_expr(waits_in_loop):
+                ptx.wait_for_previous_kernel()
+            lane.mma(acc, k)
+        if const_expr(waits_in_loop):  # a warp may have had no chunk
+            ptx.wait_for_previous_kernel()
+        mine = partial_accs + 16 * cute.arch.thread_idx()[0]
+        for i in cutlass.range_constexpr(vectors.shape[1]):
+            ptx.smem_tensor(mine + i * pitch, Float32, 4).store(vectors[None, i].load())
+        if warp == self.warps - 1:  # it has the fewest chunks
+            epilogue_params.load(state, work, params)
+        cute.arch.sync_threads()
+
+        if warp == 0:  # it adds up all warps' accumulators, in a fixed order
+            for i in cutlass.range_constexpr(vectors.shape[1]):
+                for other in cutlass.range_constexpr(1, self.warps):
+                    part = ptx.smem_tensor(mine + i * pitch + other * WARP_BYTES, Float32, 4)
+                    vectors[None, i].store(vectors[None, i].load() + part.load())
+            apply_acc_scale(spec, acc)
+            epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
+
+    @cute.jit
+    def prefetch(self, lane: "Lane") -> None:
+        """The first CTAs start beside the previous kernel. L2 sees its writes, so this is safe."""
+        spec, thread = self.spec, cute.arch.thread_idx()[0]
+        if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
+            if const_expr(self.warps < 16):
+                lane.prefetch_chunk(cute.arch.warp_idx() * CHUNK)
+            elif thread < spec.tile[0]:
+                lane.prefetch_row(thread)
+
+
+class Run(NamedTuple):
+    """A lane's consecutive values in one row of the weight."""
+
+    words: list[Int32]
+    packed_scales: Int32 | None = None  # if they are multiplied into the values
+    scale: Float32 | None = None  # if it is applied to the accumulators
+    zero_point: Int32 | None = None
+
+
+@dataclass(frozen=True)
+class Lane:
+    spec: GemmSpec
+    params: GemmParams
+    origin: tuple[Int32, Int32]  # the first row of the weight, and of the activations
+
+    def prefetch_chunk(self, chunk: Int32) -> None:
+        for weight, row in self._weight_rows():
+            address = self._weight_address(
+                weight, row, cutlass.min(self._first_k(chunk)[0], self.params.k - 1)
+            )
+            ptx.prefetch_to_l2(address)
+
+    def prefetch_row(self, index: Int32) -> None:
+        """The first K tile of one row, and its scales if they lie side by side. More is slower."""
+        weight, row = self._weight_row(index)
+        k, scale = cutlass.min(self.params.k, self.spec.tile[2]), self.spec.mma_a.block_scale
+        spans = [(self._weight_address(weight, row, Int32(0)), k >> 1)]
+        if scale and not scale.swizzled:
+            size, layout = itemsize(scale.dtype), weight.layout
+            count = div_mod(k, scale.group)[0] * Int32(layout.scale_k_stride == 1)
+            spans.append((weight.scale + size * row * layout.scale_row_stride, size * count))
+        for address, size in spans:
+            code = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
+            inline_ptx(code, read_only_args=[address & -16, size & -16], predicate=size >= 16)
+
+    @property
+    def run_k(self) -> int:
+        return (self.spec.promote_k or CHUNK) // 4
+
+    def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
+        """Adds the products of the chunk that starts at this value of K."""
+        spec, x = self.spec, self.params.operands[1]
+        starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
+        groups = [self._load_runs(*start) for start in starts]
+        first, last = self.origin[1] + lane_coord()[0], x.layout.rows - 1
+        rows = [cutlass.min(first + down, last) for down in range(0, spec.tile[1], 8)]
+        # Each MMA has a fragment of the weight, and 8 rows of `x`.
+        blocks = list(product(range(acc.shape[1]), range(len(rows))))
+        for (k, in_bounds), runs in zip(starts, groups, strict=True):
+            addresses = [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
+            sums = {
+                (f, n): [Float32(0.0) if spec.promote_k else acc[4 * n + i, f] for i in range(4)]
+                for f, n in blocks
+            }
+            for word in range(self.run_k // 8):
+                # Past K, `x` is zero too, because 0 x inf would be NaN.
+                b = [ptx.load_words(address + 16 * word, 16, in_bounds) for address in addresses]
+                b = [interleave_halves(words) for words in b]
+                a = [self._dequant(run, word) for run in runs]
+                for i, (f, n) in product((0, 2), blocks):
+                    fragment = [row[i + j] for j in (0, 1) for row in a[2 * f : 2 * f + 2]]
+                    sums[f, n] = mma_16bit(spec.mma_b.dtype, fragment, b[n][i : i + 2], sums[f, n])
+            for (f, n), i in product(blocks, range(4)):
+                value, scale = sums[f, n][i], runs[2 * f + i // 2].scale
+                acc[4 * n + i, f] = acc[4 * n + i, f] + value * scale if spec.promote_k else value
+
+    def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
+        """Where this lane's run starts, among four from `start`, and whether that is inside K."""
+        k = start + self.run_k // 2 * lane_coord()[1]
+        if self.spec.promote_k:  # K is then made of whole chunks
+            return k, None
+        return cutlass.min(k, self.params.k - self.run_k), k < self.params.k
+
+    def _weight_row(self, index: Int32) -> tuple[GmemOperand, Int32]:
+        row = cutlass.min(self.origin[0] + index, self.params.operands[0].layout.rows - 1)
+        params, row = self.params.of_row(self.spec, 0, row)
+        return params.operands[0], row
+
+    def _weight_rows(self) -> list[tuple[GmemOperand, Int32]]:
+        return [self._weight_row(lane_coord()[0] + x) for x in range(0, self.spec.tile[0], 8)]
+
+    def _weight_address(self, weight: GmemOperand, row: Int32, k: Int32) -> Int64:
+        return weight.data + row * weight.layout.pitch + Int64(k >> 1)
+
+    def _load_runs(self, k: Int32, in_bounds: Bool | None) -> list[Run]:
+        rows, (line, column) = self._weight_rows(), lane_coord()
+        if len(rows) < 4 or not self.spec.promote_k:
+            return [self._with_scales(self._load_run(*x, k, in_bounds), *x, k) for x in rows]
+        # Four rows' addresses would spill. A quad shares them, so each lane loads one row's scale.
+        runs = [self._load_run(*x, k, in_bounds) for x in rows]
+        mine = self._with_scales(Run([]), *self._weight_row(line + 4 * column), k)
+        return [
+            Run(run.words, *(x if x is None else shuffle_sync(x, 4 * line + i) for x in mine[1:]))
+            for i, run in enumerate(runs)
+        ]
+
+    def _load_run(self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Bool | None) -> Run:
+        address = self._weight_address(weight, row, k)
+        hint = ".L1::no_allocate" * (self.run_k > 8)  # shorter runs share their sectors
+        return Run(list(ptx.load_words(address, self.run_k // 2, in_bounds, hint)))
+
+    def _with_scales(self, run: Run, weight: GmemOperand, row: Int32, k: Int32) -> Run:
+        operand = self.spec.mma_a
+        if (scale := operand.block_scale) is None:
+            return run
+        columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]
+        offset = scale_offset(scale, weight.layout, row, *columns)
+        if not self.spec.promote_k:
+            scales = ptx.load_global(weight.scale + offset, ptx.UINTS[LANE_K // scale.group])
+            return run._replace(packed_scales=Int32(scales))
+        if operand.zero_point:
+            run = run._replace(
+                zero_point=Int32(ptx.load_global(weight.zero_point, Uint8, offset)) & 0xFF
+            )
+        return run._replace(scale=load_float_scale(scale.dtype, weight.scale, offset))
+
+    def _dequant(self, run: Run, word: int) -> list[Int32]:
+        dequant, codes = Dequant.of(self.spec), run.words[word]
+        if run.packed_scales is None:
+            return dequant.word_values(codes, run.zero_point)
+        group = cast(BlockScaleSpec, self.spec.mma_a.block_scale).group
+        return dequant.scaled_word_values(codes, run.packed_scales, 8 * word // group)

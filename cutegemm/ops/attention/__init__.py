@@ -1,0 +1,1 @@
+"""`attention`, `decode_attention` and `append_kv`."""

@@ -1,0 +1,76 @@
+"""`mm` on `DTensor`s. Each rank multiplies its own shards, as it would in `torch.mm`."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from cutegemm.core.records import map_tensors, named_tensors
+from cutegemm.formats.descriptors import RAW
+from cutegemm.formats.operand import Operand
+from cutegemm.ops.declaration import Op
+from cutegemm.ops.gemm.arguments import Product, check, out_format
+
+
+def has_dtensor(*values: object) -> bool:
+    """It goes by the name, because importing the class takes a second."""
+    return any(type(x).__name__ == "DTensor" for x in values)
+
+
+def product(op: Op, inputs: Product) -> Tensor:
+    """Along each dimension of the mesh it keeps a split of M, N or K, and gathers any other."""
+    from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+    is_unquantized = inputs.a.is_float and inputs.b.is_float
+    if not (is_unquantized and all(isinstance(x, DTensor) for _, x in named_tensors(inputs))):
+        raise TypeError(
+            "If one argument is a DTensor, then a, b, bias and residual must all be, with no "
+            "scales. For a quantised product, pass each rank's own part: see Quantized.shard and "
+            ".to_local()."
+        )
+    a = cast(DTensor, inputs.a.data)
+    b = cast(DTensor, inputs.b.data.mT if inputs.b.transposed else inputs.b.data)
+    if b.dim() > 2 or out_format(inputs.after):
+        raise ValueError("DTensors take no batched b and no out_format. Pass their .to_local().")
+    checked = check(
+        map_tensors(inputs, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+    )
+    if a.device_mesh != b.device_mesh:
+        raise ValueError("a and b are on different device meshes. Distribute both over one.")
+    last, whole, summed = a.dim() - 1, Replicate(), Partial()
+
+    def split(of_a: Placement, of_b: Placement) -> tuple[Placement, ...]:
+        """The placements of `a`, of `b`, of the result, and of the gradients of `a` and `b`."""
+        if type(of_a) is Shard and of_a.dim < last:
+            return of_a, whole, of_a, of_a, summed
+        if of_b == Shard(1):
+            return whole, of_b, Shard(last), summed, of_b
+        if of_b == Shard(0):
+            return Shard(last), of_b, summed, Shard(last), of_b
+        return (whole,) * 5
+
+    for_a, for_b, for_result, for_da, for_db = zip(
+        *map(split, a.placements, b.placements), strict=True
+    )
+    is_final = not inputs.after and summed not in for_result
+    local = op.without_autocast(
+        inputs._replace(
+            a=Operand(RAW, a.redistribute(placements=for_a).to_local(grad_placements=for_da)),
+            b=Operand(RAW, b.redistribute(placements=for_b).to_local(grad_placements=for_db)),
+            after=(),
+            out_dtype=checked.dtype if is_final else torch.float32,
+        )
+    )
+    like = torch.empty(*a.shape[:-1], b.shape[1], device="meta")
+    result = DTensor.from_local(
+        local, a.device_mesh, for_result, shape=like.shape, stride=like.stride()
+    )
+    if is_final:
+        return result
+    # The parts of K are added in FP32, so that the result is rounded once.
+    total: Tensor = result.redistribute(
+        placements=[whole if x == summed else x for x in for_result]
+    )
+    for stage in inputs.after:
+        total = stage.reference(total)
+    return total.to(checked.dtype)

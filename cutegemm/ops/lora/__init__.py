@@ -1,0 +1,1 @@
+"""`lora_linear` and `multi_lora_linear`."""

@@ -1,0 +1,175 @@
+"""`moe` with no gradients, as one prepared call: the sort, both products, and the sum."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from cutegemm.core.checks import check_float, check_tensor, one_device
+from cutegemm.core.moe import MoeSortArgs, MoeSumArgs
+from cutegemm.core.records import record
+from cutegemm.core.torch_private import allocator
+from cutegemm.dispatch.choice import KernelOption, as_forced
+from cutegemm.dispatch.launch import gpu_for, lazy_launch
+from cutegemm.dispatch.launch_cache import lazy_step
+from cutegemm.formats.descriptors import RAW, Format
+from cutegemm.formats.numeric import dtype_name
+from cutegemm.formats.operand import Operand
+from cutegemm.ops.gemm.dequantize import values_of
+from cutegemm.ops.gemm.grouped import GroupedProduct, prepare_grouped
+from cutegemm.ops.quantize import QUANTIZE, Quantize
+from cutegemm.stages import Bias, Gate, QuantizeInput, QuantizeOutput
+from cutegemm.stages.quantize import OUT_FORMATS, format_beside
+
+MAX_UNSORTED = 32
+
+
+@record
+class Moe(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_up: Operand  # [E, 2I, H]
+    down: Operand  # [E, H, I]
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: str
+    interleaved: bool  # the gate's rows alternate with those of "up"
+    activations: str | None
+    kernel: KernelOption = None
+
+    @property
+    def first_kernel(self) -> str | None:
+        """A forced config is that of the second product."""
+        name, config = as_forced(self.kernel)
+        return None if config else name
+
+
+def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
+    x, experts, pairs, device = like.x, like.gate_up.shape[0], like.ids.numel(), like.x.device
+    allocate = allocator(x.shape, x.dtype, device)
+    first_format, second_format = (_input_format(like, w) for w in (like.gate_up, like.down))
+    if not x.numel():
+        return lambda inputs: allocate()
+    # While few pairs share an expert, a sort would cost more than the second read that it saves.
+    is_sorted = pairs > min(experts // 4, MAX_UNSORTED)
+    id_dtype = None if is_sorted else dtype_name(like.ids.dtype)
+    after: tuple = (Gate(like.activation, like.interleaved),)
+    if fuses := _is_out_format(second_format, device):
+        after += (QuantizeOutput(cast(Format, second_format).name),)
+    first_options = None if fuses else x.dtype, like.first_kernel, like.ids.shape[1], id_dtype
+    first_product = _product(first_format, device, after, *first_options)
+    second_options = x.dtype, like.kernel, 0 if is_sorted else 1, id_dtype
+    second_product = _product(None if fuses else second_format, device, (), *second_options)
+    indices = [allocator([size], torch.int32, device) for size in (experts, pairs, pairs)]
+    sort, add_up = lazy_launch(), lazy_launch()
+
+    def call(inputs: Moe) -> Tensor:
+        x, ids, weights, gate_up, down, gate_up_bias, down_bias = inputs[:7]
+        ids, weights = ids.contiguous(), weights.contiguous()
+        offsets, tokens, rows = (each() for each in indices) if is_sorted else (ids, None, None)
+        if is_sorted:
+            sort(MoeSortArgs(offsets, cast(Tensor, tokens), cast(Tensor, rows), ids))
+        hidden = first_product(x.contiguous(), gate_up, gate_up_bias, offsets, tokens)
+        results = second_product(hidden, down, down_bias, offsets, None)
+        add_up(MoeSumArgs(out := allocate(), results, rows, ids, weights, experts))
+        return out
+
+    return call
+
+
+def _product(
+    format: Format | None,
+    device: torch.device,
+    after: tuple,
+    out_dtype: torch.dtype | None,
+    kernel: KernelOption,
+    top_k: int,
+    id_dtype: str | None,
+) -> Callable[..., Tensor]:
+    """A grouped product with weights of `[E, N, K]`, whose input is quantised to `format`."""
+    only_rounds = format is not None and _lacks_mma(format, device)
+    before = (QuantizeInput(format.name),) if format and not only_rounds else ()
+    run = lazy_step(prepare_grouped)
+
+    def product(
+        x: Tensor | Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        offsets: Tensor,
+        tokens: Tensor | None,
+    ) -> Tensor:
+        if only_rounds:
+            x = rounded(cast(Tensor, x), cast(Format, format), torch.bfloat16)
+        if weight.input_amax is not None:  # scales always come from the input
+            weight = weight._replace(input_amax=None)
+        a = x if type(x) is Operand else Operand(RAW, cast(Tensor, x))
+        stages = after if bias is None else (Bias(bias), *after)
+        options = None, out_dtype, kernel, tokens, top_k, id_dtype
+        return cast(Tensor, run(GroupedProduct(a, weight.T, offsets, before, stages, *options)))
+
+    return product
+
+
+def rounded(x: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    return values_of(QUANTIZE(Quantize.to(x, format)), dtype)
+
+
+def _lacks_mma(format: Format, device: torch.device) -> bool:
+    return format.microscaled and not gpu_for(device).has_scaled_mma
+
+
+def _is_out_format(format: Format | None, device: torch.device) -> bool:
+    if format is None or format.fnuz_safe or _lacks_mma(format, device):
+        return False
+    return format.name in OUT_FORMATS and format.group != 64
+
+
+def _input_format(inputs: Moe, weight: Operand) -> Format | None:
+    format = QuantizeInput(inputs.activations).format_for(weight, gpu_for(inputs.x.device))
+    return format if format and sortable_format(weight, format.name) else None
+
+
+def sortable_format(weight: Operand, name: str | None) -> Format | None:
+    if name is None:
+        return None
+    format = format_beside(weight.format, name)
+    if format.rows > 1 or (format.group and weight.order is not None):
+        raise ValueError(f'moe cannot sort activations in {format.name} here. Pass "fp8_row".')
+    return format
+
+
+def check_moe(inputs: Moe, has_halves: bool = True) -> None:
+    x, ids, weights, gate_up, down, *biases = inputs[:7]
+    check_float("x", x, {"T": None, "H": None})
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(data := weight.data, Tensor):
+            raise TypeError(f"{name} must be a tensor or Quantized, not {type(data).__name__}.")
+        if not weight.is_quantized and data.dtype != x.dtype:
+            raise TypeError(f"x is {x.dtype}, but {name} is {data.dtype}. Convert one of them.")
+        QuantizeInput(inputs.activations).name_for(weight)
+    (tokens, hidden), shape = x.shape, list(gate_up.shown_shape)
+    if len(shape) != 3 or shape[2] != hidden or not shape[0] or (has_halves and shape[1] % 2):
+        raise ValueError(f"gate_up has shape {shape}, but must be [E, 2I, H={hidden}].")
+    experts, inner = shape[0], shape[1] // 2 if has_halves else down.shown_shape[-1]
+    if list(down.shown_shape) != [experts, hidden, inner]:
+        wanted = f"[E={experts}, H={hidden}, I={inner}]"
+        raise ValueError(f"down has shape {list(down.shown_shape)}, but must be {wanted}.")
+    check_tensor("expert_ids", ids, "T, k", (torch.int32, torch.int64))
+    if ids.shape[0] != tokens or ids.shape[1] == 0:
+        raise ValueError(f"expert_ids has shape {list(ids.shape)}, but must be [T={tokens}, k].")
+    check_float("expert_weights", weights, {"T": tokens, "k": ids.shape[1]})
+    if biases[0] is not None:
+        check_float("gate_up_bias", biases[0], {"E": experts, "2I": shape[1]})
+    if biases[1] is not None:
+        check_float("down_bias", biases[1], {"E": experts, "H": hidden})
+    one_device(
+        x=x,
+        gate_up=gate_up.data,
+        down=down.data,
+        expert_ids=ids,
+        expert_weights=weights,
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
+    )
