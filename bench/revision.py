@@ -172,17 +172,36 @@ def report(title: str, cases: Iterator[Case], packages: list[ModuleType]) -> Non
     print(f"{title}: {geometric_mean(ratios):.3f}, {spread}", flush=True)
 
 
-def report_warm_calls(packages: list[ModuleType]) -> None:
+def warm_calls(package: ModuleType) -> dict[str, Callable[[], object]]:
     x, weight = example("bf16", *overhead.SHAPE, "cuda")
-    a, b = example("fp8_block", *overhead.SHAPE, "cuda")
-    for name, inputs in (
-        ("BF16", (x, weight)),
-        ("raw block scales", (a.data, b.data, a.scale, b.scale)),
-        ("two Quantized", (a, b)),
-    ):
-        calls = [partial(each.mm, *(in_package(each, x) for x in inputs)) for each in packages]
-        ours, theirs = overhead.wall_times(calls)
-        print(f"warm mm, {name}: {timing.ratio(ours, theirs):.3f}, at {median(ours):.1f} µs")
+    a, b = (in_package(package, each) for each in example("fp8_block", *overhead.SHAPE, "cuda"))
+    layers = {
+        name: package.nn.Linear(512, 512, True, "cuda", x.dtype, format=name).requires_grad_(False)
+        for name in ("fp8_block", "nvfp4")
+    }
+    q, lengths = random(1, 16, 4, 128), torch.full((1,), 16, dtype=torch.int32, device="cuda")
+    gate_up, down = (package.quantize(random(4, n, 512), "fp8_block") for n in (1024, 512))
+    shares, ids = random(16, 4, dtype=torch.float32).topk(2)
+    return {
+        "mm, BF16": partial(package.mm, x, weight),
+        "mm, raw block scales": partial(package.mm, a.data, b.data, a.scale, b.scale),
+        "mm, two Quantized": partial(package.mm, a, b),
+        "linear, FP8": partial(package.linear, x, b.T),
+        **{f"a layer, {name}": partial(layer, x) for name, layer in layers.items()},
+        "quantize": partial(package.quantize, x, "fp8_group"),
+        "attention": partial(package.attention, q, q, q),
+        "decode_attention": partial(package.decode_attention, random(1, 1, 4, 128), q, q, lengths),
+        "lora_linear": partial(package.lora_linear, x, weight.T, x, random(512, 16), 2.0),
+        "moe": partial(package.moe, x, gate_up, down, ids, shares),
+    }
+
+
+def report_warm_calls(packages: list[ModuleType]) -> None:
+    ours, theirs = map(warm_calls, packages)
+    for name in ours:
+        times = overhead.wall_times([ours[name], theirs[name]], count=200)
+        longer = median(x - y for x, y in zip(*times, strict=True))
+        print(f"warm {name}: {median(times[0]):.1f} µs, which is {longer:+.1f} µs", flush=True)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from cutegemm.formats import layouts
 from cutegemm.formats.descriptors import RAW, WHOLE_ROW, Format, find_format
@@ -82,7 +83,7 @@ class Quantized:
             parts = _with_order(parts, order)
         if global_scale is not None:
             parts = parts._replace(global_scale=_one_float(global_scale, data.device))
-        self.parts = parts
+        self.parts = _for_dynamo(parts)
 
     @property
     def transposed(self) -> bool:
@@ -219,7 +220,7 @@ Matrix: TypeAlias = Tensor | Quantized
 def as_quantized(parts: Operand) -> Quantized:
     """Wraps an operand that has been checked already."""
     self = Quantized.__new__(Quantized)
-    self.parts = parts
+    self.parts = _for_dynamo(parts) if is_compiling() else parts
     return self
 
 
@@ -230,6 +231,11 @@ def as_operand(x: Matrix, scale: RawScale = None, name: str = "a") -> Operand:
     if scale is not None:
         raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
     return x.parts
+
+
+def _for_dynamo(parts: Operand) -> Operand:
+    """In torch 2.11, a tuple that `_replace` made cannot leave a compiled graph."""
+    return Operand(*parts)
 
 
 def _unpickle(parts: dict) -> Quantized:

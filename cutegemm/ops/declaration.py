@@ -117,7 +117,8 @@ class Op(Generic[Inputs, Result]):
     def _through_dispatcher(self, inputs: Inputs) -> Result:
         if self.check:
             self.check(inputs)
-        if self.simplify and (simpler := self.simplify(self, inputs, False)):
+        simpler = self.simplify(self, inputs, False) if self.simplify else None
+        if simpler is not None:
             return simpler(inputs)
         if not is_compiling() and forward_ad_level() >= 0:
             if has_tangent(*(x for _, x in named_tensors(inputs))):

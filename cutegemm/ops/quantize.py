@@ -114,12 +114,9 @@ def operand_of(tensors: list[Tensor], format: Format, swizzled: bool = False) ->
     """A quantised result, from the tensors that a `torch.library` op returns for it."""
     data, scale, last, *_ = *tensors, None, None
     scale = scale if scale is None else scale.view(format.scale_dtypes[0])
-    result = Operand(format, cast(Tensor, data).view(format.dtypes[0]), scale, swizzled=swizzled)
-    return (
-        result._replace(zero_point=last)
-        if format.has_zero_point
-        else result._replace(global_scale=last)
-    )
+    global_scale, zero_point = (None, last) if format.has_zero_point else (last, None)
+    data = cast(Tensor, data).view(format.dtypes[0])
+    return Operand(format, data, scale, global_scale, swizzled, zero_point)
 
 
 def _fake(inputs: Quantize) -> Operand:

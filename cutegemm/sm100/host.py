@@ -5,7 +5,7 @@ from functools import partial
 from math import gcd
 from typing import cast
 
-from cutegemm.common.host.cost import plain_grid, roofline_us
+from cutegemm.common.host.cost import Execution, plain_grid, roofline_us
 from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.common.host.limits import has_tma_scales
@@ -251,16 +251,13 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
 
     def launch_us(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
-        return roofline_us(
-            problem,
-            spec,
-            config.split_k,
-            gpu,
+        execution = Execution(
             tiles_per_sm=waves,
             smem_read_bytes=spec.stage_bytes,
             reduction_us=1.0 * waves,
             hides_epilogue=True,
         )
+        return roofline_us(problem, spec, config.split_k, gpu, execution)
 
 
 def _promote_k(problem: GemmProblem, config: Sm100GemmConfig) -> int:

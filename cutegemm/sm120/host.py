@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Literal
 
-from cutegemm.common.host.cost import plain_grid, roofline_us
+from cutegemm.common.host.cost import Execution, plain_grid, roofline_us
 from cutegemm.common.host.gemm import MmaSyncGemm
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.common.host.limits import has_tma_scales
@@ -132,16 +132,13 @@ class Sm120Gemm(MmaSyncGemm):
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
-        return roofline_us(
-            problem,
-            spec,
-            config.split_k,
-            gpu,
+        execution = Execution(
             tiles_per_sm=waves,
             smem_read_bytes=spec.ldmatrix_bytes,
             reduction_us=1.0 * waves,
             hides_epilogue=config.pingpong,
         )
+        return roofline_us(problem, spec, config.split_k, gpu, execution)
 
     def _promote_k(self, problem: GemmProblem, gpu: Gpu) -> int:
         return problem.promote_k(fp8_acc_is_lossy=not self.is_native(gpu))

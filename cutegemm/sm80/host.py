@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Literal
 
-from cutegemm.common.host.cost import plain_grid, roofline_us
+from cutegemm.common.host.cost import Execution, plain_grid, roofline_us
 from cutegemm.common.host.gemm import MmaSyncGemm
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.common.host.spec import FLAG_BYTES, MmaSyncConfig, MmaSyncSpec
@@ -113,16 +113,13 @@ class Sm80Gemm(MmaSyncGemm):
         handicap = LARGE_STAGE_COST if spec.stage_bytes > 32 * 1024 else 1
         if not spec.has_fp8_cvt and 0 < spec.promote_k < 128 <= config.tile_n:
             handicap = 2  # its registers spill
-        return handicap * roofline_us(
-            problem,
-            spec,
-            splits,
-            gpu,
+        execution = Execution(
             tiles_per_sm=tiles_per_sm,
             ctas_per_sm=min(tiles_per_sm, config.ctas_per_sm),
             smem_read_bytes=spec.ldmatrix_bytes,
             reduction_us=HANDOVER_US * splits,
         )
+        return handicap * roofline_us(problem, spec, splits, gpu, execution)
 
 
 _gemm = partial(Sm80Gemm, native_on=("sm80", "sm86", "sm89"))

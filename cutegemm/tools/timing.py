@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from statistics import median
 
 import torch
@@ -46,8 +46,8 @@ def race(
     stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for calls in contenders:
-            calls[0]()  # builds, loads and allocates outside the capture
+        for call in chain(*contenders):
+            call()  # builds, loads and checks its weight outside the capture
         sets = max(map(len, contenders))
         (once,) = alternate([_capture(contenders[0], sets).replay], 2)
         count = sets * max(min(round(span / once[-1]), round(most / sets)), 1)

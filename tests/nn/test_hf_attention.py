@@ -38,6 +38,12 @@ DEEPSEEK_V4 = {
     "sliding_window": 5, "index_n_heads": 2, "index_head_dim": 32, "partial_rotary_factor": 0.5,
     "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
 }  # fmt: skip
+ROUTED = {
+    "moshi": {"ffn_dim": 128},
+    "exaone_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+    "phimoe": {"num_local_experts": 2},
+    "param2moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+}
 PROMPT, STEPS = 12, 3
 TOKENS = torch.randint(2, 128, (3, PROMPT + STEPS), generator=torch.Generator().manual_seed(0))
 TOKENS = TOKENS.to(DEVICE)
@@ -202,6 +208,9 @@ def test_models_that_use_the_mask_or_the_keys_as_tensors(name, changes, kind):
         pytest.skip(f"needs a transformers that has {name}")
     warnings.filterwarnings("ignore", "cutegemm's attention")
     model, plain = models(name, **changes)
+    for key, x in (*model.named_parameters(), *plain.named_parameters()):
+        if name == "gemma4_text" and "q_norm" in key:  # it has no other scale for its scores
+            x.mul_(0.125)
     for mask in (PADDED, torch.ones_like(PADDED)):
         found = stepwise(model, mask, **cached(model, make_cache(kind, model.config)))
         expected = stepwise(plain, mask, **cached(plain, make_cache("dynamic", plain.config)))
@@ -233,3 +242,18 @@ def test_cross_attention_gets_advice_that_works():
         logits(hf.Fp8Cache(model.config, 20))
     expected = model(TOKENS, decoder_input_ids=TOKENS).logits.double()
     assert relative_error(logits(transformers.DynamicCache()), expected) < FP8_ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ROUTED)
+def test_models_whose_routing_a_rounding_can_change(name):
+    """With every expert chosen, what is left is the rounding of the cache."""
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {name}")
+    model, plain = models(name, **ROUTED[name])
+    found = stepwise(model, PADDED, **cached(model, make_cache("dynamic", model.config)))
+    expected = plain(TOKENS, attention_mask=PADDED).logits
+    assert relative_error(found[PADDED > 0], expected[PADDED > 0].double()) < ERROR
+    ours = fp8_error(model, plain)
+    model.set_attn_implementation("eager")
+    assert ours < min(1.2 * fp8_error(model, plain), 1.5 * FP8_ERROR)

@@ -129,17 +129,17 @@ def pack_bytes(values: Sequence[Float32], dtype: str) -> Int32:
 
 
 def div_rn(x: Float32 | float, y: Float32 | float) -> Float32:
-    """Division that rounds as IEEE's does."""
+    """Division that rounds as IEEE's does. The DSL's operator takes more instructions."""
     return compute("div.rn.f32 {$w0}, {$r0}, {$r1};", Float32, Float32(x), Float32(y))
 
 
 def max_nan(x: Float32, y: Float32) -> Float32:
     """The larger value, or NaN if either is NaN."""
-    return compute("max.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+    return cute.arch.fmax(x, y, nan=True)
 
 
 def min_nan(x: Float32, y: Float32) -> Float32:
-    return compute("min.NaN.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+    return cute.arch.fmin(x, y, nan=True)
 
 
 def ordered_fma(x: Float32, y: Float32, acc: Float32) -> Float32:
@@ -184,10 +184,11 @@ def fma_pairs(x: Int32, y: Int32, z: Int32, dtype: str) -> Int32:
 
 def mask_and_set(x: Int32, mask: int, bits: int) -> Int32:
     """`x & mask | bits`. The compiler would make two instructions of two constants."""
-    return compute("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0xEA;", Int32, x, Int32(mask), Int32(bits))
+    return cute.arch.lop3(x, Int32(mask), Int32(bits), 0xEA)
 
 
 def prmt(x: Int32, y: Int32, selector: Int) -> Int32:
+    """With the DSL's own `prmt`, the compiler reorders the loop of the GEMV."""
     return compute("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, x, y, Int32(selector))
 
 
@@ -197,11 +198,7 @@ def exp2(x: Float32) -> Float32:
 
 def tanh(x: Float32) -> Float32:
     """Its relative error is at most 2^-11."""
-    return compute("tanh.approx.f32 {$w0}, {$r0};", Float32, x)
-
-
-def fabs(x: Float32) -> Float32:
-    return compute("abs.f32 {$w0}, {$r0};", Float32, x)
+    return cute.math.tanh(x, approx=True)
 
 
 def all_reduce(

@@ -5,7 +5,7 @@ from math import inf, log2
 
 import cutlass
 import torch
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import ALL_LANES
@@ -17,7 +17,7 @@ THREAD_K = 16  # the adjacent values that a thread takes, which make one 16-byte
 
 def amax_of(values: list[Float32], lanes: int = 1) -> Float32:
     """The largest magnitude in this many adjacent lanes, or NaN if they hold one."""
-    own = reduce(ptx.max_nan, map(ptx.fabs, values))
+    own = reduce(ptx.max_nan, map(cute.math.absf, values))
     return ptx.all_reduce(own, ptx.max_nan, ALL_LANES[: int(log2(lanes))])
 
 

@@ -3,6 +3,8 @@
 The constants are rough. They only have to put one GPU's tiles in a sensible order.
 """
 
+from typing import NamedTuple
+
 from cutegemm.common.host.grid import Clusters, Grid
 from cutegemm.common.host.spec import GemmConfig, GemmSpec, MmaSyncSpec
 from cutegemm.core.gemm import GemmProblem
@@ -32,23 +34,20 @@ def plain_grid(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Grid:
     return Clusters.of(config, gpu).grid(problem.m, problem.n, batches=problem.batch_count)
 
 
-def roofline_us(
-    problem: GemmProblem,
-    spec: GemmSpec,
-    split_k: int,
-    gpu: Gpu,
-    *,
-    tiles_per_sm: int,
-    smem_read_bytes: float,
-    reduction_us: float,
-    ctas_per_sm: int = 1,
-    hides_epilogue: bool = False,
-) -> float:
-    """The keyword arguments say how the back end runs the config.
+class Execution(NamedTuple):
+    """How a back end runs a config."""
 
-    `tiles_per_sm` counts the tiles, or parts of their K, on the fullest SM. `smem_read_bytes` is
-    what the MMAs read for one K tile, and `reduction_us` is the time to add up the splits.
-    """
+    tiles_per_sm: int  # the tiles, or parts of their K, on the fullest SM
+    smem_read_bytes: float  # what the MMAs read for one K tile
+    reduction_us: float  # the time to add up the splits
+    ctas_per_sm: int = 1
+    hides_epilogue: bool = False
+
+
+def roofline_us(
+    problem: GemmProblem, spec: GemmSpec, split_k: int, gpu: Gpu, execution: Execution
+) -> float:
+    tiles_per_sm, smem_read_bytes, reduction_us, ctas_per_sm, hides_epilogue = execution
     tile_m, tile_n, tile_k = spec.tile
     similar = NAMED[SIMILAR[gpu.arch]]
     known = next(g for g in (gpu, similar) if g.peak("bfloat16"))

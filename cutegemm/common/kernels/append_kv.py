@@ -129,6 +129,6 @@ class AppendKvKernel:
             ptx.store_global(side.data + offset, words, is_inside)
 
     def token_scale(self, values: list[Float32]) -> Float32:
-        amax = reduce(ptx.max_nan, map(ptx.fabs, values), Float32(MIN_AMAX))
+        amax = reduce(ptx.max_nan, map(cute.math.absf, values), Float32(MIN_AMAX))
         amax = ptx.all_reduce(amax, ptx.max_nan, ALL_LANES)
         return ptx.div_rn(amax, largest(getattr(torch, self.spec.cache_dtype)))

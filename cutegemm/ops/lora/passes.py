@@ -61,7 +61,7 @@ def prepare_forward(like: LoraProduct) -> Callable[[LoraProduct], ForwardResult]
         else:
             s.zero_()
         if not is_separate:
-            y = product(rows, weight_values(weight), bias, s, shared, None)
+            y = product(Factors(rows, weight_values(weight), bias, s, shared, None))
             return ForwardResult(y, s, mask, down, up)
         a = operand if x.dim() > 1 else Operand(RAW, rows)
         base = linear(Product(a, weight.T, before, output_stages(bias), kernel=kernel))
@@ -98,7 +98,7 @@ def prepare_backward(
             ds, da, db = ds.zero_(), da.zero_(), db.zero_()
         if not wants_dx:
             return x.new_empty(0), da, db
-        return product(dy, weight_values(weight), None, ds, down.T, mask), da, db
+        return product(Factors(dy, weight_values(weight), None, ds, down.T, mask)), da, db
 
     return backward
 
@@ -114,18 +114,20 @@ def _values(like: Operand, dtype: torch.dtype) -> Callable[[Operand], Tensor]:
     return values
 
 
+class Factors(NamedTuple):
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    s: Tensor
+    up: Tensor
+    mask: Tensor | None
+
+
 def _prepare_low_rank(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    s: Tensor,
-    up: Tensor,
-    mask: Tensor | None,
-    transposes_b: bool,
-    shape: tuple[int, ...],
-    kernel: KernelOption,
-) -> Callable[..., Tensor]:
+    like: Factors, transposes_b: bool, shape: tuple[int, ...], kernel: KernelOption
+) -> Callable[[Factors], Tensor]:
     """`a @ b + mask * (s @ up.T) + bias` in one pass, with a result of the given shape."""
+    a, b, bias, s, up, mask = like
     operands = Operand(RAW, a), Operand(RAW, b, transposed=transposes_b)
     checked = check(Product(*operands, after=output_stages(bias)))
     problem = replace(checked.problem, low_rank=LowRank(s.shape[1], mask is not None))
@@ -133,9 +135,8 @@ def _prepare_low_rank(
     matrix, is_k_major = (problem.m, problem.n), problem.b.is_k_major
     copies_up = not (up if is_k_major else up.T).is_contiguous()
 
-    def call(
-        a: Tensor, b: Tensor, bias: Tensor | None, s: Tensor, up: Tensor, mask: Tensor | None
-    ) -> Tensor:
+    def call(factors: Factors) -> Tensor:
+        a, b, bias, s, up, mask = factors
         if copies_up:
             up = up.contiguous() if is_k_major else up.T.contiguous().T
         out = allocate()

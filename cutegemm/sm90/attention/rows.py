@@ -84,7 +84,7 @@ class Queries:
 
 def _quantize_row(values: list[Float32], dtype: str) -> tuple[list[Int32], Float32]:
     """A lane's part of one row as words of four INT8 or FP8 values, and the row's scale."""
-    amax = reduce(ptx.max_nan, map(ptx.fabs, values), Float32(1e-10))
+    amax = reduce(ptx.max_nan, map(cute.math.absf, values), Float32(1e-10))
     scale = ptx.all_reduce(amax, ptx.max_nan, ROW_LANES) * (1 / LARGEST_8_BIT[dtype])
     inverse = 1.0 / scale
     quads = [[x * inverse for x in values[i : i + 4]] for i in range(0, len(values), 4)]

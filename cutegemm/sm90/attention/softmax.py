@@ -123,10 +123,10 @@ class OnlineSoftmax:
         """The next `row_max`, and whether it is huge."""
         if "float8" not in self.dtype:
             row_max = cute.arch.fmax(self.row_max[row], block_max)
-            return row_max, ptx.fabs(row_max) > HUGE_SCORE
+            return row_max, cute.math.absf(row_max) > HUGE_SCORE
         self.true_max[row] = cute.arch.fmax(self.true_max[row], block_max)
         row_max = cute.arch.fmax(block_max, self.true_max[row] - FP8_REACH)
-        is_huge = ptx.fabs(row_max) > FP8_HUGE_SCORE
+        is_huge = cute.math.absf(row_max) > FP8_HUGE_SCORE
         return cutlass.select_(is_huge, row_max, row_max - FP8_P_POWER), is_huge
 
 

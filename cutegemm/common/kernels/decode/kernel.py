@@ -373,7 +373,9 @@ def _warp_result(spec: DecodeSpec, results: Int32, warp: Int, index: Int, j: Int
 def _fit_fp16(words: list[Int32], dtype: str) -> tuple[list[Int32], Float32]:
     """A query in FP16, and the power of two that it was divided by to fit."""
     values = [ptx.unpack(word, half, dtype) for word in words for half in range(2)]
-    amax = ptx.all_reduce(reduce(cute.arch.fmax, map(ptx.fabs, values)), cute.arch.fmax, ROW_LANES)
+    amax = ptx.all_reduce(
+        reduce(cute.arch.fmax, map(cute.math.absf, values)), cute.arch.fmax, ROW_LANES
+    )
     power = _exponent(amax) - 8.0
     scaled = [x * ptx.exp2(-power) for x in values]
     pairs = zip(scaled[::2], scaled[1::2], strict=True)
