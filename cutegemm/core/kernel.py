@@ -63,7 +63,6 @@ ProblemT = TypeVar("ProblemT", bound=Problem)
 ConfigT = TypeVar("ConfigT", bound=Hashable)
 ArgsT = TypeVar("ArgsT", bound=Args)
 Launch: TypeAlias = Callable[[ArgsT], None]
-new_tuple = tuple.__new__  # this makes a named tuple in half the time of its constructor
 
 
 class LayoutLaunch(Generic[ArgsT]):

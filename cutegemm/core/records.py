@@ -29,14 +29,16 @@ Getter: TypeAlias = Callable[[tuple], Fields]
 class Layout(NamedTuple):
     names: tuple[str, ...]
     value_names: tuple[str, ...]
-    values: Getter
-    options: Getter
-    operands: tuple[int, ...]  # the positions of the fields that are one operand each
-    lists: tuple[int, ...]  # and of those that are a tuple of records
+    # The positions of its fields, by what they hold.
+    values: tuple[int, ...]
+    options: tuple[int, ...]
+    operands: tuple[int, ...]
+    lists: tuple[int, ...]  # each is a tuple of records that may hold values
     required: int  # how many operands and tensors it always has
 
 
 LAYOUTS: dict[type, Layout] = {}
+GETTERS: dict[type, tuple[Getter, Getter]] = {}  # of its values, and of its options
 BY_NAME: dict[str, type] = {}  # exported programs hold these names, and those of the fields
 
 
@@ -45,7 +47,7 @@ def record(kind: type[Record]) -> type[Record]:
     places: dict[str, list[int]] = {"values": [], "options": [], "operands": [], "lists": []}
     hints = get_type_hints(kind)
     for index, hint in enumerate(hints.values()):
-        if get_origin(hint) is tuple and _is_record_type(get_args(hint)[0]):
+        if get_origin(hint) is tuple and _may_hold_values(get_args(hint)[0]):
             places["lists"].append(index)
         elif hint is Operand:
             places["operands"].append(index)
@@ -55,33 +57,43 @@ def record(kind: type[Record]) -> type[Record]:
     LAYOUTS[kind] = Layout(
         names,
         tuple(names[index] for index in places["values"]),
-        _getter(places["values"]),
-        _getter(places["options"]),
+        tuple(places["values"]),
+        tuple(places["options"]),
         tuple(places["operands"]),
         tuple(places["lists"]),
         sum(hint in (Operand, Tensor) for hint in hints.values()),
     )
+    GETTERS[kind] = _getter(places["values"]), _getter(places["options"])
     BY_NAME[kind.__name__] = kind
     return kind
 
 
 def splitter(kind: type[Record]) -> Callable[[Record], tuple[Fields, Fields]]:
-    """What takes an op's inputs apart for the launch cache: into all values, and all options."""
-    _, _, own_values, own_options, operands, lists, _ = LAYOUTS[kind]
-    operand_values, operand_options = LAYOUTS[Operand].values, LAYOUTS[Operand].options
+    """What takes an op's inputs apart for the launch cache: into all values, and all options.
+
+    Every warm call runs it. Appending the operands' fields lets one getter pick from them all.
+    """
+    own, part = LAYOUTS[kind], LAYOUTS[Operand]
+    operands, lists = own.operands, own.lists
+    if not (operands or lists) and own.values == tuple(range(count := len(own.values))):
+        return itemgetter(slice(count), slice(count, None))
+    starts = [len(own.names) + i * len(part.names) for i in range(len(operands))]
+
+    def getter(of_operand: tuple[int, ...], of_record: tuple[int, ...]) -> Getter:
+        return _getter([*(start + i for start in starts for i in of_operand), *of_record])
+
+    get_values, get_options = getter(part.values, own.values), getter(part.options, own.options)
 
     def split(inputs: Record) -> tuple[Fields, Fields]:
-        values: Fields = ()
-        options = own_options(inputs)
+        fields: Fields = inputs
         for index in operands:
-            values += operand_values(inputs[index])
-            options += operand_options(inputs[index])
-        values += own_values(inputs)
+            fields += inputs[index]
+        values, options = get_values(fields), get_options(fields)
         for index in lists:
             for item in inputs[index]:
-                layout = LAYOUTS[type(item)]
-                values += layout.values(item)
-                options += (type(item), layout.options(item))
+                item_values, item_options = GETTERS[type(item)]
+                values += item_values(item)
+                options += (type(item), item_options(item))
         return values, options
 
     return split
@@ -113,9 +125,11 @@ def _names(x: tuple) -> tuple[str, ...] | range:
     return getattr(x, "_fields", None) or range(len(x))
 
 
-def _is_record_type(hint: object) -> bool:
+def _may_hold_values(hint: object) -> bool:
     """A protocol, such as `Stage`, stands for any record that has its methods."""
-    return hint in LAYOUTS or Protocol in getattr(hint, "__bases__", ())
+    return (hint in LAYOUTS and bool(LAYOUTS[cast(type, hint)].values)) or Protocol in getattr(
+        hint, "__bases__", ()
+    )
 
 
 def _getter(indices: list[int]) -> Getter:

@@ -7,10 +7,9 @@ from types import NoneType
 import torch
 from torch import Tensor
 
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import as_bytes, is_aligned
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 
 
 def as_matrix(x: Tensor, rows: int, align: bool) -> Tensor | None:

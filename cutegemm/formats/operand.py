@@ -15,6 +15,7 @@ RawScale = Tensor | float | None
 WEIGHT_ONLY = "none"  # as an `input_format`, it says that the activations stay as they are
 
 T = TypeVar("T")
+new_tuple = tuple.__new__  # this makes a named tuple in half the time of its constructor
 
 
 class Operand(NamedTuple):
@@ -41,7 +42,7 @@ class Operand(NamedTuple):
 
     @property
     def T(self) -> "Operand":
-        return Operand(*self[:-1], not self.transposed)
+        return new_tuple(Operand, self[:-1] + (not self.transposed,))  # noqa: RUF005
 
     @property
     def is_float(self) -> bool:

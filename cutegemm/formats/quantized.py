@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from cutegemm.formats import layouts
 from cutegemm.formats.descriptors import RAW, WHOLE_ROW, Format, find_format
 from cutegemm.formats.numeric import dtype_name
-from cutegemm.formats.operand import Operand, RawScale, have_one_layout
+from cutegemm.formats.operand import Operand, RawScale, have_one_layout, new_tuple
 from cutegemm.formats.slicing import Index, shard_index, take
 
 
@@ -227,7 +227,7 @@ def as_quantized(parts: Operand) -> Quantized:
 def as_operand(x: Matrix, scale: RawScale = None, name: str = "a") -> Operand:
     """A caller's operand. What is neither a tensor nor a `Quantized` is left for the checks."""
     if not isinstance(x, Quantized):
-        return Operand(RAW, x, scale)
+        return new_tuple(Operand, (RAW, x, scale, None, False, None, None, None, None, None, False))
     if scale is not None:
         raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")
     return x.parts

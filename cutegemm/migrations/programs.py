@@ -124,7 +124,7 @@ def _fp8_linear(op: Arguments) -> object:
 
 
 def _fp8_weight_gradient(op: Arguments) -> object:
-    a, b = (BOTH_WAYS(BothWays(x, "dy"))[1] for x in (op.dy, op.x))
+    a, b = (BOTH_WAYS.run(BothWays(x, "dy"))[1] for x in (op.dy, op.x))
     return PRODUCT.without_autocast(Product(a, b.T, out_dtype=op.dtype))
 
 
@@ -132,7 +132,7 @@ def _gated_linear(op: Arguments) -> object:
     gate = _operand(op.data, op.scale, op.aux, op.label)
     up = _operand(op.up_data, op.up_scale, op.up_aux, op.label)
     options = op.bias, op.up_bias, op.activations, op.activation, op.out_dtype
-    return GATED_PRODUCT(GatedProduct(Operand(RAW, op.x), gate.T, up.T, *options))
+    return GATED_PRODUCT.run(GatedProduct(Operand(RAW, op.x), gate.T, up.T, *options))
 
 
 def _moe(op: Arguments) -> object:
@@ -157,7 +157,7 @@ def _quantize(op: Arguments) -> object:
         FORMATS[op.name].rounding and "floor",
     )
     options = op.group or None, layout, op.symmetric, rounding, _forced(op)
-    return _flat(QUANTIZE(Quantize(op.x, op.name, *options)))
+    return _flat(QUANTIZE.run(Quantize(op.x, None, op.name, *options)))
 
 
 def _lora(op: Arguments) -> object:
@@ -176,7 +176,9 @@ def _lora_backward(op: Arguments) -> object:
     down = torch.nn.functional.pad(torch.cat(op.a), (0, 0, 0, spare)).to(op.x.dtype)
     up = torch.nn.functional.pad(torch.cat(op.b, 1), (0, spare)).to(op.x.dtype)
     kept, dtypes = (op.x, op.s, op.mask, down, up), (gradient_dtype(op.a), gradient_dtype(op.b))
-    return LORA_GRADIENTS(LoraGradients(_weight(op), op.dy, *kept, settings, dtypes, op.wants_dx))
+    return LORA_GRADIENTS.run(
+        LoraGradients(_weight(op), op.dy, *kept, settings, dtypes, op.wants_dx)
+    )
 
 
 def _attention(op: Arguments, return_lse: bool = False) -> object:
@@ -206,7 +208,7 @@ def _conv1d(op: Arguments) -> object:
 
 def _conv1d_backward(op: Arguments) -> object:
     inputs = sequence.Conv1dGradients(op.gradient, op.x, op.weight, op.bias, op.activation)
-    return list(sequence.CONV1D_GRADIENTS(inputs))
+    return list(sequence.CONV1D_GRADIENTS.run(inputs))
 
 
 def _gated_delta(op: Arguments) -> object:
@@ -228,14 +230,14 @@ OPS: dict[str, Callable[[Arguments], object]] = {
     "gated_delta_chunk_output": _gated_delta,
     "gated_linear": _gated_linear,
     "grouped_mm": _grouped_mm,
-    "grouped_outer": lambda op: GROUPED_OUTER(GroupedOuter(op.left, op.right, op.offsets)),
+    "grouped_outer": lambda op: GROUPED_OUTER.run(GroupedOuter(op.left, op.right, op.offsets)),
     "linear": _linear,
     "lora": _lora,
     "lora_backward": _lora_backward,
     "mm": _mm,
     "moe": _moe,
     "quantize": _quantize,
-    "quantize_both_ways": lambda op: _flat(*BOTH_WAYS(BothWays(op.x, op.role))),
+    "quantize_both_ways": lambda op: _flat(*BOTH_WAYS.run(BothWays(op.x, op.role))),
 }
 
 

@@ -94,8 +94,8 @@ class Target(NamedTuple):
         least = torch.linalg.vector_norm(rows, torch.inf).float().clamp(min=1e-10) / NVFP4_RANGE
         amax = torch.ldexp(torch.full_like(least, NVFP4_RANGE), torch.frexp(least).exponent)
         amax = amax.where(least.isfinite(), least)
-        inputs = Quantize(rows, self.format, self.group_size, symmetric=self.symmetric, amax=amax)
-        return as_quantized(QUANTIZE(inputs))
+        inputs = Quantize(rows, amax, self.format, self.group_size, symmetric=self.symmetric)
+        return as_quantized(QUANTIZE.run(inputs))
 
 
 def install(

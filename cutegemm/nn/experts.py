@@ -110,7 +110,7 @@ def run_experts(inputs: Moe, gate: Gate) -> Tensor:
     ):
         inputs = inputs._replace(activations=None)  # a named format needs both to be quantised
     if isinstance(gate, str):
-        return MOE(inputs._replace(activation=gate))
+        return MOE.run(inputs._replace(activation=gate))
     return moe_with_gate(inputs, gate)
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import GELU, Module, SiLU
 
 from cutegemm.core.checks import needs_gradient
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.torch_private import has_global_hooks, has_hooks
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import layer_operands
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
@@ -111,7 +110,7 @@ class Halves(NamedTuple):
         product = layer_product(x, gate, activations, after)
         if up is None:
             return cast(Tensor, PRODUCT.without_autocast(product))
-        return GATED_PRODUCT(new_tuple(GatedProduct, (product.a, *self, product.out_dtype)))
+        return GATED_PRODUCT.run(new_tuple(GatedProduct, (product.a, *self, product.out_dtype)))
 
 
 def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:

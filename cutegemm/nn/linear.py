@@ -9,11 +9,10 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from cutegemm.core.gemm import Stage
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.torch_private import guard_as_builtin, is_any_autocast_enabled
-from cutegemm.formats.descriptors import RAW, find_format
+from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import Matrix, Quantized, as_operand
 from cutegemm.migrations.layers import upgrade_layer
 from cutegemm.nn import shared_input
@@ -173,7 +172,7 @@ def layer_product(
         input = autocast(input)
     if (out_dtype := input.dtype) is float32:
         input = input.bfloat16()
-    a, before = Operand(RAW, input), (new_tuple(QuantizeInput, (activations,)),)
+    a, before = as_operand(input), (new_tuple(QuantizeInput, (activations,)),)
     return new_tuple(Product, (a, b, before, after, None, None, out_dtype, "fp32", False, None))
 
 

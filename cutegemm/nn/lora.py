@@ -87,5 +87,5 @@ class LoRALinear(torch.nn.Module):
         inputs = LoraProduct(
             inner, weight, bias, None, tuple(adapters), tuple(segments), activations
         )
-        result = cast(Tensor, LORA(inputs))
+        result = cast(Tensor, LORA.run(inputs))
         return result if is_autocast else result.to(x.dtype)

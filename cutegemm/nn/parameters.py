@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from cutegemm.core.torch_private import is_exporting
 from cutegemm.formats.operand import Operand
-from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, is_whole
+from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, QuantizedWeight, is_whole
 
 
 class Mirror(TypedDict, total=False):
@@ -66,7 +66,8 @@ def layer_operands(layer: Module) -> tuple[Operand, Tensor | None] | None:
         if (found := mirror["weight"]) is not None and MIRRORED in found:
             return KINDS[found["key"]].operand(found, True), mirror["bias"]
     parameters = layer._parameters  # torch's `__getattr__` is slow
-    if not is_whole(weight := parameters.get("weight")):
+    weight = parameters.get("weight")
+    if type(weight) is not QuantizedWeight and not is_whole(weight):
         return None
     bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
     if is_compiling():

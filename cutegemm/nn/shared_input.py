@@ -39,7 +39,7 @@ class SharedInput:
             return product
         made_as = version_of(x), format, swizzles_input(format, b, gpu)
         if x is not self.x or made_as != self.made_as or self.quantized is None:
-            self.quantized = QUANTIZE(Quantize.to(x, *made_as[1:]))
+            self.quantized = QUANTIZE.run(Quantize.to(x, *made_as[1:]))
             self.x, self.made_as = x, made_as
         return product._replace(a=self.quantized)
 

@@ -65,7 +65,7 @@ def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if a.dtype != b.dtype or a.dtype not in HALVES:
         return None
     with torch.no_grad():  # autograd has recorded the op already
-        return cast(Tensor, PRODUCT(Product(as_operand(a), operand, after=output_stages(bias))))
+        return cast(Tensor, PRODUCT.run(Product(as_operand(a), operand, after=output_stages(bias))))
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
@@ -172,7 +172,7 @@ def _with_values(x: QuantizedWeight, values: Tensor) -> QuantizedWeight:
 
     def quantize(values: Tensor, amax: Tensor | None) -> Operand:
         inputs = Quantize.to(values, operand.format)._replace(fnuz_safe=False, amax=amax)
-        return QUANTIZE(inputs._replace(symmetric=operand.zero_point is None))
+        return QUANTIZE.run(inputs._replace(symmetric=operand.zero_point is None))
 
     new = from_operand(rewritten(operand, wanted, quantize, IS_PART in vars(x)), x.dtype)
     errors, others = new.all_values(torch.float32) - wanted, ~changed.any(-1)

@@ -91,7 +91,7 @@ class Op(Generic[Inputs, Result]):
             op.register_autograd(self._backward_flat, setup_context=self._save_flat)
         self._overload = getattr(torch.ops.cutegemm, self.name).v2
 
-    def __call__(self, inputs: Inputs) -> Result:
+    def run(self, inputs: Inputs) -> Result:
         if is_any_autocast_enabled() and self.autocast:
             inputs = self.autocast(inputs)
         if not is_compiling() and (call := self._find(inputs)):

@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from cutegemm.core.checks import check_option, needs_gradient
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.memory_bound import QuantizeArgs
 from cutegemm.core.records import record
 from cutegemm.core.views import as_matrix, dense_copy, operand_allocator
@@ -15,7 +14,7 @@ from cutegemm.dispatch.launch import launch_like
 from cutegemm.formats.descriptors import ROUNDINGS, Format, find_format, fnuz_safe
 from cutegemm.formats.layouts import check_layout
 from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import Quantized, as_quantized
 from cutegemm.ops.declaration import Op
 from cutegemm.reference.memory_bound import quantized
@@ -24,6 +23,7 @@ from cutegemm.reference.memory_bound import quantized
 @record
 class Quantize(NamedTuple):
     x: Tensor
+    amax: Tensor | None  # stands in for the largest magnitude of `x`
     format: str
     group_size: int | None = None
     layout: str = "linear"
@@ -31,12 +31,11 @@ class Quantize(NamedTuple):
     rounding: str | None = None
     kernel: KernelOption = None
     fnuz_safe: bool = False  # as in `Format`, for activations that only a GEMM will read
-    amax: Tensor | None = None  # stands in for the largest magnitude of `x`
 
     @staticmethod
     def to(x: Tensor, format: Format, swizzled: bool = False) -> "Quantize":
         layout = "swizzled" if swizzled else "linear"
-        return Quantize(x, format.name, format.group_size, layout, fnuz_safe=format.fnuz_safe)
+        return Quantize(x, None, format.name, format.group_size, layout, fnuz_safe=format.fnuz_safe)
 
     def descriptor(self) -> Format:
         format = find_format(self.format, self.group_size, self.x.shape[-1])
@@ -73,8 +72,8 @@ def quantize(
         >>> cutegemm.quantize(torch.randn(256, 512), "fp8_block").scale.shape
         torch.Size([2, 4])
     """
-    fields = x, format, group_size, layout, symmetric, rounding, kernel, False, None
-    return as_quantized(QUANTIZE(new_tuple(Quantize, fields)))
+    fields = x, None, format, group_size, layout, symmetric, rounding, kernel, False
+    return as_quantized(QUANTIZE.run(new_tuple(Quantize, fields)))
 
 
 def _check(inputs: Quantize) -> None:
@@ -148,7 +147,7 @@ def _simplify(op: Op, inputs: Quantize, is_direct: bool) -> Callable[[Quantize],
 
 
 def _detached(inputs: Quantize) -> Operand:
-    return QUANTIZE(inputs._replace(x=inputs.x.detach()))
+    return QUANTIZE.run(inputs._replace(x=inputs.x.detach()))
 
 
 def _unpack(inputs: Quantize, tensors: list[Tensor]) -> Operand:

@@ -80,7 +80,7 @@ def causal_conv1d(
         >>> cutegemm.causal_conv1d(torch.ones(1, 1, 4), torch.ones(1, 3))
         tensor([[[1., 2., 3., 3.]]])
     """
-    return CONV1D(Conv1d(x, weight, bias, activation, kernel))
+    return CONV1D.run(Conv1d(x, weight, bias, activation, kernel))
 
 
 def _check_conv1d(inputs: Conv1d) -> None:
@@ -123,7 +123,7 @@ def _conv1d_backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
         dx, d_parameters = conv1d_gradients(dy, x, weight, bias, ctx.activation)
         found = dx.to(x.dtype), *_split(d_parameters, weight, bias)
     else:
-        found = CONV1D_GRADIENTS(Conv1dGradients(dy, x, weight, bias, ctx.activation))
+        found = CONV1D_GRADIENTS.run(Conv1dGradients(dy, x, weight, bias, ctx.activation))
     return dict(zip(("x", "weight", "bias"), found, strict=False))
 
 
@@ -188,7 +188,7 @@ def gated_delta_chunk_output(
         >>> cutegemm.gated_delta_chunk_output(q, k, v, h, g).shape
         torch.Size([1, 100, 2, 32])
     """
-    return GATED_DELTA(GatedDelta(q, k, v, h, g, scale, kernel))
+    return GATED_DELTA.run(GatedDelta(q, k, v, h, g, scale, kernel))
 
 
 def _check_gated_delta(inputs: GatedDelta) -> None:

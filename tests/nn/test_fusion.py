@@ -40,7 +40,7 @@ def calls_of(monkeypatch, module, name):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    return calls_of(monkeypatch, gated_mlp, "GATED_PRODUCT")
+    return calls_of(monkeypatch, gated_mlp.GATED_PRODUCT, "run")
 
 
 def rows(m):
@@ -180,7 +180,7 @@ def test_q_k_and_v_share_one_quantiser(monkeypatch):
     model = cutegemm.quantize_model(llama(), "int8_row", activations="int8_row")
     attention, calls = (
         model.model.layers[0].self_attn,
-        calls_of(monkeypatch, shared_input, "QUANTIZE"),
+        calls_of(monkeypatch, shared_input.QUANTIZE, "run"),
     )
     shared = logits(model)
     assert len(calls) == 2

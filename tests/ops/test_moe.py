@@ -64,7 +64,7 @@ def test_biases_and_the_rows_of_gpt_oss(format, interleaved, sizes):
     expected = by_loop(x, values[:, order], down, ids, weights, "swiglu_oai", halves)
     stacks = as_operand(gate_up), as_operand(down)
     inputs = Moe(x, ids.int(), weights, *stacks, *biases, "swiglu_oai", interleaved, None)
-    assert relative_error(MOE(inputs), expected) < 0.002
+    assert relative_error(MOE.run(inputs), expected) < 0.002
 
 
 @pytest.mark.interpreted

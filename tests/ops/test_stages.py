@@ -28,7 +28,7 @@ class ScaleColumns(NamedTuple):
 def scaled(a, b, bias, factors, residual, kernel=None):
     after = Bias(bias), ScaleColumns(factors), Residual(residual)
     product = Product(as_operand(a), as_operand(b), after=after, kernel=kernel)
-    return PRODUCT(product._replace(out_dtype=torch.float32))
+    return PRODUCT.run(product._replace(out_dtype=torch.float32))
 
 
 @pytest.mark.parametrize("formats", ["bf16", "fp8_block", "bf16:nvfp4"])

@@ -14,12 +14,12 @@ from cutegemm.core.checks import (
     refuse_gradients,
     softmax_scale,
 )
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import lazy_launch
 from cutegemm.formats.numeric import FLOATS, FP8, HALVES
+from cutegemm.formats.operand import new_tuple
 from cutegemm.ops.attention.prefill import contiguous_rows, needs_copies
 from cutegemm.ops.attention.softmax_options import (
     Attended,
@@ -121,7 +121,7 @@ def decode_attention(
     """
     cache = k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
     options = scale, window, softcap, return_lse, kernel
-    return DECODE(new_tuple(Decode, (q, *cache, sinks, key_mask, *options)))
+    return DECODE.run(new_tuple(Decode, (q, *cache, sinks, key_mask, *options)))
 
 
 def append_kv(
@@ -164,7 +164,7 @@ def append_kv(
         [0.0, 0.0, 1.0, 0.0]
     """
     cache = k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
-    APPEND_KV(new_tuple(AppendKv, (k, *cache, v, kernel)))
+    APPEND_KV.run(new_tuple(AppendKv, (k, *cache, v, kernel)))
 
 
 def _like_cache(x: Tensor, cache: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ from cutegemm.core.checks import (
     refuse_gradients,
     softmax_scale,
 )
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import lazy_launch
 from cutegemm.formats.numeric import HALVES
+from cutegemm.formats.operand import new_tuple
 from cutegemm.ops.attention.softmax_options import (
     Attended,
     attended,
@@ -101,7 +101,7 @@ def attention(
     """
     tensors = q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask
     options = causal, scale, qk, pv, accumulate, window, softcap, return_lse, kernel
-    return ATTENTION(new_tuple(Attention, tensors + options))
+    return ATTENTION.run(new_tuple(Attention, tensors + options))
 
 
 def _check(inputs: Attention) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.gemm import GemmArgs, GemmProblem, allows_tf32
-from cutegemm.core.kernel import Launch, new_tuple
+from cutegemm.core.kernel import Launch
 from cutegemm.core.records import named_tensors
 from cutegemm.core.torch_private import allocator, reinterpret
 from cutegemm.core.views import dense_copy, operand_allocator, span
@@ -18,7 +18,7 @@ from cutegemm.dispatch.choice import KernelOption
 from cutegemm.dispatch.launch import launch_for, note_copies, rows_served
 from cutegemm.dispatch.launch_cache import Resizable
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.ops.declaration import argument_name
 from cutegemm.ops.gemm.arguments import Checked, Product, check
 from cutegemm.ops.gemm.batches import matrices

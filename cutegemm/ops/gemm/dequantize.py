@@ -34,7 +34,7 @@ def values_of(
     if x.is_float:
         return (x.data.mT if x.transposed else x.data).to(dtype)
     inputs = Dequantize(x._replace(order=None, input_amax=None), dtype, role, scale_layout)
-    values = in_original_order(DEQUANTIZE(inputs), x.order)
+    values = in_original_order(DEQUANTIZE.run(inputs), x.order)
     return values.mT if (x.transposed if x.is_quantized else role == "b") else values
 
 
@@ -75,7 +75,7 @@ def _one_expert_at_a_time(inputs: Dequantize) -> Tensor:
         x._replace(data=data, scale=scale)
         for data, scale in zip(x.data, cast(Tensor, x.scale), strict=True)
     )
-    return torch.stack([DEQUANTIZE(inputs._replace(x=each)) for each in experts])
+    return torch.stack([DEQUANTIZE.run(inputs._replace(x=each)) for each in experts])
 
 
 def _fake(inputs: Dequantize) -> Tensor:

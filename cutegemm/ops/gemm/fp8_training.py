@@ -55,14 +55,14 @@ def check_recipe(fp8_training: object) -> None:
 def fp8_product(product: Product, fp8_training: bool) -> Result:
     check_recipe(fp8_training)
     if not fp8_training:
-        return PRODUCT(product)
+        return PRODUCT.run(product)
     check_types(product)
     x, weight = product.a, product.b
     if x.is_quantized or weight.is_quantized or not (x.is_float and weight.is_float):
         raise TypeError("fp8_training quantises x and weight itself. Pass both unquantised.")
     if product.scale_layout not in (None, "linear"):
         raise ValueError("fp8_training makes its own scales. Leave out scale_layout.")
-    return cast(Result, FP8_PRODUCT(_for_gradients(product)))
+    return cast(Result, FP8_PRODUCT.run(_for_gradients(product)))
 
 
 def _for_gradients(product: Product) -> Product:
@@ -105,8 +105,8 @@ def _unpack_both_ways(inputs: BothWays, tensors: list[Tensor]) -> tuple[Operand,
 
 def _quantized(x: Tensor, role: str, both_ways: bool) -> tuple[Operand, ...]:
     if both_ways:
-        return BOTH_WAYS(BothWays(x.detach(), role))
-    return (QUANTIZE(Quantize.to(x, RECIPE[role][0])),)
+        return BOTH_WAYS.run(BothWays(x.detach(), role))
+    return (QUANTIZE.run(Quantize.to(x, RECIPE[role][0])),)
 
 
 def _forward(product: Product) -> tuple[Result, ...]:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from cutegemm.common.host.launch import FfiLaunch
 from cutegemm.core.gemm import GemmArgs
-from cutegemm.core.kernel import new_tuple
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator, reinterpret
 from cutegemm.dispatch import binding
 from cutegemm.dispatch.choice import choose
 from cutegemm.dispatch.launch import gpu_for
 from cutegemm.dispatch.registry import KERNELS
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.ops.declaration import Op
 from cutegemm.ops.gemm.arguments import Product, check, check_types
 from cutegemm.ops.gemm.calls import gemm_launch, resizable

@@ -105,7 +105,7 @@ def grouped_mm(
         out_dtype=out_dtype,
         kernel=kernel,
     )
-    result = GROUPED_PRODUCT(product)
+    result = GROUPED_PRODUCT.run(product)
     return cast(Tensor, as_quantized(result) if isinstance(result, Operand) else result)
 
 
@@ -207,7 +207,7 @@ def _backward(ctx: Context, gradient: Tensor, needed: Paths) -> Gradients:
     a, b, dy, (offsets,) = gradients.saved_operands(ctx, gradient, needed, "grouped_mm")
 
     def outer(left: Tensor, right: Tensor) -> Tensor:
-        return GROUPED_OUTER(GroupedOuter(left, right, offsets))
+        return GROUPED_OUTER.run(GroupedOuter(left, right, offsets))
 
     found: Gradients = {}
     if b is not None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from cutegemm.core.kernel import new_tuple
+from cutegemm.formats.operand import new_tuple
 from cutegemm.formats.quantized import Quantized, as_operand, as_quantized
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.fp8_training import fp8_product
@@ -59,5 +59,5 @@ def linear(
         product = Product(a, b, before, output_stages(bias, **stages), **options)
     else:
         product = new_tuple(Product, (a, b, before, output_stages(bias), *DEFAULTS))
-    result = PRODUCT(product) if fp8_training is False else fp8_product(product, fp8_training)
+    result = PRODUCT.run(product) if fp8_training is False else fp8_product(product, fp8_training)
     return as_quantized(result) if isinstance(result, tuple) else result  # type: ignore[return-value]

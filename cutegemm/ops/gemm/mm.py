@@ -5,8 +5,8 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from cutegemm.core.kernel import new_tuple
 from cutegemm.dispatch.choice import Plan
+from cutegemm.formats.operand import new_tuple
 from cutegemm.formats.quantized import Quantized, as_operand, as_quantized
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.operands import ScaleLayout
@@ -93,6 +93,6 @@ def mm(
         batch_invariant,
         kernel,
     )
-    result = PRODUCT(new_tuple(Product, fields))
+    result = PRODUCT.run(new_tuple(Product, fields))
     # The calls are annotated with their usual result, so a `Quantized` passes for a tensor.
     return result if out_format is None else as_quantized(result)  # type: ignore[arg-type, return-value]

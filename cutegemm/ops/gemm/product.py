@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutegemm.core.gemm import Stage
 from cutegemm.formats.descriptors import FORMATS, RAW
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.ops.declaration import Context, Gradients, Op, Paths, autocast
 from cutegemm.ops.gemm import gradients
 from cutegemm.ops.gemm.arguments import Product, check_types, out_format, result_shape, usual_dtype
@@ -25,7 +25,7 @@ def output_stages(
     out_format: str | None = None,
 ) -> tuple[Stage, ...]:
     """The stages that a public call's options stand for, in the order in which they apply."""
-    stages: tuple[Stage, ...] = () if bias is None else (Bias(bias),)
+    stages: tuple[Stage, ...] = () if bias is None else (new_tuple(Bias, (bias,)),)
     if activation is not None:
         stages += (activation_stage(activation),)
     if residual is not None:

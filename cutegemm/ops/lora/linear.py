@@ -6,6 +6,7 @@ from math import prod
 from torch import Tensor
 
 from cutegemm.dispatch.choice import Plan
+from cutegemm.formats.operand import new_tuple
 from cutegemm.formats.quantized import Quantized, as_operand
 from cutegemm.ops.lora.inputs import LoRA, LoraProduct
 from cutegemm.ops.lora.op import LORA
@@ -82,7 +83,5 @@ def multi_lora_linear(
         torch.Size([16, 256])
     """
     operands = as_operand(x), as_operand(weight)
-    inputs = LoraProduct(
-        *operands, bias, None, tuple(adapters), tuple(segments), activations, kernel
-    )
-    return LORA(inputs)  # type: ignore[return-value]
+    fields = *operands, bias, None, tuple(adapters), tuple(segments), activations, kernel
+    return LORA.run(new_tuple(LoraProduct, fields))  # type: ignore[return-value]

@@ -97,7 +97,7 @@ def _backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
     weight, wants_dx = gradients.with_parts(ctx.weight, saved[:4]), "x.data" in needed
     x, s, mask, down, up = saved[4:]
     inputs = LoraGradients(weight, dy, x, s, mask, down, up, ctx.settings, ctx.dtypes, wants_dx)
-    dx, da, db = LORA_GRADIENTS(inputs)
+    dx, da, db = LORA_GRADIENTS.run(inputs)
     found: Gradients = {"x.data": dx if wants_dx else None}
     if "weight.data" in needed:
         d_weight = multiply(_rows(dy).T, _rows(x))

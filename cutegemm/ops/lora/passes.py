@@ -16,7 +16,8 @@ from cutegemm.dispatch.launch import launch_for, lazy_launch
 from cutegemm.dispatch.launch_cache import lazy_step
 from cutegemm.formats.descriptors import RAW
 from cutegemm.formats.numeric import ceil_div
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
+from cutegemm.formats.quantized import as_operand
 from cutegemm.ops.gemm.arguments import Product, check
 from cutegemm.ops.gemm.calls import prepare_product
 from cutegemm.ops.gemm.dequantize import Dequantize, prepare_dequantize
@@ -57,12 +58,12 @@ def prepare_forward(like: LoraProduct) -> Callable[[LoraProduct], ForwardResult]
         own, shared = _move_nans(down, up, 0) if is_mixed else (down, up)
         rows = x if x.dim() == 2 else x.reshape(m, k)
         if m * k:
-            project_down(LoraDownArgs(s, mask, rows, own, seed, batch))
+            project_down(new_tuple(LoraDownArgs, (s, mask, rows, own, seed, batch)))
         else:
             s.zero_()
         if not is_separate:
-            y = product(Factors(rows, weight_values(weight), bias, s, shared, None))
-            return ForwardResult(y, s, mask, down, up)
+            y = product(new_tuple(Factors, (rows, weight_values(weight), bias, s, shared, None)))
+            return new_tuple(ForwardResult, (y, s, mask, down, up))
         a = operand if x.dim() > 1 else Operand(RAW, rows)
         base = linear(Product(a, weight.T, before, output_stages(bias), kernel=kernel))
         y = cast(Tensor, base) if x.dim() > 1 else cast(Tensor, base)[0].clone()
@@ -140,9 +141,10 @@ def _prepare_low_rank(
         if copies_up:
             up = up.contiguous() if is_k_major else up.T.contiguous().T
         out = allocate()
-        inputs = Operand(RAW, a), Operand(RAW, b), output_stages(bias)
+        inputs = as_operand(a), as_operand(b), output_stages(bias)
         rows = out if len(shape) == 2 else reinterpret(out, matrix, problem.out_strides)
-        launch(GemmArgs(rows, *inputs, None, LowRankInputs(s, up, mask)))
+        low_rank = new_tuple(LowRankInputs, (s, up, mask))
+        launch(new_tuple(GemmArgs, (rows, *inputs, None, low_rank, None, None, ())))
         return out
 
     return call

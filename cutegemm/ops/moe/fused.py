@@ -113,7 +113,7 @@ def _product(
 
 
 def rounded(x: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-    return values_of(QUANTIZE(Quantize.to(x, format)), dtype)
+    return values_of(QUANTIZE.run(Quantize.to(x, format)), dtype)
 
 
 def _lacks_mma(format: Format, device: torch.device) -> bool:

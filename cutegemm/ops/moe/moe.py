@@ -63,7 +63,7 @@ def moe(
         torch.Size([16, 256])
     """
     check_option("activation", activation, GATES)
-    return MOE(
+    return MOE.run(
         Moe(
             x,
             expert_ids,
@@ -123,7 +123,7 @@ def _rounded(x: Tensor, weight: Operand, activations: str | None, trains: bool) 
     if (format := sortable_format(weight, name)) is None:
         return Operand(RAW, x)
     if not trains:
-        return QUANTIZE(Quantize.to(x, format))
+        return QUANTIZE.run(Quantize.to(x, format))
     return Operand(RAW, rounded(x, format, x.dtype) + (x - x.detach()))
 
 

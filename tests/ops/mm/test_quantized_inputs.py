@@ -48,7 +48,7 @@ def test_a_matrix_and_its_transpose_in_one_pass(role, dtype):
     assert choice.choose(problem, CHIP.gpu).kernel == f"{CHIP.folder}.quantize_both_ways"
     sources = x.cpu(), torch.nn.functional.pad(x.cpu().T, (0, 13))
     expected = [y for each in map(quantized, sources, RECIPE[role]) for y in each[1:3]]
-    found = [y for each in BOTH_WAYS(BothWays(x, role)) for y in each[1:3]]
+    found = [y for each in BOTH_WAYS.run(BothWays(x, role)) for y in each[1:3]]
     for y, z in zip(found, expected, strict=True):
         assert torch.equal(as_bytes(y).cpu(), as_bytes(z))
 
