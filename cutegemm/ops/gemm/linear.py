@@ -1,5 +1,6 @@
 """`linear`: a product whose activations are quantised on the way in."""
 
+from inspect import signature
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from cutegemm.stages import QuantizeInput
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-STAGE_OPTIONS = "activation", "residual", "out_format"
+STAGE_OPTIONS = tuple(signature(output_stages).parameters)[1:]  # those after the bias
 DEFAULTS = tuple(Product._field_defaults.values())[2:]  # of the fields after the stages
 
 
