@@ -165,7 +165,7 @@ def _from_dict(kind: type[T], fields: Mapping[str, Json]) -> T:
     return kind(**{name: _from_json(name, hints[name], value) for name, value in fields.items()})
 
 
-_type_hints = cache(get_type_hints)
+_type_hints: Callable[[type], dict[str, type]] = cache(get_type_hints)
 
 
 def _from_json(name: str, hint: type, value: Json) -> object:
