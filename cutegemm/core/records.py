@@ -4,8 +4,8 @@ A record's annotations say which fields hold values, which are tensors or number
 between calls, and which hold options. A field may also be an operand, or a tuple of records.
 """
 
-from collections.abc import Callable, Iterator
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, itemgetter
 from typing import (
     NamedTuple,
     Protocol,
@@ -23,7 +23,7 @@ from cutegemm.formats.operand import Operand
 
 Record = TypeVar("Record", bound=tuple)
 Fields: TypeAlias = tuple[object, ...]
-Getter: TypeAlias = Callable[[tuple], Fields]
+Getter: TypeAlias = Callable[[tuple], tuple]
 
 
 class Layout(NamedTuple):
@@ -34,11 +34,10 @@ class Layout(NamedTuple):
     options: tuple[int, ...]
     operands: tuple[int, ...]
     lists: tuple[int, ...]  # each is a tuple of records that may hold values
-    required: int  # how many operands and tensors it always has
+    required: tuple[int, ...]  # the tensors that are never None
 
 
 LAYOUTS: dict[type, Layout] = {}
-GETTERS: dict[type, tuple[Getter, Getter]] = {}  # of its values, and of its options
 BY_NAME: dict[str, type] = {}  # exported programs hold these names, and those of the fields
 
 
@@ -61,42 +60,27 @@ def record(kind: type[Record]) -> type[Record]:
         tuple(places["options"]),
         tuple(places["operands"]),
         tuple(places["lists"]),
-        sum(hint in (Operand, Tensor) for hint in hints.values()),
+        tuple(index for index, hint in enumerate(hints.values()) if hint is Tensor),
     )
-    GETTERS[kind] = _getter(places["values"]), _getter(places["options"])
     BY_NAME[kind.__name__] = kind
     return kind
 
 
-def splitter(kind: type[Record]) -> Callable[[Record], tuple[Fields, Fields]]:
-    """What takes an op's inputs apart for the launch cache: into all values, and all options.
+def spread(inputs: tuple) -> Iterator[tuple[object, bool]]:
+    """A record's fields, then those of its operands and lists. Each says whether it is a value."""
+    own = LAYOUTS[type(inputs)]
+    inner = [inputs[i] for i in own.operands] + [x for i in own.lists for x in inputs[i]]
+    for each in (inputs, *inner):
+        values = LAYOUTS[type(each)].values
+        yield from ((x, index in values) for index, x in enumerate(each))
 
-    Every warm call runs it. Appending the operands' fields lets one getter pick from them all.
-    """
-    own, part = LAYOUTS[kind], LAYOUTS[Operand]
-    operands, lists = own.operands, own.lists
-    if not (operands or lists) and own.values == tuple(range(count := len(own.values))):
-        return itemgetter(slice(count), slice(count, None))
-    starts = [len(own.names) + i * len(part.names) for i in range(len(operands))]
 
-    def getter(of_operand: tuple[int, ...], of_record: tuple[int, ...]) -> Getter:
-        return _getter([*(start + i for start in starts for i in of_operand), *of_record])
-
-    get_values, get_options = getter(part.values, own.values), getter(part.options, own.options)
-
-    def split(inputs: Record) -> tuple[Fields, Fields]:
-        fields: Fields = inputs
-        for index in operands:
-            fields += inputs[index]
-        values, options = get_values(fields), get_options(fields)
-        for index in lists:
-            for item in inputs[index]:
-                item_values, item_options = GETTERS[type(item)]
-                values += item_values(item)
-                options += (type(item), item_options(item))
-        return values, options
-
-    return split
+def getter(indices: Sequence[int]) -> Getter:
+    """With one index or none, `itemgetter` would not return a tuple."""
+    first = indices[0] if indices else 0
+    if list(indices) == list(range(first, first + len(indices))):
+        return itemgetter(slice(first, first + len(indices)))
+    return cast(Getter, itemgetter(*indices))
 
 
 def named_tensors(x: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -106,6 +90,16 @@ def named_tensors(x: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(x, tuple):
         for name, item in zip(_names(x), x, strict=True):
             yield from named_tensors(item, f"{path}.{name}")
+
+
+def tensor_getter(path: str) -> Callable[[tuple], Tensor]:
+    """What gives the tensor at this path of a record."""
+    owner, _, part = path.rpartition(".")
+    if "." not in owner:
+        return attrgetter(path)
+    items, index = owner.split(".")
+    position = int(index)
+    return lambda inputs: getattr(getattr(inputs, items)[position], part)
 
 
 def map_tensors(x: Record, function: Callable[[str, Tensor], object], path: str = "") -> Record:
@@ -130,14 +124,6 @@ def _may_hold_values(hint: object) -> bool:
     return (hint in LAYOUTS and bool(LAYOUTS[cast(type, hint)].values)) or Protocol in getattr(
         hint, "__bases__", ()
     )
-
-
-def _getter(indices: list[int]) -> Getter:
-    """With one index or none, `itemgetter` would not return a tuple."""
-    first = indices[0] if indices else 0
-    if indices == list(range(first, first + len(indices))):
-        return itemgetter(slice(first, first + len(indices)))
-    return cast(Getter, itemgetter(*indices))
 
 
 record(Operand)

@@ -101,19 +101,19 @@ def forward_ad_level() -> int:
     return forward_ad._current_level
 
 
-def tensor_guard(*tensors: Tensor, any_rows: bool = False) -> Callable[..., bool]:
+def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[..., bool]:
     """Dynamo's test that some tensors are like these. It keeps no reference to them.
 
     It compares the type, dtype, device, sizes, strides and `requires_grad`, and the dispatch keys
     of both the tensor and the thread. Reading those in Python takes over twice as long.
     It overlooks the dispatch modes of torch's own tracers, such as `make_fx`.
-    With `any_rows`, only the last size and the last two strides of the first tensor count.
+    For the tensor at `any_rows_in`, only the last size and the last two strides count.
     """
     sizes: list[Sequence[int | None]] = [list(x.shape) for x in tensors]
     strides: list[Sequence[int | None]] = [list(x.stride()) for x in tensors]
-    if any_rows:
-        free = [None] * (len(sizes[0]) - 2)
-        sizes[0], strides[0] = [*free, None, sizes[0][-1]], [*free, *strides[0][-2:]]
+    if (i := any_rows_in) is not None:
+        free = [None] * (len(sizes[i]) - 2)
+        sizes[i], strides[i] = [*free, None, sizes[i][-1]], [*free, *strides[i][-2:]]
     make: Callable[..., guards.TensorGuards] = guards.TensorGuards
     if len(set(map(id, tensors))) == len(tensors):
         return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

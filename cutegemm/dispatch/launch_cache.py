@@ -11,14 +11,13 @@ The cache needs no lock, because each change to it is one assignment.
 from collections.abc import Callable, Hashable
 from functools import partial
 from math import prod
-from operator import itemgetter
-from typing import TypeAlias, cast
+from typing import NamedTuple, cast
 
 from torch import Tensor, is_grad_enabled, strided
 
 from cutegemm.core.gemm import range_of
 from cutegemm.core.kernel import T
-from cutegemm.core.records import LAYOUTS, Record, named_tensors, splitter
+from cutegemm.core.records import LAYOUTS, Fields, Getter, Record, getter, named_tensors, spread
 from cutegemm.core.torch_private import (
     dispatch_mode_count,
     forward_ad_level,
@@ -32,10 +31,26 @@ from cutegemm.formats.operand import Operand
 MAX_KEYS = 8192
 MAX_LAYOUTS = 16  # under one key
 
-Values: TypeAlias = tuple[object, ...]
-Pick: TypeAlias = Callable[[Values], tuple[Tensor, ...]]  # gives the tensors among the values
-# With their guard, and each one's address modulo 16. Those are None if all are 0.
-Layout: TypeAlias = tuple[Pick, Callable[..., bool], list[int] | None]
+
+class Layout(NamedTuple):
+    """What a call's fields must be like, in the order of `spread`, beyond what its key says."""
+
+    constants: Getter  # gives all that is neither a tensor nor a number that may change
+    expected: Fields
+    tensors: Getter
+    is_alike: Callable[..., bool]  # their guard
+    offsets: list[int] | None  # their addresses modulo 16, or None if all are 0
+    numbers: tuple[tuple[int, type], ...]  # the position and the type of each
+
+    def fits(self, fields: Fields) -> bool:
+        tensors = self.tensors(fields)
+        return (
+            self.constants(fields) == self.expected
+            and self.is_alike(*tensors)
+            and _offsets(tensors) == self.offsets
+            and all(type(fields[index]) is kind for index, kind in self.numbers)
+        )
+
 
 _entries: dict = {}  # prepared calls by their layouts, and launches by their problems
 recall = _entries.get
@@ -59,44 +74,64 @@ def call_finder(
     With `only_plain`, it gives None for tensors that must go through torch's dispatcher. Only a
     miss tests that, because the key and the guards cover all of it.
     """
-    split, layout_of_kind = splitter(kind), LAYOUTS[kind]
-    # The shapes of the first two operands or tensors go in the key.
-    first_count = len(LAYOUTS[Operand].value_names) if layout_of_kind.operands else 1
-    second = first_count if layout_of_kind.required > 1 else 0
+    own = LAYOUTS[kind]
+    operands, lists, get_options = own.operands, own.lists, getter(own.options)
+    # The sizes of the first two operands or tensors go in the key.
+    data = [len(own.names) + i * len(Operand._fields) + 1 for i in range(len(operands))]
+    first, second, *_ = [*data, *own.required] * 2
 
     @untraced
     def find(inputs: Record) -> Callable[[Record], T] | None:
-        key: Values | None
+        """It spells out `spread` and `Layout.fits`, because every warm call runs it."""
         try:
-            values, options = split(inputs)
+            fields: tuple = inputs
+            options = get_options(inputs)
+            for index in operands:
+                fields += inputs[index]
+            for index in lists:
+                for item in inputs[index]:
+                    fields += item
+                    options += (type(item),)
             key = (
-                values[0].shape,  # type: ignore[attr-defined]
-                values[second].shape,  # type: ignore[attr-defined]
+                fields[first].numel(),
+                fields[second].numel(),
                 prepare,
                 options,
                 is_grad_enabled(),
                 forward_ad_level(),
                 dispatch_mode_count(),
-                *map(type, values),
             )
-            layouts = recall(key, ())
-        except (AttributeError, KeyError, TypeError):  # `prepare` will say whether this is legal
-            values, key, layouts = tuple(x for _, x in named_tensors(inputs)), None, ()
-        for (pick, is_alike, offsets), call in layouts:
-            if is_alike(*(tensors := pick(values))) and _offsets(tensors) == offsets:
-                return call
+            for layout, call in recall(key, ()):
+                constants, expected, get_tensors, is_alike, offsets, numbers = layout
+                if constants(fields) == expected and is_alike(*(tensors := get_tensors(fields))):
+                    for x in tensors:
+                        if (x.data_ptr() or 1) & 15:
+                            break
+                    else:
+                        if not (offsets or numbers):
+                            return call
+                    if layout.fits(fields):
+                        return call
+        except (AttributeError, TypeError, ValueError):  # `prepare` says whether this is legal
+            return on_a_miss(inputs, None)
+        return on_a_miss(inputs, key, fields)
 
-        if not (key and (entry := _resized(key, values))):
-            if only_plain and not is_plain(values):
+    def on_a_miss(
+        inputs: Record, key: Fields | None, fields: Fields = ()
+    ) -> Callable[[Record], T] | None:
+        if not (key and (entry := _resized(key, fields, cast(Tensor, fields[first])))):
+            if only_plain and not is_plain([x for _, x in named_tensors(inputs)]):
                 return None
-            layout, call = _layout(values), prepare(inputs)
+            _check_memory(inputs)
+            call = prepare(inputs)
+            layout = _layout(inputs) if key else None
             if isinstance(call, Resizable):
                 if key and layout:
-                    _remember_range(key, values, layout, call)
+                    _remember_range(key, fields, cast(Tensor, fields[first]), layout, call)
                 call = call.func
             entry = layout, untraced(call)
         if key and entry[0]:
-            remember(key, (entry, *layouts[: MAX_LAYOUTS - 1]))
+            remember(key, (entry, *recall(key, ())[: MAX_LAYOUTS - 1]))
         return cast(Callable[[Record], T], entry[1])
 
     return find
@@ -115,28 +150,34 @@ def lazy_step(prepare: Callable[..., Callable[..., T]], *options: object) -> Cal
     return step
 
 
-def _layout(values: Values) -> Layout | None:
-    """Meta tensors get none and are not cached, because `explain` must see each of their calls."""
-    indices = [index for index, x in enumerate(values) if isinstance(x, Tensor)]
-    if not indices:
-        return None
-    # With one index, the getter would not return a tuple.
-    only = slice(indices[0], indices[0] + 1)
-    pick = cast(Pick, itemgetter(*indices) if len(indices) > 1 else itemgetter(only))
-    for x in (tensors := pick(values)):
-        if x.is_meta:
-            return None
+def _check_memory(inputs: tuple) -> None:
+    for _, x in named_tensors(inputs):
         if x.layout != strided:
             raise TypeError(f"A tensor has the layout {x.layout}. Use .to_dense().")
-        if x.numel() and not x.untyped_storage().data_ptr():
+        if x.numel() and not x.is_meta and not x.untyped_storage().data_ptr():
             raise ValueError(
                 f"A tensor of shape {list(x.shape)} has no memory, as when it is sharded or "
                 "offloaded. Gather or load it before the call."
             )
-    return pick, tensor_guard(*tensors), _offsets(tensors)
 
 
-def _offsets(tensors: tuple[Tensor, ...]) -> list[int] | None:
+def _layout(inputs: tuple) -> Layout | None:
+    """Meta tensors get none and are not cached, because `explain` must see each of their calls."""
+    fields, is_value = zip(*spread(inputs), strict=True)
+    own = len(inputs)  # its own options are in the key, and its other fields are spread
+    places = [i for i in range(len(fields)) if is_value[i] or i >= own]
+    tensors = [i for i in places if isinstance(fields[i], Tensor)]
+    if not tensors or any(fields[i].is_meta for i in tensors):
+        return None
+    numbers = [i for i in places if is_value[i] and fields[i] is not None and i not in tensors]
+    constants = getter([i for i in places if i not in tensors and i not in numbers])
+    given = getter(tensors)(fields)
+    types = tuple((i, type(fields[i])) for i in numbers)
+    guard = tensor_guard(*given)
+    return Layout(constants, constants(fields), getter(tensors), guard, _offsets(given), types)
+
+
+def _offsets(tensors: tuple) -> list[int] | None:
     """A tensor whose memory was freed has the address 0, and must not pass for an aligned one."""
     for x in tensors:
         if (x.data_ptr() or 1) & 15:
@@ -144,32 +185,35 @@ def _offsets(tensors: tuple[Tensor, ...]) -> list[int] | None:
     return None
 
 
-def _range_key(key: Values, x: Tensor) -> tuple[Values, int]:
+def _range_key(key: Fields, x: Tensor) -> tuple[Fields, int]:
     """The key that a range of M shares, and this M."""
     *leading, k = x.shape
     m = prod(leading)
     return (range_of(m).stop, k, key[1:]), m
 
 
-def _remember_range(key: Values, values: Values, layout: Layout, call: Resizable) -> None:
-    pick, _, offsets = layout
-    range_key, _ = _range_key(key, pick(values)[0])
-    entry = (pick, tensor_guard(*pick(values), any_rows=True), offsets), call
+def _remember_range(
+    key: Fields, fields: Fields, x: Tensor, layout: Layout, call: Resizable
+) -> None:
+    tensors = layout.tensors(fields)
+    guard = tensor_guard(*tensors, any_rows_in=[y is x for y in tensors].index(True))
+    range_key, entry = _range_key(key, x)[0], (layout._replace(is_alike=guard), call)
     remember(range_key, (entry, *recall(range_key, ())[: MAX_LAYOUTS - 1]))
 
 
-def _resized(key: Values, values: Values) -> tuple[Layout | None, Callable[..., object]] | None:
+def _resized(
+    key: Fields, fields: Fields, x: Tensor
+) -> tuple[Layout | None, Callable[..., object]] | None:
     """The entry for a new M, from that of another M which has the same launch."""
-    x = values[0]
     if type(x) is not Tensor or not x.dim():
         return None
     range_key, m = _range_key(key, x)
-    for (pick, is_alike, offsets), call in recall(range_key, ()):
-        if m in call.rows and is_alike(*(tensors := pick(values))):
-            if x.is_contiguous() and offsets == _offsets(tensors):
-                # For a matrix, the range's guard leaves out only what the key holds.
-                guard = is_alike if x.dim() == 2 else tensor_guard(*tensors)
-                return (pick, guard, offsets), call.resize(x)
+    for layout, call in recall(range_key, ()):
+        if m in call.rows and layout.fits(fields) and x.is_contiguous():
+            # For a matrix, the range's guard leaves out only what the key holds.
+            if x.dim() != 2:
+                layout = layout._replace(is_alike=tensor_guard(*layout.tensors(fields)))
+            return layout, call.resize(x)
     return None
 
 

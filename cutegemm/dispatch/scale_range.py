@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cutegemm.common.host.launch import FfiLaunch
+from cutegemm.common.host.launch import FfiLaunch, Stages
 from cutegemm.core.gemm import GemmArgs, GemmProblem, ScaleRange
 from cutegemm.core.kernel import Launch
 from cutegemm.core.torch_private import version_of
@@ -38,11 +38,14 @@ class RangeChecked(FfiLaunch):
         self.rows = fast.rows if isinstance(fast, FfiLaunch) else range(0)
         self.exact = cache(lambda m: bind_exact(replace(problem, m=m)))
 
-    def __call__(self, args: GemmArgs) -> None:
-        if self._fits(args.b, self.problem.n):
+    def launch(
+        self, out: Tensor, a: Operand, b: Operand, after: Stages, args: GemmArgs | None = None
+    ) -> None:
+        args = args or GemmArgs(out, a, b, after)
+        if args.up_offsets or self._fits(b, self.problem.n):  # `takes_half` has checked halves
             self.fast(args)
         else:
-            self.exact(args.out.shape[0] // self.problem.batch_count)(args)
+            self.exact(out.shape[0] // self.problem.batch_count)(args)
 
     def takes_half(self, weight: Operand) -> bool:
         return isinstance(self.fast, FfiLaunch) and self._fits(weight, self.problem.n // 2)

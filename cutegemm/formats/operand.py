@@ -42,7 +42,7 @@ class Operand(NamedTuple):
 
     @property
     def T(self) -> "Operand":
-        return new_tuple(Operand, self[:-1] + (not self.transposed,))  # noqa: RUF005
+        return new_tuple(Operand, self[:-1] + ((False,) if self[-1] else (True,)))
 
     @property
     def is_float(self) -> bool:

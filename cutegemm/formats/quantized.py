@@ -226,7 +226,7 @@ def as_quantized(parts: Operand) -> Quantized:
 
 def as_operand(x: Matrix, scale: RawScale = None, name: str = "a") -> Operand:
     """A caller's operand. What is neither a tensor nor a `Quantized` is left for the checks."""
-    if not isinstance(x, Quantized):
+    if type(x) is Tensor or not isinstance(x, Quantized):
         return new_tuple(Operand, (RAW, x, scale, None, False, None, None, None, None, None, False))
     if scale is not None:
         raise ValueError(f"{name} is a Quantized, which has its scale. Leave out scale_{name}.")

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 # As multiples of a head's median channel: a mean that is worth taking out, and the most that may
-# be left of a channel afterwards.
-LARGE_MEAN, MOST_LEFT = 3.0, 8.0
+# be left of a channel afterwards. SmolLM2 has channels of 15, and FP8 suits it.
+LARGE_MEAN, MOST_LEFT = 3.0, 20.0
 
 
 def find_outliers(keys: Tensor, config: PreTrainedConfig, length: int) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import GELU, Module, SiLU
 
 from cutegemm.core.checks import needs_gradient
-from cutegemm.core.torch_private import has_global_hooks, has_hooks
+from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_exporting
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import layer_operands
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
+from cutegemm.stages import Bias
 
 # transformers' modules for the activations that have a gated epilogue.
 GATES = {
@@ -135,11 +136,14 @@ def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:
     if (a.format.name, a.input_format) != (b.format.name, b.input_format):
         return None
     other = None if names.gate == names.up else b
-    return Halves(a, other, first[1], second[1], gate.activations, activation)
+    gate_bias = cast(Bias, first[1][0]).bias if first[1] else None
+    up_bias = cast(Bias, second[1][0]).bias if second[1] else None
+    return Halves(a, other, gate_bias, up_bias, gate.activations, activation)
 
 
 def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     """`activation(gate(x)) * up(x)`, or None where the layers must be called one by one."""
-    if not (found := fused_layers(mlp, names)) or type(x) is not Tensor or x.dim() < 2:
+    is_plain = type(x) is Tensor or is_exporting()
+    if not (found := fused_layers(mlp, names)) or not is_plain or x.dim() < 2:
         return None
     return None if needs_gradient(x, found.gate_bias, found.up_bias) else found.run(x)

@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, float32
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from cutegemm.core.gemm import Stage
@@ -23,10 +23,10 @@ from cutegemm.ops.declaration import autocast
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.fp8_training import check_recipe
 from cutegemm.ops.gemm.linear import linear
-from cutegemm.ops.gemm.product import PRODUCT, output_stages
+from cutegemm.ops.gemm.product import PRODUCT
 from cutegemm.ops.gemm.sharded import has_dtensor
 from cutegemm.ops.quantize import check_symmetric, quantize
-from cutegemm.stages import QuantizeInput
+from cutegemm.stages.quantize import AUTO, QuantizeInput
 
 SHARDED_IN_16_BITS = (
     "A quantised weight was dequantised to be sharded. To keep it quantised and whole on each "
@@ -120,8 +120,9 @@ class Linear(WeightHolder, torch.nn.Linear):
         """It reads the weight on each call, so nothing outlives a change to it."""
         if (found := layer_operands(self)) is None:
             return self._forward_unquantized(input)
-        product = layer_product(input, found[0], self.activations, output_stages(found[1]))
-        if not is_compiling() and (shared := shared_input.current.get()) and self in shared.layers:
+        product = layer_product(input, found[0], self.activations, found[1])
+        shared = None if is_dynamo_compiling() else shared_input.current.get()
+        if shared and self in shared.layers:
             product = shared.with_quantized_input(product)
         return PRODUCT.without_autocast(product)  # type: ignore[return-value]
 
@@ -172,7 +173,8 @@ def layer_product(
         input = autocast(input)
     if (out_dtype := input.dtype) is float32:
         input = input.bfloat16()
-    a, before = as_operand(input), (new_tuple(QuantizeInput, (activations,)),)
+    a = as_operand(input)
+    before = AUTO if activations == "auto" else (new_tuple(QuantizeInput, (activations,)),)
     return new_tuple(Product, (a, b, before, after, None, None, out_dtype, "fp32", False, None))
 
 

@@ -76,11 +76,12 @@ class LoRALinear(torch.nn.Module):
             a, b = cast(Tensor, self.lora_A[name].weight), cast(Tensor, self.lora_B[name].weight)
             adapters.append(LoRA(a, b, self.scaling[name], p))
         base, activations = self.base_layer, None
+        bias = cast(Tensor | None, base.bias)
         if isinstance(base, Linear) and (found := layer_operands(base)):
-            weight, bias, activations = found[0].T, found[1], base.activations
+            weight, activations = found[0].T, base.activations
             dtype = torch.bfloat16 if x.dtype == torch.float32 else x.dtype
         else:
-            weight, bias = as_operand(weight_of(base)), cast(Tensor | None, base.bias)
+            weight = as_operand(weight_of(base))
             dtype = weight.data.dtype
         is_autocast = torch.is_autocast_enabled(x.device.type)
         inner = as_operand(x if is_autocast else x.to(dtype))

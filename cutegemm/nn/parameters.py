@@ -7,15 +7,17 @@ So compiled code reaches the weight's attributes through plain dictionaries alon
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
+from cutegemm.core.gemm import Stage
 from cutegemm.core.torch_private import is_exporting
 from cutegemm.formats.operand import Operand
-from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, QuantizedWeight, is_whole
+from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, is_whole
+from cutegemm.ops.gemm.product import output_stages
 
 
 class Mirror(TypedDict, total=False):
@@ -47,6 +49,7 @@ class Parameters(dict):
         if not is_dynamo_compiling() and is_whole(weight) and "bias" in self:
             (attributes := vars(weight)).setdefault(MIRRORED, True)
         self.mirror["weight"], self.mirror["bias"] = attributes, self.get("bias")
+        self.after = output_stages(self.get("bias"))
         # `torch.export` gives the layer a copy of its mirror, which holds fake tensors.
         if not is_dynamo_compiling() and (layer := self.layer()) is not None:
             vars(layer)["_mirror"] = self.mirror
@@ -59,19 +62,20 @@ class Parameters(dict):
     update, setdefault = map(_mirrored, ("update", "setdefault"))
 
 
-def layer_operands(layer: Module) -> tuple[Operand, Tensor | None] | None:
-    """The transpose of a layer's weight, and its bias; or None unless that weight is quantised."""
-    if is_dynamo_compiling() and not is_exporting():
+def layer_operands(layer: Module) -> tuple[Operand, tuple[Stage, ...]] | None:
+    """The transpose of a layer's weight, and its bias as a stage; or None for a plain weight."""
+    if is_dynamo_compiling():
         mirror: Mirror = layer._mirror  # type: ignore[assignment]
-        if (found := mirror["weight"]) is not None and MIRRORED in found:
-            return KINDS[found["key"]].operand(found, True), mirror["bias"]
-    parameters = layer._parameters  # torch's `__getattr__` is slow
-    weight = parameters.get("weight")
-    if type(weight) is not QuantizedWeight and not is_whole(weight):
+        if not is_exporting() and (found := mirror["weight"]) is not None and MIRRORED in found:
+            return KINDS[found["key"]].operand(found, True), output_stages(mirror["bias"])
+    else:
+        parameters: Parameters = layer._parameters  # type: ignore[assignment]
+        attributes = parameters.mirror["weight"]
+        if attributes and MIRRORED in attributes and (b := attributes.get(AS_B)):
+            return b, parameters.after
+    if not is_whole(weight := layer._parameters.get("weight")):
         return None
-    bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
-    if is_compiling():
-        return weight.stored(True), bias  # type: ignore[return-value]
-    if (b := weight.__dict__.get(AS_B)) is None:
-        b = weight.__dict__[AS_B] = weight.stored(True)
-    return b, bias  # type: ignore[return-value]
+    b = weight.stored(True)
+    if not is_compiling():
+        vars(weight)[AS_B] = b
+    return b, output_stages(cast(Tensor | None, layer.bias))

@@ -9,7 +9,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import itemgetter
 from types import SimpleNamespace
 from typing import Generic, NoReturn, TypeAlias, TypeVar, cast
 
@@ -20,7 +19,7 @@ from torch.compiler import is_compiling
 
 from cutegemm.core.checks import has_tangent, one_device, refuse_backward
 from cutegemm.core.kernel import T
-from cutegemm.core.records import map_tensors, named_tensors, splitter
+from cutegemm.core.records import map_tensors, named_tensors, tensor_getter
 from cutegemm.core.torch_private import (
     apply_to_plain,
     forward_ad_level,
@@ -111,7 +110,7 @@ class Op(Generic[Inputs, Result]):
             return simpler
         call = self.prepare(inputs)
         if needed:
-            return _with_gradients(self, call, inputs, needed)
+            return _with_gradients(self, call, needed)
         return (lambda inputs: cast(tuple, call(inputs))[0]) if self.keeps_more else call
 
     def _through_dispatcher(self, inputs: Inputs) -> Result:
@@ -213,14 +212,11 @@ _apply_eager = apply_to_plain(_Eager)
 
 
 def _with_gradients(
-    op: Op[Inputs, Result], call: Callable[[Inputs], Result], like: Inputs, needed: Paths
+    op: Op[Inputs, Result], call: Callable[[Inputs], Result], needed: Paths
 ) -> Callable[[Inputs], Result]:
-    split = splitter(op.inputs)
-    labels, _ = split(map_tensors(like, lambda path, _: path))
-    indices = [index for index, x in enumerate(labels) if x in needed]
-    plan = op, call, [labels[index] for index in indices], needed
-    pick = itemgetter(*indices) if len(indices) > 1 else lambda values: (values[indices[0]],)
-    return lambda inputs: cast(Result, _apply_eager(plan, inputs, *pick(split(inputs)[0])))
+    paths = sorted(needed)
+    plan, getters = (op, call, paths, needed), [tensor_getter(path) for path in paths]
+    return lambda inputs: cast(Result, _apply_eager(plan, inputs, *[f(inputs) for f in getters]))
 
 
 def _by_running_again(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:

@@ -55,6 +55,9 @@ class QuantizeInput(NamedTuple):
         return weight.input_amax is not None and self.name_for(weight) == weight.input_format
 
 
+AUTO = (QuantizeInput("auto"),)  # the usual input stages, which need not be made for each call
+
+
 def auto_format(stored: Format, gpu: Gpu) -> str | None:
     has_mma = gpu.has_scaled_mma if stored.microscaled else gpu.has_fp8 or gpu.arch == "gfx942"
     return stored.auto_activations if has_mma else None

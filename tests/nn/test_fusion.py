@@ -133,6 +133,15 @@ def test_hooks_and_later_changes_are_obeyed(monkeypatch, fused_calls):
     assert not fused_calls
 
 
+def test_an_exported_mlp_is_fused_and_has_a_gradient():
+    model, x = mlp("nvfp4"), rows(20)
+    with torch.no_grad():
+        program = torch.export.export(model, (x,))
+    assert torch.ops.cutegemm.gated_linear.v2 in [node.target for node in program.graph.nodes]
+    x.requires_grad_()
+    assert torch.equal(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (program.module(), model)))
+
+
 def test_gradients_go_through_the_layers_one_by_one():
     x = rows(20).requires_grad_()
     found = (torch.autograd.grad(mlp("fp8_block", fuse=f)(x).sum(), x)[0] for f in (True, False))

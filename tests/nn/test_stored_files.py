@@ -46,7 +46,8 @@ def test_a_model_that_was_quantised_in_part_is_saved_as_quantised(tmp_path):
     model = llama()
     quantize_model(model.model, "fp8_row")
     saved(model, tmp_path / "model")
-    assert relative_error(logits(from_pretrained(tmp_path / "model")), logits(model)) < 0.01
+    found = from_pretrained(tmp_path / "model").state_dict()
+    assert all(torch.equal(found[name], x) for name, x in model.state_dict().items())
     assert logits_without_cutegemm([tmp_path / "model"], tmp_path / "logits") == [None]
 
 

@@ -33,7 +33,8 @@ def launches(monkeypatch):
     )
     # Fake tensors stand in for real ones here, so they must reach the kernels.
     monkeypatch.setattr(launch_cache, "is_plain", lambda values: True)
-    monkeypatch.setattr(launch_cache, "_layout", lambda values: None)
+    monkeypatch.setattr(launch_cache, "_layout", lambda inputs: None)
+    monkeypatch.setattr(launch_cache, "_check_memory", lambda inputs: None)
     clear_caches()
     with FakeTensorMode():
         yield found

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from cutegemm.core.gemm import (
     GemmProblem,
     OperandType,
     Stack,
+    Stage,
     range_end,
 )
 from cutegemm.core.kernel import Launch
@@ -30,6 +31,7 @@ from cutegemm.stages import Bias, Residual
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
 NO_ADDRESSES = (0,) * 8
+Stages: TypeAlias = tuple[Stage, ...]
 
 
 class _Thread(threading.local):
@@ -65,6 +67,12 @@ class FfiLaunch:
     rows: range  # each M that it serves
 
     def __call__(self, args: GemmArgs) -> None:
+        self.launch(args[0], args[1], args[2], args[3], args)
+
+    def launch(
+        self, out: Tensor, a: Operand, b: Operand, after: Stages, args: GemmArgs | None = None
+    ) -> None:
+        """A warm product calls it with no `args`, which saves making them."""
         raise NotImplementedError
 
     def takes_half(self, weight: Operand) -> bool:
@@ -100,15 +108,18 @@ class FfiGemm(FfiLaunch):
         self.has_bias, self.up_offsets = Bias.is_in(problem), _up_offsets(problem)
         has_more = problem.residual or problem.out_format or problem.extension
         self.is_usual = not (has_more or self.workspace_bytes)
-        self.usual_extras = tvm_ffi.convert((*NO_ADDRESSES, *self.up_offsets)), None
+        self.usual_extras = tvm_ffi.convert((*NO_ADDRESSES, *self.up_offsets))
 
-    def __call__(self, args: GemmArgs) -> None:
+    def launch(
+        self, out: Tensor, a: Operand, b: Operand, after: Stages, args: GemmArgs | None = None
+    ) -> None:
         """Every argument is spelled out, because that is quickest."""
-        out, a, b, after, _, _, offsets, _, up_offsets = args
         if not _thread.has_context:
             ensure_context()
-        is_usual = self.is_usual and offsets is None and not up_offsets
-        extras, _workspace = self.usual_extras if is_usual else self.extras(args)
+        if self.is_usual and (args is None or not args.up_offsets):
+            extras = self.usual_extras
+        else:
+            extras, _workspace = self.extras(args or GemmArgs(out, a, b, after))
         self.run(
             out,
             a.data.data_ptr(),
@@ -163,27 +174,31 @@ class FfiQuantizeAndGemm(FfiLaunch):
         self.buffer = partial(allocator, (most + scale_rows, k), like.data.dtype)
         self.allocate: Callable[[], Tensor] | None = None  # the first call gives the device
 
-    def __call__(self, args: GemmArgs) -> None:
-        (out, x, b, after, _, _, _, _, up_offsets), gemm = args, self.gemm
+    def launch(
+        self, out: Tensor, a: Operand, b: Operand, after: Stages, args: GemmArgs | None = None
+    ) -> None:
+        gemm = self.gemm
         if not _thread.has_context:
             ensure_context()
         if (allocate := self.allocate) is None:
             allocate = self.allocate = self.buffer(out.device)
-        is_usual = gemm.is_usual and not up_offsets
-        extras, _workspace = gemm.usual_extras if is_usual else gemm.extras(args)
-        a = (buffer := allocate()).data_ptr()
-        scale_a = a + self.scale_offset
+        if gemm.is_usual and (args is None or not args.up_offsets):
+            extras = gemm.usual_extras
+        else:
+            extras, _workspace = gemm.extras(args or GemmArgs(out, a, b, after))
+        data_a = (buffer := allocate()).data_ptr()
+        scale_a = data_a + self.scale_offset
         self.run_before(
             gemm.run,
             6,  # the quantiser's arguments, which come next
             buffer,
             out.shape[0] // self.top_k,
             scale_a,
-            x.data.data_ptr(),
+            a.data.data_ptr(),
             self.pitch,
             address(b.input_amax) if self.calibrated else 0,
             out,
-            a,
+            data_a,
             b.data.data_ptr(),
             scale_a,
             gemm.pass_b(b.scale),

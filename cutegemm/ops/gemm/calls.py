@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
-from operator import attrgetter
 from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
 
+from cutegemm.common.host.launch import FfiLaunch
 from cutegemm.core.gemm import GemmArgs, GemmProblem, allows_tf32
 from cutegemm.core.kernel import Launch
-from cutegemm.core.records import named_tensors
+from cutegemm.core.records import named_tensors, tensor_getter
 from cutegemm.core.torch_private import allocator, reinterpret
 from cutegemm.core.views import dense_copy, operand_allocator, span
 from cutegemm.dispatch.choice import KernelOption
 from cutegemm.dispatch.launch import launch_for, note_copies, rows_served
 from cutegemm.dispatch.launch_cache import Resizable
 from cutegemm.formats.descriptors import FORMATS
-from cutegemm.formats.operand import Operand, new_tuple
+from cutegemm.formats.operand import Operand
 from cutegemm.ops.declaration import argument_name
 from cutegemm.ops.gemm.arguments import Checked, Product, check
 from cutegemm.ops.gemm.batches import matrices
@@ -109,7 +109,7 @@ def quantized_allocator(
 def _for_shape(checked: Checked, launch: Launch[GemmArgs], leading: Sequence[int]) -> Call:
     """The problem holds the layouts, so the kernel is given the operands just as they came."""
     n, strides, is_matrix = checked.shape[-1], checked.problem.out_strides, len(leading) == 1
-    matrix, run = (prod(leading), n), launch.__call__  # type: ignore[operator]
+    matrix = prod(leading), n
 
     if format := checked.problem.out_format:
         allocate_operand = quantized_allocator((*leading, n), format, checked.device)
@@ -117,19 +117,19 @@ def _for_shape(checked: Checked, launch: Launch[GemmArgs], leading: Sequence[int
         def call_quantized(product: Product) -> Operand:
             result = allocate_operand()
             out, scale = reinterpret(result.data, matrix, strides), cast(Tensor, result.scale)
-            run(GemmArgs(out, product.a, product.b, product.after, scale))
+            launch(GemmArgs(out, product.a, product.b, product.after, scale))
             return result
 
         return call_quantized
 
     allocate = allocator((*leading, n), checked.dtype, checked.device)
+    run = launch.launch if isinstance(launch, FfiLaunch) else lambda *x: launch(GemmArgs(*x))
 
     def call(product: Product) -> Tensor:
-        a, b, _, after, out = product[:5]
-        if out is None:
+        if (out := product.out) is None:
             out = allocate()
         target = out if is_matrix else reinterpret(out, matrix, strides)
-        run(new_tuple(GemmArgs, (target, a, b, after, None, None, None, None, ())))
+        run(target, product.a, product.b, product.after)
         return out
 
     return call
@@ -138,7 +138,9 @@ def _for_shape(checked: Checked, launch: Launch[GemmArgs], leading: Sequence[int
 def _into_out(checked: Checked, call: Call, like: Product) -> Call:
     writes = checked.device.type != "meta" and 0 not in checked.shape
     inputs = dict(named_tensors(like._replace(out=None)))
-    spans = [(path, _getter(path), span(x)) for path, x in inputs.items() if writes and x.numel()]
+    spans = [
+        (path, tensor_getter(path), span(x)) for path, x in inputs.items() if writes and x.numel()
+    ]
     out_span, stages_out = span(like.out), checked.stages_out
     quantizes = checked.problem.unquantized_a is not None
 
@@ -169,14 +171,6 @@ def _into_out(checked: Checked, call: Call, like: Product) -> Call:
         return out
 
     return call_into
-
-
-def _getter(path: str) -> Callable[[Product], Tensor]:
-    owner, _, part = path.rpartition(".")
-    if "." not in owner:
-        return attrgetter(path)
-    stages, index = owner.split(".")
-    return lambda product: getattr(getattr(product, stages)[int(index)], part)
 
 
 def _side_by_side(x: Tensor, y: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.common.host.launch import FfiLaunch
+from cutegemm.core.checks import needs_gradient
 from cutegemm.core.gemm import GemmArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator, reinterpret
@@ -28,7 +29,7 @@ MAX_STRIDE = 2**40  # of a tensor map, in bytes
 
 @record
 class GatedProduct(NamedTuple):
-    """`activation(x @ gate + gate_bias) * (x @ up + up_bias)`. It has no gradient."""
+    """`activation(x @ gate + gate_bias) * (x @ up + up_bias)`."""
 
     x: Operand
     gate: Operand  # [K, N]
@@ -118,4 +119,11 @@ def _fake(inputs: GatedProduct) -> Tensor:
     return x.new_empty((*x.shape[:-1], n), dtype=inputs.out_dtype)
 
 
-GATED_PRODUCT = Op("gated_linear", GatedProduct, _prepare, _fake)
+def _simplify(
+    op: Op, inputs: GatedProduct, is_direct: bool
+) -> Callable[[GatedProduct], Tensor] | None:
+    trains = needs_gradient(inputs.x.data, inputs.gate_bias, inputs.up_bias)
+    return _one_by_one if trains else None
+
+
+GATED_PRODUCT = Op("gated_linear", GatedProduct, _prepare, _fake, simplify=_simplify)

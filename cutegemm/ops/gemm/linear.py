@@ -11,13 +11,12 @@ from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.fp8_training import fp8_product
 from cutegemm.ops.gemm.mm import MmOptions
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
-from cutegemm.stages import QuantizeInput
+from cutegemm.stages.quantize import AUTO, QuantizeInput
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 STAGE_OPTIONS = tuple(signature(output_stages).parameters)[1:]  # those after the bias
-DEFAULTS = tuple(Product._field_defaults.values())[2:]  # of the fields after the stages
 
 
 def linear(
@@ -51,7 +50,8 @@ def linear(
         >>> cutegemm.linear(x, weight, activations="fp8_group").shape
         torch.Size([2, 16, 256])
     """
-    a, b, before = as_operand(x), as_operand(weight).T, (new_tuple(QuantizeInput, (activations,)),)
+    a, b = as_operand(x), as_operand(weight).T
+    before = AUTO if activations == "auto" else (new_tuple(QuantizeInput, (activations,)),)
     if mm_options:
         options: dict = dict(mm_options)
         stages = {name: options.pop(name) for name in STAGE_OPTIONS if name in options}
@@ -59,6 +59,7 @@ def linear(
             raise TypeError(f"linear has no option {unknown[0]!r}. Use those of mm.")
         product = Product(a, b, before, output_stages(bias, **stages), **options)
     else:
-        product = new_tuple(Product, (a, b, before, output_stages(bias), *DEFAULTS))
+        after = () if bias is None else output_stages(bias)
+        product = new_tuple(Product, (a, b, before, after, None, None, None, "fp32", False, None))
     result = PRODUCT.run(product) if fp8_training is False else fp8_product(product, fp8_training)
-    return as_quantized(result) if isinstance(result, tuple) else result  # type: ignore[return-value]
+    return as_quantized(result) if mm_options and isinstance(result, tuple) else result  # type: ignore[return-value]

@@ -81,11 +81,12 @@ def mm(
         >>> cutegemm.mm(x, weight.T, activation="swiglu", out_format="fp8_group").shape
         torch.Size([16, 128])
     """
+    is_bare = bias is activation is residual is out_format is None
     fields = (
         as_operand(a, scale_a, "a"),
         as_operand(b, scale_b, "b"),
         (),
-        output_stages(bias, activation, residual, out_format),
+        () if is_bare else output_stages(bias, activation, residual, out_format),
         out,
         scale_layout,
         out_dtype,

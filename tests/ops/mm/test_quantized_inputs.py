@@ -92,7 +92,7 @@ def test_a_gemm_that_quantises_few_rows_itself_gives_the_same_bits(name, group, 
         for m in (1, 2, 3, 5, 8):
             x, options = hard_values(dtype, k)[m % 2, :m], {"out_dtype": torch.float32}
             plan = explain(cutegemm.linear, x, weight, activations=name, **options)
-            if plan.problem.unquantized_a:
+            if plan.fused.unquantized_a:
                 assert not plan.preceded_by
                 a, fused = as_quantized(quantized(x, format, False, amax)), fused + 1
                 result = cutegemm.linear(x, weight, activations=name, **options)
