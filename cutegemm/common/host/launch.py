@@ -116,7 +116,7 @@ class FfiGemm(FfiLaunch):
         """Every argument is spelled out, because that is quickest."""
         if not _thread.has_context:
             ensure_context()
-        if self.is_usual and (args is None or not args.up_offsets):
+        if self.is_usual and (args is None or (args.offsets is None and not args.up_offsets)):
             extras = self.usual_extras
         else:
             extras, _workspace = self.extras(args or GemmArgs(out, a, b, after))

@@ -1,0 +1,48 @@
+"""What a launch hands to TVM-FFI. The compiled library is simulated, so this needs no GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cutegemm.common.host import launch
+from cutegemm.core.gemm import GemmArgs, GroupedOuterArgs
+from cutegemm.core.gpu import NAMED
+from cutegemm.dispatch import binding, choice
+from cutegemm.dispatch.registry import KERNELS
+from cutegemm.dispatch.scale_range import RangeChecked
+from cutegemm.formats.quantized import as_operand
+from cutegemm.sm90.gemm import grouped_outer
+from cutegemm.stages import Gate
+from cutegemm.tools.cases import check_mm, example
+
+H100 = NAMED["H100"]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    found = []
+    library = SimpleNamespace(run=lambda *arguments: found.append(arguments))
+    for module in (launch, grouped_outer):
+        monkeypatch.setattr(module, "load", lambda build: library)
+    return found
+
+
+def test_the_gradient_of_experts_is_given_its_offsets(calls):
+    a, offsets = torch.zeros(64, 256).bfloat16(), torch.tensor([40, 64], dtype=torch.int32)
+    args = GroupedOuterArgs(a.new_empty(2, 256, 256), a, a, offsets)
+    KERNELS["sm90.grouped_outer"].bind(args.problem(), None, H100)(args)
+    assert offsets.data_ptr() in calls[0][-1]
+
+
+def test_the_range_check_reads_only_one_half_of_a_gated_weight(calls):
+    a, gate = example("bf16:mxfp4", 4096, 2048, 256, "cpu")
+    both = example("bf16:mxfp4", 4096, 4096, 256, "meta")
+    problem = check_mm(*both, after=(Gate("swiglu"),)).problem
+    plan = next(x for x in choice.plans(problem, H100, "sm90") if x.config.rounded)
+    run, distances = binding.bind(plan, forced=True), (4096, 512, 0, 0, 0)
+    assert isinstance(run, RangeChecked)
+    assert run.takes_half(gate.parts)
+    out = a.new_empty(4096, 2048)
+    run(GemmArgs(out, as_operand(a), gate.parts, (Gate("swiglu"),), up_offsets=distances))
+    assert tuple(calls[0][-1])[-5:] == distances
