@@ -54,7 +54,9 @@ class Ops(torch.nn.Module):
         self.weight = weight_of(folder, "up")
         (n, k), self.stack = self.weight.shape, stacked(self.weight)
         self.layer = Linear.from_weight(self.weight, dtype=torch.bfloat16)
-        self.adapted = LoRALinear(self.layer, 8).requires_grad_(False)
+        # If a module had two parents, `torch.export` would put proxies in every module's place.
+        base = Linear.from_weight(self.weight, dtype=torch.bfloat16)
+        self.adapted = LoRALinear(base, 8).requires_grad_(False)
         self.adapter = LoRA(random(8, k), random(n, 8) * 0, 1.0)
         self.offsets = torch.tensor([ROWS], dtype=torch.int32, device=DEVICE)
         self.mlp = Mlp(folder)
@@ -86,7 +88,11 @@ SAME_AS |= dict.fromkeys(["weight-only linear", "grouped_mm"], "mm")
 
 def exported(ops, x):
     with torch.no_grad():
-        return torch.export.export(ops, (x,)).module()
+        program = torch.export.export(ops, (x,))
+    # On the CPU a fused MLP has the bits of an unfused one, so only the graph can tell them apart.
+    is_fused = torch.ops.cutegemm.gated_linear.v2 in [node.target for node in program.graph.nodes]
+    assert is_fused == (ops.weight.order is None and ops.weight.input_amax is None)
+    return program.module()
 
 
 def gradients(call, x):
