@@ -19,6 +19,7 @@ from cutegemm.hf.deferred import deferred, described
 
 MaskFunction = Callable[..., Tensor]
 
+USUAL_LAYERS = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
 INTERSECTION_CODE = masking_utils.and_masks().__code__
 WINDOW_CODE = masking_utils.sliding_window_overlay(1).__code__
 
@@ -46,6 +47,17 @@ class CausalMask(NamedTuple):
     def device(self) -> torch.device:
         return self.lengths.device
 
+    # Compiled code is given this description itself, and a model may use it as a tensor.
+
+    def __getitem__(self, index: tuple) -> Tensor:  # type: ignore[override]
+        return self.dense()[index] if isinstance(index, tuple) else tuple.__getitem__(self, index)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        return function(*[_as_tensors(x) for x in args], **(kwargs or {}))
+
     def dense(self) -> Tensor:
         """The additive mask that eager attention would get."""
         rows, columns = (torch.arange(n, device=self.device) for n in (self.queries, self.keys))
@@ -55,6 +67,12 @@ class CausalMask(NamedTuple):
         return torch.zeros_like(seen, dtype=self.dtype).masked_fill(
             ~seen, torch.finfo(self.dtype).min
         )
+
+
+def _as_tensors(x: object) -> object:
+    if isinstance(x, CausalMask):
+        return x.dense()
+    return type(x)([_as_tensors(y) for y in x]) if type(x) in (list, tuple) else x  # type: ignore[attr-defined, call-arg]
 
 
 def make_mask(
@@ -71,11 +89,18 @@ def make_mask(
     may_slide = others.get("local_size") and not others.get("use_vmap")
     is_bare = others.get("allow_is_causal_skip", True) or others.get("q_length") == 1
     window = _window_of(mask_function) if may_slide and is_bare else None
-    if "q_length" in others and (window or mask_function is causal_mask_function):
+    is_causal = "q_length" in others and (window or mask_function is causal_mask_function)
+    if is_causal and not (is_compiling() and _may_extend_masks(others.get("config"))):
         return deferred(_causal_mask(batch_size, attention_mask, window, **others))  # type: ignore[arg-type, return-value]
     return masking_utils.eager_mask(
         batch_size=batch_size, mask_function=mask_function, attention_mask=attention_mask, **others
     )
+
+
+def _may_extend_masks(config: object) -> bool:
+    """A kind of attention that adds keys may extend a mask only if that is a real tensor."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return any(x.endswith("_attention") and x not in USUAL_LAYERS for x in kinds)
 
 
 def _causal_mask(

@@ -216,6 +216,14 @@ def test_models_that_use_the_mask_or_the_keys_as_tensors(name, changes, kind):
         expected = stepwise(plain, mask, **cached(plain, make_cache("dynamic", plain.config)))
         error = relative_error(found[mask > 0], expected[mask > 0].double())
         assert error < (2 * FP8_ERROR if kind == "fp8" else 2 * ERROR)
+    if kind == "fp8" or name == "deepseek_v4":
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="eager")
+        ours, eager = (
+            x(TOKENS, PADDED, **cached(model, make_cache(kind, model.config))).logits[PADDED > 0]
+            for x in (compiled, model)
+        )
+        assert relative_error(ours, eager.double()) < 2 * ERROR
 
 
 @torch.no_grad()
