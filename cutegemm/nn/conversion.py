@@ -8,12 +8,16 @@ from torch.nn import Module
 
 from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE, joined_with
 from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import E4M3, largest
 from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.nn import experts, swap
 from cutegemm.nn.linear import convert, is_transposed
 from cutegemm.nn.swap import Model
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.ops.quantize import QUANTIZE, Quantize
+
+# The formats in which one scale covers a layer, with the largest value that it multiplies.
+JOINED_RANGES = {"nvfp4": NVFP4_RANGE, "fp8_tensor": largest(E4M3)}
 
 
 class Slot(NamedTuple):
@@ -86,13 +90,14 @@ class Target(NamedTuple):
         if self.format is None or (isinstance(rows, QuantizedWeight) and self.holds(rows)):
             return rows
         is_joined = not slot.is_stack and joined_with(slot.owner)
-        if not (is_joined and find_format(self.format).has_global_scale) or rows.is_meta:
+        if not (is_joined and self.format in JOINED_RANGES) or rows.is_meta:
             return convert(rows, self.format, self.group_size, self.symmetric)
-        # A server keeps one global scale for the layers that it joins. If each is a power of two,
-        # then `export` can give them all the largest, and round no value again.
+        # A server keeps one scale for all the layers that it joins. If each is a power of two, then
+        # they can all take the largest, and no value is rounded again.
+        top = JOINED_RANGES[self.format]
         rows = rows.dequantize() if isinstance(rows, QuantizedWeight) else rows.detach()
-        least = torch.linalg.vector_norm(rows, torch.inf).float().clamp(min=1e-10) / NVFP4_RANGE
-        amax = torch.ldexp(torch.full_like(least, NVFP4_RANGE), torch.frexp(least).exponent)
+        least = torch.linalg.vector_norm(rows, torch.inf).float().clamp(min=1e-10) / top
+        amax = torch.ldexp(torch.full_like(least, top), torch.frexp(least).exponent)
         amax = amax.where(least.isfinite(), least)
         inputs = Quantize(rows, amax, self.format, self.group_size, symmetric=self.symmetric)
         return as_quantized(QUANTIZE.run(inputs))

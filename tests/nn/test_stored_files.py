@@ -167,6 +167,18 @@ def test_layers_that_servers_join_are_exported_with_one_global_scale(tmp_path):
             )
 
 
+@torch.no_grad()
+def test_fp8_layers_that_a_server_joins_can_all_take_the_largest_scale(tmp_path):
+    model = llama()
+    model.model.layers[0].self_attn.v_proj.weight.mul_(0.13)
+    export(quantize_model(model, "fp8_tensor"), tmp_path)
+    weights = [cutegemm.load(tmp_path)[f"model.layers.0.self_attn.{x}_proj.weight"] for x in "qkv"]
+    scale = max(weight.scale for weight in weights)
+    for values in (weight.dequantize() for weight in weights):
+        again = (values / scale).to(torch.float8_e4m3fn).float() * scale
+        assert relative_error(again, values.double()) < 1e-4  # only subnormal values can move
+
+
 @pytest.mark.filterwarnings("ignore:compressed-tensors has no layout")
 @pytest.mark.parametrize("skip", [[], ["experts"]])
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])
