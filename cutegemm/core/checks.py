@@ -128,3 +128,9 @@ def refuse_gradients(name: str, *inputs: object) -> None:
             f"cutegemm.{name} has no backward, but an input needs a gradient. Use torch.no_grad(), "
             "or torch's scaled_dot_product_attention for training."
         )
+
+
+def can_wait_for(x: Tensor) -> bool:
+    """Whether the host may read its values, which neither a traced nor a captured call can."""
+    is_traced = torch.compiler.is_compiling()
+    return not (is_traced or (x.is_cuda and torch.cuda.is_current_stream_capturing()))

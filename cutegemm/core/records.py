@@ -28,7 +28,6 @@ Getter: TypeAlias = Callable[[tuple], tuple]
 
 class Layout(NamedTuple):
     names: tuple[str, ...]
-    value_names: tuple[str, ...]
     # The positions of its fields, by what they hold.
     values: tuple[int, ...]
     options: tuple[int, ...]
@@ -52,10 +51,8 @@ def record(kind: type[Record]) -> type[Record]:
             places["operands"].append(index)
         else:
             places["values" if Tensor in (hint, *get_args(hint)) else "options"].append(index)
-    names = tuple(hints)
     LAYOUTS[kind] = Layout(
-        names,
-        tuple(names[index] for index in places["values"]),
+        tuple(hints),
         tuple(places["values"]),
         tuple(places["options"]),
         tuple(places["operands"]),

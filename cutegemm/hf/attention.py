@@ -101,24 +101,6 @@ def _by_kernels(
     if mask is None:
         return cast(Tensor, attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks))
     lengths, length, key_mask, window, *_ = mask
-    offset = key.offset if isinstance(key, Fp8States) else None
-    if sinks is not None and offset is not None:
-        # An offset changes no softmax over the keys alone, but it changes the sinks' share.
-        out, lse = decode_attention(
-            q,
-            k,
-            v,
-            lengths,
-            scale=scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            window=window,
-            key_mask=key_mask,
-            return_lse=True,
-        )
-        shift = (query.float() * _repeat_heads(offset, query)).sum(3).mT
-        share = (lse + shift * softmax_scale(scale, q.shape[3]) - sinks).sigmoid()
-        return (out * share[..., None]).to(out.dtype)
     if length is not None and q.shape[1] > MAX_DECODED and k_scale is None:
         out = attention(
             q,
@@ -131,21 +113,29 @@ def _by_kernels(
             window=window,
             key_mask=None if key_mask is None else key_mask[:, :length],
         )
-    else:
-        out = decode_attention(
-            q,
-            k,
-            v,
-            lengths,
-            scale=scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            softcap=softcap,
-            sinks=sinks,
-            window=window,
-            key_mask=key_mask,
-        )
-    return cast(Tensor, out)
+        return cast(Tensor, out)
+    # An offset changes no softmax over the keys alone, but it changes the sinks' share.
+    offset = key.offset if isinstance(key, Fp8States) and sinks is not None else None
+    result = decode_attention(
+        q,
+        k,
+        v,
+        lengths,
+        scale=scale,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        softcap=softcap,
+        sinks=sinks if offset is None else None,
+        window=window,
+        key_mask=key_mask,
+        return_lse=offset is not None,
+    )
+    if offset is None or sinks is None:
+        return cast(Tensor, result)
+    out, lse = result
+    shift = (query.float() * _repeat_heads(offset, query)).sum(3).mT
+    share = (lse + shift * softmax_scale(scale, q.shape[3]) - sinks).sigmoid()
+    return (out * share[..., None]).to(out.dtype)
 
 
 def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedConfig, StaticLayer
 
+from cutegemm.core.checks import can_wait_for
 from cutegemm.core.torch_private import assert_on_device, mark_static_address
 from cutegemm.formats.numeric import E4M3
 from cutegemm.hf.deferred import deferred
@@ -97,9 +98,7 @@ class Fp8Layer(StaticLayer):
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        can_wait = not (
-            is_compiling() or (key_states.is_cuda and torch.cuda.is_current_stream_capturing())
-        )
+        can_wait = can_wait_for(key_states)
         length = self.cumulative_length + key_states.shape[2]
         if not can_wait:
             assert_on_device(length <= self.max_cache_len, FULL)

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.cuda import is_current_stream_capturing
 from transformers import masking_utils
 from transformers.masking_utils import causal_mask_function
 
+from cutegemm.core.checks import can_wait_for
 from cutegemm.core.torch_private import constant_when_traced
+from cutegemm.hf.cache import ATTENTION_LAYERS
 from cutegemm.hf.deferred import deferred, described
 
 MaskFunction = Callable[..., Tensor]
 
-USUAL_LAYERS = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
+USUAL_LAYERS = *ATTENTION_LAYERS, "linear_attention"
 INTERSECTION_CODE = masking_utils.and_masks().__code__
 WINDOW_CODE = masking_utils.sliding_window_overlay(1).__code__
 
@@ -118,7 +119,7 @@ def _causal_mask(
     end = q_offset + q_length
     lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
     # The device is read once for all layers, as in transformers' own back ends.
-    is_eager = not (is_compiling() or (lengths.is_cuda and is_current_stream_capturing()))
+    is_eager = can_wait_for(lengths)
     if is_eager and padding is not None and padding.shape[1] >= end and padding.all():
         padding = None
     if padding is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE, joined_with
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import MIN_AMAX, find_format
 from cutegemm.formats.numeric import E4M3, largest
 from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.nn import experts, swap
@@ -96,7 +96,7 @@ class Target(NamedTuple):
         # they can all take the largest, and no value is rounded again.
         top = JOINED_RANGES[self.format]
         rows = rows.dequantize() if isinstance(rows, QuantizedWeight) else rows.detach()
-        least = torch.linalg.vector_norm(rows, torch.inf).float().clamp(min=1e-10) / top
+        least = torch.linalg.vector_norm(rows, torch.inf).float().clamp(min=MIN_AMAX) / top
         amax = torch.ldexp(torch.full_like(least, top), torch.frexp(least).exponent)
         amax = amax.where(least.isfinite(), least)
         inputs = Quantize(rows, amax, self.format, self.group_size, symmetric=self.symmetric)

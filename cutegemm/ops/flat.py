@@ -74,14 +74,15 @@ def _text_of(x: object, lists: Flat, writes: tuple[str, ...] = ()) -> str:
     if type(x) not in LAYOUTS:
         return "(" + "".join([_text_of(item, lists) + "," for item in x]) + ")"
     layout, fields = LAYOUTS[type(x)], []
-    for name, item in zip(layout.names, x.as_bits() if isinstance(x, Operand) else x, strict=True):
+    items = x.as_bits() if isinstance(x, Operand) else x
+    for index, (name, item) in enumerate(zip(layout.names, items, strict=True)):
         if item is None:
             continue
         if name in writes and isinstance(item, Tensor):
             lists.written.append(item)
             fields.append(f"{name}=written")
             continue
-        if name in layout.value_names and isinstance(item, int | float) and lists.tensors:
+        if index in layout.values and isinstance(item, int | float) and lists.tensors:
             item = lists.tensors[0].new_full((), item, dtype=torch.float32)  # no new graph for each
         fields.append(f"{name}={_text_of(item, lists)}")
     return f"{type(x).__name__}({', '.join(fields)})"

@@ -265,3 +265,11 @@ def test_models_whose_routing_a_rounding_can_change(name):
     ours = fp8_error(model, plain)
     model.set_attn_implementation("eager")
     assert ours < min(1.2 * fp8_error(model, plain), 1.5 * FP8_ERROR)
+
+
+@torch.no_grad()
+def test_sinks_beside_keys_with_an_offset():
+    model, plain = models("gpt_oss")
+    for layer in (*model.model.layers, *plain.model.layers):
+        layer.self_attn.k_proj.bias[15] = 30
+    assert fp8_error(model, plain) < FP8_ERROR
