@@ -96,9 +96,8 @@ def is_plain(values: Sequence[object]) -> bool:
     return not bits & _UNUSUAL_BITS and forward_ad_level() < 0
 
 
-def forward_ad_level() -> int:
-    """It is negative unless forward-mode gradients are being computed."""
-    return forward_ad._current_level
+# It is negative unless forward-mode gradients are being computed.
+forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 
 
 def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[..., bool]:

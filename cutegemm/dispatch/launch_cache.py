@@ -29,7 +29,7 @@ from cutegemm.formats.operand import Operand
 
 # These bound the memory of a server that keeps seeing new shapes.
 MAX_KEYS = 8192
-MAX_LAYOUTS = 16  # under one key
+MAX_LAYOUTS = 32  # under one key
 
 
 class Layout(NamedTuple):
@@ -75,7 +75,7 @@ def call_finder(
     miss tests that, because the key and the guards cover all of it.
     """
     own = LAYOUTS[kind]
-    operands, lists, get_options = own.operands, own.lists, getter(own.options)
+    operands, lists = own.operands, own.lists
     # The sizes of the first two operands or tensors go in the key.
     data = [len(own.names) + i * len(Operand._fields) + 1 for i in range(len(operands))]
     first, second, *_ = [*data, *own.required] * 2
@@ -85,34 +85,34 @@ def call_finder(
         """It spells out `spread` and `Layout.fits`, because every warm call runs it."""
         try:
             fields: tuple = inputs
-            options = get_options(inputs)
+            kinds: object = prepare  # and the type of each item of a list
             for index in operands:
                 fields += inputs[index]
             for index in lists:
-                for item in inputs[index]:
-                    fields += item
-                    options += (type(item),)
+                if items := inputs[index]:
+                    for item in items:
+                        fields += item
+                        kinds = kinds, type(item)
             key = (
                 fields[first].numel(),
                 fields[second].numel(),
-                prepare,
-                options,
+                kinds,
                 is_grad_enabled(),
                 forward_ad_level(),
                 dispatch_mode_count(),
             )
-            for layout, call in recall(key, ()):
-                constants, expected, get_tensors, is_alike, offsets, numbers = layout
+            for entry in recall(key, ()):
+                constants, expected, get_tensors, is_alike, is_usual, layout, call = entry
                 if constants(fields) == expected and is_alike(*(tensors := get_tensors(fields))):
                     for x in tensors:
                         if (x.data_ptr() or 1) & 15:
                             break
                     else:
-                        if not (offsets or numbers):
+                        if is_usual:
                             return call
                     if layout.fits(fields):
                         return call
-        except (AttributeError, TypeError, ValueError):  # `prepare` says whether this is legal
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # `prepare` gives the error
             return on_a_miss(inputs, None)
         return on_a_miss(inputs, key, fields)
 
@@ -130,8 +130,10 @@ def call_finder(
                     _remember_range(key, fields, cast(Tensor, fields[first]), layout, call)
                 call = call.func
             entry = layout, untraced(call)
-        if key and entry[0]:
-            remember(key, (entry, *recall(key, ())[: MAX_LAYOUTS - 1]))
+        if key and (layout := entry[0]):
+            # Python unpacks a plain tuple sooner than a named one.
+            spelled = *layout[:4], not (layout.offsets or layout.numbers), *entry
+            remember(key, (spelled, *recall(key, ())[: MAX_LAYOUTS - 1]))
         return cast(Callable[[Record], T], entry[1])
 
     return find
@@ -164,17 +166,26 @@ def _check_memory(inputs: tuple) -> None:
 def _layout(inputs: tuple) -> Layout | None:
     """Meta tensors get none and are not cached, because `explain` must see each of their calls."""
     fields, is_value = zip(*spread(inputs), strict=True)
-    own = len(inputs)  # its own options are in the key, and its other fields are spread
-    places = [i for i in range(len(fields)) if is_value[i] or i >= own]
-    tensors = [i for i in places if isinstance(fields[i], Tensor)]
+    own = LAYOUTS[type(inputs)]
+    places = [i for i in range(len(fields)) if i not in own.operands + own.lists]
+    tensors = [i for i in places if is_value[i] and isinstance(fields[i], Tensor)]
     if not tensors or any(fields[i].is_meta for i in tensors):
         return None
     numbers = [i for i in places if is_value[i] and fields[i] is not None and i not in tensors]
     constants = getter([i for i in places if i not in tensors and i not in numbers])
+    if not _is_immutable(constants(fields)):
+        return None
     given = getter(tensors)(fields)
     types = tuple((i, type(fields[i])) for i in numbers)
     guard = tensor_guard(*given)
     return Layout(constants, constants(fields), getter(tensors), guard, _offsets(given), types)
+
+
+def _is_immutable(x: object) -> bool:
+    """An option that could change in place would still equal the one that a layout keeps."""
+    if isinstance(x, tuple):
+        return all(map(_is_immutable, x))
+    return isinstance(x, Hashable) and not isinstance(x, Tensor)
 
 
 def _offsets(tensors: tuple) -> list[int] | None:

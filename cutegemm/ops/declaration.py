@@ -15,7 +15,7 @@ from typing import Generic, NoReturn, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cutegemm.core.checks import has_tangent, one_device, refuse_backward
 from cutegemm.core.kernel import T
@@ -28,7 +28,7 @@ from cutegemm.core.torch_private import (
 )
 from cutegemm.dispatch.launch_cache import call_finder
 from cutegemm.formats.numeric import FLOATS
-from cutegemm.formats.operand import Operand
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.ops.flat import flatten, unflatten
 
 Inputs = TypeVar("Inputs", bound=tuple)
@@ -93,12 +93,12 @@ class Op(Generic[Inputs, Result]):
     def run(self, inputs: Inputs) -> Result:
         if is_any_autocast_enabled() and self.autocast:
             inputs = self.autocast(inputs)
-        if not is_compiling() and (call := self._find(inputs)):
+        if not is_dynamo_compiling() and (call := self._find(inputs)):
             return call(inputs)
         return self._through_dispatcher(inputs)
 
     def without_autocast(self, inputs: Inputs) -> Result:
-        if not is_compiling() and (call := self._find(inputs)):
+        if not is_dynamo_compiling() and (call := self._find(inputs)):
             return call(inputs)
         return self._through_dispatcher(inputs)
 
@@ -262,7 +262,8 @@ def refuse_tangent(name: str, paths: Iterable[str]) -> NoReturn:
 def autocast(x: T) -> T:
     """Under autocast, converts a float tensor to its dtype, as torch's own products do."""
     if isinstance(x, Operand):
-        return cast(T, x if x.is_quantized else x._replace(data=autocast(x.data)))
+        data = x.data if x.is_quantized else autocast(x.data)
+        return cast(T, x if data is x.data else new_tuple(Operand, (x.format, data, *x[2:])))
     if not isinstance(x, Tensor) or x.is_meta or x.dtype not in FLOATS:
         return x
     is_on = torch.is_autocast_enabled(x.device.type)

@@ -50,7 +50,7 @@ def linear(
         >>> cutegemm.linear(x, weight, activations="fp8_group").shape
         torch.Size([2, 16, 256])
     """
-    a, b = as_operand(x), as_operand(weight).T
+    a, b = as_operand(x), (weight.parts if type(weight) is Quantized else as_operand(weight)).T
     before = AUTO if activations == "auto" else (new_tuple(QuantizeInput, (activations,)),)
     if mm_options:
         options: dict = dict(mm_options)
