@@ -6,10 +6,12 @@ from types import ModuleType
 from cutegemm import nn
 from cutegemm.core import pytree_node  # noqa: F401  (importing it registers it)
 from cutegemm.core.build import KernelUnavailableError
+from cutegemm.core.rotary import Rotary
 from cutegemm.dispatch.choice import Plan
 from cutegemm.formats.checkpoints.files import load
 from cutegemm.formats.quantized import Quantized
 from cutegemm.migrations import pickles, programs  # noqa: F401  (importing them registers them)
+from cutegemm.models.generate import generate
 from cutegemm.models.pretrained import export, from_pretrained
 from cutegemm.models.quantize import dequantize_model, quantize_model
 from cutegemm.models.warmup import warmup
@@ -17,6 +19,7 @@ from cutegemm.nn.peft import patch_peft
 from cutegemm.nn.summary import summary
 from cutegemm.ops.attention.decode import append_kv, decode_attention
 from cutegemm.ops.attention.prefill import attention
+from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.explain import explain
 from cutegemm.ops.gemm.grouped import grouped_mm
 from cutegemm.ops.gemm.linear import linear
@@ -24,6 +27,7 @@ from cutegemm.ops.gemm.mm import mm
 from cutegemm.ops.lora.inputs import LoRA
 from cutegemm.ops.lora.linear import lora_linear, multi_lora_linear
 from cutegemm.ops.moe.moe import moe
+from cutegemm.ops.norm import rms_norm
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 
@@ -32,6 +36,7 @@ __all__ = [
     "LoRA",
     "Plan",
     "Quantized",
+    "Rotary",
     "append_kv",
     "attention",
     "causal_conv1d",
@@ -41,6 +46,7 @@ __all__ = [
     "export",
     "from_pretrained",
     "gated_delta_chunk_output",
+    "generate",
     "grouped_mm",
     "linear",
     "load",
@@ -52,6 +58,8 @@ __all__ = [
     "patch_peft",
     "quantize",
     "quantize_model",
+    "rms_norm",
+    "rotate",
     "summary",
     "warmup",
 ]

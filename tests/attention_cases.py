@@ -17,7 +17,7 @@ def attention(q, k, v, **options):
     out = cutegemm.attention(q, k, v, **options)
     if q.numel() and k.numel():
         is_aligned = all(x.data_ptr() % 16 == 0 for x in (q, k, v))
-        is_cute = CHIP.folder == "sm90" and is_aligned and not {"key_mask", "kernel"} & set(options)
+        is_cute = CHIP.folder == "sm90" and is_aligned and "kernel" not in options
         kernel = cutegemm.explain(cutegemm.attention, q, k, v, gpu=CHIP.gpu, **options).kernel
         assert kernel == ("sm90.attention" if is_cute else "triton_fallback.attention")
     return out

@@ -96,6 +96,35 @@ def decode():
     return run
 
 
+def normed_linear():
+    weight, gain = quantize(values(N, K), "fp8_block"), values(K)
+    return lambda x: cutegemm.linear(x, weight, activations="fp8_group", norm=(gain, 1e-6))
+
+
+def rotary_of(x):
+    tables = x.detach()[None, :, :64], x.detach()[None, :, 64:128]
+    return cutegemm.Rotary(*tables)
+
+
+def rotate():
+    def run(x):
+        q, k = x.view(1, -1, 4, 64).split([3, 1], 2)
+        return torch.cat(cutegemm.rotate(q, k, rotary_of(x)), 2)
+
+    return run
+
+
+def append_and_decode():
+    def run(x):
+        q, k, v = x.detach()[-1:].view(1, 1, 4, 64).split([2, 1, 1], 2)
+        caches = [x.new_ones(1, 64, 1, 64) for _ in range(2)]
+        lengths = x.new_full((1,), x.shape[0], dtype=torch.int32)
+        out = cutegemm.decode_attention(q, *caches, lengths, k=k, v=v, rotary=rotary_of(x[-1:]))
+        return torch.cat([out.flatten(), caches[0].flatten()])
+
+    return run
+
+
 def causal_conv1d():
     weight, bias = values(K, 4), values(K)
     return lambda x: cutegemm.causal_conv1d(x.T[None], weight, bias)
@@ -112,7 +141,7 @@ def gated_delta():
 
 
 CALLS = [mm_plain, mm_raw_scales, quantize_then_mm, linear, fp8_training, quantised_layer]
-CALLS += [mm_batched_with_a_residual, gated_mlp]
+CALLS += [mm_batched_with_a_residual, gated_mlp, normed_linear, rotate, append_and_decode]
 CALLS += [grouped_mm, lora_layer, multi_lora, attention, decode, causal_conv1d, gated_delta]
 every_call = pytest.mark.parametrize("make", CALLS)
 

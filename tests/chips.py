@@ -52,6 +52,8 @@ def stand_in(name):
             "quantize_both_ways",
             "append_kv",
             "decode",
+            "rms_norm",
+            "rotate",
         ):  # these refuse other GPUs
             key = f"sm120.{own}"
             KERNELS[key] = replace(KERNELS[key], native_on=(CHIP.gpu.arch,))

@@ -5,13 +5,14 @@ cache keeps its kernel.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
+from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
 
@@ -164,6 +165,19 @@ class DecodeProblem(Problem):
     options: str = ""
     v_dim: int = 0  # as in `AttentionProblem`
     sinks_dtype: str | None = None
+    appends: bool = False  # the keys and values of the queries' positions are written first
+    rotary: RotaryKind | None = None  # of the queries and those keys
+
+    def bare(self) -> "DecodeProblem":
+        return replace(self, appends=False, rotary=None)
+
+
+class NewTokens(NamedTuple):
+    """The keys and values at the positions of the queries."""
+
+    k: Tensor
+    v: Tensor
+    rotary: Rotary | None = None
 
 
 class DecodeArgs(NamedTuple):
@@ -175,9 +189,19 @@ class DecodeArgs(NamedTuple):
     block_table: Tensor | None
     scale: float
     softmax: SoftmaxOptions = PLAIN_SOFTMAX
+    new: NewTokens | None = None
+
+    def appending(self) -> "AppendKvArgs":
+        assert self.new is not None
+        return AppendKvArgs(self.new.k, self.new.v, self.k, self.v, self.lengths, self.block_table)
 
     def problem(self) -> DecodeProblem:
-        q, k, v = self.q, self.k, self.v
+        q, k, v, new = self.q, self.k, self.v, self.new
+        rotary, aligned = new.rotary if new else None, all(map(tma_strides, (q, k.data, v.data)))
+        if new:
+            aligned &= self.appending().problem().aligned
+        if new and rotary:
+            aligned &= RotateArgs(q, new.k, q, new.k, rotary).problem().aligned
         (batch, positions, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.data.shape
         return DecodeProblem(
             dtype_name(q.dtype),
@@ -188,10 +212,12 @@ class DecodeArgs(NamedTuple):
             positions * heads // kv_heads,
             0 if self.block_table is None else page_size,
             _has_fp32_scales_only(k, v),
-            all(map(tma_strides, (q, k.data, v.data))),
+            aligned,
             self.softmax.names(),
             _v_dim(k.data, v.data),
             self.softmax.sinks_dtype,
+            new is not None,
+            rotary.kind() if rotary else None,
         )
 
     def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:
@@ -236,6 +262,28 @@ class AppendKvArgs(NamedTuple):
         return AppendKvProblem(
             dtype_name(new_k.dtype), dtype_name(k.data.dtype), _has_fp32_scales_only(k, v), aligned
         )
+
+
+@dataclass(frozen=True)
+class RotateProblem(Problem):
+    op = "rotate"
+
+    dtype: str
+    rotary: RotaryKind
+    aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
+
+
+class RotateArgs(NamedTuple):
+    out: Tensor  # the rotated queries. Both results are contiguous, as are the rotary's tensors
+    out_k: Tensor
+    q: Tensor
+    k: Tensor
+    rotary: Rotary
+
+    def problem(self) -> RotateProblem:
+        _, _, q, k, rotary = self
+        aligned = q.shape[3] % 16 == 0 and rotary.is_aligned() and all(map(tma_strides, (q, k)))
+        return RotateProblem(dtype_name(q.dtype), rotary.kind(), aligned)
 
 
 def _v_dim(k: Tensor, v: Tensor) -> int:

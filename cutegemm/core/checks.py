@@ -59,6 +59,12 @@ def copy_out(result: Tensor, out: Tensor | None, dtype: torch.dtype | None) -> T
     return out.copy_(result)
 
 
+def check_numbers(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if not isinstance(x, int | float):
+            raise TypeError(f"{name} must be a Python number, not {type(x).__name__}. Use float().")
+
+
 def check_option(name: str, value: object, allowed: tuple[str | bool | None, ...]) -> None:
     if value not in allowed:
         raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, allowed))}.")
@@ -91,9 +97,9 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def softmax_scale(scale: object, size: int) -> float:
-    if scale is not None and not isinstance(scale, int | float):
-        raise TypeError(f"scale must be a Python number, not {type(scale).__name__}. Use float().")
-    return float(size**-0.5 if scale is None else scale)
+    scale = size**-0.5 if scale is None else scale
+    check_numbers(scale=scale)
+    return float(cast(float, scale))
 
 
 def _shapes(*tensors: Tensor) -> str:

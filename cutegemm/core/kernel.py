@@ -42,6 +42,10 @@ class Problem:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         return _from_dict(cls, fields)
 
+    def bare(self: "ProblemT") -> "ProblemT":
+        """What is left of it for a kernel that fuses nothing. The lowering chains the rest."""
+        return self
+
     def __str__(self) -> str:
         return f"{self.op}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 

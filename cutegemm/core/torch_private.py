@@ -32,6 +32,7 @@ __all__ = [
     "guard_as_builtin",
     "has_global_hooks",
     "has_hooks",
+    "hooks_of",
     "int_mm",
     "is_any_autocast_enabled",
     "is_exporting",
@@ -232,6 +233,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
         return True
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., object]]:
+    forward = module._forward_hooks, module._forward_pre_hooks
+    backward = module._backward_hooks, module._backward_pre_hooks
+    return [hook for each in (*forward, *backward) for hook in each.values()]
 
 
 def mark_static_address(x: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The one lowering of a product: its kernel fuses the stages that it can, and steps do the rest.
+"""The one lowering of a call: its kernel fuses the stages that it can, and steps do the rest.
 
 Each step is found by comparing the problem with the part that `Kernel.fused` gives. It allocates
 its workspace on each call, so it is safe across streams and inside CUDA graphs.
@@ -15,13 +15,23 @@ from torch import Tensor
 
 from cutegemm.common.host.launch import FfiGemm, FfiQuantizeAndGemm
 from cutegemm.common.host.memory_bound import QuantizerLaunch
+from cutegemm.core.attention import (
+    AppendKvProblem,
+    DecodeArgs,
+    DecodeProblem,
+    NewTokens,
+    RotateArgs,
+    RotateProblem,
+)
 from cutegemm.core.gemm import GemmArgs, GemmProblem, OperandType, Stack
-from cutegemm.core.kernel import Copy, Launch, Problem, ProblemT, copy_of, for_layout
+from cutegemm.core.kernel import Copy, Launch, LayoutLaunch, Problem, ProblemT, copy_of, for_layout
 from cutegemm.core.memory_bound import CopyArgs, CopyProblem, QuantizeArgs, QuantizeProblem
+from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
+from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.core.torch_private import reinterpret
 from cutegemm.core.views import operand_allocator
 from cutegemm.dispatch.launch_cache import lazy_step
-from cutegemm.formats.descriptors import FORMATS, fnuz_safe
+from cutegemm.formats.descriptors import FORMATS, RAW, fnuz_safe
 from cutegemm.formats.numeric import as_bytes, itemsize
 from cutegemm.formats.operand import Operand
 from cutegemm.reference.memory_bound import quantized
@@ -33,7 +43,7 @@ GemmLaunch = Launch[GemmArgs]
 class Step(NamedTuple):
     copy: Copy  # for `explain`
     # From the launch that it surrounds and that of its own problem, to the launch of them all.
-    wrap: Callable[[GemmLaunch, Launch], GemmLaunch]
+    wrap: Callable[[Launch, Launch], Launch]
     problem: Problem | None = None
     precedes: bool = False  # it is an input stage
 
@@ -63,6 +73,10 @@ def stages_of(problem: Problem, fused: Problem) -> list[PlannedStage]:
 
 def steps_of(problem: Problem, fused: Problem) -> list[Step]:
     """They are in order from the kernel outwards."""
+    if isinstance(problem, RmsNormProblem) and problem != fused:
+        return [_quantize_norm(problem)]
+    if isinstance(problem, DecodeProblem) and problem != fused:
+        return [_append(problem), *([_rotate(problem, problem.rotary)] if problem.rotary else [])]
     if not (isinstance(problem, GemmProblem) and isinstance(fused, GemmProblem)):
         return []
     steps = []
@@ -168,3 +182,42 @@ def _chain(problem: GemmProblem, fused: GemmProblem, names: list[str]) -> Step:
         quantizer = QuantizeProblem("float32", format.name, format.group, aligned=aligned)
     how = f"in FP32 for {' and '.join(names)} as a separate step"
     return Step(copy_of("product", how, 4 * prod(shape)), wrap, quantizer)
+
+
+def _by_layout(run: Callable[..., None]) -> Callable[[Launch, Launch], Launch]:
+    """A step's `wrap`, where a problem holds no sizes. `run` takes both launches, then the args."""
+
+    def wrap(inner: Launch, own: Launch) -> Launch:
+        return LayoutLaunch(lambda _: partial(run, *map(_with_first_layout, (inner, own))))
+
+    return wrap
+
+
+def _quantize_norm(problem: RmsNormProblem) -> Step:
+    def run(norm: Launch, quantize: Launch, args: RmsNormArgs) -> None:
+        norm(args._replace(result=Operand(RAW, x := args.x.new_empty(args.x.shape))))
+        quantize(QuantizeArgs(args.result, x))
+
+    made = copy_of("result", "quantised in a separate step")
+    return Step(made, _by_layout(run), problem.quantizer())
+
+
+def _append(problem: DecodeProblem) -> Step:
+    def run(decode: Launch, append: Launch, args: DecodeArgs) -> None:
+        append(args.appending())
+        decode(args._replace(new=None))
+
+    dtypes = problem.dtype, problem.cache_dtype
+    own = AppendKvProblem(*dtypes, problem.fp32_scales_only, problem.aligned)
+    return Step(copy_of("k and v", "appended in a separate step"), _by_layout(run), own, True)
+
+
+def _rotate(problem: DecodeProblem, kind: RotaryKind) -> Step:
+    def run(decode: Launch, rotate: Launch, args: DecodeArgs) -> None:
+        k, v, rotary = cast(NewTokens, args.new)
+        results = args.q.new_empty(args.q.shape), k.new_empty(k.shape)
+        rotate(RotateArgs(*results, args.q, k, cast(Rotary, rotary)))
+        decode(args._replace(q=results[0], new=NewTokens(results[1], v)))
+
+    own = RotateProblem(problem.dtype, kind, problem.aligned)
+    return Step(copy_of("q and k", "rotated in a separate step"), _by_layout(run), own, True)

@@ -2,6 +2,8 @@
 
 from cutegemm.common.host import memory_bound
 from cutegemm.common.host.decode import CuteDecode
+from cutegemm.common.host.norm import CuteRmsNorm
+from cutegemm.common.host.rotary import CuteRotate
 from cutegemm.core.kernel import Kernel, Problem
 from cutegemm.reference import host as reference
 from cutegemm.sm80 import host as sm80
@@ -16,6 +18,7 @@ from cutegemm.triton_fallback.attention.inputs import prepare_inputs
 from cutegemm.triton_fallback.gemm import host as triton_gemm
 from cutegemm.triton_fallback.lora import host as triton_lora
 from cutegemm.triton_fallback.moe import host as triton_moe
+from cutegemm.triton_fallback.norm import host as triton_norm
 from cutegemm.triton_fallback.quantize import host as triton_quantize
 from cutegemm.triton_fallback.sequence import host as triton_sequence
 
@@ -33,10 +36,13 @@ _ALL: list[Kernel] = [
         for kernel in (
             *memory_bound.kernels(gemm.back_end, gemm.native_on),
             CuteDecode(f"{gemm.back_end}.decode", gemm.native_on),
+            CuteRmsNorm(f"{gemm.back_end}.rms_norm", gemm.native_on),
+            CuteRotate(f"{gemm.back_end}.rotate", gemm.native_on),
         )
     ),
     *triton_gemm.KERNELS,
     *triton_quantize.KERNELS,
+    *triton_norm.KERNELS,
     *triton_lora.KERNELS,
     *triton_moe.KERNELS,
     *triton_attention.KERNELS,

@@ -21,6 +21,9 @@ from cutegemm.core.attention import (
     DecodeArgs,
     DecodeProblem,
     KvCache,
+    NewTokens,
+    RotateArgs,
+    RotateProblem,
     SoftmaxOptions,
 )
 from cutegemm.core.gemm import (
@@ -62,6 +65,8 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.moe import MoeSortArgs, MoeSortProblem, MoeSumArgs, MoeSumProblem
+from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
+from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.formats.descriptors import FORMATS, RAW, with_group
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
@@ -236,7 +241,7 @@ def _attention(like: AttentionProblem) -> Sample:
         False,
         next(starts),
         next(starts),
-        _softmax(like, q),
+        _softmax(like, q, k),
         like.pv,
     )
     return _described(args, 3 * ROUNDED if like.qk or like.pv else ROUNDED)
@@ -247,18 +252,49 @@ def _decode(like: DecodeProblem) -> Sample:
     q, k, v = _attention_inputs(like.dtype, (2, 1, 8), (2, KEYS, 2), like.head_dim, like.v_dim)
     caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
     lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape[:3], v.shape[3])
-    args = DecodeArgs(out, q, *caches, lengths, None, 4 * like.head_dim**-0.5, _softmax(like, q))
+    scale, softmax, new = 4 * like.head_dim**-0.5, _softmax(like, q, k), None
+    if like.appends:
+        rotary = like.rotary and _rotary(like.rotary, q)
+        new = NewTokens(k[:, :1].clone(), v[:, :1].clone(), rotary)
+    args = DecodeArgs(out, q, *caches, lengths, None, scale, softmax, new)
     return _described(args, ROUNDED)
 
 
-def _softmax(like: AttentionProblem | DecodeProblem, q: Tensor) -> SoftmaxOptions:
+def _softmax(like: AttentionProblem | DecodeProblem, q: Tensor, k: Tensor) -> SoftmaxOptions:
     return SoftmaxOptions(
         200 if "window" in like.options else None,
         3.0 if "softcap" in like.options else None,
         _integers(like.sinks_dtype, q.shape[2]) if like.sinks_dtype else None,
-        None,
+        torch.rand(k.shape[:2]) > 0.3 if "key_mask" in like.options else None,
         _output("float32", *q.shape[:3]) if "lse" in like.options else None,
     )
+
+
+def _rotary(like: RotaryKind, q: Tensor) -> Rotary:
+    tables = (_integers(like.table_dtype, *q.shape[:2], q.shape[3]) / 2 for _ in range(2))
+    gains = (
+        [_integers(like.gain_dtype, q.shape[3]) / 2 for _ in range(2)] if like.gain_dtype else []
+    )
+    return Rotary(*tables, *gains)  # type: ignore[arg-type]
+
+
+@_sample.register
+def _rotate(like: RotateProblem) -> Sample:
+    q, k, _ = _attention_inputs(like.dtype, (2, 5, 6), (2, 5, 3), 96)
+    results = _output(like.dtype, *q.shape), _output(like.dtype, *k.shape)
+    return _described(RotateArgs(*results, q, k, _rotary(like.rotary, q)), ROUNDED)
+
+
+@_sample.register
+def _rms_norm(like: RmsNormProblem) -> Sample:
+    """Every value is 2 or -2, so the mean square is 4 and the result is exact."""
+    x = (4.0 * torch.randint(2, (130, 1120)) - 2).to(getattr(torch, like.dtype))
+    result = Operand(RAW, _output(like.dtype, *x.shape))
+    if like.format:
+        result = Operand.empty_like(x, with_group(like.format, like.group), like.swizzled)
+        result.data.view(torch.uint8).zero_()
+    residual = _integers(like.dtype, *x.shape) if like.residual else None
+    return _described(RmsNormArgs(result, x, _integers(like.gain_dtype, 1120), residual, 0.0, 1.0))
 
 
 @_sample.register

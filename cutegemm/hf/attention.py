@@ -19,6 +19,8 @@ from cutegemm.ops.attention.decode import decode_attention
 from cutegemm.ops.attention.prefill import attention
 from cutegemm.ops.declaration import autocast
 
+NAME = "cutegemm"
+REPLACED = "_replaced_attention"  # on a module for which we chose this back end, and not the user
 MAX_DECODED = 8  # with so few queries, only a split of the keys fills the GPU
 # Some models pass these in place of a mask or of `s_aux`, so they must never be passed over.
 UNREAD = "indices", "block_indices", "sinks", "cu_seq_lens_q"
@@ -73,10 +75,14 @@ def attention_forward(
     if not reasons and not isinstance(mask, Tensor):
         return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
 
-    _warn(reasons[0])
+    if not hasattr(module, REPLACED):
+        _warn(reasons[0])
     k, v = (x.dense().to(query.dtype) if isinstance(x, Fp8States) else x for x in (key, value))
+    is_sdpa = softcap is None and s_aux is None and position_bias is None and not output_attentions
+    if is_sdpa and isinstance(mask, CausalMask) and mask.is_triangle():  # which flash kernels take
+        return sdpa_attention_forward(module, query, k, v, None, dropout, scaling, is_causal=True)
     mask = mask.dense() == 0 if isinstance(mask, CausalMask) else mask
-    if softcap is None and s_aux is None and position_bias is None and not output_attentions:
+    if is_sdpa:
         return sdpa_attention_forward(module, query, k, v, mask, dropout, scaling, is_causal=False)
     scores = query @ _repeat_heads(k, query).mT * (sizes[0] ** -0.5 if scaling is None else scaling)
     weights = _softmax(scores, mask, softcap, s_aux, position_bias).to(v.dtype)
@@ -176,5 +182,5 @@ def _warn_once(reason: str) -> None:
     )
 
 
-AttentionInterface.register("cutegemm", attention_forward)
-AttentionMaskInterface.register("cutegemm", make_mask)
+AttentionInterface.register(NAME, attention_forward)
+AttentionMaskInterface.register(NAME, make_mask)

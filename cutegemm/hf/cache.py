@@ -106,21 +106,34 @@ class Fp8Layer(StaticLayer):
             raise ValueError(f"{FULL} It holds {self.max_cache_len} tokens, not {int(length)}.")
         if not self.has_seen_keys and key_states.numel():
             self._suit_keys(key_states.detach(), value_states, can_wait)
-        keys = key_states if self.offset is None else key_states - self.offset
-        is_fp8 = self.k_scale is not None
-        append_kv(
-            keys.transpose(1, 2),
-            value_states.transpose(1, 2),
-            self.keys.view(E4M3) if is_fp8 else self.keys,
-            self.values.view(E4M3) if is_fp8 else self.values,
-            length.int().repeat(self.batch_size),
-            k_scale=self.k_scale,
-            v_scale=self.v_scale,
-        )
+        result = self.append(key_states, value_states, length)
         self.cumulative_length.copy_(length)
-        if not is_fp8:
+        return result
+
+    def caches(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The keys, the values and their scales, as the attention calls take them."""
+        if self.k_scale is None:
+            return self.keys, self.values, None, None
+        return self.keys.view(E4M3), self.values.view(E4M3), self.k_scale, self.v_scale
+
+    def append(
+        self, key_states: Tensor, value_states: Tensor, length: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Writes them to just before `length`, and returns all that the layer holds."""
+        keys = key_states if self.offset is None else key_states - self.offset
+        k_cache, v_cache, k_scale, v_scale = self.caches()
+        new, lengths = (keys.transpose(1, 2), value_states.transpose(1, 2)), length.int()
+        append_kv(
+            *new,
+            k_cache,
+            v_cache,
+            lengths.repeat(self.batch_size),
+            k_scale=k_scale,
+            v_scale=v_scale,
+        )
+        if k_scale is None:
             return self.keys.transpose(1, 2), self.values.transpose(1, 2)
-        k = Fp8States(self.keys, cast(Tensor, self.k_scale), self.offset, key_states.dtype)
+        k = Fp8States(self.keys, k_scale, self.offset, key_states.dtype)
         v = Fp8States(self.values, cast(Tensor, self.v_scale), None, value_states.dtype)
         if self.config._attn_implementation == "cutegemm":
             return cast(Tensor, deferred(k)), cast(Tensor, deferred(v))

@@ -12,6 +12,7 @@ from cutegemm.formats.descriptors import find_format
 from cutegemm.ops.quantize import check_symmetric
 
 METHOD = "cutegemm"
+FOR_ONE_LOAD = "checkpoint", "head", "names_attention"  # the attributes that are not saved
 
 
 @register_quantization_config(METHOD)
@@ -25,6 +26,7 @@ class Config(QuantizationConfigMixin):
         group_size: as in `cutegemm.quantize`.
         symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
+        head: as in `cutegemm.quantize_model`.
 
     Example:
         >>> config = cutegemm.hf.Config("nvfp4", skip=["down_proj"])
@@ -40,6 +42,7 @@ class Config(QuantizationConfigMixin):
         group_size: int | None = None,
         symmetric: bool = True,
         fuse: bool = True,
+        head: bool = False,
     ) -> None:
         if format is not None and not find_format(format, group_size).scale_dtypes:
             raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
@@ -49,9 +52,10 @@ class Config(QuantizationConfigMixin):
             find_format(str(activations))
         self.quant_method, self.format, self.activations = METHOD, format, activations
         self.skip, self.group_size = [skip] if isinstance(skip, str) else list(skip), group_size
-        self.symmetric, self.fuse = symmetric, fuse
+        self.symmetric, self.fuse, self.head = symmetric, fuse, head
         self.layer_activations: dict[str, str | None] = {}  # saved layers that differ from the rest
         self.checkpoint: dict | None = None  # the checkpoint's own config, while it loads
+        self.names_attention = False  # the user has chosen an `attn_implementation`
 
     @classmethod
     def from_dict(
@@ -65,7 +69,7 @@ class Config(QuantizationConfigMixin):
         return (self, kwargs) if return_unused_kwargs else self
 
     def to_dict(self) -> dict[str, object]:
-        return {k: copy(v) for k, v in vars(self).items() if k != "checkpoint"}
+        return {k: copy(v) for k, v in vars(self).items() if k not in FOR_ONE_LOAD}
 
     def activations_finder(self) -> Callable[[str], str | None]:
         """A checkpoint may be loaded with another head, which adds or removes a prefix."""
@@ -107,7 +111,10 @@ def _get_our_quantizer(
         if scheme.get("quant_method") == METHOD and passed.activations == "auto":
             passed.activations = scheme.get("activations", "auto")
             passed.layer_activations = scheme.get("layer_activations", {})
-    return _get_quantizer(config, passed, *arguments, **options)
+    result = _get_quantizer(config, passed, *arguments, **options)
+    if isinstance(own := getattr(result[0], "quantization_config", None), Config):
+        own.names_attention = bool(config.get_text_config(decoder=True)._attn_implementation)
+    return result
 
 
 modeling_utils.get_hf_quantizer = _get_our_quantizer

@@ -59,6 +59,11 @@ class CausalMask(NamedTuple):
     ) -> object:
         return function(*[_as_tensors(x) for x in args], **(kwargs or {}))
 
+    def is_triangle(self) -> bool:
+        """Whether it is what `is_causal` means in torch."""
+        is_whole = self.key_mask is None and (self.window is None or self.window >= self.keys)
+        return is_whole and self.length is not None and self.length == self.queries == self.keys
+
     def dense(self) -> Tensor:
         """The additive mask that eager attention would get."""
         rows, columns = (torch.arange(n, device=self.device) for n in (self.queries, self.keys))
@@ -118,8 +123,9 @@ def _causal_mask(
 ) -> CausalMask:
     end = q_offset + q_length
     lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
-    # The device is read once for all layers, as in transformers' own back ends.
-    is_eager = can_wait_for(lengths)
+    # The device is read once for all layers, as in transformers' own back ends. A step on a static
+    # cache never reads it, so that it can be captured.
+    is_eager = can_wait_for(lengths) and not (q_length == 1 and isinstance(end, Tensor))
     if is_eager and padding is not None and padding.shape[1] >= end and padding.all():
         padding = None
     if padding is not None:

@@ -23,9 +23,11 @@ from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.hf.accounting import check_complete
 from cutegemm.hf.config import METHOD, Config, forget_stored_config
+from cutegemm.hf.decoder import install
 from cutegemm.hf.loading import Loader
-from cutegemm.nn import fusion, swap
+from cutegemm.nn import swap
 from cutegemm.nn.conversion import Target
+from cutegemm.nn.head import head_slot, quantize_head
 from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.summary import summary, warn_of_unquantized
 
@@ -84,6 +86,10 @@ class Quantizer(HfQuantizer):
         for each in filter(swap.is_transformers_model, model.modules()):
             vars(each.config).pop("_is_quantized", None)  # it makes models avoid reading weights
         config = self.quantization_config
+        if config.head:
+            quantize_head(model, head_slot(model, config.skip))
+        if config.fuse:
+            install.fuse(model, keep_attention=config.names_attention)
         formats, config.checkpoint = summary(model).formats, None
         if formats:
             config.format = max(formats, key=formats.__getitem__)
@@ -93,8 +99,6 @@ class Quantizer(HfQuantizer):
             return detach(model)
         forget_stored_config(model.config)
         model.config.quantization_config = config
-        if config.fuse:
-            fusion.fuse(model)
         warn_of_unquantized(model)
 
     def _dequantize(self, model: PreTrainedModel, dtype: object = None) -> PreTrainedModel:

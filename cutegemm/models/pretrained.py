@@ -17,6 +17,7 @@ def from_pretrained(
     group_size: int | None = None,
     symmetric: bool = True,
     fuse: bool = True,
+    head: bool = False,
     **transformers_options: object,
 ) -> Module:
     """Loads a quantised transformers model, or quantises a 16-bit one as it loads.
@@ -30,6 +31,7 @@ def from_pretrained(
         group_size: as in `cutegemm.quantize`.
         symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
+        head: as in `cutegemm.quantize_model`.
         **transformers_options: those of transformers' `from_pretrained`, such as `device_map`.
 
     Returns:
@@ -59,6 +61,7 @@ def from_pretrained(
         group_size=group_size,
         symmetric=symmetric,
         fuse=fuse,
+        head=head,
     )
     kind = quantizer.model_class(name, options)
     return kind.from_pretrained(name, quantization_config=config, **options)

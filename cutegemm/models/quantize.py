@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from typing import cast
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from cutegemm.models import filling
 from cutegemm.models.filling import has_transformers_5, transformers_models
 from cutegemm.nn import experts, fusion, offload, swap
 from cutegemm.nn.conversion import Slot, Target, install, slots_of
+from cutegemm.nn.head import head_slot, quantize_head
 from cutegemm.nn.linear import Linear
 from cutegemm.nn.summary import REASON, warn_of_unquantized
 from cutegemm.nn.swap import Model
@@ -34,11 +34,12 @@ def quantize_model(
     group_size: int | None = None,
     symmetric: bool = True,
     fuse: bool = True,
+    head: bool = False,
 ) -> Model:
     """Quantises the model's linear layers and experts, in place. See docs/models.md.
 
     Args:
-        model: any module. Its output heads, routers and embeddings are left as they are.
+        model: any module. Its routers and embeddings are left as they are.
         format: the format to quantise each `[N, K]` weight to.
         activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
         skip: glob patterns for the names of layers to leave as they are.
@@ -46,7 +47,8 @@ def quantize_model(
         fp8_training: whether unquantised layers train in block-scaled FP8.
         group_size: as in `cutegemm.quantize`.
         symmetric: as in `cutegemm.quantize`.
-        fuse: whether MLPs get the gated epilogue, and layers with one input share its quantiser.
+        fuse: whether decoder layers and MLPs run as fused kernels, and take our attention.
+        head: whether to also quantise the output head, to INT8 by row beside 16-bit activations.
 
     Returns:
         The same model, or its replacement if it is itself one linear layer.
@@ -55,11 +57,12 @@ def quantize_model(
         >>> cutegemm.quantize_model(torch.nn.Sequential(torch.nn.Linear(512, 256)), "fp8_block")[0]
         Linear(in_features=512, out_features=256, bias=True, format=fp8_block)
     """
-    if format is None and weights is None and not fp8_training:
+    if format is None and weights is None and not (fp8_training or head):
         raise ValueError("Name a format, or pass weights=load(path), or fp8_training=True.")
     check_recipe(fp8_training)
+    skip = [skip] if isinstance(skip, str) else list(skip)
     slots, reasons = slots_of(model), swap.left_out(model, skip)
-    target = Target(format, group_size, symmetric)
+    target, output = Target(format, group_size, symmetric), head_slot(model, skip) if head else None
     weights = None if weights is None else filling.named_as_in(model, slots, weights)
     found = {slot: (weights or {}).get(slot.key) for slot in slots.values()}
     given = {slot: x for slot, x in found.items() if isinstance(x, Quantized)}
@@ -111,18 +114,21 @@ def quantize_model(
         model = install(model, slot, weight, dtype, activations, fp8_training)
         new_layers[layer_id] = layer = model.get_submodule(slot.owner)
         new_weights[weight_id] = offload.loaded(layer, slot.leaf)
+    quantize_head(model, output)
     for slot in slots.values():
         attributes = vars(model.get_submodule(slot.owner))
         attributes.pop(REASON, None)
         if slot.owner in reasons and slot not in given:
             attributes[REASON] = reasons[slot.owner]
 
-    (fusion.fuse if fuse else fusion.unfuse)(model)
     is_from_transformers = any(
         type(x).__module__.startswith("transformers.") for x in model.modules()
     )
+    fuse_all = fusion.fuse
     if is_from_transformers and has_transformers_5():
-        import_module("cutegemm.hf")  # any model that holds this one can then be saved
+        # With `cutegemm.hf` imported, any model that holds this one can be saved too.
+        from cutegemm.hf.decoder.install import fuse as fuse_all
+    (fuse_all if fuse else fusion.unfuse)(model)
     for each in transformers_models(model):
         from cutegemm.hf import quantizer
 

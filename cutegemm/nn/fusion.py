@@ -4,7 +4,7 @@ A module that gains a fusion gets a subclass of its class, with the same name an
 Its children and its state stay as they are, and each call checks again that the fusion is safe.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, wraps
 from typing import ClassVar, SupportsIndex, cast
 
@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from cutegemm.core.torch_private import has_hooks
 from cutegemm.nn import shared_input
+from cutegemm.nn.calls import Call
 from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize
 from cutegemm.nn.linear import Linear, is_from_transformers
 from cutegemm.nn.weight import QuantizedWeight
@@ -43,7 +44,14 @@ class Fused:
     """The mark of a fused module's class."""
 
     plain_class: ClassVar[type[Module]]
-    gated_mlp: ClassVar[GatedMlp | None]
+    gated_mlp: ClassVar[GatedMlp | None] = None
+
+    def calls(self) -> Iterable[Call]:
+        """Those that its children would not make."""
+        return ()
+
+    def release(self) -> None:
+        """Undoes whatever came with the fusion, other than its class."""
 
 
 def fuse(model: Module) -> None:
@@ -65,8 +73,9 @@ def fuse(model: Module) -> None:
 
 def unfuse(model: Module) -> None:
     for module in model.modules():
-        if Fused in type(module).__bases__:
-            module.__class__ = cast(Fused, module).plain_class
+        if "plain_class" in vars(type(module)) and isinstance(module, Fused):
+            module.release()
+            module.__class__ = module.plain_class
 
 
 def _quantizes_inputs(layer: Linear) -> bool:
@@ -95,20 +104,22 @@ def _make_class(
         finally:
             shared_input.current.reset(token)
 
+    rebuild = _new_module, (kind, mlp and tuple(mlp), siblings)
+    return fused_subclass(kind, Fused, rebuild, {"forward": forward, "gated_mlp": mlp})
+
+
+def fused_subclass(
+    kind: type[Module], mark: type[Fused], rebuild: tuple, members: Mapping[str, object]
+) -> type[Module]:
+    """Pickle cannot find the class by its name, so it makes the call `rebuild` for an instance."""
+
     def reduce(self: Module, protocol: SupportsIndex) -> object:
-        """Pickle cannot find this class by its name."""
         if type(self) is not fused:
             return kind.__reduce_ex__(self, protocol)
-        return _new_module, (kind, mlp and tuple(mlp), siblings), self.__getstate__()
+        return *rebuild, self.__getstate__()
 
-    members = {
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        "__module__": kind.__module__,
-        "plain_class": kind,
-        "gated_mlp": mlp,
-    }
-    fused = type(kind.__name__, (kind, Fused), members)
+    own = {"__reduce_ex__": reduce, "__module__": kind.__module__, "plain_class": kind}
+    fused = type(kind.__name__, (kind, mark), {**members, **own})
     return fused
 
 

@@ -1,7 +1,7 @@
 """Recognises an MLP that is `down(activation(gate(x)) * up(x))`, and runs it with a fused gate."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
@@ -10,13 +10,18 @@ from torch.nn import GELU, Module, SiLU
 
 from cutegemm.core.checks import needs_gradient
 from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_exporting
+from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.operand import Operand, new_tuple
+from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import layer_operands
+from cutegemm.nn.projection import Projection
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
-from cutegemm.stages import Bias
+from cutegemm.ops.norm import normalized_input
+from cutegemm.stages import Bias, RmsNorm
 
+FEW_ROWS = 128  # the tiles for up to this many cannot quantise their result
 # transformers' modules for the activations that have a gated epilogue.
 GATES = {
     "SiLUActivation": "swiglu",
@@ -111,7 +116,8 @@ class Halves(NamedTuple):
         product = layer_product(x, gate, activations, after)
         if up is None:
             return cast(Tensor, PRODUCT.without_autocast(product))
-        return GATED_PRODUCT.run(new_tuple(GatedProduct, (product.a, *self, product.out_dtype)))
+        inputs = new_tuple(GatedProduct, (product.a, *self, product.out_dtype, None))
+        return cast(Tensor, GATED_PRODUCT.run(inputs))
 
 
 def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:
@@ -128,17 +134,20 @@ def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:
         return None
     if not ((first := layer_operands(gate)) and (second := layer_operands(up))):
         return None
-    a, b = first[0], second[0]
-    if a.input_amax is not None or b.input_amax is not None:
-        return None
-    if a.order is not None or b.order is not None or gate.activations != up.activations:
-        return None
-    if (a.format.name, a.input_format) != (b.format.name, b.input_format):
-        return None
-    other = None if names.gate == names.up else b
     gate_bias = cast(Bias, first[1][0]).bias if first[1] else None
     up_bias = cast(Bias, second[1][0]).bias if second[1] else None
-    return Halves(a, other, gate_bias, up_bias, gate.activations, activation)
+    if not _take_one_input(first[0], second[0]) or gate.activations != up.activations:
+        return None
+    other = None if names.gate == names.up else second[0]
+    return Halves(first[0], other, gate_bias, up_bias, gate.activations, activation)
+
+
+def _take_one_input(a: Operand, b: Operand) -> bool:
+    if a.input_amax is not None or b.input_amax is not None:
+        return False
+    if a.order is not None or b.order is not None:
+        return False
+    return (a.format.name, a.input_format) == (b.format.name, b.input_format)
 
 
 def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
@@ -147,3 +156,40 @@ def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     if not (found := fused_layers(mlp, names)) or not is_plain or x.dim() < 2:
         return None
     return None if needs_gradient(x, found.gate_bias, found.up_bias) else found.run(x)
+
+
+@cache
+def _recognized(forward: Callable[..., object], children: tuple[str, ...]) -> GatedMlp | None:
+    return recognize(forward, set(children))
+
+
+class Mlp(NamedTuple):
+    """A whole MLP with separate gate and up layers, for a parent that has its norm and residual."""
+
+    gate: Projection
+    up: Projection
+    down: Projection
+    activation: str
+
+    @staticmethod
+    def of(module: Module, like: Tensor) -> "Mlp | None":
+        """It gives None if the module needs its own call."""
+        kind, children = getattr(module, "plain_class", type(module)), module._modules
+        names = _recognized(kind.forward, tuple(children))
+        if names is None or names.gate == names.up or has_hooks(module):
+            return None
+        activation = gate_of(function := children[names.activation])
+        gate, up, down = (Projection.of(children[x], like) for x in (*names[:2], names.down))
+        if not (activation and gate and up and down) or has_hooks(cast(Module, function)):
+            return None
+        is_alike = _take_one_input(gate.b, up.b) and gate.activations == up.activations
+        return Mlp(gate, up, down, activation) if is_alike else None
+
+    def run(self, x: Tensor, norm: RmsNorm, residual: Tensor | None) -> Tensor:
+        gate, up, down, activation = self
+        a, out_format = normalized_input(x, norm, gate.early_format(x), gate.b), None
+        if x.numel() > FEW_ROWS * x.shape[-1] and down.early_format(x) is FORMATS["fp8_group"]:
+            out_format = "fp8_group"
+        halves = gate.b, up.b, gate.bias, up.bias, gate.activations, activation
+        hidden = GATED_PRODUCT.run(GatedProduct(a, *halves, x.dtype, out_format))
+        return down.run(as_operand(hidden) if type(hidden) is Tensor else hidden, x.dtype, residual)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@
 | traced, or with any other tensor | the op `torch.ops.cutegemm.<name>.v2`, which costs 60 µs |
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Generic, NoReturn, TypeAlias, TypeVar, cast
@@ -130,7 +130,10 @@ class Op(Generic[Inputs, Result]):
         tensors, written, sizes, numbers, text = flatten(inputs, self.writes)
         flat = tensors, sizes or None, numbers or None, text
         if self.writes:
-            return cast(Result, self._overload(*flat, written))
+            # torch can trace an op that writes only if it returns nothing, so it fills its results.
+            result = self.fake(inputs)
+            self._overload(*flat, written + _pack(result))
+            return result
         return self._unpack(inputs, self._overload(*flat))
 
     def _unpack(self, inputs: Inputs, results: list[Tensor]) -> Result:
@@ -143,6 +146,8 @@ class Op(Generic[Inputs, Result]):
         inputs = cast(Inputs, cast(Callable, unflatten)(*flat))
         result = cast(Callable[[Inputs], Result], self._find_inside(inputs))(inputs)
         if self.writes:
+            for target, x in zip(flat[-1][::-1], _pack(result)[::-1], strict=False):
+                target.copy_(x)
             return None
         # A `torch.library` op may not return one of its inputs.
         given = {x.data_ptr() for x in flat[0]}
@@ -157,8 +162,8 @@ class Op(Generic[Inputs, Result]):
     def _save_flat(self, ctx: Context, inputs: tuple, output: list[Tensor]) -> None:
         record = cast(Inputs, unflatten(*inputs))
         ctx.paths, ctx.needed = [x for x, _ in named_tensors(record)], _requiring_gradients(record)
-        if self.unpack and not self.backward:  # a quantised tensor is a constant
-            return ctx.mark_non_differentiable(*output)
+        if self.unpack and not (self.backward or output[0].dtype in FLOATS):
+            return ctx.mark_non_differentiable(*output)  # a quantised tensor is a constant
         # A program that was exported with no gradients may have a call that cannot give them.
         with torch.enable_grad():
             ctx.simpler = self.simplify and self.simplify(self, record, False)
@@ -171,8 +176,10 @@ class Op(Generic[Inputs, Result]):
             self.save(ctx, record, self._unpack(record, output), ctx.needed)
 
     def _backward_flat(self, ctx: Context, gradients: list[Tensor]) -> tuple:
-        find = _by_running_again if ctx.simpler else self.gradients
-        found = find(ctx, gradients[0], ctx.needed)
+        if ctx.simpler:
+            found = _by_running_again(ctx, gradients, ctx.needed)
+        else:
+            found = self.gradients(ctx, gradients[0], ctx.needed)
         return [found.get(path) for path in ctx.paths], None, None, None
 
     def gradients(self, ctx: Context, dy: Tensor | None, needed: Paths) -> Gradients:
@@ -219,14 +226,17 @@ def _with_gradients(
     return lambda inputs: cast(Result, _apply_eager(plan, inputs, *[f(inputs) for f in getters]))
 
 
-def _by_running_again(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
+def _by_running_again(ctx: Context, dy: Sequence[Tensor], needed: Paths) -> Gradients:
     """Each tensor gets a view of its own, so that one that is given twice is not counted twice."""
     is_differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         tensors = [x.view_as(x) for x in ctx.saved_tensors]
         result = ctx.simpler(unflatten(tensors, *ctx.options))
     leaves = {path: x for path, x in zip(ctx.paths, tensors, strict=True) if path in needed}
-    found = torch.autograd.grad(result, list(leaves.values()), dy, create_graph=is_differentiable)
+    results, dy = zip(
+        *[x for x in zip(_pack(result), dy, strict=False) if x[0].requires_grad], strict=True
+    )
+    found = torch.autograd.grad(results, list(leaves.values()), dy, create_graph=is_differentiable)
     return dict(zip(leaves, found, strict=True))
 
 
@@ -243,7 +253,7 @@ def _pack(result: object) -> list[Tensor]:
         return list(result.as_bits().tensors().values())
     if isinstance(result, tuple):
         return [x for part in result for x in _pack(part)]
-    return [cast(Tensor, result)]
+    return [] if result is None else [cast(Tensor, result)]
 
 
 def argument_name(path: str) -> str:

@@ -17,9 +17,13 @@ from cutegemm.core.attention import (
     DecodeProblem,
     Factor,
     KvCache,
+    RotateArgs,
+    RotateProblem,
     SoftmaxOptions,
 )
+from cutegemm.core.rotary import Rotary
 from cutegemm.formats.numeric import E4M3, FP8, as_bytes, dtype_name, encode, largest
+from cutegemm.stages import RmsNorm
 
 DTYPES_8_BIT = {"int8": torch.int8, "fp8": E4M3}
 KEY_BLOCK = 128  # the keys that share a scale; on a GPU, the kernel's tile decides this
@@ -59,6 +63,11 @@ def attention(problem: AttentionProblem, args: AttentionArgs) -> None:
 
 def decode_attention(problem: DecodeProblem, args: DecodeArgs) -> None:
     key_mask, lse = args.softmax.key_mask, args.softmax.lse
+    if (new := args.new) and new.rotary:
+        q, k = rotated(args.q, new.k, new.rotary)
+        args = args._replace(q=q, new=new._replace(k=k))
+    if new:
+        append_kv(args.appending().problem(), args.appending())
     for batch, length in enumerate(args.lengths.tolist()):
         pages, rows = _slots(args.k, args.block_table, batch, 0, length)
         is_key = _exist(pages, args.k)
@@ -80,6 +89,24 @@ def append_kv(problem: AppendKvProblem, args: AppendKvArgs) -> None:
             _write(
                 cache, (pages[kept], rows[kept]), new[batch, max(-first, 0) :][: len(kept)][kept]
             )
+
+
+def rotate(problem: RotateProblem, args: RotateArgs) -> None:
+    for out, values in zip(args[:2], rotated(args.q, args.k, args.rotary), strict=True):
+        out.copy_(values)
+
+
+def rotated(q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
+    """The rotary embedding in FP32, in operations that autograd can differentiate."""
+    repeats = q.shape[3] // rotary.cos.shape[2]
+    cos, sin = (x.float().repeat(1, 1, repeats)[:, :, None] for x in (rotary.cos, rotary.sin))
+
+    def turn(x: Tensor, gain: Tensor | None) -> Tensor:
+        y = x.float() if gain is None else RmsNorm(gain, rotary.eps, rotary.offset).reference(x)
+        first, second = y.chunk(2, 3)
+        return (y * cos + torch.cat([-second, first], 3) * sin).to(x.dtype)
+
+    return turn(q, rotary.q_gain), turn(k, rotary.k_gain)
 
 
 def _products(q: Tensor, k: Tensor) -> Tensor:

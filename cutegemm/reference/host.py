@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
+from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem, RotateProblem
 from cutegemm.core.gemm import GemmProblem, GroupedOuterProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, ProblemT
@@ -19,6 +19,7 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.moe import MoeSortProblem, MoeSumProblem
+from cutegemm.core.norm import RmsNormProblem
 from cutegemm.reference import attention, gemm, lora, memory_bound, moe
 
 
@@ -57,6 +58,8 @@ KERNELS: list[Kernel] = [
     ReferenceKernel(AttentionProblem, attention.attention),
     ReferenceKernel(DecodeProblem, attention.decode_attention),
     ReferenceKernel(AppendKvProblem, attention.append_kv),
+    ReferenceKernel(RotateProblem, attention.rotate),
+    ReferenceKernel(RmsNormProblem, memory_bound.rms_norm),
     ReferenceKernel(Conv1dProblem, memory_bound.conv1d),
     ReferenceKernel(Conv1dBackwardProblem, memory_bound.conv1d_backward),
     ReferenceKernel(GatedDeltaProblem, memory_bound.gated_delta_chunk_output),

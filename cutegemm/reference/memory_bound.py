@@ -21,12 +21,13 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
+from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, with_dtype
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.slicing import take
-from cutegemm.stages import Activation
+from cutegemm.stages import Activation, RmsNorm
 
 SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporaries stay small
 
@@ -93,6 +94,21 @@ def _amax(x: Tensor, format: Format) -> Tensor:
 def _block_maxima(x: Tensor, block: int) -> Tensor:
     padded = pad(x, (0, -x.shape[-1] % block))
     return padded.unflatten(-1, (-1, block)).amax(-1)
+
+
+def rms_norm(problem: RmsNormProblem, args: RmsNormArgs) -> None:
+    result, x, gain, residual, eps, offset = args
+    y = normalized(x, RmsNorm(gain, eps, offset), residual)
+    if problem.format:
+        quantize(problem.quantizer(), QuantizeArgs(result, y))
+    else:
+        result.data.copy_(y)
+
+
+def normalized(x: Tensor, norm: RmsNorm, residual: Tensor | None) -> Tensor:
+    """In operations that autograd can differentiate."""
+    y = norm.reference(x)
+    return (y if residual is None else y + residual).to(x.dtype)
 
 
 def copy(problem: CopyProblem, args: CopyArgs) -> None:

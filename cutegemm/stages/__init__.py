@@ -7,6 +7,7 @@ fields in `GemmProblem`, and code in the kernels' epilogues.
 
 from cutegemm.stages.activation import Activation, Gate, activation_stage
 from cutegemm.stages.addends import Bias, Residual
+from cutegemm.stages.norm import RmsNorm
 from cutegemm.stages.quantize import QuantizeInput, QuantizeOutput
 
 Fusable = Bias | Activation | Gate | Residual | QuantizeOutput
@@ -22,5 +23,6 @@ __all__ = [
     "QuantizeInput",
     "QuantizeOutput",
     "Residual",
+    "RmsNorm",
     "activation_stage",
 ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import cast
 
-from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem
+from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem, RotateProblem
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import (
     MAX_INPUT_ROWS,
@@ -27,6 +27,8 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
+from cutegemm.core.norm import RmsNormProblem
+from cutegemm.core.rotary import RotaryKind
 from cutegemm.dispatch import choice, record, tuned
 from cutegemm.dispatch.choice import Plan
 from cutegemm.dispatch.registry import KERNELS
@@ -163,6 +165,16 @@ def _decode(formats: list[str]) -> Iterator[Problem]:
             yield AppendKvProblem(dtype, cache)
 
 
+def _norms(formats: list[str]) -> Iterator[Problem]:
+    for dtype in HALVES:
+        yield RmsNormProblem(dtype, dtype)
+        for format in (FORMATS[name] for name in ("fp8_group", "fp8_row", "int8_row", "mxfp8")):
+            yield RmsNormProblem(dtype, dtype, False, format.name, format.group)
+        for rotary in (RotaryKind(dtype), RotaryKind(dtype, dtype)):
+            yield RotateProblem(dtype, rotary)
+            yield DecodeProblem(dtype, dtype, 128, 1, 1, 8, appends=True, rotary=rotary)
+
+
 def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
         yield from _quantizers_to(format)
@@ -199,6 +211,7 @@ OPS: dict[str, Callable[[list[str]], Iterator[Problem]]] = {
     "lora": _lora,
     "attention": _attention,
     "decode": _decode,
+    "norm": _norms,
     "quantize": _quantizers,
     "sequence": _sequence,
 }

@@ -32,6 +32,9 @@ class TritonKernel(Kernel[ProblemT, None, ArgsT]):
     def refusal(self, problem: ProblemT, gpu: Gpu) -> str | None:
         return "it needs a GPU" if gpu.vendor == "cpu" else None
 
+    def fused(self, problem: ProblemT, config: None, gpu: Gpu) -> ProblemT:
+        return problem.bare()
+
     def bind(self, problem: ProblemT, config: None, gpu: Gpu) -> Launch[ArgsT]:
         dtype = vars(problem)["dtype"]
         return LayoutLaunch(lambda _: triton_launch(lambda x: self.prepare(x, gpu), dtype, gpu))

@@ -74,17 +74,34 @@ def test_packed_sequences_whose_keys_have_a_mean(case, qk, pv, kernel):
 
 
 @pytest.mark.parametrize("case", ["a window", "sinks"])
-def test_masked_keys_have_no_effect(case):
-    q, k, v = inputs(2, 140, 300, (40, 72))
+@pytest.mark.parametrize("sizes", [(40, 72), (64, 64), (128, 128), (256, 256)])
+@on_each_backend
+def test_masked_keys_have_no_effect(sizes, case, kernel):
+    q, k, v = inputs(2, 140, 300, sizes)
     mask = torch.ones(2, 300, dtype=torch.bool, device=DEVICE)
     mask[0, :170] = mask[1, 20:30] = mask[1, 280:] = False
     k[~mask], v[~mask] = torch.nan, torch.nan
     options = CASES[case] | {"key_mask": mask}
-    whole = attention(q, k, v, causal=True, return_lse=True, **options)
-    for out, lse in (whole, decode(q, k, v, on_device([300, 300]), **options)):
-        for i in range(2):
-            expected = by_rows(q[i], k[i], v[i], **CASES[case], key_mask=mask[i].tolist())
-            assert_close((out[i], lse[i]), expected)
+    whole = attention(q, k, v, causal=True, return_lse=True, kernel=kernel, **options)
+    count = 140 if sizes[0] == 40 else 3  # the CuTe kernel takes only a few
+    last = decode(q[:, -count:], k, v, on_device([300, 300]), kernel=kernel, **options)
+    for i in range(2):
+        out, lse = by_rows(q[i], k[i], v[i], **CASES[case], key_mask=mask[i].tolist())
+        assert_close((whole[0][i], whole[1][i]), (out, lse))
+        assert_close((last[0][i], last[1][i]), (out[-count:], lse[-count:]))
+
+
+@on_each_backend
+def test_masked_keys_in_packed_sequences(kernel):
+    q, k, v = (x[0] for x in inputs(1, 330, 330))
+    mask, starts = torch.arange(330, device=DEVICE) % 7 != 3, on_device([0, 130, 130, 330])
+    k[~mask], v[~mask] = torch.nan, torch.nan
+    options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "key_mask": mask, "kernel": kernel}
+    result = attention(q, k, v, causal=True, return_lse=True, **options)
+    parts = [
+        by_rows(q[x], k[x], v[x], key_mask=mask[x].tolist()) for x in (slice(130), slice(130, 330))
+    ]
+    assert_close(result, [torch.cat(x) for x in zip(*parts, strict=True)])
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 
-SLOW = "attention decode", "softmax_options moe"
+SLOW = "attention decode", "softmax_options moe", "norm rotary"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="those tests run on the GPU")

@@ -12,7 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from cutegemm import KernelUnavailableError
-from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, SoftmaxOptions
+from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, RotateArgs, SoftmaxOptions
 from cutegemm.core.gpu import NAMED
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
 from cutegemm.core.memory_bound import (
@@ -23,10 +23,12 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysArgs,
 )
 from cutegemm.core.moe import MoeSortProblem, MoeSumProblem
+from cutegemm.core.norm import RmsNormArgs
+from cutegemm.core.rotary import Rotary
 from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.shape import Shape
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import RAW, find_format
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.quantized import as_quantized
 from cutegemm.nn.prepare import prepare_weight
@@ -189,6 +191,14 @@ def test_the_other_kernels(gpu, compiled):
     launch(GatedDeltaArgs(q, q, q, q, empty(1, 2, 2, 128, 128), empty(1, 128, 2), 1.0), gpu)
     assert len(compiled) == 16
     assert ("v_mfma" if gpu.vendor == "amd" else "mma.sync") in compiled[-1]
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "A10", "H100"], indirect=True)
+def test_the_norm_and_the_rotary_embedding(gpu, compiled):
+    x, q, table, gain = empty(8, 4096), empty(2, 4, 8, 128), empty(1, 4, 64), empty(128)
+    launch(RmsNormArgs(Operand(RAW, x), x, x[0], x, 1e-6, 1.0), gpu)
+    launch(RotateArgs(q, q, q, q, Rotary(table, table, gain, gain)), gpu)
+    assert len(compiled) == 2
 
 
 @pytest.mark.parametrize("gpu", ["MI300X", "A10"], indirect=True)

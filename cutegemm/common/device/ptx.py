@@ -232,7 +232,7 @@ def prefetch_to_l2(address: Int64, predicate: Boolean | None = None) -> None:
 def load_words(
     address: Int64, size: int, predicate: Bool | None = None, hint: str = ""
 ) -> Sequence[Int32]:
-    """Loads from 2 to 16 bytes, or gives zeros where the predicate is false."""
+    """Loads from 1 to 16 bytes, or gives zeros where the predicate is false."""
     count, inputs = max(size // 4, 1), [address]
     code = f"ld.global{hint}.{_access_type(size)} {vector('w', 0, count)}, [{{$r0}}];"
     if predicate is not None:
@@ -258,6 +258,15 @@ def to_floats(words: Sequence[Int32], dtype: str) -> list[Float32]:
     if dtype == "float32":
         return [word.bitcast(Float32) for word in words]
     return [unpack(word, half, dtype) for word in words for half in range(2)]
+
+
+def to_words(values: Sequence[Float32], dtype: str) -> list[Int32]:
+    """Rounds the values to this dtype, and packs them."""
+    if dtype == "float32":
+        return [value.bitcast(Int32) for value in values]
+    if dtype in PAIRS:
+        return [pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)]
+    return [pack_bytes(values[i : i + 4], dtype) for i in range(0, len(values), 4)]
 
 
 def store_global(

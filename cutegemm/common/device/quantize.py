@@ -58,7 +58,3 @@ def divide(values: list[Float32], divisor: Float32) -> list[Float32]:
     start = "neg.f32 x, {$r0}; neg.f32 y, {$r1}; mul.rn.f32 q, {$r0}, {$r1};"
     code = f"{{ .reg .f32 x, y, q, r; {start} {correct} {correct} mov.f32 {{$w0}}, q; }}"
     return [ptx.compute(code, Float32, value, inverse, finite) for value in values]
-
-
-def to_words(values: list[Float32], dtype: str) -> list[Int32]:
-    return [ptx.pack_bytes(values[i : i + 4], dtype) for i in range(0, len(values), 4)]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from cutegemm.common.host.launch import address
-from cutegemm.common.host.memory_bound import cache_strides, scale_arguments
-from cutegemm.core.attention import MAX_SPLITS, DecodeArgs, DecodeProblem, fills_gpu
+from cutegemm.common.host.memory_bound import append_layout, cache_strides, scale_arguments
+from cutegemm.common.host.rotary import rotary_addresses, rotary_layout
+from cutegemm.core.attention import MAX_SPLITS, AppendKvArgs, DecodeArgs, DecodeProblem, fills_gpu
 from cutegemm.core.build import Build
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch, LayoutLaunch
+from cutegemm.core.rotary import RotaryKind
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.jit.cache import load
@@ -44,6 +46,9 @@ class DecodeSpec:
     sinks_dtype: str | None
     ctas_per_sm: int
     pdl: bool
+    key_mask: bool
+    appends: bool
+    rotary: RotaryKind | None
 
     @property
     def is_fp8(self) -> bool:
@@ -94,8 +99,8 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             return f"{gpu.arch} has no instruction that converts FP8"
         if problem.head_dim not in HEAD_DIMS or (problem.v_dim or problem.head_dim) not in V_DIMS:
             return f"it needs a head size among {HEAD_DIMS} for k, and among {V_DIMS} for v"
-        if problem.queries > MAX_QUERIES or "key_mask" in problem.options:
-            return f"it takes at most {MAX_QUERIES} queries for each KV head, and no key_mask"
+        if problem.queries > MAX_QUERIES:
+            return f"it takes at most {MAX_QUERIES} queries for each KV head"
         if page_size and (page_size < BLOCK_KEYS or page_size.bit_count() != 1):
             return f"it needs a page size that is a power of two, and at least {BLOCK_KEYS}"
         if "fnuz" in problem.cache_dtype or not problem.fp32_scales_only:
@@ -110,7 +115,13 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
         return [DecodeConfig(count) for count in order]
 
     def family(self, problem: DecodeProblem, config: DecodeConfig) -> str:
-        return f"{self.name}, {problem.dtype}, {problem.cache_dtype} cache, D={problem.head_dim}"
+        features = {
+            "key_mask": "key_mask" in problem.options,
+            "appending": problem.appends,
+            "rotary": problem.rotary,
+        }
+        words = self.name, problem.dtype, f"{problem.cache_dtype} cache", f"D={problem.head_dim}"
+        return ", ".join([*words, *(word for word, x in features.items() if x)])
 
     def spec(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> DecodeSpec:
         return DecodeSpec(
@@ -123,6 +134,9 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             problem.sinks_dtype,
             config.ctas_per_sm,
             gpu.has_pdl,
+            "key_mask" in problem.options,
+            problem.appends,
+            problem.rotary,
         )
 
     def builds(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> list[Build]:
@@ -166,16 +180,25 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
                 even_splits,
                 max(ceil_div(even_splits, WARP_SPLITS), spare),
             )
-            strides = like.q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
+            # The kernel reads rotated queries from a workspace, once it has written them there.
+            q = like.q.new_empty(like.q.shape, device="meta") if spec.rotary else like.q
+            allocate_q = allocator(q.shape, q.dtype, like.q.device) if spec.rotary else None
+            strides = q.stride()[:3], *cache_strides(like.k), *cache_strides(like.v)
             table_stride, softcap = 0 if table is None else table.stride(0), like.softmax.softcap
-            layout = tvm_ffi.convert((*strides, table_stride, softcap or 0.0, shape))
+            rest = table_stride, softcap or 0.0, shape, _new_layout(like)
+            layout = tvm_ffi.convert((*strides, *rest))
+            nothing_new = tvm_ffi.convert((0, 0, 0, 1.0, 1.0, rotary_addresses(None)))
             size = 4 * (batch + 1) + slots * positions * heads * spec.split_floats
             allocate = allocator([size], torch.float32, like.q.device) if slots > batch else None
 
             def launch(args: DecodeArgs) -> None:
-                out, q, k, v, lengths, table, scale, (_, _, sinks, _, lse) = args
+                out, q, k, v, lengths, table, scale, (_, _, sinks, key_mask, lse), new = args
                 (k_scales, k_scale), (v_scales, v_scale) = scale_arguments(k), scale_arguments(v)
-                workspace = allocate and allocate()
+                workspace, addresses = allocate and allocate(), nothing_new
+                if new:
+                    inputs = q.data_ptr(), new.k.data_ptr(), new.v.data_ptr()
+                    addresses = *inputs, k_scale, v_scale, rotary_addresses(new.rotary)
+                    q = allocate_q() if allocate_q else q
                 run(
                     out,
                     address(lse),
@@ -188,14 +211,23 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
                     lengths.data_ptr(),
                     address(table),
                     address(sinks),
+                    address(key_mask),
                     scale * k_scale,
                     v_scale,
+                    addresses,
                     layout,
                 )
 
             return launch
 
         return LayoutLaunch(prepare)
+
+
+def _new_layout(like: DecodeArgs) -> tuple[object, ...]:
+    """The fields of the kernel's `NewLayout`. With nothing to append, any values will do."""
+    new_k, new_v, rotary = like.new or (like.q, like.q, None)
+    append = AppendKvArgs(new_k, new_v, like.k, like.v, like.lengths, like.block_table)
+    return like.q.stride()[:3], append_layout(append), rotary_layout(rotary, like.q.shape[3])
 
 
 def _ctas_in_slot(problem: DecodeProblem) -> int:

@@ -52,6 +52,20 @@ class QuantizeSpec:
     pdl: bool
     carry: int  # as in `Mx.carry`
 
+    @staticmethod
+    def of(problem: QuantizeProblem, gpu: Gpu) -> "QuantizeSpec":
+        format = with_group(problem.format, problem.group)
+        return QuantizeSpec(
+            problem.dtype,
+            dtype_name(format.dtypes[0]),
+            format.routine,
+            format.rows,
+            format.group,
+            problem.swizzled,
+            gpu.has_pdl,
+            mx_carry(format, problem.rounding),
+        )
+
 
 class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
     """It serves the 8-bit formats of activations, whose scales take one pass to find."""
@@ -72,18 +86,7 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
         return f"{self.name}, {problem.dtype} to {problem.format}"
 
     def builds(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> list[Build]:
-        format = with_group(problem.format, problem.group)
-        spec = QuantizeSpec(
-            problem.dtype,
-            dtype_name(format.dtypes[0]),
-            format.routine,
-            format.rows,
-            format.group,
-            problem.swizzled,
-            gpu.has_pdl,
-            mx_carry(format, problem.rounding),
-        )
-        return [Build(self.name, self.module, spec, gpu.target)]
+        return [Build(self.name, self.module, QuantizeSpec.of(problem, gpu), gpu.target)]
 
     def bind(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> Launch[QuantizeArgs]:
         return QuantizerLaunch(load(*self.builds(problem, config, gpu)))
@@ -177,10 +180,7 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
         run = load(*self.builds(problem, config, gpu)).run
 
         def prepare(like: AppendKvArgs) -> Launch[AppendKvArgs]:
-            table = like.block_table
-            pages = (0, 0) if table is None else (like.k.data.shape[1], table.stride(0))
-            sides = _append_layout(like.new_k, like.k), _append_layout(like.new_v, like.v)
-            layout = tvm_ffi.convert((*sides, len(like.k.data), *pages, like.k.capacity(table)))
+            layout = tvm_ffi.convert(append_layout(like))
 
             def launch(args: AppendKvArgs) -> None:
                 new_k, new_v, k, v, lengths, table = args
@@ -201,7 +201,15 @@ class CuteAppendKv(MemoryBoundKernel[AppendKvProblem, AppendKvArgs]):
         return LayoutLaunch(prepare)
 
 
-def _append_layout(new: Tensor, cache: KvCache) -> tuple[object, ...]:
+def append_layout(like: AppendKvArgs) -> tuple[object, ...]:
+    """The fields of the kernels' `AppendLayout`."""
+    table = like.block_table
+    pages = (0, 0) if table is None else (like.k.data.shape[1], table.stride(0))
+    sides = _cache_layout(like.new_k, like.k), _cache_layout(like.new_v, like.v)
+    return *sides, len(like.k.data), *pages, like.k.capacity(table)
+
+
+def _cache_layout(new: Tensor, cache: KvCache) -> tuple[object, ...]:
     """The fields of the kernel's `CacheLayout`."""
     writes_scales = int(cache.is_per_token(cache.scale))
     return new.stride()[:3], *cache_strides(cache), writes_scales, new.shape[3]

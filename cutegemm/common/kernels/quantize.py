@@ -19,7 +19,6 @@ from cutegemm.common.device.quantize import (
     divide,
     float_scale,
     scale_down,
-    to_words,
 )
 from cutegemm.common.device.scales import swizzled_offset
 from cutegemm.common.host.memory_bound import QuantizeSpec
@@ -120,4 +119,4 @@ class QuantizeKernel:
         return ptx.load_floats(x + itemsize(dtype) * offset, dtype, THREAD_K, predicate)
 
     def store(self, address: Int64, values: list[Float32], predicate: Boolean) -> None:
-        ptx.store_global(address, to_words(values, self.spec.out_dtype), predicate)
+        ptx.store_global(address, ptx.to_words(values, self.spec.out_dtype), predicate)

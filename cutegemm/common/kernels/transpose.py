@@ -14,7 +14,7 @@ from cutlass.memory import SmemAllocator
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import current_stream, fake_tensor
 from cutegemm.common.device.ptx import Int, ceil_div, div_mod
-from cutegemm.common.device.quantize import THREAD_K, amax_of, scale_down, to_words
+from cutegemm.common.device.quantize import THREAD_K, amax_of, scale_down
 from cutegemm.common.host.memory_bound import BothWaysSpec
 from cutegemm.formats.numeric import itemsize
 
@@ -119,7 +119,7 @@ class BothWaysKernel:
         row, k = result.first_row + line, result.first_k + THREAD_K * lane
         is_inside = (row < result.rows) & (k < result.k)
         target = result.data + Int64(row) * result.k + Int64(k)
-        ptx.store_global(target, to_words(quotients, FP8), is_inside)
+        ptx.store_global(target, ptx.to_words(quotients, FP8), is_inside)
         scale_row, within = div_mod(row, BLOCK if is_square else 1)
         index = Int64(scale_row) * ceil_div(result.k, BLOCK) + Int64(div_mod(k, BLOCK)[0])
         ptx.store_global(result.scale + 4 * index, [scale], is_inside & (lane == 0) & (within == 0))

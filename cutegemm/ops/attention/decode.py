@@ -1,12 +1,20 @@
 """`decode_attention` and `append_kv`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.core.attention import PLAIN_SOFTMAX, AppendKvArgs, DecodeArgs, Factor, KvCache
+from cutegemm.core.attention import (
+    PLAIN_SOFTMAX,
+    AppendKvArgs,
+    DecodeArgs,
+    Factor,
+    KvCache,
+    NewTokens,
+)
 from cutegemm.core.checks import (
     check_heads,
     check_tensor,
@@ -15,11 +23,13 @@ from cutegemm.core.checks import (
     softmax_scale,
 )
 from cutegemm.core.records import record
+from cutegemm.core.rotary import Rotary
 from cutegemm.core.torch_private import allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import lazy_launch
 from cutegemm.formats.numeric import FLOATS, FP8, HALVES
 from cutegemm.formats.operand import new_tuple
+from cutegemm.ops.attention import rotate
 from cutegemm.ops.attention.prefill import contiguous_rows, needs_copies
 from cutegemm.ops.attention.softmax_options import (
     Attended,
@@ -52,6 +62,12 @@ class Decode(NamedTuple):
     softcap: float | None
     return_lse: bool
     kernel: KernelOption
+    k: Tensor | None = None
+    v: Tensor | None = None
+    rotary: tuple[Rotary, ...] = ()
+
+    def appending(self) -> "AppendKv":
+        return AppendKv._make((self.k, *self[CACHE], self.v, None))
 
 
 @record
@@ -87,6 +103,9 @@ def decode_attention(
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
     return_lse: bool = False,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary: Rotary | None = None,
 ) -> Attended:
     """Attends from the last positions of each sequence to its KV cache. It has no backward.
 
@@ -108,6 +127,9 @@ def decode_attention(
         sinks: `[H]`: one more logit for each head, which counts only in the softmax's denominator.
         key_mask: `[B, the most positions of a sequence]` booleans, which are false for padding.
         return_lse: whether to also return the natural log of each softmax's denominator.
+        k: `[B, Sq, Hkv, D]`: the keys of those positions, to write first, as `append_kv` does.
+        v: their values.
+        rotary: a rotary embedding for `q` and `k`, to apply before that, as `rotate` does.
 
     Returns:
         A tensor like `q`, with the D of `v_cache`. With `return_lse`, also `[B, Sq, H]` in FP32.
@@ -121,7 +143,9 @@ def decode_attention(
     """
     cache = k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
     options = scale, window, softcap, return_lse, kernel
-    return DECODE.run(new_tuple(Decode, (q, *cache, sinks, key_mask, *options)))
+    new = k, v, () if rotary is None else (rotary,)
+    op = DECODE if k is v is rotary is None else APPEND_AND_DECODE
+    return op.run(new_tuple(Decode, (q, *cache, sinks, key_mask, *options, *new)))
 
 
 def append_kv(
@@ -185,6 +209,20 @@ def _check_decode(inputs: Decode) -> None:
     refuse_gradients("decode_attention", *inputs)
 
 
+def _check_append_and_decode(inputs: Decode) -> None:
+    if inputs.k is None or inputs.v is None:
+        raise ValueError("Pass both k and v. To rotate q with no new keys, call rotate first.")
+    _check_decode(inputs)
+    _check_append(inputs.appending())
+    q, k = inputs.q, inputs.k
+    check_tensor("k", k, "B, Sq, Hkv, D", (q.dtype,))
+    if k.shape[1] != q.shape[1]:
+        raise ValueError(f"k has {k.shape[1]} positions, but must have the {q.shape[1]} of q.")
+    for rotary in inputs.rotary:
+        rotate.check_rotary(rotary, q)
+        refuse_gradients("decode_attention", *rotary)
+
+
 def _check_append(inputs: AppendKv) -> None:
     new_k, new_v, k, v = inputs.k, inputs.v, inputs.k_cache, inputs.v_cache
     check_tensor("k", new_k, "B, S, H, D", HALVES)
@@ -241,7 +279,7 @@ def _check_factor(name: str, value: Factor, cache: Tensor) -> None:
 
 def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
     q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, sinks, key_mask = like[:11]
-    given_scale, window, softcap, return_lse, kernel = like[11:]
+    given_scale, window, softcap, return_lse, kernel, new_k, new_v, rotary = like[11:]
     scale = softmax_scale(given_scale, q.shape[3])
     allocate = allocator((*q.shape[:3], v.shape[3]), q.dtype, q.device)
     results, launch = prepare_results(q, allocate, window, softcap, return_lse), lazy_launch(kernel)
@@ -250,7 +288,9 @@ def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
     is_plain = sinks is key_mask is window is softcap is None and not return_lse
     caches = KvCache(k, k_scale, k_shift), KvCache(v, v_scale, v_shift)
     repeats_heads = k.stride(2) == 0 and all(cache.repeats_heads for cache in caches)
-    copies = needs_copies(q, lengths, table)
+    repeats_heads &= new_k is None
+    copies = needs_copies(q, lengths, table, new_k, new_v)
+    copies |= not all(map(rotate.is_contiguous, rotary))
 
     def call(inputs: Decode) -> Attended:
         q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, sinks, key_mask = inputs[:11]
@@ -258,10 +298,12 @@ def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
         values = new_tuple(KvCache, (v, v_scale, v_shift))
         if repeats_heads:
             keys, values = keys.first_head(), values.first_head()
+        new = None if inputs.k is None else NewTokens(inputs.k, inputs.v, *inputs.rotary)  # type: ignore[arg-type]
         if copies:
             q, (lengths, table) = contiguous_rows(q), _indices(lengths, table)
+            new = None if new is None else _contiguous(new)
         out, softmax = (allocate(), PLAIN_SOFTMAX) if is_plain else results(sinks, key_mask, False)
-        launch(new_tuple(DecodeArgs, (out, q, keys, values, lengths, table, scale, softmax)))
+        launch(new_tuple(DecodeArgs, (out, q, keys, values, lengths, table, scale, softmax, new)))
         return out if is_plain else attended(out, softmax)
 
     return call
@@ -285,6 +327,16 @@ def _prepare_append(like: AppendKv) -> Callable[[AppendKv], None]:
     return call
 
 
+def _contiguous(new: NewTokens) -> NewTokens:
+    rotary = None if new.rotary is None else rotate.contiguous(new.rotary)
+    return NewTokens(contiguous_rows(new.k), contiguous_rows(new.v), rotary)
+
+
+def _autocast(inputs: Decode) -> Decode:
+    q, k, v = (_like_cache(cast(Tensor, x), inputs.k_cache) for x in (inputs.q, inputs.k, inputs.v))
+    return inputs._replace(q=q, k=k, v=v)
+
+
 def _indices(lengths: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return lengths.contiguous(), table if table is None else contiguous_rows(table)
 
@@ -295,7 +347,7 @@ DECODE = Op(
     _prepare_decode,
     lambda inputs: fake_results(inputs.q, inputs.v_cache, inputs.return_lse),
     check=_check_decode,
-    autocast=lambda inputs: inputs._replace(q=_like_cache(inputs.q, inputs.k_cache)),
+    autocast=_autocast,
 )
 APPEND_KV = Op(
     "append_kv",
@@ -305,4 +357,7 @@ APPEND_KV = Op(
     check=_check_append,
     autocast=lambda x: x._replace(k=_like_cache(x.k, x.k_cache), v=_like_cache(x.v, x.k_cache)),
     writes=("k_cache", "v_cache", *FACTORS),
+)
+APPEND_AND_DECODE = replace(
+    DECODE, name="append_and_decode", check=_check_append_and_decode, writes=APPEND_KV.writes
 )

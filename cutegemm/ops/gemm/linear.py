@@ -1,22 +1,25 @@
 """`linear`: a product whose activations are quantised on the way in."""
 
 from inspect import signature
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+import torch
 from torch import Tensor
 
 from cutegemm.formats.operand import new_tuple
 from cutegemm.formats.quantized import Quantized, as_operand, as_quantized
-from cutegemm.ops.gemm.arguments import Product
+from cutegemm.ops.gemm.arguments import Product, check_layer
 from cutegemm.ops.gemm.fp8_training import fp8_product
 from cutegemm.ops.gemm.mm import MmOptions
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
+from cutegemm.ops.norm import early_format, norm_stage, normalized_input
 from cutegemm.stages.quantize import AUTO, QuantizeInput
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 STAGE_OPTIONS = tuple(signature(output_stages).parameters)[1:]  # those after the bias
+RESULT_OPTIONS = "out", "out_dtype", "out_format"
 
 
 def linear(
@@ -26,6 +29,7 @@ def linear(
     *,
     activations: str | None = "auto",
     fp8_training: bool = False,
+    norm: tuple[Tensor, float] | torch.nn.RMSNorm | None = None,
     **mm_options: "Unpack[MmOptions]",
 ) -> Tensor:
     """Computes `x @ weight.T + bias`, after quantising `x` to suit the weight.
@@ -38,6 +42,8 @@ def linear(
             format that the checkpoint declares, or else FP8 if the weight and the GPU have it.
             INT4 and MXFP4 weights take FP8 where it is named, as in "fp8_row".
         fp8_training: whether to run an unquantised product, and its gradients, in block-scaled FP8.
+        norm: `(gain, eps)` or a `torch.nn.RMSNorm`, to normalise `x` first. One kernel does that
+            and quantises.
         **mm_options: the keyword arguments of `mm`, such as `activation`, `residual` and
             `out_format`. `kernel` applies to the product.
 
@@ -51,6 +57,12 @@ def linear(
         torch.Size([2, 16, 256])
     """
     a, b = as_operand(x), (weight.parts if type(weight) is Quantized else as_operand(weight)).T
+    if norm is not None:
+        stage = norm_stage(norm, x)
+        check_layer(a, b)
+        a = normalized_input(a.data, stage, early_format(a.data, b, activations), b)
+        if a.is_quantized and all(mm_options.get(name) is None for name in RESULT_OPTIONS):
+            mm_options["out_dtype"] = cast(Tensor, x).dtype
     before = AUTO if activations == "auto" else (new_tuple(QuantizeInput, (activations,)),)
     if mm_options:
         options: dict = dict(mm_options)

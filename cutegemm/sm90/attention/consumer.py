@@ -19,6 +19,7 @@ from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, lane_coord, z
 from cutegemm.common.device.pipeline import Pipeline
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90.attention.host import Sm90AttentionSpec
+from cutegemm.sm90.attention.key_mask import load_key_mask, zero_masked_lines
 from cutegemm.sm90.attention.rows import Queries, store_tile
 from cutegemm.sm90.attention.scheduler import AttentionScheduler, Field
 from cutegemm.sm90.attention.softmax import OnlineSoftmax, Scores, rescale_rows
@@ -115,6 +116,7 @@ class Consumer:
         self.softmax.pack(self.p)
         self.v.wait(first)
         self.zero_other_values(first, first)
+        self.zero_masked_values(scores, first)
 
     def iterate(
         self, number: Int32, step: Int32, i: Int32, is_masked: bool, starts_tile: bool = False
@@ -148,6 +150,7 @@ class Consumer:
             self.store(number - 1, totals)
         elif not self.spec.quantizes_pv:
             rescale_rows(self.acc_o, self.softmax.rescales())
+        self.zero_masked_values(scores, step)
 
     def last_block(self, number: Int32, step: Int32) -> None:
         partial_acc = self.mma_pv(step)
@@ -160,10 +163,17 @@ class Consumer:
         """A tile's first block may reach into the next sequence, unless V was quantised."""
         spec, tile = self.spec, self.scheduler.tile(number)
         if spec.packed and not spec.quantizes_pv:
-            smem = SmemTile(OperandSpec(spec.dtype), spec.tile_kv, spec.v_dim)
-            stage = self.v.tiles.iterator.toint() + self.v.stage(step) * smem.bytes
             keys = tile.field(Field.KEYS) - tile.field(Field.LAST_BLOCK) * spec.tile_kv
-            zero_lines(smem, stage, keys, 4, self.own_barrier)
+            zero_lines(*self.v_stage(step), keys, 4, self.own_barrier)
+
+    def zero_masked_values(self, scores: Scores, step: Int32) -> None:
+        """A masked key's probability is 0, but its value may be NaN."""
+        if scores.key_mask:
+            zero_masked_lines(*self.v_stage(step), scores.key_mask, self.own_barrier)
+
+    def v_stage(self, step: Int32) -> tuple[SmemTile, Int32]:
+        smem = SmemTile(OperandSpec(self.spec.dtype), self.spec.tile_kv, self.spec.v_dim)
+        return smem, self.v.tiles.iterator.toint() + self.v.stage(step) * smem.bytes
 
     def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
         row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
@@ -205,6 +215,8 @@ class Consumer:
         scores = Scores(self.acc_s, scales)
         if spec.softcap:
             scores = scores._replace(cap=shape.softcap * log2(e), offsets=self.queries.offsets)
+        if spec.key_mask:
+            scores = scores._replace(key_mask=load_key_mask(self.scheduler, tile, block))
         if not is_masked:
             return scores
         start, row = block * spec.tile_kv, FRAGMENT_ROWS * self.warp + lane_coord()[0]

@@ -41,6 +41,7 @@ class Sm90AttentionSpec:
     packed: bool
     window: bool
     softcap: bool
+    key_mask: bool
     sinks_dtype: str | None
     restores_mean: bool  # the softmax needs what removing the keys' mean took from the scores
 
@@ -64,6 +65,7 @@ class Sm90AttentionSpec:
             problem.packed,
             "window" in problem.options,
             "softcap" in problem.options,
+            "key_mask" in problem.options,
             problem.sinks_dtype,
             problem.restores_mean,
         )
@@ -116,14 +118,15 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
             return "it needs head sizes that are multiples of 8, or of 16 for qk"
         if problem.pv and (problem.v_dim or problem.head_dim) > 128:
             return "it has the registers for pv up to a head size of 128"
-        if "key_mask" in problem.options or not problem.positive_scale:
-            return "it needs a scale above zero, and no key_mask"
+        if not problem.positive_scale:
+            return "it needs a scale above zero"
         return None if problem.aligned else "it needs every row of q, k and v to start on 16 bytes"
 
     def family(self, problem: AttentionProblem, config: None) -> str:
         spec = Sm90AttentionSpec.of(problem)
         words = f"qk={problem.qk}", f"pv={problem.pv}", f"D={spec.head_dim}/{spec.v_dim}"
-        return ", ".join([self.name, problem.dtype, *words, *["packed"] * problem.packed])
+        features = ["packed"] * spec.packed + ["key_mask"] * spec.key_mask
+        return ", ".join([self.name, problem.dtype, *words, *features])
 
     def builds(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[Build]:
         spec = Sm90AttentionSpec.of(problem)
@@ -140,13 +143,13 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
             prepare_inputs = self.prepare_inputs(like, gpu, spec.tile_kv, True)
             layout, has_counter = _layout(like, spec, gpu)
             allocate_counter = allocator([1], torch.int32, like.q.device) if has_counter else None
-            is_plain, no_extras = not (prepare_inputs or problem.options), tvm_ffi.convert((0,) * 7)
+            is_plain, no_extras = not (prepare_inputs or problem.options), tvm_ffi.convert((0,) * 8)
 
             def launch(args: AttentionArgs) -> None:
                 k, v, extras = args.k, args.v, no_extras
                 if not is_plain:
                     k, v, *rest = prepare_inputs(args) if prepare_inputs else PreparedInputs(k, v)
-                    extras = tuple(map(address, (*rest, args.softmax.sinks, args.softmax.lse)))
+                    extras = tuple(map(address, (*rest, *args.softmax[2:])))
                 counter = allocate_counter and allocate_counter()
                 ensure_context()
                 run(

@@ -49,6 +49,7 @@ class Extras(NamedTuple):
     q_starts: Int64
     k_starts: Int64
     sinks: Int64
+    key_mask: Int64
     lse: Int64
 
 

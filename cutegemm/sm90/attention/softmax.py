@@ -31,6 +31,7 @@ class Scores(NamedTuple):
     offsets: cute.Tensor | None = None  # added before the cap
     first_columns: list[Int32] | None = None  # that the row sees
     last_columns: list[Int32] | None = None
+    key_mask: list[Int32] | None = None  # this lane's entry among each 32 keys
 
     def row(self, row: int) -> tuple[dict[int, Numeric], Float32]:
         """The row's values by their index, and the scale that they still need.
@@ -55,6 +56,11 @@ class Scores(NamedTuple):
                 column = value_coord(i)[1]
                 is_seen = column <= last if first is None else (column <= last) & (column >= first)
                 values[i] = cutlass.select_(is_seen, x, Float32(-inf))
+        if self.key_mask:
+            words = [cute.arch.vote_ballot_sync(x != 0) >> lane_coord()[1] for x in self.key_mask]
+            for i, x in values.items():
+                word, bit = divmod(value_coord(i)[1], 32)
+                values[i] = cutlass.select_((words[word] & 1 << bit) != 0, x, Float32(-inf))
         return values, scale
 
 

@@ -18,7 +18,7 @@ from cutegemm.common.device.layout import SmemTile
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.producer import SharedStorage
 from cutegemm.common.device.ptx import ceil_div, div_mod
-from cutegemm.common.device.quantize import THREAD_K, amax_of, scale_down, to_words
+from cutegemm.common.device.quantize import THREAD_K, amax_of, scale_down
 from cutegemm.common.device.scheduler import TileScheduler, WorkTile
 from cutegemm.common.host.spec import QUANTIZER_WARPS, BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
@@ -133,7 +133,7 @@ class InputQuantizer:
 
     def store(self, stage: PipelineState, row: Int32, k: Int32, quotients: list[Float32]) -> None:
         tile, vector = SmemTile.of(self.spec, 1), cute.make_rmem_tensor(4, Int32)
-        for i, word in enumerate(to_words(quotients, self.spec.mma_b.dtype)):
+        for i, word in enumerate(ptx.to_words(quotients, self.spec.mma_b.dtype)):
             vector[i] = word
         address = self.storage.stage_base(1) + stage.index * tile.bytes + tile.offset(row, k)
         ptx.smem_tensor(address, Int32, 4).store(vector.load())

@@ -33,6 +33,12 @@ from cutegemm.common.device.layout import COLUMN_LANES, ROW_LANES, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.ptx import Int, div_mod
 from cutegemm.common.host.decode import BLOCK_KEYS, BLOCK_QUERIES, DecodeSpec
+from cutegemm.common.kernels.decode.append import (
+    NewAddresses,
+    NewLayout,
+    NewTokens,
+    append_new_tokens,
+)
 from cutegemm.common.kernels.decode.combine import (
     SMEM_CARVEOUT,
     CombineKernel,
@@ -44,6 +50,7 @@ from cutegemm.common.kernels.decode.loads import (
     BlockTable,
     DecodeTile,
     GmemCache,
+    KeyMask,
     KvBlock,
     channel_of,
     load_query,
@@ -71,20 +78,22 @@ class DecodeLayout(NamedTuple):
     table_stride: Int64
     softcap: Float32
     shape: DecodeShape
+    new: NewLayout
 
 
 class Softmax(NamedTuple):
     scale: Float32
     softcap: Float32
     sinks: Int64
+    key_mask: Int64
     out_scale: Float32
 
 
-Inputs = tuple[HeadTensor, GmemCache, BlockTable, Softmax]
+Inputs = tuple[HeadTensor, GmemCache, BlockTable, Softmax, NewTokens]
 
 
 def entry(spec: DecodeSpec) -> tuple[object, ...]:
-    inputs = *[Int64(0)] * 10, Float32(0), Float32(0), zeros(DecodeLayout)
+    inputs = *[Int64(0)] * 11, Float32(0), Float32(0), zeros(NewAddresses), zeros(DecodeLayout)
     return DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
@@ -95,8 +104,9 @@ class DecodeKernel:
     @cute.jit
     def __call__(
         self, out: cute.Tensor, lse: Int64, workspace: Int64, q: Int64, k: Int64, k_scales: Int64,
-        v: Int64, v_scales: Int64, lengths: Int64, table: Int64, sinks: Int64, scale: Float32,
-        out_scale: Float32, layout: DecodeLayout, stream: CUstream,
+        v: Int64, v_scales: Int64, lengths: Int64, table: Int64, sinks: Int64, key_mask: Int64,
+        scale: Float32, out_scale: Float32, new: NewAddresses, layout: DecodeLayout,
+        stream: CUstream,
     ) -> None:  # fmt: skip
         results, shape = Results(out.iterator.toint(), lse, workspace), layout.shape
         cache = GmemCache(
@@ -106,9 +116,8 @@ class DecodeKernel:
             layout.v_scales.at(v_scales),
         )
         inputs = layout.q.at(q), cache, lengths, BlockTable(table, layout.table_stride)
-        self.kernel(
-            results, *inputs, Softmax(scale, layout.softcap, sinks, out_scale), shape
-        ).launch(
+        softmax = Softmax(scale, layout.softcap, sinks, key_mask, out_scale)
+        self.kernel(results, *inputs, softmax, NewTokens(new, layout.new, lengths), shape).launch(
             grid=(shape.cta_slots * shape.kv_heads * shape.query_blocks, 1, 1),
             block=(32 * self.spec.warps, 1, 1),
             min_blocks_per_mp=self.spec.ctas_per_sm,
@@ -122,7 +131,7 @@ class DecodeKernel:
     @cute.kernel
     def kernel(
         self, results: Results, q: HeadTensor, cache: GmemCache, lengths: Int64, table: BlockTable,
-        softmax: Softmax, shape: DecodeShape,
+        softmax: Softmax, new: NewTokens, shape: DecodeShape,
     ) -> None:  # fmt: skip
         spec, smem = self.spec, SmemAllocator()
         by_warp = ptx.allocate_bytes(smem, spec.warps * _warp_bytes(spec))
@@ -144,7 +153,7 @@ class DecodeKernel:
         elif (cute.arch.block_idx()[0] == 0) & (shape.even_splits > 1):
             ptx.store_global(results.workspace, [ptx.opaque(EVEN)], cute.arch.thread_idx()[0] == 0)
         tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
-        inputs = q, cache, table, softmax
+        inputs = q, cache, table, softmax, new
         self.run(tile, split, slot, inputs, results, by_warp)
         if is_uneven & (shape.even_splits == 1):
             # A real loop would hoist its invariants, and they would spill in the loop over keys.
@@ -176,7 +185,9 @@ class DecodeKernel:
     ) -> None:  # fmt: skip
         spec, warp = self.spec, cute.arch.warp_idx()
         if split.splits > 0:
-            self.attend(tile, split, *inputs).write_result(by_warp, warp)
+            if const_expr(spec.appends):
+                append_new_tokens(spec, inputs[4], tile, *inputs[:3])
+            self.attend(tile, split, *inputs[:4]).write_result(by_warp, warp)
             cute.arch.sync_threads()
             for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
                 self.store(results, inputs[3], by_warp, tile, split, slot, i >> 1, i & 1)
@@ -190,21 +201,27 @@ class DecodeKernel:
         first_key = tile.shape.first_key(spec, length)
         seen = first_key if const_expr(spec.window) else None, length
         first, stride = split.first_block(spec, tile.shape), spec.warps * split.splits * BLOCK_KEYS
+        key_mask = softmax.key_mask if const_expr(spec.key_mask) else None
+        mask = KeyMask(key_mask, tile, first_key, length)
         coord = tile.block_coord(tile.page_of(table, first), first, *seen)
         page = tile.page_of(table, first + stride)
         query, block = load_query(spec, tile, q), KvBlock.allocate(spec)
-        is_loaded = (first < length) & tile.has_page(coord.page)
+        entry, next_entry = mask.load(first), mask.load(first + stride)
+        bits = mask.bits(entry)
+        is_loaded = (first < length) & tile.has_page(coord.page) & (bits != 0)
         if is_loaded:
-            block.load(cache, coord)
+            block.load(cache, mask.applied(coord, bits))
         lane = LaneAttention.make(spec, tile, query, softmax, length)
         # Loading one iteration ahead keeps ptxas from delaying V's loads until K's have arrived.
         for start in cutlass.range(first, length, stride, unroll=1):
             if is_loaded:
-                lane.attend(block, start)
-            is_loaded = (start + stride < length) & tile.has_page(page)
+                lane.attend(block, start, bits)
+            bits = mask.bits(next_entry)
+            is_loaded = (start + stride < length) & tile.has_page(page) & (bits != 0)
             if is_loaded:
-                block.load(cache, tile.block_coord(page, start + stride, *seen))
+                block.load(cache, mask.applied(tile.block_coord(page, start + stride, *seen), bits))
             page = tile.page_of(table, start + 2 * stride)
+            next_entry = mask.load(start + 2 * stride)
         return lane
 
     @cute.jit
@@ -272,7 +289,7 @@ class LaneAttention:
             softmax,
         )
 
-    def attend(self, block: KvBlock, start: Int32) -> None:
+    def attend(self, block: KvBlock, start: Int32, bits: Int32) -> None:
         # FP8 converts to FP16 at a quarter of the cost of BF16.
         dtype = "float16" if self.spec.is_fp8 else self.spec.dtype
         keys, scores = [self.dequant(row) for row in _rows(block.k)], [Float32(0.0)] * 4
@@ -280,7 +297,8 @@ class LaneAttention:
             a = [row[i + j] for j in range(2) for row in keys]
             scores = mma_16bit(dtype, a, self.query[i : i + 2], scores)
 
-        p = [self.update_softmax(scores[j::2], j, block, start + lane_coord()[0]) for j in range(2)]
+        key, own_bits = start + lane_coord()[0], bits >> lane_coord()[0]
+        p = [self.update_softmax(scores[j::2], j, block, key, own_bits) for j in range(2)]
         b = [ptx.movmatrix(ptx.pack(x, y, dtype)) for x, y in zip(*p, strict=True)]
 
         values = _rows(block.v)
@@ -292,7 +310,7 @@ class LaneAttention:
                 self.acc[i, pair] = total[i]
 
     def update_softmax(
-        self, products: list[Float32], j: int, block: KvBlock, key: Int32
+        self, products: list[Float32], j: int, block: KvBlock, key: Int32, bits: Int32
     ) -> list[Float32]:
         """Rescales `acc`, and returns query `j`'s P for `key` and `key + 8`, times V's scales."""
         is_fp8, softmax, scores = self.spec.is_fp8, self.softmax, []
@@ -303,6 +321,8 @@ class LaneAttention:
                 score = self.cap * ptx.tanh(score * cute.arch.rcp_approx(self.cap))
             if self.spec.window:
                 is_seen &= key + 8 * i > self.last_keys[j] - self.window
+            if self.spec.key_mask:
+                is_seen &= (bits & 1 << 8 * i) != 0
             scores.append(cutlass.select_(is_seen, score, Float32(-inf)))
         # With V's scale counted in the maximum, the scaled probabilities fit FP16's range.
         bounds = [scores[i] + _exponent(v_scales[i]) for i in range(2)] if is_fp8 else scores

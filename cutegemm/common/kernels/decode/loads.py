@@ -15,7 +15,7 @@ from cutlass.cute.arch import inline_ptx
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import HeadTensor
 from cutegemm.common.device.layout import lane_coord
-from cutegemm.common.host.decode import DecodeSpec
+from cutegemm.common.host.decode import BLOCK_KEYS, DecodeSpec
 from cutegemm.common.kernels.decode.scheduler import DecodeShape
 
 
@@ -39,8 +39,11 @@ class BlockCoord(NamedTuple):
     head: Int32
     # The first and last rows of the block that are seen. Others repeat them, as they may be NaN.
     seen: tuple[Int32 | None, Int32]
+    bits: Int32 | None = None  # with a key mask, one for each row that is seen
 
     def address(self, x: HeadTensor, row: Int32, itemsize: int) -> Int64:
+        if self.bits is not None:
+            row = cutlass.select_((self.bits >> row & 1) != 0, row, 31 - cute.arch.clz(self.bits))
         row = row if self.seen[0] is None else cutlass.max(row, self.seen[0])
         start = x.data + itemsize * (self.page * x.batch_stride + self.head * x.head_stride)
         return start + itemsize * x.row_stride * Int64(
@@ -81,6 +84,31 @@ class DecodeTile(NamedTuple):
         bits, first = self.shape.page_bits, None if first_key is None else first_key - start
         seen = first, length - start - 1
         return BlockCoord(page, start - (start >> bits << bits), self.kv_head, seen)
+
+
+@dataclass(frozen=True)
+class KeyMask:
+    """Which keys of a block are seen. With no mask, it computes nothing."""
+
+    address: Int64 | None
+    tile: DecodeTile
+    first_key: Int32
+    length: Int32
+
+    def load(self, start: Int32) -> Int32:
+        """Each of the first lanes gets one key's entry."""
+        if self.address is None:
+            return Int32(1)
+        key = start + cute.arch.lane_idx()
+        is_key = (key < start + BLOCK_KEYS) & (key >= self.first_key) & (key < self.length)
+        address = self.address + Int64(self.tile.batch) * self.tile.shape.capacity + key
+        return ptx.load_words(address, 1, is_key)[0]
+
+    def bits(self, entry: Int32) -> Int32:
+        return Int32(1) if self.address is None else cute.arch.vote_ballot_sync(entry != 0)
+
+    def applied(self, coord: BlockCoord, bits: Int32) -> BlockCoord:
+        return coord if self.address is None else coord._replace(bits=bits)
 
 
 @dataclass(frozen=True)

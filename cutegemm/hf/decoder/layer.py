@@ -1,0 +1,184 @@
+"""A decoder layer in few launches. Each call checks again which of its children it may stand for.
+
+A child that has a hook or an adapter is called as it is, between the fused parts.
+"""
+
+from operator import attrgetter
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Module, Parameter
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from cutegemm.core.checks import MAX_HEAD_DIM, needs_gradient
+from cutegemm.core.rotary import Rotary
+from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
+from cutegemm.formats.numeric import HALVES
+from cutegemm.formats.quantized import as_operand
+from cutegemm.hf.attention import NAME
+from cutegemm.hf.decoder import proofs
+from cutegemm.hf.decoder.proofs import PROJECTIONS, AttentionForm, LayerForm
+from cutegemm.hf.deferred import described
+from cutegemm.hf.generation.cache import StepCache
+from cutegemm.hf.hooks import has_own_hooks
+from cutegemm.hf.masks import CausalMask
+from cutegemm.nn import joining
+from cutegemm.nn.gated_mlp import Mlp
+from cutegemm.nn.projection import Projection
+from cutegemm.ops.attention.decode import decode_attention
+from cutegemm.ops.attention.rotate import rotate
+from cutegemm.ops.norm import RMS_NORM, Normalize, normalized_input
+from cutegemm.stages import RmsNorm
+
+
+def is_fusable(x: object, module: Module) -> bool:
+    """Compiled code has Inductor's fusions, and training needs the values between the stages."""
+    if is_compiling() or type(x) is not Tensor or x.dtype not in HALVES or not x.numel():
+        return False
+    if is_any_autocast_enabled() or has_global_hooks():
+        return False
+    return not needs_gradient(x, *(module.parameters() if torch.is_grad_enabled() else ()))
+
+
+def norm_of(module: Module, x: Tensor) -> RmsNorm | None:
+    """The stage that a module stands for, or None if it must be called."""
+    kind = getattr(module, "plain_class", type(module))
+    form, gain = proofs.norm_form(kind, kind.forward), getattr(module, "weight", None)
+    if form is None or type(gain) is not Parameter or has_hooks(module):
+        return None
+    if not (form.keeps_dtype or gain.dtype == x.dtype):
+        return None
+    return RmsNorm(gain, getattr(module, form.eps_name), form.offset)
+
+
+def normalize(module: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    if x.dtype in HALVES and (norm := norm_of(module, x)):
+        return RMS_NORM.run(Normalize(x, *norm, residual)).data
+    return cast(Tensor, module(x) if residual is None else residual + module(x))
+
+
+class Attention(NamedTuple):
+    module: Module
+    form: AttentionForm
+
+    @staticmethod
+    def of(module: Module) -> "Attention | None":
+        forward = getattr(module, "plain_class", type(module)).forward
+        if not (form := proofs.attention_form(forward)) or has_own_hooks(module):
+            return None
+        is_same = proofs.unwrapped(forward).__globals__.get(proofs.ROTATION) is form.rotation
+        drops = module.training and getattr(module, "attention_dropout", 0)
+        fits = cast(int, module.head_dim) <= MAX_HEAD_DIM
+        return Attention(module, form) if is_same and fits and not drops else None
+
+    def layers(self) -> list[Module]:
+        """Those of Q, K and V."""
+        return [cast(Module, self.module._modules[name]) for name in PROJECTIONS[:3]]
+
+    def joined(self, like: Tensor) -> tuple[Projection, list[int]] | None:
+        """One projection for Q, K and V, and the width of each."""
+        layers = self.layers()
+        parts = [found for x in layers if (found := Projection.of(x, like))]
+        whole = joining.joined(layers[0], parts) if len(parts) == len(layers) else None
+        return None if whole is None else (whole, [x.b.data.shape[0] for x in parts])
+
+    def options(self) -> dict[str, object]:
+        """What the module passes to the attention function."""
+        return {keyword: attrgetter(source)(self.module) for keyword, source in self.form.options}
+
+    def rotary(self, cos: Tensor, sin: Tensor, like: Tensor) -> Rotary:
+        """It has no gains if the norms of the heads must be called."""
+        if self.form.has_norms:
+            q, k = (norm_of(self.module.get_submodule(x), like) for x in ("q_norm", "k_norm"))
+            if q and k and q[1:] == k[1:] and q.gain.dtype == k.gain.dtype:
+                return Rotary(cos, sin, q.gain, k.gain, q.eps, q.offset)
+        return Rotary(cos, sin)
+
+    def project(self, x: Tensor, norm_module: Module) -> list[Tensor]:
+        """The queries, keys and values, as `[B, S, H, D]`."""
+        size, norm, found = self.module.head_dim, norm_of(norm_module, x), self.joined(x)
+        if not (norm and found):
+            x = normalize(norm_module, x)
+            return [_call(layer, x).unflatten(2, (-1, size)) for layer in self.layers()]
+        projection, widths = found
+        a = normalized_input(x, norm, projection.early_format(x), projection.b)
+        heads = projection.run(a, x.dtype).view(*x.shape[:2], -1, cast(int, size))
+        return list(heads.split_with_sizes([width // cast(int, size) for width in widths], 2))
+
+    def attend(
+        self, qkv: list[Tensor], rotary: Rotary, mask: object, cache: object, others: dict
+    ) -> Tensor:
+        (q, k, v), module, options = qkv, self.module, self.options()
+        if self.form.has_norms and rotary.q_gain is None:
+            q, k = (
+                normalize(module.get_submodule(name), x).to(v.dtype)
+                for name, x in (("q_norm", q), ("k_norm", k))
+            )
+        name, index = module.config._attn_implementation, module.layer_idx  # type: ignore[union-attr]
+        if type(cache) is StepCache and name == NAME:
+            causal, layer = described(mask), cache.layers[index]
+            if isinstance(causal, CausalMask) and (caches := layer.for_decoding()):
+                k_cache, v_cache, k_scale, v_scale = caches
+                out = decode_attention(
+                    q,
+                    k_cache,
+                    v_cache,
+                    causal.lengths,
+                    k=k,
+                    v=v,
+                    rotary=rotary,
+                    scale=cast(float | None, options.get("scaling")),
+                    k_scale=k_scale,
+                    v_scale=v_scale,
+                    window=causal.window,
+                    softcap=cast(float | None, options.get("softcap")),
+                    sinks=cast(Tensor | None, options.get("s_aux")),
+                    key_mask=causal.key_mask,
+                )
+                return cast(Tensor, out)
+        q, k, v = (x.transpose(1, 2) for x in (*rotate(q, k, rotary), v))
+        if cache is not None:
+            passed = {"kwargs": others} if self.form.updates_with_kwargs else {}
+            k, v = cache.update(k, v, index, **passed)  # type: ignore[attr-defined]
+        scope = proofs.unwrapped(getattr(module, "plain_class", type(module)).forward).__globals__
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(name, scope["eager_attention_forward"])
+        return cast(Tensor, function(module, q, k, v, mask, dropout=0.0, **options, **others)[0])
+
+
+def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor | None:
+    """The layer's result, or None if it needs its own `forward`."""
+    children = cast(dict[str, Module], layer._modules)
+    if not is_fusable(x, layer) or not (attention := Attention.of(children["self_attn"])):
+        return None
+    others, config = dict(inputs), attention.module.config
+    cache, mask = others.pop(form.cache_name, None), others.pop("attention_mask", None)
+    cos, sin = others.pop("position_embeddings", None) or (None, None)
+    width = cast(int, attention.module.head_dim) // (1 + attention.form.has_half_tables)
+    if type(cos) is not Tensor or x.dim() != 3 or cos.shape[1:] != (x.shape[1], width):
+        return None
+    is_recorded = others.get("output_attentions", getattr(config, "output_attentions", False))
+    is_recomputed = layer.training and getattr(layer, "gradient_checkpointing", False)
+    if is_recorded or is_recomputed or not others.keys().isdisjoint(proofs.CACHE_NAMES):
+        return None
+
+    before, after, before_mlp, after_mlp = (name and children[name] for name in form.norms)
+    qkv, rotary = attention.project(x, cast(Module, before)), attention.rotary(cos, sin, x)
+    attended = attention.attend(qkv, rotary, mask, cache, others).reshape(*x.shape[:2], -1)
+    output = attention.module.get_submodule(PROJECTIONS[3])
+    x = normalize(after, _call(output, attended), x) if after else _call(output, attended, x)
+
+    mlp, norm = Mlp.of(children["mlp"], x), norm_of(cast(Module, before_mlp), x)
+    if mlp and norm and x.dtype in HALVES:
+        result = mlp.run(x, norm, None if after_mlp else x)
+        return normalize(after_mlp, result, x) if after_mlp else result
+    result = children["mlp"](normalize(cast(Module, before_mlp), x))
+    result = result[0] if form.mlp_returns_pair else result
+    return normalize(after_mlp, result, x) if after_mlp else x + result
+
+
+def _call(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    if x.dtype in HALVES and (projection := Projection.of(layer, x)):
+        return projection.run(as_operand(x), x.dtype, residual)
+    return cast(Tensor, layer(x) if residual is None else residual + layer(x))

@@ -1,0 +1,1 @@
+"""RMSNorm and the rotary embedding."""
