@@ -16,7 +16,6 @@ from bench.eager import Result
 from bench.overhead import wall_times
 from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
-from examples.cuda_graph import decoder
 
 WIDTHS = {
     "hidden_size": 4096,
@@ -26,19 +25,19 @@ WIDTHS = {
     "vocab_size": 8192,
 }
 DEVICE = "cuda"
-FORMATS = "fp8_block", "nvfp4", "int4_group"
+FORMATS = "bf16", "fp8_block", "nvfp4", "int4_group"
 PROMPT, NEW_TOKENS = 64, 32
 BATCH = 2, 2048  # of a training step
 GUARDS = "TorchDynamo Cache Lookup"  # the profiler's name for them
 
 
-def llama(layers: int, format: str | None = None, fuse: bool = True) -> PreTrainedModel:
+def llama(layers: int, format: str | None = None) -> PreTrainedModel:
     """Every model has the same random weights."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         config = LlamaConfig(num_hidden_layers=layers, **WIDTHS)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    return cutegemm.quantize_model(model, format, fuse=fuse) if format else model
+    return cutegemm.quantize_model(model, format) if format else model
 
 
 def tokens(*shape: int) -> Tensor:
@@ -117,32 +116,14 @@ def compiled_generate() -> Iterator[Result]:
             yield Result(f"{name}, 16 layers, {format}", "BF16", own, theirs)
 
 
-def graph_decode() -> Iterator[Result]:
-    """The whole step is one CUDA graph, with no compiler."""
-    prompt, rounds, count = tokens(1, PROMPT), 9, 16
-    models = [llama(16, format) for format in (None, *FORMATS)]
-    decoders = [decoder(model, prompt, PROMPT + (rounds + 2) * count) for model in models]
-    plain, *times = milliseconds([step for _, step in decoders], rounds, count)
-    for format, model, (found, _), own in zip(
-        FORMATS, models[1:], decoders[1:], times, strict=True
-    ):
-        with torch.no_grad():  # each token must be among those that one eager pass likes best
-            logits = model(found[:, : PROMPT + count]).logits[:, PROMPT - 1 :]
-        assert (
-            (logits.topk(20).indices == found[:, PROMPT : PROMPT + count + 1, None]).any(-1).all()
-        )
-        yield Result(f"a token in a CUDA graph, 16 layers, {format}", "BF16", own, plain)
-
-
 @torch.no_grad()
 def prefill() -> Iterator[Result]:
-    prompt = tokens(1, 4096)
-    models = [llama(4), llama(4, "fp8_block"), llama(4, "fp8_block", fuse=False)]
-    calls = [partial(model, prompt, logits_to_keep=1, use_cache=False) for model in models]
-    timing.require_close(calls[1]().logits, calls[0]().logits, 0.7)
-    plain, fused, unfused = milliseconds(calls, 9, 3)
-    for peer, times in (("BF16", plain), ("fuse=False", unfused)):
-        yield Result("an eager prefill of 4096 tokens, 4 layers, fp8_block", peer, fused, times)
+    models, prompt = [llama(4, format) for format in (None, *FORMATS)], tokens(1, 4096)
+    calls = [partial(model, prompt, logits_to_keep=1) for model in models]
+    plain, *times = milliseconds(calls, 9, 3)
+    for format, call, own in zip(FORMATS, calls[1:], times, strict=True):
+        timing.require_close(call().logits, calls[0]().logits, 0.7)
+        yield Result(f"an eager prompt of 4096 tokens, 4 layers, {format}", "BF16", own, plain)
 
 
 def trainer(format: str | None, is_fused: bool, batch: Tensor) -> Callable[[], Tensor]:
@@ -173,10 +154,7 @@ def peft_step() -> Iterator[Result]:
         yield Result(f"a PEFT step, 2 layers, {format or 'bf16'}", "plain PEFT, BF16", own, plain)
 
 
-CASES = {
-    case.__name__: case
-    for case in (eager_generate, prefill, compiled_generate, graph_decode, peft_step)
-}
+CASES = {case.__name__: case for case in (eager_generate, prefill, compiled_generate, peft_step)}
 
 
 def main() -> None:

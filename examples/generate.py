@@ -14,5 +14,5 @@ print(cutegemm.summary(model))
 
 tokenizer = AutoTokenizer.from_pretrained(name)
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
-tokens = model.generate(**prompt, max_new_tokens=4, do_sample=False)
+tokens = cutegemm.generate(model, **prompt, max_new_tokens=4, do_sample=False)
 print(tokenizer.decode(tokens[0]))

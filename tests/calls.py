@@ -117,7 +117,7 @@ def rotate():
 def append_and_decode():
     def run(x):
         q, k, v = x.detach()[-1:].view(1, 1, 4, 64).split([2, 1, 1], 2)
-        caches = [x.new_ones(1, 64, 1, 64) for _ in range(2)]
+        caches = [x.new_ones(1, 64, 1, 64, dtype=torch.bfloat16) for _ in range(2)]
         lengths = x.new_full((1,), x.shape[0], dtype=torch.int32)
         out = cutegemm.decode_attention(q, *caches, lengths, k=k, v=v, rotary=rotary_of(x[-1:]))
         return torch.cat([out.flatten(), caches[0].flatten()])

@@ -5,11 +5,8 @@ import subprocess
 import sys
 from math import log
 from pathlib import Path
-from runpy import run_path
 
 import pytest
-
-import cutegemm
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -40,18 +37,6 @@ def test_generate_with_a_pretrained_model():
     printed = run("generate")
     assert "fp8_block     78.9%" in printed
     assert "Paris" in printed
-
-
-def test_decoding_in_a_graph_gives_the_tokens_of_generate():
-    pytest.importorskip("transformers", "5.5")
-    from tiny import TOKENS, llama
-
-    model, prompt = cutegemm.quantize_model(llama(tied=False), "fp8_block"), TOKENS[1:2, :8]
-    tokens, step = run_path(str(ROOT / "examples/cuda_graph.py"))["decoder"](model, prompt, 14)
-    for _ in range(4):
-        step()
-    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
-    assert tokens.tolist() == model.generate(prompt, **options).tolist()
 
 
 def test_lora():

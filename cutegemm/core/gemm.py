@@ -56,6 +56,7 @@ class OperandType:
     global_scale: bool = False
     zero_point: bool = False  # it has the strides of the scale
     fnuz_safe: bool = False  # as in `Format`
+    global_stride: int | None = None  # between the global scales of two rows, if each has its own
 
     @staticmethod
     def of(x: Operand) -> "OperandType":
@@ -79,6 +80,7 @@ class OperandType:
             x.global_scale is not None,
             x.zero_point is not None,
             format.fnuz_safe,
+            cast(Tensor, x.global_scale).stride(0) if x.has_global_rows else None,
         )
 
     @property
@@ -116,6 +118,9 @@ class OperandType:
             if zero_point is not None:
                 zero_point = strided(zero_point, sizes, strides, stack.scale_stride)
         global_scale = with_dtype(x.global_scale, torch.float32)
+        if self.global_stride is not None and global_scale is not None:
+            layout = (shape[0], 1), (self.global_stride, 0)
+            global_scale = strided(global_scale, *layout, stack.global_stride)
         return Operand(format, data, scale, global_scale, zero_point=zero_point)
 
     @property
@@ -163,6 +168,7 @@ class Experts:
     top_k: int = 0
     # A few such pairs are not sorted. Each is then a group, and has its expert's id in this dtype.
     id_dtype: str | None = None
+    global_stride: int = 0  # as in `Stack`
 
     def groups(self, m: int) -> int:
         """The most groups that can have rows."""
@@ -177,6 +183,7 @@ class Stack:
     repeats: int = 1
     stride: int = 0
     scale_stride: int = 0
+    global_stride: int = 0  # where each row has a global scale
 
 
 ONE_MATRIX = Stack()
@@ -241,8 +248,8 @@ class GemmProblem(Problem):
     @property
     def stacks(self) -> tuple[Stack, Stack]:
         """Those of `a` and of `b`."""
-        if self.experts:
-            return ONE_MATRIX, Stack(self.experts.count, 1, *self.experts.strides[:2])
+        if experts := self.experts:
+            return ONE_MATRIX, Stack(experts.count, 1, *experts.strides[:2], experts.global_stride)
         return (self.batches.a, self.batches.b) if self.batches else (ONE_MATRIX, ONE_MATRIX)
 
     @property

@@ -29,6 +29,7 @@ from cutegemm.core.attention import (
 from cutegemm.core.gemm import (
     PYTHON_FLOAT,
     Batches,
+    Experts,
     GemmArgs,
     GemmProblem,
     GroupedOuterArgs,
@@ -105,13 +106,13 @@ def _gemm(like: GemmProblem) -> Sample:
     count = len(GROUP_ENDS)
     m, n = like.m if like.unquantized_a else M, WHOLE_N if like.gated or like.out_format else N
     stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
-    top_k, id_dtype = 2 * bool(like.top_k), like.experts and like.experts.id_dtype
+    top_k, id_dtype = 2 * bool(like.top_k), like.experts.id_dtype if like.experts else None
     m = FEW_ROWS if id_dtype else m
     m, k = (min(like.m, m), WHOLE_K) if has_tma_scales(like) else (m, K)
     a, parts_a = _operand(like.a, stacks[0], m, k)
     b, parts_b = _operand(like.b, stacks[1], n, k)
     stack_a, stack_b = (
-        Stack(count, 1, x.data.stride(0), x.scale.stride(0) if isinstance(x.scale, Tensor) else 0)
+        Stack(count, 1, *(y.stride(0) if isinstance(y, Tensor) and y.dim() else 0 for y in x[1:4]))
         for x in (parts_a, parts_b)
     )
     strides_b = stack_b.stride, stack_b.scale_stride, n
@@ -124,7 +125,7 @@ def _gemm(like: GemmProblem) -> Sample:
         b=b,
         bias_stride=1,
         batch_invariant=False,
-        experts=like.experts and replace(like.experts, count=count, strides=strides_b, top_k=top_k),
+        experts=like.experts and Experts(count, strides_b, top_k, id_dtype, stack_b.global_stride),
         batches=like.batches and Batches(count, stack_a, stack_b),
     )
     rows, columns = problem.out_shape
@@ -189,6 +190,9 @@ def _operand(like: OperandType, stack: list[int], rows: int, k: int) -> tuple[Op
         data = data.mT.contiguous().mT
     operand = replace(like, strides=(data.stride(-2), data.stride(-1)))
     parts = Operand(format, data, None, torch.tensor(0.5) if like.global_scale else None)
+    if like.global_stride is not None:
+        operand = replace(operand, global_stride=1)
+        parts = parts._replace(global_scale=_powers_of_two("float32", *stack, rows, 1))
     if like.scale is None or like.scale.dtype == PYTHON_FLOAT:
         return operand, parts._replace(scale=2.0 if like.scale else None)
 

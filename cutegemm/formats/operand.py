@@ -29,7 +29,7 @@ class Operand(NamedTuple):
     format: Format
     data: Tensor
     scale: Tensor | float | None = None
-    global_scale: Tensor | None = None
+    global_scale: Tensor | None = None  # one float, or `[..., rows, 1]`
     swizzled: bool = False
     zero_point: Tensor | None = None
     order: Tensor | None = None  # the index along K of each stored column. No kernel takes it
@@ -53,6 +53,11 @@ class Operand(NamedTuple):
     def is_quantized(self) -> bool:
         """Whether it came as a `Quantized`."""
         return self.format is not RAW
+
+    @property
+    def has_global_rows(self) -> bool:
+        """Whether each row has a global scale of its own."""
+        return self.global_scale is not None and self.global_scale.dim() > 0
 
     def typed(self) -> "Operand":
         """The same operand with every part in its true dtype."""
@@ -116,7 +121,8 @@ class Operand(NamedTuple):
             if zero_point is not None:
                 fits &= zero_point.dtype == torch.uint8 and have_one_layout(scale, zero_point)
         if global_scale is not None:
-            fits &= global_scale.dtype == torch.float32 and global_scale.numel() == 1
+            fits &= global_scale.dtype == torch.float32
+            fits &= global_scale.shape in ((), (*data.shape[:-1], 1))
         if self.input_amax is not None:
             fits &= self.input_amax.dtype == torch.float32 and self.input_amax.numel() == 1
         if not fits:

@@ -33,7 +33,8 @@ class Quantized:
         scale: a tensor in the format's scale shape (see docs/formats.md), a Python float for a
             per-tensor format, or None for an unscaled one.
         format: a format's name, such as "fp8_block" or "nvfp4".
-        global_scale: one float that multiplies every value.
+        global_scale: one float that multiplies every value; or one for each matrix of a stack, as
+            `[...]`; or one for each of R equal ranges of a matrix's rows, as `[..., R, 1]`.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
         group_size: as in `cutegemm.quantize`. The default follows from the scale.
         zero_point: for "int4_group": `uint8` from 0 to 15, in the scale's shape. None means 8.
@@ -82,7 +83,7 @@ class Quantized:
         if order is not None:
             parts = _with_order(parts, order)
         if global_scale is not None:
-            parts = parts._replace(global_scale=_one_float(global_scale, data.device))
+            parts = parts._replace(global_scale=_global_scale(global_scale, data))
         self.parts = _for_dynamo(parts)
 
     @property
@@ -111,7 +112,9 @@ class Quantized:
 
     @property
     def global_scale(self) -> Tensor | None:
-        return self.parts.global_scale
+        """One float, or else one for each row, in the same orientation as the data."""
+        found = self.parts.global_scale
+        return found.mT if self.transposed and found is not None and found.dim() else found
 
     @property
     def zero_point(self) -> Tensor | None:
@@ -342,6 +345,24 @@ def _is_readable(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
         return False
     return x.is_cpu or not torch.cuda.is_current_stream_capturing()
+
+
+def _global_scale(value: object, data: Tensor) -> Tensor:
+    """Ranges are spelled out for each row, so that any slice or join of rows has its own."""
+    if not (isinstance(value, Tensor) and value.numel() > 1 and value.is_floating_point()):
+        return _one_float(value, data.device)
+    leading, rows = data.shape[:-2], data.shape[-2] if data.dim() > 1 else 0
+    by_range = value.view(*leading, 1, 1) if value.shape == leading else value
+    by_range = value[..., None] if value.shape == data.shape[:-1] else by_range
+    count = by_range.shape[-2] if by_range.dim() > 1 else 0
+    if not (count and rows) or rows % count or by_range.shape != (*leading, count, 1):
+        each = f"{list(leading)} for each matrix, " * bool(leading)
+        raise ValueError(
+            f"global_scale has shape {list(value.shape)}, but must be one float, {each}or "
+            f"{[*leading, 'R', 1]} for R equal ranges of {rows} rows."
+        )
+    by_range = by_range.to(data.device, torch.float32)
+    return by_range if count == rows else by_range.repeat_interleave(rows // count, -2)
 
 
 def _one_float(value: object, device: torch.device) -> Tensor:

@@ -47,6 +47,10 @@ def take(parts: Operand, index: Index) -> Operand:
         scale = parts.linear_scale()[tuple(scale_index)]
         scale = swizzle(scale.flatten(0, -2)) if parts.swizzled else scale
     zero_point = None if parts.zero_point is None else parts.zero_point[tuple(scale_index)]
+    if parts.has_global_rows:
+        parts = parts._replace(
+            global_scale=cast(Tensor, parts.global_scale)[tuple(data_index[:-1])]
+        )
     return parts._replace(data=parts.data[tuple(data_index)], scale=scale, zero_point=zero_point)
 
 
@@ -133,15 +137,23 @@ def join(operands: Sequence[Operand], dim: int) -> Operand | None:
         if is_k:
             return None
         parts = list(map(by_row, parts))
+    if not (is_k or _are_equal([x.global_scale for x in parts], scalars_only=True)):
+        parts = list(map(with_global_rows, parts))
     first = parts[0]
+    names = [
+        "data",
+        "scale",
+        "zero_point",
+        *["global_scale"] * (first.has_global_rows and not is_k),
+    ]
     if is_k and (not first.format.group or first.order is not None):
         return None
-    if not all(_can_join(first, x, dim) for x in parts[1:]):
+    if not all(_can_join(first, x, dim, names) for x in parts[1:]):
         return None
     joined = {
         name: torch.cat([as_bytes(x.tensors()[name]) for x in parts], dim).view(like.dtype)
         for name, like in first.tensors().items()
-        if name in ("data", "scale", "zero_point")
+        if name in names
     }
     return first.with_tensors(joined)
 
@@ -159,6 +171,20 @@ def by_row(x: Operand) -> Operand:
     return x._replace(format=groups, scale=repeated.view(scale.dtype))
 
 
+def with_global_rows(x: Operand) -> Operand:
+    """The same values, with a global scale for each row."""
+    own = x.data.new_ones((), dtype=torch.float32) if x.global_scale is None else x.global_scale
+    return x._replace(global_scale=own.expand(*x.shape[:-1], 1))
+
+
+def with_one_global_scale(x: Operand) -> Operand:
+    """The inverse, wherever all the rows have the same one."""
+    if not (x.has_global_rows and (own := cast(Tensor, x.global_scale)).numel()):
+        return x
+    first = own.flatten()[0].clone()
+    return x._replace(global_scale=first) if own.is_meta or (own == first).all() else x
+
+
 def _for_joining(x: Operand, has_zero_points: bool) -> Operand:
     if not x.format.rows:
         return by_row(x)
@@ -169,15 +195,23 @@ def _for_joining(x: Operand, has_zero_points: bool) -> Operand:
     return x._replace(scale=scale, swizzled=False)
 
 
-def _can_join(first: Operand, other: Operand, dim: int) -> bool:
+def _can_join(first: Operand, other: Operand, dim: int, joined: list[str]) -> bool:
     def layout(x: Operand) -> object:
         shape, dtypes = list(x.shape), {name: y.dtype for name, y in x.tensors().items()}
         del shape[dim]
         return x.format, x.input_format, x.transposed, shape, dtypes
 
-    shared = ("global_scale", "order", "input_amax")
+    shared = first.tensors().keys() - set(joined)
     return layout(first) == layout(other) and all(
-        x.is_meta or torch.equal(x, other.tensors()[name])
-        for name, x in first.tensors().items()
-        if name in shared
+        _are_equal([first.tensors()[name], other.tensors()[name]]) for name in shared
     )
+
+
+def _are_equal(tensors: Sequence[Tensor | None], scalars_only: bool = False) -> bool:
+    first = tensors[0]
+    if first is None or any(x is None for x in tensors):
+        return all(x is None for x in tensors)
+    if scalars_only and first.dim():
+        return False
+    others = cast(Sequence[Tensor], tensors[1:])
+    return all(x.shape == first.shape and (x.is_meta or torch.equal(x, first)) for x in others)

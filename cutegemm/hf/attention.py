@@ -67,6 +67,8 @@ def attention_forward(
         "a position bias": position_bias is not None,
         "gradients": needs_gradient(query, key, value, s_aux),
         "dropout": dropout > 0,
+        # Checkpointing runs a layer with and without gradients, and both must give the same bits.
+        "training": module.training and hasattr(module, REPLACED),
         "output_attentions": output_attentions,
         "FP32": query.dtype not in HALVES,
         f"head sizes above {MAX_HEAD_DIM}": max(sizes) > MAX_HEAD_DIM,

@@ -31,8 +31,9 @@ class Call(NamedTuple):
                 return tuple(map(describe, x))
             if isinstance(x, Quantized):
                 return describe(x.parts)
-            x = getattr(x, "__func__", x)  # a method is the same for every layer
+            if callable(x):  # by name, which is the same for every layer and in every process
+                return getattr(x, "__qualname__", type(x).__qualname__)
             return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
-        values = self.weight, *self.tensors, *self.options.values()
-        return self.op, self.dtype, *map(describe, values)
+        values = self.op, self.weight, *self.tensors, *self.options.values()
+        return self.dtype, *map(describe, values)

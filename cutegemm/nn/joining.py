@@ -1,7 +1,8 @@
 """Lays the weights of layers that take one input end to end, so that one launch serves them all.
 
 Each layer keeps its parameters, whose tensors become parts of one allocation. Each part has a
-storage of its own, so whatever saves, ties or copies tensors sees nothing shared.
+storage of its own, so whatever saves, ties or copies tensors sees nothing shared. A scale of a
+whole weight is repeated for each row, and every write to the weight keeps that up to date.
 """
 
 from collections.abc import Sequence
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutegemm.core.torch_private import version_of
+from cutegemm.formats.descriptors import VARIANTS
 from cutegemm.nn.projection import Projection
-from cutegemm.nn.weight import ATTRIBUTES, QuantizedWeight
+from cutegemm.nn.weight import ATTRIBUTES, BY_ROW, QuantizedWeight, refresh_by_row
 
 SWIZZLED_ROWS = 128
 
@@ -43,12 +45,16 @@ def join(layers: Sequence[Module]) -> None:
         return
     with torch.inference_mode(parts[0].b.data.is_inference()), torch.no_grad():
         for name in tensors[0]:
-            pieces = [each[name] for each in tensors]
+            pieces = [_by_row(each, name) for each in tensors]
             wholes[name] = whole = torch.cat(pieces)
-            ends = accumulate(x.nbytes for x in pieces)
-            for layer, piece, end in zip(layers, pieces, ends, strict=True):
-                storage = whole.untyped_storage()[end - piece.nbytes : end]
-                _replace(layer, name, whole.new_empty(0).set_(storage).view(piece.shape))
+            ends, views = accumulate(x.nbytes for x in pieces), whole.split(list(map(len, pieces)))
+            for layer, own, view, end in zip(layers, tensors, views, ends, strict=True):
+                if own[name].dim():
+                    storage = whole.untyped_storage()[end - view.nbytes : end]
+                    _replace(layer, name, whole.new_empty(0).set_(storage).view(view.shape))
+                else:
+                    _replace(layer, name, scale := own[name].clone())
+                    vars(scale.untyped_storage())[BY_ROW] = view
     parts = [cast(Projection, Projection.of(x, cast(Tensor, weight))) for x in layers]
     _joined[layers[0]] = Joined(_with_tensors(parts[0], wholes), _layouts(parts), _versions(parts))
 
@@ -58,7 +64,9 @@ def joined_on_meta(parts: Sequence[Projection]) -> Projection | None:
     if not _can_join(parts):
         return None
     tensors = list(map(_tensors, parts))
-    wholes = {name: torch.cat([x[name].to("meta") for x in tensors]) for name in tensors[0]}
+    wholes = {
+        name: torch.cat([_by_row(x, name).to("meta") for x in tensors]) for name in tensors[0]
+    }
     return _with_tensors(parts[0], wholes)
 
 
@@ -71,6 +79,7 @@ def joined(first_layer: Module, parts: Sequence[Projection]) -> Projection | Non
     if (versions := _versions(parts)) != found.versions:
         found.versions[:] = versions  # what is known of a weight's values goes by its version
         torch.autograd.graph.increment_version(found.projection.b.data)
+        refresh_by_row(x for each in parts for x in each.b)
     return found.projection
 
 
@@ -83,9 +92,19 @@ def _tensors(projection: Projection) -> dict[str, Tensor]:
     return projection.b.tensors() | ({} if bias is None else {"bias": bias})
 
 
+def _by_row(tensors: dict[str, Tensor], name: str) -> Tensor:
+    x = tensors[name]
+    return x if x.dim() else x.expand(len(tensors["data"]), 1)
+
+
 def _with_tensors(like: Projection, tensors: dict[str, Tensor]) -> Projection:
     bias = tensors.pop("bias", None)
-    return Projection(like.b.with_tensors(tensors), bias, like.activations)
+    b = like.b.with_tensors(tensors)
+    if b.is_quantized and not b.format.rows:
+        b = b._replace(
+            format=VARIANTS[b.format.name.replace("tensor", "row"), 0, b.format.fnuz_safe]
+        )
+    return Projection(b, bias, like.activations)
 
 
 def _layouts(parts: Sequence[Projection]) -> list[object]:
@@ -97,26 +116,23 @@ def _layouts(parts: Sequence[Projection]) -> list[object]:
 
 
 def _versions(parts: Sequence[Projection]) -> list[int]:
-    return [version_of(x) for b, _, _ in parts for x in b[1:3] if isinstance(x, Tensor)]
+    return [version_of(x) for b, _, _ in parts for x in b[1:4] if isinstance(x, Tensor)]
 
 
 def _can_join(parts: Sequence[Projection]) -> bool:
     def kind(projection: Projection) -> list[object]:
         b, bias, activations = projection
         return [
-            (x.dtype, x.device, x.shape[1:]) if isinstance(x, Tensor) else x
+            (x.dtype, x.device, x.dim(), x.shape[1:]) if isinstance(x, Tensor) else x
             for x in (*b, bias, activations)
         ]
 
     first = parts[0].b
     rows = SWIZZLED_ROWS if first.swizzled else max(first.format.rows, 1)
     tensors = [x for each in parts for x in _tensors(each).values()]
-    has_own_scales = first.is_quantized and (
-        not first.format.rows or first.global_scale is not None
-    )
     return (
         all(kind(x) == kind(parts[0]) and x.b.shape[0] % rows == 0 for x in parts)
-        and not (has_own_scales or first.order is not None or first.input_amax is not None)
+        and first.order is first.input_amax is None
         and all(x.b.data.nbytes % 16 == 0 for x in parts)
         and all(x.nbytes for x in tensors)
     )

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeGuard, cast
@@ -69,6 +69,8 @@ ATTRIBUTES = {"data": "bits"} | {
 # An attribute that a weight has while its `__dict__` is the one that a layer's mirror refers to.
 MIRRORED = "_is_mirrored"
 AS_B = "_as_b"  # holds the operand that a layer multiplies by, until a tensor of it is replaced
+# An attribute of the storage of a whole tensor's scale: a tensor that repeats it for each row.
+BY_ROW = "_cutegemm_by_row"
 IS_PART = "_is_part"  # it is a slice, and shares any scale of the whole tensor with the rest
 
 
@@ -369,6 +371,14 @@ def wrap(
     # Dynamo's guards on a subclass take three times as long as those on its tensors alone.
     torch_private.trace_as_object(kind)
     return self
+
+
+def refresh_by_row(parts: Iterable[object]) -> None:
+    """Follows a write to these parts of a weight."""
+    for part in parts:
+        if type(part) is Tensor and not part.dim():
+            if (by_row := vars(part.untyped_storage()).get(BY_ROW)) is not None:
+                by_row.copy_(part)
 
 
 def _values(x: QuantizedWeight) -> Tensor:

@@ -21,6 +21,7 @@ from cutegemm.nn.weight import (
     QuantizedView,
     QuantizedWeight,
     from_operand,
+    refresh_by_row,
 )
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
@@ -115,7 +116,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     joined = join(operands, -3 - dim if operands[0].transposed and dim >= -2 else dim)
     if joined is None:
         return None
-    shared = {k: x.clone() for k, x in joined.tensors().items() if x.dim() < 2}
+    given = set(map(id, operands[0].tensors().values()))
+    shared = {k: x.clone() for k, x in joined.tensors().items() if x.dim() < 2 or id(x) in given}
     return from_operand(joined.with_tensors(shared), first.dtype)
 
 
@@ -131,6 +133,7 @@ def _write(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> 
     if op is aten.copy_.default and _are_alike(*args[:2]):
         for name, part in args[0].parts.items():
             part.copy_(args[1].parts[name])
+        refresh_by_row(args[0].parts.values())
         return args[0]
     targets = {(id(x.bits), x.dtype): x for x in written if isinstance(x, QuantizedWeight)}
     values = {key: x.all_values(x.dtype) for key, x in targets.items()}
@@ -148,6 +151,7 @@ def _write(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> 
     for x, new in found:
         for name, part in new.parts.items() if new is not x else ():
             x.parts[name].copy_(part)
+        refresh_by_row(x.parts.values())
     return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
 

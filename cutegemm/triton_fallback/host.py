@@ -125,4 +125,5 @@ def as_argument(x: Tensor | float | None) -> Tensor | float | None:
 
 
 def strides_of(operand: OperandType) -> tuple[int, ...]:
-    return *operand.strides, *(operand.scale.strides if operand.scale else (0, 0))
+    of_scale = operand.scale.strides if operand.scale else (0, 0)
+    return *operand.strides, *of_scale, operand.global_stride or 0

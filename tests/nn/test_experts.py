@@ -182,7 +182,7 @@ def test_experts_with_global_scales_of_their_own_keep_their_values(tmp_path):
 
     rewritten(tmp_path, as_modelopt, {"quant_method": "modelopt"})
     model = from_pretrained(tmp_path)
-    assert "global scales or orders differ" in str(summary(model))
+    assert summary(model).formats == {"nvfp4": 4}
     for key, x in stacks(model).items():
         assert 0.05 < relative_error(x.detach(), plain.get_parameter(key).detach()) < 0.1
 

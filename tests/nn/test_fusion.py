@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 import cutegemm
 from cutegemm.dispatch import record
 from cutegemm.dispatch.launch_cache import clear_caches
-from cutegemm.nn import gated_mlp, shared_input
+from cutegemm.nn import fusion, gated_mlp, shared_input
 from cutegemm.nn.fusion import Fused
 
 
@@ -151,7 +151,7 @@ def test_gradients_go_through_the_layers_one_by_one():
 @torch.no_grad()
 def test_names_state_and_copies_are_those_of_the_plain_class():
     fused, plain = (cutegemm.quantize_model(llama(), "fp8_block", fuse=x) for x in (True, False))
-    assert len(ours(fused, Fused)) == 4
+    assert len(ours(fused, Fused)) == 7  # each layer, its attention and its MLP; and the last norm
     assert not ours(plain, Fused)
     assert (repr(fused), list(fused.state_dict())) == (repr(plain), list(plain.state_dict()))
     assert relative_error(logits(fused), logits(plain)) < 0.03
@@ -162,11 +162,15 @@ def test_names_state_and_copies_are_those_of_the_plain_class():
 
 
 @torch.no_grad()
-def test_a_fused_model_compiles_whole():
+def test_a_fused_model_compiles_whole(monkeypatch):
     model = cutegemm.quantize_model(llama(), "fp8_block")
+    model.set_attn_implementation("sdpa")
     graphs = []
     compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
-    assert torch.equal(logits(compiled, use_cache=False), logits(model, use_cache=False))
+    with monkeypatch.context() as patch:  # compiled code keeps the decoder layer's own arithmetic
+        patch.setattr("cutegemm.hf.decoder.layer.is_compiling", lambda: True)
+        expected = logits(model, use_cache=False)
+    assert torch.equal(logits(compiled, use_cache=False), expected)
     assert graphs[0].code.count("torch.ops.cutegemm.gated_linear") == 2
 
 
@@ -187,6 +191,7 @@ def test_one_layer_that_holds_gate_and_up(monkeypatch):
 @torch.no_grad()
 def test_q_k_and_v_share_one_quantiser(monkeypatch):
     model = cutegemm.quantize_model(llama(), "int8_row", activations="int8_row")
+    fusion.fuse(model)  # as in a model whose decoder layers are not fused
     attention, calls = (
         model.model.layers[0].self_attn,
         calls_of(monkeypatch, shared_input.QUANTIZE, "run"),

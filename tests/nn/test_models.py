@@ -151,7 +151,10 @@ def test_a_second_format_replaces_the_first():
 @pytest.mark.parametrize("where", ["cpu", "disk"])
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_an_offloaded_model(make, where, quantize_first, tmp_path):
-    expected = logits(quantize_model(make(), "nvfp4", fuse=False))  # offloading's hooks rule it out
+    hooked = quantize_model(make(), "nvfp4")  # offloading's hooks rule the same fusions out
+    for module in filter(lambda x: list(x.parameters(recurse=False)), hooked.modules()):
+        module.register_forward_hook(lambda *_: None)
+    expected = logits(hooked)
     model = quantize_model(make(), "nvfp4") if quantize_first else make()
     if where == "cpu":
         accelerate.cpu_offload(model, torch.device(DEVICE))

@@ -213,6 +213,8 @@ def test_a_device_map_with_the_disk(source, route, tmp_path):
     spread = route(tmp_path / source, "nvfp4", device_map=places, offload_folder=tmp_path / "disk")
     assert spread.model.layers[1].mlp.up_proj.weight.is_meta
     unfused = from_pretrained(tmp_path / "ours", fuse=False)  # offloading's hooks rule fusions out
+    unfused.set_attn_implementation("cutegemm")
+    unfused.model.norm = model.model.norm  # which is not offloaded, and so stays fused
     assert torch.equal(logits(spread), logits(unfused))
     with pytest.warns(UserWarning, match="offloaded modules"):
         saved(spread, tmp_path / "again")

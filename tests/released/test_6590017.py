@@ -16,7 +16,7 @@ import cutegemm.hf
 from cutegemm import tune
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import record
-from cutegemm.nn import Linear, QuantizedWeight
+from cutegemm.nn import Linear, QuantizedWeight, fusion
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import example
 
@@ -52,7 +52,10 @@ def assert_model(model, name):
     for key, weight in weights.items():
         torch.testing.assert_close(weight.float().double().sum(-1), TENSORS[f"models.{name}.{key}"])
     # torch's own BF16 kernels round differently from one CPU to another.
+    fused = model(TENSORS["tokens"]).logits
+    fusion.fuse(model)  # the release had no fused decoder layer, which rounds less often
     logits = model(TENSORS["tokens"]).logits
+    assert (fused - logits).norm() < 0.04 * logits.norm()
     torch.testing.assert_close(logits, TENSORS[f"models.{name}.logits"], rtol=0.02, atol=0.02)
 
 

@@ -252,4 +252,7 @@ def _load_scale(operand: OperandSpec, gmem: GmemOperand, row: Int64) -> Float32:
     elif operand.row_scale:
         offset = row * gmem.layout.scale_row_stride
         scale = Float32(ptx.load_global(gmem.scale, ptx.DTYPES[operand.row_scale], offset))
-    return scale * ptx.load_global(gmem.global_scale, Float32) if operand.global_scale else scale
+    if operand.global_scale:
+        index = row * gmem.layout.global_row_stride if operand.global_rows else 0
+        scale *= ptx.load_global(gmem.global_scale, Float32, index)
+    return scale

@@ -25,6 +25,8 @@ class OperandLayout(NamedTuple):
     scale_group_stride: Int64
     matrices: Int32  # group `i` takes matrix `i // repeats % matrices`
     repeats: Int32
+    global_row_stride: Int64  # these two apply where each row has a global scale
+    global_group_stride: Int64
 
 
 class StreamK(NamedTuple):
@@ -129,7 +131,8 @@ class GemmParams(NamedTuple):
             bias_size = itemsize(operand.bias) if operand.bias and spec.grouped else 0
             params = params._moved(
                 spec, mode, index * layout.group_stride * itemsize(operand.dtype),
-                index * layout.scale_group_stride * scale_size, 0,
+                index * layout.scale_group_stride * scale_size,
+                index * layout.global_group_stride * 4 if operand.global_rows else 0,
                 index * layout.scale_group_stride * int(operand.zero_point),
                 index * self.epilogue.bias_group_stride * bias_size,
             )  # fmt: skip

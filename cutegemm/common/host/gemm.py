@@ -228,7 +228,9 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         gemm = Build(self.name, self.module, spec, gpu.target)
         if not self._dequantizes_a(problem):
             return [gemm]
-        a = OperandSpec.of(replace(problem.a, global_scale=False), dequantized=True)
+        a = OperandSpec.of(
+            replace(problem.a, global_scale=False, global_stride=None), dequantized=True
+        )
         name, module = f"{self.back_end}.dequant", "cutegemm.common.kernels.dequant"
         return [Build(name, module, (a, spec.has_fp8_cvt), gpu.target), gemm]
 

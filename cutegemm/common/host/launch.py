@@ -224,7 +224,11 @@ def _up_offsets(problem: GemmProblem) -> tuple[int, ...]:
         scale_offset = rows // scale.rows * scale.strides[0] * itemsize(scale.dtype)
     bias_offset = rows * problem.bias_stride * itemsize(problem.bias_dtype or "float32")
     zero_point_offset = rows * scale.strides[0] if scale and b.zero_point else 0
-    return rows * b.pitch * itemsize(b.dtype), scale_offset, 0, zero_point_offset, bias_offset
+    data_offset, global_offset = (
+        rows * b.pitch * itemsize(b.dtype),
+        4 * rows * (b.global_stride or 0),
+    )
+    return data_offset, scale_offset, global_offset, zero_point_offset, bias_offset
 
 
 def after_dequant(problem: GemmProblem) -> GemmProblem:
@@ -238,7 +242,7 @@ def after_dequant(problem: GemmProblem) -> GemmProblem:
     batches = max(ceil_div(problem.m, most // tile * tile), 1)
     rows = min(problem.m, tile * ceil_div(problem.m, batches * tile))
     a = OperandType("bf16", "bfloat16", (problem.k, 1), global_scale=problem.a.global_scale)
-    return replace(problem, m=rows, a=a)
+    return replace(problem, m=rows, a=replace(a, global_stride=problem.a.global_stride))
 
 
 def bind_dequant_then_gemm(
@@ -271,14 +275,20 @@ def _rows_of(args: GemmArgs, m: int, first: int, count: int) -> GemmArgs:
 
     after = tuple(Residual(part(x.residual)) if type(x) is Residual else x for x in args.after)
     out_scale = None if args.out_scale is None else part(args.out_scale)
-    return args._replace(out=part(args.out), after=after, out_scale=out_scale)
+    a = args.a
+    if a.has_global_rows:
+        by_row = cast(Tensor, a.global_scale).flatten(0, -2)
+        a = a._replace(global_scale=by_row[first : first + count])
+    return args._replace(out=part(args.out), a=a, after=after, out_scale=out_scale)
 
 
 def _layout(operand: OperandType, rows: int, stack: Stack, step: int = 1) -> tuple[int, ...]:
     """The fields of the kernel's `OperandLayout`."""
     down, across = operand.scale.strides if operand.scale else (0, 0)
     strides = stack.stride if stack.count > 1 else operand.pitch, stack.scale_stride
-    return rows, step * operand.pitch, step * down, across, *strides, stack.count, stack.repeats
+    pitches = step * operand.pitch, step * down, across
+    global_strides = step * (operand.global_stride or 0), stack.global_stride
+    return rows, *pitches, *strides, stack.count, stack.repeats, *global_strides
 
 
 def _scale_passer(operand: OperandType) -> Callable[[RawScale], float]:

@@ -86,6 +86,7 @@ class OperandSpec:
     row_scale: str | None = None  # the dtype of a scale that the epilogue applies
     uniform_scale: bool = False  # the epilogue's scale is the same for every row
     global_scale: bool = False
+    global_rows: bool = False  # each row has its own
     zero_point: bool = False  # one comes with each block scale
     bias: str | None = None  # the dtype of a bias that runs along these rows
     gated: bool = False  # a tile takes 8 rows of the gate's weight, then 8 of "up", and so on
@@ -95,19 +96,23 @@ class OperandSpec:
     @staticmethod
     def of(operand: OperandType, dequantized: bool = False) -> "OperandSpec":
         format, scale = operand.descriptor, operand.scale
+        global_rows = operand.global_stride is not None
         spec = OperandSpec(
             operand.dtype,
             format.packing,
             operand.is_k_major,
             format.routine if dequantized else None,
-            uniform_scale=True,
+            uniform_scale=not global_rows,
             global_scale=operand.global_scale,
+            global_rows=global_rows,
             zero_point=operand.zero_point,
         )
         if scale is None:
             return spec
         if not scale.group:
-            return replace(spec, row_scale=scale.dtype, uniform_scale=not scale.rows)
+            return replace(
+                spec, row_scale=scale.dtype, uniform_scale=not (scale.rows or global_rows)
+            )
         block_scale = BlockScaleSpec(
             scale.dtype,
             scale.rows,

@@ -15,6 +15,7 @@ from cutegemm.formats.descriptors import FORMATS, Format, find_format
 from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest, pack_nibbles
 from cutegemm.formats.quantized import Quantized, as_quantized
 from cutegemm.formats.rewrite import with_global_scale
+from cutegemm.formats.slicing import with_one_global_scale
 
 MOST_MOVED = 1e-4  # of a weight's scales, when its smallest ones leave E4M3's normal range
 
@@ -31,6 +32,12 @@ COMPRESSORS = {
 
 def with_shared_global_scales(weights: Mapping[str, Quantized]) -> dict[str, Quantized]:
     """A server keeps one global scale for the layers that it joins, so they are given one here."""
+    weights = {name: as_quantized(with_one_global_scale(x.parts)) for name, x in weights.items()}
+    if uneven := next((name for name, x in weights.items() if x.parts.has_global_rows), None):
+        raise ValueError(
+            f"{uneven} has several global scales, and compressed-tensors has one for a layer. "
+            "Use save_pretrained instead."
+        )
     found, siblings = dict(weights), defaultdict(list)
     for name, weight in weights.items():
         if weight.parts.format.has_global_scale and (joined := joined_with(name)):

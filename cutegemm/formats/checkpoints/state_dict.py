@@ -25,6 +25,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 class _InMemory(TypedDict, total=False):
     fnuz_safe: bool  # it is never saved, because a file's bytes could change
+    global_rows: bool  # each row has a global scale. In a file, that tensor's shape shows it
 
 
 class Notes(_InMemory):
@@ -50,6 +51,8 @@ def encode(weight: Operand) -> tuple[Notes, dict[str, Tensor]]:
     }
     if weight.format.fnuz_safe:
         notes["fnuz_safe"] = True
+    if weight.has_global_rows:
+        notes["global_rows"] = True
     return notes, {name: x.view(INTEGERS[x.itemsize]) for name, x in tensors.items()}
 
 
@@ -78,6 +81,7 @@ def entries(name: str, weight: Operand, activations: str | None = "auto") -> dic
         weight = weight._replace(input_format=chosen, input_amax=None)
     notes, tensors = encode(weight)
     notes.pop("fnuz_safe", None)
+    notes.pop("global_rows", None)
     text = json.dumps({"version": VERSION, **notes, "data_shape": list(weight.data.shape)})
     stored = {key_of(name, part): x.contiguous() for part, x in tensors.items()}
     return stored | {name: stored[name].view(-1), key_of(name, NOTES): as_tensor(text)}

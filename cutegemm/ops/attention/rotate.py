@@ -65,8 +65,9 @@ def check_rotary(rotary: Rotary, q: Tensor) -> None:
         raise ValueError(f"The head size is {size}, but must be even and at most {MAX_HEAD_DIM}.")
     check_tensor("cos", cos, "B, S, D", FLOATS)
     check_tensor("sin", sin, "B, S, D", (cos.dtype,))
-    fits = cos.shape[0] in (1, batch) and cos.shape[1] == positions
-    if not (fits and cos.shape[2] in (size, size // 2) and sin.shape == cos.shape):
+    rows, count, width = cos.shape
+    fits = (rows == 1 or rows == batch) and (width == size or 2 * width == size)
+    if not (fits and count == positions and sin.shape == cos.shape):
         raise ValueError(
             f"cos has shape {list(cos.shape)} and sin {list(sin.shape)}, but both must be "
             f"[1 or {batch}, {positions}, {size} or {size // 2}]. Index them by position first."

@@ -70,8 +70,7 @@ def _as_stack(
                 stack = wide.reshape(count, *matrix)
                 copies += (copy_of(name, f"whose matrices' {part} has no common stride"),)
             stacks[part] = (stack if count else stack.new_empty(1, *matrix)).view(tensor.dtype)
-    data, scale = stacks["data"], stacks.get("scale")
-    strides = data.stride(0), 0 if scale is None else scale.stride(0)
+    strides = [stacks[x].stride(0) if x in stacks else 0 for x in ("data", "scale", "global_scale")]
     layout = Stack(count, prod(leading[end:]), *strides) if count != 1 and any(strides) else Stack()
     return x.with_tensors({part: stack[0] for part, stack in stacks.items()}), layout, copies
 

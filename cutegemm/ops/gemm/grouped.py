@@ -143,6 +143,10 @@ def check_grouped(product: GroupedProduct) -> Checked:
         b.check()
         b = _stacked(b)
     stacks = {k: x for k, x in b.tensors().items() if k in ("data", "scale", "zero_point")}
+    global_stride = 0
+    if b.has_global_rows:
+        stacks["global_scale"] = by_row = cast(Tensor, b.global_scale)
+        global_stride = by_row.stride(0)
     first = Product(
         product.a,
         b.with_tensors({name: x[0] for name, x in stacks.items()}),
@@ -156,7 +160,8 @@ def check_grouped(product: GroupedProduct) -> Checked:
     data, scale, bias_stride = (0 if x is None else x.stride(0) for x in (b.data, scales, bias))
     if weight.scale and scales is not None and scale * scales.itemsize % 4:
         weight = replace(weight, scale=replace(weight.scale, aligned=False))
-    experts = Experts(len(b.data), (data, scale, bias_stride), product.top_k, product.id_dtype)
+    strides = data, scale, bias_stride
+    experts = Experts(len(b.data), strides, product.top_k, product.id_dtype, global_stride)
     problem = replace(problem, b=weight, experts=experts)
     if product.top_k > 1:
         rows, columns = problem.m * product.top_k, problem.out_shape[1]

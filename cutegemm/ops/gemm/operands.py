@@ -117,7 +117,7 @@ def _along_k(x: Operand, name: str) -> Operand:
     parts = x._replace(transposed=False, input_amax=None)
     if x.transposed == (name == "b"):
         return parts
-    if x.format.rows == x.format.group:
+    if x.format.rows == x.format.group and not x.has_global_rows:
         # These scales cover squares, so they serve either way round.
         scale = x.scale.mT if isinstance(x.scale, Tensor) and x.scale.dim() > 1 else x.scale
         return parts._replace(data=x.data.mT, scale=scale)

@@ -44,7 +44,7 @@ def multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tens
 def cast_operands(product: Product) -> Product:
     if product.out is not None:
         return product
-    return new_tuple(Product, (autocast(product.a), autocast(product.b), *product[2:]))
+    return new_tuple(type(product), (autocast(product.a), autocast(product.b), *product[2:]))
 
 
 def fake_result(product: Product, shape: tuple[int, ...]) -> Result:

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from cutegemm.common.host.gemm import CuteGemm, Ranking
+from cutegemm.common.host.gemm import STEP_US, CuteGemm, Ranking
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.core.gemm import MAX_INPUT_ROWS, GemmProblem, range_end
 from cutegemm.core.gpu import Gpu
@@ -29,6 +29,12 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
             return False
         is_by_row = scale.rows and not scale.group
         return problem.m <= (MAX_ROW_SCALED_INPUT_ROWS if is_by_row else MAX_INPUT_ROWS)
+
+    def best(self, problem: GemmProblem, gpu: Gpu) -> tuple[float, Sm90GemmConfig]:
+        """A tile that quantises `a` itself saves a launch."""
+        microseconds, config = super().best(problem, gpu)
+        saves = self.launched(problem).unquantized_a and self.quantizes_a(problem, config)
+        return microseconds - STEP_US * bool(saves), config
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
         found = [x for kind in self.tile_kinds for x in tiles.configs(problem, kind != "wide")]

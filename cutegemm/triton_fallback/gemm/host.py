@@ -156,7 +156,8 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
             rank = problem.low_rank.rank
             low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
         if problem.experts:
-            experts = args.offsets, problem.experts.count, problem.experts.strides
+            strides = *problem.experts.strides, problem.experts.global_stride
+            experts = args.offsets, problem.experts.count, strides
         rest = bias, residual, workspace, low_rank, experts, args.tokens
         multiply(out, *data, *scales, b.zero_point, *rest)
         if splits > 1:

@@ -40,6 +40,10 @@ def gemm(
                 scale_b += index_b * stack_b[3]
             if B.zero_point:
                 zero_point += index_b * stack_b[3]
+            if A.global_rows:
+                global_a += index_a * stack_a[4]
+            if B.global_rows:
+                global_b += index_b * stack_b[4]
             out += batch * m * out_strides[0]
             if residual is not None:
                 residual += batch * m * out_strides[2]
@@ -60,6 +64,8 @@ def gemm(
             scale_b += expert * strides[1]
         if B.zero_point:
             zero_point += expert * strides[1]
+        if B.global_rows:
+            global_b += expert * strides[3]
         if bias is not None:
             bias += expert * strides[2]
     if SPEC.unsorted:

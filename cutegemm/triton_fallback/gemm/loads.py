@@ -130,6 +130,8 @@ def epilogue_scales(
         scales *= scale
     elif X.scales_in == "epilogue":
         scales *= tl.load(scale + rows * strides[2], rows < height, 0).to(tl.float32)
-    if global_scale is not None:
+    if X.global_rows:
+        scales *= tl.load(global_scale + rows * strides[4], rows < height, 0)
+    elif global_scale is not None:
         scales *= tl.load(global_scale)
     return scales
