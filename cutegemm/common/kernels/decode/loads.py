@@ -43,7 +43,8 @@ class BlockCoord(NamedTuple):
 
     def address(self, x: HeadTensor, row: Int32, itemsize: int) -> Int64:
         if self.bits is not None:
-            row = cutlass.select_((self.bits >> row & 1) != 0, row, 31 - cute.arch.clz(self.bits))
+            last_seen = 31 - Int32(cute.arch.clz(self.bits))  # `seen` needs a signed comparison
+            row = cutlass.select_((self.bits >> row & 1) != 0, row, last_seen)
         row = row if self.seen[0] is None else cutlass.max(row, self.seen[0])
         start = x.data + itemsize * (self.page * x.batch_stride + self.head * x.head_stride)
         return start + itemsize * x.row_stride * Int64(
