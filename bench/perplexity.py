@@ -45,6 +45,7 @@ def main() -> None:
     add("--group-size", type=int, help="as in cutegemm.quantize")
     add("--zero-points", action="store_true", help="for int4_group")
     add("--fp8-cache", action="store_true", help="also measure the BF16 model with Fp8Cache")
+    add("--head", action="store_true", help="also quantise the output head")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     windows = windows_of(options.model, options.text, options.windows, device)
@@ -70,10 +71,11 @@ def main() -> None:
                 activations=activations,
                 group_size=options.group_size,
                 symmetric=not options.zero_points,
+                head=options.head,
                 dtype=torch.bfloat16,
             )
             swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
-            assert swapped == options.layers, f"{swapped} layers were swapped"
+            assert swapped == options.layers + options.head, f"{swapped} layers were swapped"
             found = perplexity(model, windows)
             rows[-1].append(f"{found:.2f} ({found / base - 1:+.1%})")
         print(*rows[-1], flush=True)

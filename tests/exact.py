@@ -75,8 +75,8 @@ def operand(
     format, rows, k, *, seed=0, fp8=E4M3, scale_dtype=torch.float32, group=None, layout="linear"
 ):
     """A `[rows, k]` tensor or Quantized, and its float64 value."""
-    if format.startswith("int4"):
-        return int4_operand(format, rows, k, seed, scale_dtype)
+    if format.startswith(("int4", "int8-", "int8_group")):
+        return integer_operand(format, rows, k, seed, scale_dtype)
     value = integers(rows, k, seed=seed)
     if format.endswith("fp4"):
         codes = (integers(rows, k, top=8, seed=seed) % 16).to(torch.uint8)
@@ -101,17 +101,19 @@ def operand(
     return Quantized(data, scale, format, layout=layout, group_size=group or None), value
 
 
-def int4_operand(name, rows, k, seed, scale_dtype):
+def integer_operand(name, rows, k, seed, scale_dtype):
     """A name such as "int4-64z" gives the group, or "K", and then a "z" for zero points."""
     size = name.partition("-")[2].removesuffix("z") or 128
     group = k if size == "K" else int(size)
-    codes, shape = integers(rows, k, top=8, seed=seed) % 16, (rows, -(-k // group))
+    middle, shape = 8 if name.startswith("int4") else 128, (rows, -(-k // group))
+    codes = integers(rows, k, top=middle, seed=seed) % (2 * middle)
     scale = 2 ** integers(*shape, top=1, seed=seed + 1)
-    zeros = integers(*shape, top=8, seed=seed + 2) % 16 if name.endswith("z") else 0 * scale + 8
+    zeros = integers(*shape, top=middle, seed=seed + 2) % (2 * middle)
+    zeros = zeros if name.endswith("z") else 0 * scale + middle
     value = codes - zeros.repeat_interleave(group, 1)[:, :k]
+    data = codes[:, 0::2] + 16 * codes[:, 1::2] if middle == 8 else codes
     weight = Quantized(
-        guarded((codes[:, 0::2] + 16 * codes[:, 1::2]).byte()), guarded(scale.to(scale_dtype)),
-        "int4_group", group_size=group,
+        guarded(data.byte()), guarded(scale.to(scale_dtype)), f"{name[:4]}_group", group_size=group,
         zero_point=guarded(zeros.byte()) if name.endswith("z") else None,
     )  # fmt: skip
     return weight, value * scale.repeat_interleave(group, 1)[:, :k]

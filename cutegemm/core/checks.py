@@ -140,3 +140,8 @@ def can_wait_for(x: Tensor) -> bool:
     """Whether the host may read its values, which neither a traced nor a captured call can."""
     is_traced = torch.compiler.is_compiling()
     return not (is_traced or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def has_dtensor(*values: object) -> bool:
+    """It goes by the name, because importing the class takes a second."""
+    return any(type(x).__name__ == "DTensor" for x in values)

@@ -183,7 +183,7 @@ def _gemm(like: GemmProblem) -> Sample:
 def _operand(like: OperandType, stack: list[int], rows: int, k: int) -> tuple[OperandType, Operand]:
     format = like.descriptor
     if format.has_zero_point:
-        data = torch.randint(256, (*stack, rows, k // 2), dtype=torch.uint8)
+        data = torch.randint(256, (*stack, rows, k // format.packing), dtype=torch.uint8)
     else:
         data = _integers(like.dtype, *stack, rows, k)
     if not like.is_k_major and format.packing == 1:
@@ -205,7 +205,7 @@ def _operand(like: OperandType, stack: list[int], rows: int, k: int) -> tuple[Op
         scale, strides = swizzled.view(scale.dtype), (0, 1)
     layout = replace(like.scale, strides=strides, aligned=like.has_aligned_scale_words)
     scale = scale if stack else scale[0]
-    zero_point = torch.randint(16, scale.shape, dtype=torch.uint8) if like.zero_point else None
+    zero_point = torch.randint(2 * format.middle, scale.shape).byte() if like.zero_point else None
     return replace(operand, scale=layout), parts._replace(scale=scale, zero_point=zero_point)
 
 
@@ -258,7 +258,7 @@ def _decode(like: DecodeProblem) -> Sample:
     lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape[:3], v.shape[3])
     scale, softmax, new = 4 * like.head_dim**-0.5, _softmax(like, q, k), None
     if like.appends:
-        rotary = like.rotary and _rotary(like.rotary, q)
+        rotary = _rotary(like.rotary, q) if like.rotary else None
         new = NewTokens(k[:, :1].clone(), v[:, :1].clone(), rotary)
     args = DecodeArgs(out, q, *caches, lengths, None, scale, softmax, new)
     return _described(args, ROUNDED)

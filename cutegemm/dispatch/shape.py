@@ -16,7 +16,8 @@ OPTIONS = (
 )
 # The words for a grouped product. Only `moe`'s have more than the first.
 GROUPED_OPTIONS = ("experts<E>", "top<k>", "unsorted", "gated", "to_fp8_group", "to_mxfp8")
-USUAL_A = {"fp8_block": "fp8_group", "int4_group": "bf16"}  # where only the format of `b` is named
+# The format of `a`, where only that of `b` is named.
+USUAL_A = {"fp8_block": "fp8_group", "int4_group": "bf16", "int8_group": "bf16"}
 
 
 class Shape(NamedTuple):
@@ -36,8 +37,8 @@ class Shape(NamedTuple):
         must_promote = a.group or (b.group and not b.descriptor.microscaled)
         fast = problem.accumulate == "fast" and "float8" in a.dtype and not must_promote
         holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
-        int4 = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]
-        words = zip(OPTIONS, (*holds, problem.has_fp16_acc, *int4), strict=True)
+        sizes = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]
+        words = zip(OPTIONS, (*holds, problem.has_fp16_acc, *sizes), strict=True)
         found = [word for word, held in words if held]
         if experts := problem.experts:
             found += [f"experts{experts.count}", *[f"top{experts.top_k}"] * bool(experts.top_k)]

@@ -71,6 +71,7 @@ class Format:
     has_global_scale: ClassVar[bool] = False  # whether `quantize` gives it one
     # Whether its codes are offset by a zero point. Only weights can be, and with no global scale.
     has_zero_point: ClassVar[bool] = False
+    middle: ClassVar[int] = 0  # the zero point of a symmetric weight
     # The dtypes that hold a value times its block scale exactly. A kernel that dequantises to any
     # other dtype must apply the scale to its accumulators instead.
     scales_exactly_in: ClassVar[tuple[str, ...]] = ()
@@ -204,36 +205,43 @@ class Nvfp4(Format):
         return Scaling(scale, divisor.masked_fill(divisor == 0, torch.inf), global_scale)
 
 
-class Int4(Format):
-    """Codes from 0 to 15, with a float scale and a zero point for each group."""
+class Integers(Format):
+    """Unsigned codes, with a float scale and a zero point for each group."""
 
-    routine, has_zero_point = "int4", True
-    SYMMETRIC_ZERO_POINT, MIN_RANGE = 8, 1e-30
+    has_zero_point, MIN_RANGE = True, 1e-30
 
     def choose_range(self, below: Tensor, above: Tensor, symmetric: bool) -> Scaling:
         if symmetric:  # the value of largest magnitude gets code 0, which has no positive twin
-            size = torch.maximum(below, above).clamp(min=self.MIN_RANGE) / 8
+            size = torch.maximum(below, above).clamp(min=self.MIN_RANGE) / self.middle
             scale = torch.where(above > below, -size, size)
             return Scaling(scale, scale)
         half_range = below / 2 + above / 2  # the whole one could overflow
-        scale = _divide(half_range.clamp(min=self.MIN_RANGE), 7.5)
+        scale = _divide(half_range.clamp(min=self.MIN_RANGE), self.middle - 0.5)
         zero_point = (below / scale).nan_to_num(0).round().to(torch.uint8)
         return Scaling(scale, scale, zero_point=zero_point)
 
     def encode(self, x: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
         codes = x.nan_to_num(0).round() + self._offsets(zero_point, x.shape)
-        return pack_nibbles(codes.clamp(0, 15).to(dtype))
+        codes = codes.clamp(0, 2 * self.middle - 1).to(dtype)
+        return pack_nibbles(codes) if self.packing == 2 else codes
 
     def decode(self, data: Tensor, dtype: torch.dtype, zero_point: Tensor | None = None) -> Tensor:
-        codes = unpack_nibbles(data).to(dtype)
+        codes = (unpack_nibbles(data) if self.packing == 2 else data).to(dtype)
         return codes - self._offsets(zero_point, codes.shape)
 
     def _offsets(self, zero_point: Tensor | None, shape: Sequence[int]) -> Tensor | int:
-        return (
-            self.SYMMETRIC_ZERO_POINT if zero_point is None else self.broadcast(zero_point, shape)
-        )
+        return self.middle if zero_point is None else self.broadcast(zero_point, shape)
 
 
+class Int4(Integers):
+    routine, middle = "int4", 8
+
+
+class Int8(Integers):
+    routine, middle = "int8", 128
+
+
+_integers = (torch.uint8,), FLOATS, 1, 128, (32, 64, 128, WHOLE_ROW)
 _fp8 = partial(FloatScaled, family="scaled fp8", dtypes=FP8)
 _fp8_groups = partial(_fp8, scale_dtypes=(*FLOATS, E8M0), group=128, group_sizes=(64, 128))
 _mx = partial(Mx, family="mx", scale_dtypes=(E8M0,), rows=1, group=32)
@@ -254,17 +262,8 @@ FORMATS: dict[str, Format] = {
         _mx("mxfp8", dtypes=FP8, mma_kind="mxf8f6f4", auto_activations="mxfp8", rounding="up"),
         _mx("mxfp4", dtypes=(FP4,), packing=2, mma_kind="mxf4", takes_fp8=True, rounding="even"),
         Nvfp4("nvfp4", "nvfp4", (FP4,), (E4M3,), 1, 16, packing=2, mma_kind="mxf4nvf4"),
-        Int4(
-            "int4_group",
-            "int4",
-            (torch.uint8,),
-            FLOATS,
-            1,
-            128,
-            (32, 64, 128, WHOLE_ROW),
-            packing=2,
-            takes_fp8=True,
-        ),
+        Int4("int4_group", "int4", *_integers, packing=2, takes_fp8=True),
+        Int8("int8_group", "int8 codes", *_integers),
     )
 }
 

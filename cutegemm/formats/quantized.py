@@ -37,8 +37,9 @@ class Quantized:
             `[...]`; or one for each of R equal ranges of a matrix's rows, as `[..., R, 1]`.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
         group_size: as in `cutegemm.quantize`. The default follows from the scale.
-        zero_point: for "int4_group": `uint8` from 0 to 15, in the scale's shape. None means 8.
-        order: for "int4_group" with activation ordering: `[K]` in INT32, where stored column `j`
+        zero_point: for "int4_group" and "int8_group": `uint8` in the scale's shape. None means the
+            middle code, which is 8 or 128.
+        order: for those with activation ordering: `[K]` in INT32, where stored column `j`
             is the weight's column `order[j]`.
 
     Example:
@@ -254,6 +255,8 @@ def _with_dtype(x: object, name: str, dtypes: tuple[torch.dtype, ...], format: F
     if x.dtype not in dtypes:
         fits = " or ".join(map(dtype_name, dtypes))
         fix = f".view({dtypes[0]})" if x.dtype == torch.uint8 else "cutegemm.quantize"
+        if x.dtype == torch.int8 and format.name == "int8_group":
+            fix = "data.view(torch.uint8) ^ 128, which adds 128 to each signed code"
         raise TypeError(
             f"The {name} of {format.name} must be {fits}, not {dtype_name(x.dtype)}. Use {fix}."
         )
@@ -274,7 +277,7 @@ def _with_scale(parts: Operand, scale: object, infer_group: bool) -> Operand:
         flat = layouts.flatten_swizzled(scale, prod(wanted[:-1]), wanted[-1], "scale")
         return parts._replace(scale=flat)
     if infer_group and format.has_zero_point:
-        format = _int4_groups(format, shape[-1], scale)
+        format = _inferred_groups(format, shape[-1], scale)
         parts, wanted, infer_group = parts._replace(format=format), format.scale_shape(shape), False
     if scale.shape == wanted:
         return parts._replace(scale=scale)
@@ -295,7 +298,7 @@ def _with_scale(parts: Operand, scale: object, infer_group: bool) -> Operand:
     )
 
 
-def _int4_groups(usual: Format, k: int, scale: Tensor) -> Format:
+def _inferred_groups(usual: Format, k: int, scale: Tensor) -> Format:
     """Only whole groups are inferred, because ragged ones could be those of another size."""
     columns = scale.shape[-1] if scale.dim() > 1 else 1
     if k == 0 or columns * usual.group == k:
@@ -311,7 +314,8 @@ def _int4_groups(usual: Format, k: int, scale: Tensor) -> Format:
 def _with_zero_point(parts: Operand, zero_point: Tensor) -> Operand:
     scale = cast(Tensor, parts.scale)
     _check_integers("zero_point", zero_point, torch.uint8, scale.shape, scale.device)
-    if _is_readable(zero_point) and zero_point.numel() and zero_point.max() > 15:
+    is_4_bit = parts.format.packing == 2
+    if is_4_bit and _is_readable(zero_point) and zero_point.numel() and zero_point.max() > 15:
         raise ValueError("A zero_point must be from 0 to 15. Unpack it to one for each byte.")
     if not have_one_layout(scale, zero_point):  # a kernel finds both by one offset
         scale, zero_point = scale.contiguous(), zero_point.contiguous()

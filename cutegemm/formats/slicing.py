@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cutegemm.formats.descriptors import Int4, find_format
+from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.layouts import swizzle, swizzled_size
 from cutegemm.formats.numeric import as_bytes, ceil_div
 from cutegemm.formats.operand import Operand
@@ -190,7 +190,7 @@ def _for_joining(x: Operand, has_zero_points: bool) -> Operand:
         return by_row(x)
     scale = x.linear_scale()
     if has_zero_points and x.zero_point is None:
-        middle = torch.full_like(scale, Int4.SYMMETRIC_ZERO_POINT, dtype=torch.uint8)
+        middle = torch.full_like(scale, x.format.middle, dtype=torch.uint8)
         x = x._replace(zero_point=middle)
     return x._replace(scale=scale, swizzled=False)
 

@@ -194,7 +194,8 @@ def _cache(op: Arguments) -> tuple:
 
 def _decode(op: Arguments, return_lse: bool = False) -> object:
     rest = op.sinks, op.key_mask, op.scale, op.window, op.softcap, return_lse, _forced(op)
-    return DECODE.without_autocast(Decode(op.q, *_cache(op), *rest))
+    fields: tuple = op.q, *_cache(op), *rest
+    return DECODE.without_autocast(Decode(*fields))
 
 
 def _append_kv(op: Arguments) -> None:

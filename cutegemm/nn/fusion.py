@@ -75,7 +75,7 @@ def unfuse(model: Module) -> None:
     for module in model.modules():
         if "plain_class" in vars(type(module)) and isinstance(module, Fused):
             module.release()
-            module.__class__ = module.plain_class
+            module.__class__ = module.plain_class  # type: ignore[assignment]
 
 
 def _quantizes_inputs(layer: Linear) -> bool:

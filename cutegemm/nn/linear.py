@@ -8,6 +8,7 @@ from torch import Tensor, float32
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from cutegemm.core.checks import has_dtensor
 from cutegemm.core.gemm import Stage
 from cutegemm.core.torch_private import guard_as_builtin, is_any_autocast_enabled
 from cutegemm.formats.descriptors import find_format
@@ -24,7 +25,6 @@ from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.fp8_training import check_recipe
 from cutegemm.ops.gemm.linear import linear
 from cutegemm.ops.gemm.product import PRODUCT
-from cutegemm.ops.gemm.sharded import has_dtensor
 from cutegemm.ops.quantize import check_symmetric, quantize
 from cutegemm.stages.quantize import AUTO, QuantizeInput
 

@@ -8,13 +8,13 @@ from typing import TypeVar, cast
 import torch
 from torch.nn import Module, Parameter
 
+from cutegemm.core.checks import has_dtensor
 from cutegemm.core.torch_private import adopt_hooks
 from cutegemm.formats.quantized import Matrix
 from cutegemm.nn import experts, offload
 from cutegemm.nn.fusion import unfuse
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.gemm.sharded import has_dtensor
 
 Model = TypeVar("Model", bound=Module)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from cutegemm.core.checks import check_is_float, needs_gradient, one_device
+from cutegemm.core.checks import check_is_float, has_dtensor, needs_gradient, one_device
 from cutegemm.core.norm import RmsNormArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import is_any_autocast_enabled
@@ -18,7 +18,6 @@ from cutegemm.formats.descriptors import RAW, Format, find_format, fnuz_safe
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_quantized
 from cutegemm.ops.declaration import Op
-from cutegemm.ops.gemm.sharded import has_dtensor
 from cutegemm.ops.quantize import check_input, operand_of
 from cutegemm.reference.memory_bound import normalized, quantized
 from cutegemm.stages import QuantizeInput, RmsNorm
@@ -96,8 +95,8 @@ def normalized_input(x: Tensor, norm: RmsNorm, format: Format | None, b: Operand
     if format is None or needs_gradient(x, norm.gain):
         return RMS_NORM.run(Normalize(x, *norm))
     swizzled = swizzles_input(format, b, gpu_for(x.device))
-    quantizer = format.name, format.group_size, swizzled, format.fnuz_safe
-    return RMS_NORM.run(Normalize(x, *norm, None, *quantizer))
+    inputs = x, *norm, None, format.name, format.group_size, swizzled, format.fnuz_safe, None
+    return RMS_NORM.run(new_tuple(Normalize, inputs))
 
 
 def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | None:

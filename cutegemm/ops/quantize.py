@@ -57,10 +57,10 @@ def quantize(
     Args:
         x: activations of `[..., M, K]`, or a weight of `[N, K]`, in FP32, BF16 or FP16.
         format: a format's name, such as "fp8_block" or "nvfp4". docs/formats.md lists them.
-        group_size: 64 or 128, for "fp8_group" and "fp8_block"; and also 32 or K, for "int4_group",
+        group_size: 64 or 128, for "fp8_group" and "fp8_block"; and also 32 or K, for INT4 and INT8,
             where -1 stands for K. The default is 128.
         layout: "linear", or "swizzled" for MX and NVFP4 scales in NVIDIA's layout.
-        symmetric: False gives "int4_group" a zero point for each group.
+        symmetric: False gives "int4_group" and "int8_group" a zero point for each group.
         rounding: how an MX scale becomes a power of two. "up" never clips, and is the default of
             "mxfp8". "even" is that of "mxfp4", as in compressed-tensors. "floor" is the OCP rule.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.

@@ -34,6 +34,7 @@ class QuantizeInput(NamedTuple):
         if not (format.scale_dtypes and stored.pairs_with(format)):
             given = stored.name if weight.is_quantized else "not quantised"
             fix = 'Pass "fp8_row"' if stored.takes_fp8 else "Quantise both to one kind"
+            fix = 'Use "int8_row" for both' if stored.name == "int8_group" else fix
             raise ValueError(
                 f"activations={activations!r} does not pair with a weight that is {given}. "
                 f"{fix}, or pass activations=None."

@@ -30,7 +30,7 @@ from cutegemm.tools import precompile
 from cutegemm.tools.cases import format_pair, problem_of
 
 FORMATS = ["bf16", "fp16", "fp8_tensor", "fp8_row", "fp8_block", "int8_row", "mxfp8", "mxfp4"]
-FORMATS += ["nvfp4", "int4_group"]
+FORMATS += ["nvfp4", "int4_group", "int8_group"]
 
 
 SORTED_AND_NOT = pytest.mark.parametrize("sizes", [{}, {"tokens": 3, "experts": 40}], ids=str)

@@ -9,7 +9,7 @@ from cutegemm import quantize
 # The relative error on normal data: about 2.7% for E4M3, 1% for INT8 and 10% for FP4.
 ERRORS = {"fp8_tensor": 0.03, "fp8_row": 0.03, "fp8_group": 0.03, "fp8_block": 0.03}
 ERRORS |= {"int8_tensor": 0.012, "int8_row": 0.009, "mxfp8": 0.035, "mxfp4": 0.125, "nvfp4": 0.1}
-ERRORS["int4_group"] = 0.125
+ERRORS |= {"int4_group": 0.125, "int8_group": 0.008}
 
 
 def row(*values, length=32):

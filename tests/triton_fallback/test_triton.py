@@ -42,7 +42,7 @@ runs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="ne
 
 GEMMS = [("MI300X", name) for name in ("fp16", "int8_row", "fp16:nvfp4", "fp16:mxfp4")]
 GEMMS += [("MI355X", "fp32"), ("A10", "fp16:fp8_block")]
-GEMMS += [("MI300X", "fp16:int4-32z"), ("MI355X", "fp16:int4-K")]
+GEMMS += [("MI300X", "fp16:int4-32z"), ("MI355X", "fp16:int4-K"), ("A100", "bf16:int8-64z")]
 if DEVICE == "cuda":  # Hopper runs `tl.dot_scaled` in software
     GEMMS += [("A100", "fp8_block"), ("MI355X", "fp8_row"), ("MI355X", "mxfp8:mxfp4")]
     GEMMS += [("RTX5090", "mxfp4"), ("H100", "bf16"), ("H100", "fp8_row")]
@@ -181,8 +181,9 @@ def test_quantisers_agree_with_the_reference_bit_for_bit(name, group, gpu, dtype
 
 @runs_triton
 @pytest.mark.parametrize(("group", "symmetric"), [(32, False), (-1, False), (-1, True)])
-def test_int4s_quantiser_agrees_with_the_reference_bit_for_bit(group, symmetric):
-    format, x = find_format("int4_group", group), hard_values(torch.float16, 2102)[:, :9]
+@pytest.mark.parametrize("name", ["int4_group", "int8_group"])
+def test_the_integer_quantiser_agrees_with_the_reference_bit_for_bit(name, group, symmetric):
+    format, x = find_format(name, group), hard_values(torch.float16, 2102)[:, :9]
     parts = Operand.empty_like(x := x.contiguous(), format, symmetric=symmetric)
     launch(quantize.quantize, QuantizeArgs(parts, x), NAMED["A100"])
     expected = reference.quantized(x.cpu(), format, symmetric=symmetric)

@@ -14,7 +14,7 @@ from cutlass import Float32, Int32, cute
 from cutegemm.common.device import ptx
 from cutegemm.common.device.scales import FP4_TO_FP8_POWER, e8m0_to_bf16x2, largest_byte
 from cutegemm.common.host.spec import GemmSpec
-from cutegemm.formats.descriptors import Int4
+from cutegemm.formats.descriptors import Int4, Int8
 
 FP4_NAME = "float4_e2m1fn_x2"
 FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
@@ -94,7 +94,9 @@ class Dequant:
             return self._times_power_of_two(self._place_fp4(code), self._rebias(dtype))
         if dtype in FP8_PAIRS and not self.has_fp8_cvt:
             return self._times_power_of_two(self._place_fp8(code, dtype), self._rebias(dtype))
-        halves = _int8_to_f16x2(code) if dtype == "int8" else _fp8_to_f16x2(code, dtype)
+        if dtype == "int8":
+            return _biased_bytes(code ^ 0x8080, self.target)
+        halves = _fp8_to_f16x2(code, dtype)
         if self.target == "float16":
             return halves
         return ptx.compute(
@@ -237,14 +239,26 @@ class Int4Dequant(Dequant):
         return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
 
     def _less(self, biased: Int32, zero_point: Int32 | None, dtype: str) -> Int32:
-        offset = Int32(Int4.SYMMETRIC_ZERO_POINT) if zero_point is None else zero_point
+        offset = Int32(Int4.middle) if zero_point is None else zero_point
         return ptx.add_pairs(
             biased, offset * 0x10001 + (self.BASES[dtype] * 0x10001 | SIGNS), dtype
         )
 
 
+class Int8Dequant(Dequant):
+    """`code - zero_point` has at most eight bits, so it is exact in both targets."""
+
+    def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
+        values = _biased_bytes(code, self.target)
+        if zero_point is None:
+            return values
+        shift = Float32(Int8.middle - zero_point)
+        return ptx.add_pairs(values, ptx.pack(shift, shift, self.target), self.target)
+
+
 ROUTINES: dict[str, type[Dequant]] = {
     "float": Dequant, "mx": MxDequant, "nvfp4": Nvfp4Dequant, "int4": Int4Dequant,
+    "int8": Int8Dequant,
 }  # fmt: skip
 
 
@@ -282,7 +296,12 @@ def _fp8_to_f16x2(code: Int32, dtype: str) -> Int32:
     return ptx.compute("{ .reg .b16 t; cvt.u16.u32 t, {$r0}; " + convert + " }", Int32, code)
 
 
-def _int8_to_f16x2(code: Int32) -> Int32:
-    # FP16 0x64xx is 1024 + xx, and the flipped sign bit adds 128 more, which makes 0x6480.
-    biased = ptx.prmt(code ^ 0x8080, Int32(0x64), 0x4140)
-    return ptx.compute("sub.rn.f16x2 {$w0}, {$r0}, {$r1};", Int32, biased, Int32(0x64806480))
+def _biased_bytes(code: Int32, dtype: str) -> Int32:
+    """The two low bytes, less 128. Each goes into the low bits of a float whose last is worth 1."""
+    if dtype == "float16":  # 0x64xx is 1024 + xx
+        biased = ptx.prmt(code, Int32(0x64), 0x4140)
+        return ptx.add_pairs(biased, Int32(0x64806480 | SIGNS), dtype)
+    # BF16 has room for seven bits, as 128 + x. The eighth decides between -256 and -128.
+    both = ptx.prmt(code, Int32(0), 0x4140)
+    rest = both & 0x00800080 ^ Int32(0x43804380 | SIGNS)
+    return ptx.add_pairs(ptx.mask_and_set(both, 0x007F007F, 0x43004300), rest, dtype)

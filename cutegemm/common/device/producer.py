@@ -258,7 +258,9 @@ class Producer:
                 weights = self._plan(a, 0, first)[0]
                 for k_tile in cutlass.range(cutlass.min(first.k_tiles, pipeline.stages), unroll=1):
                     a.prefetch(weights, first.k_begin + k_tile)
-            ptx.wait_for_previous_kernel()
+                cute.arch.griddepcontrol_wait()
+            else:
+                ptx.wait_for_previous_kernel()
 
             state = PipelineState.start()
             for tile_iter in cutlass.range(scheduler.num_tiles, unroll=1):
@@ -276,6 +278,9 @@ class Producer:
                     state = pipeline.advance(state)
                 if const_expr(self.spec.aligned_out and self.spec.residual is not None):
                     self.prefetch_residual(work)
+            if const_expr(prefetch_weights):
+                # Any sooner, the next kernel's prefetch would compete with these loads.
+                cute.arch.griddepcontrol_launch_dependents()
             if const_expr(self.spec.cluster_size > 1):
                 pipeline.producer_tail(state)
 

@@ -65,10 +65,9 @@ class RmsNormKernel:
         start, is_inside = Int64(row) * params.k + column, column < params.k
         gain = params.gain + itemsize(spec.gain_dtype) * column
         if const_expr(spec.pdl):
-            # The product that follows may start at once, and so prefetches its weights for longer.
-            cute.arch.griddepcontrol_launch_dependents()
             ptx.prefetch_to_l2(gain, is_inside)
-            cute.arch.griddepcontrol_wait()
+            # Letting the next product start before this wait makes a decoder layer 13% slower.
+            ptx.wait_for_previous_kernel()
         values = self.load(params.x, start, is_inside)
         gains = ptx.load_floats(gain, spec.gain_dtype, THREAD_K, is_inside)
         squares = _over_row(reduce(add, [x * x for x in values]), add, scratch)

@@ -61,7 +61,7 @@ def read_compressed(layer: Layer, arguments: dict) -> Quantized:
         if zeros.dtype == torch.int32 and zeros.shape == (ceil_div(n, 8), scales.shape[1]):
             zero_point = _codes(zeros.T).T[:n]
         elif zeros.dtype == torch.int8 and (zeros.shape == scales.shape or zeros.numel() == 1):
-            zero_point = (zeros + Int4.SYMMETRIC_ZERO_POINT).to(torch.uint8).expand(scales.shape)
+            zero_point = (zeros + Int4.middle).to(torch.uint8).expand(scales.shape)
         else:
             given = f"is {dtype_name(zeros.dtype)} of {list(zeros.shape)}"
             raise layer.error("weight_zero_point", f"{given}, beside {list(scales.shape)} scales")
@@ -91,7 +91,7 @@ def _unpacked(layer: Layer) -> Tensor:
     codes = layer.take("weight")
     if codes.dim() != 2 or codes.shape[1] % 2 or ((codes < -8) | (codes > 7)).any():
         raise layer.error("weight", "is declared as 4-bit, but is no [N, even K] of -8 to 7")
-    return pack_nibbles((codes + Int4.SYMMETRIC_ZERO_POINT).view(torch.uint8))
+    return pack_nibbles((codes + Int4.middle).view(torch.uint8))
 
 
 def to_words(codes: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def _weight(
     if order is not None:  # rows of the transpose are quicker to gather
         columns = unpack_nibbles(data).T.contiguous().index_select(0, order)
         data = pack_nibbles(columns.T)
-    if zero_point is not None and (zero_point == Int4.SYMMETRIC_ZERO_POINT).all():
+    if zero_point is not None and (zero_point == Int4.middle).all():
         zero_point = None
     group = gcd(size, 128) if groups > 1 else WHOLE_ROW
     if 0 < group < 32:

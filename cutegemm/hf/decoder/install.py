@@ -39,17 +39,18 @@ def fuse(model: Module, keep_attention: bool = False) -> None:
     fusion.fuse(model)
     for owner in (x for x in model.modules() if isinstance(x, PreTrainedModel)):
         layers = getattr(owner, "layers", None)
-        found = list(filter(_is_decoder_layer, layers if isinstance(layers, Module) else ()))
+        layers = list(layers.children()) if isinstance(layers, Module) else []
+        found = [x for x in layers if _is_decoder_layer(x)]
         for layer in found:
             layer.__class__ = _layer_class(type(layer), type(layer).forward)
             _join(layer)
         if found and isinstance(norm := getattr(owner, "norm", None), Module):
-            if proofs.norm_form(type(norm), type(norm).forward):
+            if proofs.norm_form(cast(type, type(norm)), type(norm).forward):
                 norm.__class__ = _norm_class(type(norm))
         # transformers does not record whether it was the user who named its default.
         usual = "sdpa" if owner._supports_sdpa else "eager"
         is_usual = owner.config._attn_implementation == usual and not keep_attention
-        if found and is_usual and len(found) == len(cast(list, layers)):
+        if found and is_usual and len(found) == len(layers):
             owner.config._attn_implementation = NAME
             for layer in found:
                 vars(layer.self_attn)[REPLACED] = usual

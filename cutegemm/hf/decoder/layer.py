@@ -21,9 +21,9 @@ from cutegemm.hf.attention import NAME
 from cutegemm.hf.decoder import proofs
 from cutegemm.hf.decoder.proofs import PROJECTIONS, AttentionForm, LayerForm
 from cutegemm.hf.deferred import described
-from cutegemm.hf.generation.cache import StepCache
 from cutegemm.hf.hooks import has_own_hooks
 from cutegemm.hf.masks import CausalMask
+from cutegemm.hf.step_cache import StepCache
 from cutegemm.nn import joining
 from cutegemm.nn.gated_mlp import Mlp
 from cutegemm.nn.projection import Projection
@@ -44,8 +44,11 @@ def is_fusable(x: object, module: Module) -> bool:
 
 def norm_of(module: Module, x: Tensor) -> RmsNorm | None:
     """The stage that a module stands for, or None if it must be called."""
-    kind = getattr(module, "plain_class", type(module))
-    form, gain = proofs.norm_form(kind, kind.forward), getattr(module, "weight", None)
+    kind: type = getattr(module, "plain_class", type(module))
+    form, gain = (
+        proofs.norm_form(kind, cast(type[Module], kind).forward),
+        getattr(module, "weight", None),
+    )
     if form is None or type(gain) is not Parameter or has_hooks(module):
         return None
     if not (form.keeps_dtype or gain.dtype == x.dtype):
@@ -69,7 +72,7 @@ class Attention(NamedTuple):
         if not (form := proofs.attention_form(forward)) or has_own_hooks(module):
             return None
         is_same = proofs.unwrapped(forward).__globals__.get(proofs.ROTATION) is form.rotation
-        drops = module.training and getattr(module, "attention_dropout", 0)
+        drops = module.training and bool(getattr(module, "attention_dropout", 0))
         fits = cast(int, module.head_dim) <= MAX_HEAD_DIM
         return Attention(module, form) if is_same and fits and not drops else None
 
@@ -154,7 +157,7 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
         return None
     others, config = dict(inputs), attention.module.config
     cache, mask = others.pop(form.cache_name, None), others.pop("attention_mask", None)
-    cos, sin = others.pop("position_embeddings", None) or (None, None)
+    cos, sin = cast(tuple, others.pop("position_embeddings", None) or (None, None))
     width = cast(int, attention.module.head_dim) // (1 + attention.form.has_half_tables)
     if type(cos) is not Tensor or x.dim() != 3 or cos.shape[1:] != (x.shape[1], width):
         return None

@@ -108,7 +108,7 @@ def attention_form(forward: Forward) -> AttentionForm | None:
 
 
 def _try_attention(formula: FunctionType, has_half_tables: bool) -> AttentionForm | None:
-    size, seen = 8, {}
+    size = 8
     widths = {"q_proj": (6, 4 * size), "k_proj": (6, 2 * size), "v_proj": (6, 2 * size)}
     widths |= {"o_proj": (4 * size, 6), "q_norm": (size, size), "k_norm": (size, size)}
     children = {name: _child(seed, *x) for seed, (name, x) in enumerate(widths.items())}
@@ -120,12 +120,15 @@ def _try_attention(formula: FunctionType, has_half_tables: bool) -> AttentionFor
     stand_in = SimpleNamespace(**children, **OPTIONS, config=config, head_dim=size, layer_idx=11)
     stand_in.training, stand_in.attention_dropout = False, 0.5
 
+    updates: list[tuple[int, dict]] = []
+    calls: list[tuple[tuple, dict]] = []
+
     def update(k: Tensor, v: Tensor, index: int, **others: object) -> tuple[Tensor, Tensor]:
-        seen["update"] = index, others
+        updates.append((index, others))
         return 2 * k, 3 * v
 
     def attend(*arguments: object, **options: object) -> tuple[Tensor, None]:
-        seen["attend"] = arguments, options
+        calls.append((arguments, options))
         return attended, None
 
     scope = formula.__globals__ | {INTERFACES: SimpleNamespace(get_interface=lambda *_: attend)}
@@ -137,9 +140,9 @@ def _try_attention(formula: FunctionType, has_half_tables: bool) -> AttentionFor
     q, k, v = (children[name](x).unflatten(2, (-1, size)) for name in PROJECTIONS[:3])
     q, k = (children["q_norm"](q), children["k_norm"](k)) if has_norms else (q, k)
     q, k = rotated(q, k, Rotary(tables[0], tables[1]))
-    (module, *given, mask), options = seen["attend"]
+    [((module, *given, mask), options)] = calls
     sources = {value: name for name, value in OPTIONS.items()}
-    index, update_options = seen["update"]
+    [(index, update_options)] = updates
     is_same = (
         (module, mask, index) == (stand_in, "mask", 11)
         and (options.pop("dropout"), options.pop("other")) == (0, "other")
@@ -149,7 +152,8 @@ def _try_attention(formula: FunctionType, has_half_tables: bool) -> AttentionFor
         and _agree(result, children["o_proj"](attended.flatten(2)))
     )
     named = tuple((keyword, sources[value]) for keyword, value in options.items())
-    form = AttentionForm(has_norms, has_half_tables, named, bool(update_options), scope[ROTATION])
+    rotation = formula.__globals__[ROTATION]
+    form = AttentionForm(has_norms, has_half_tables, named, bool(update_options), rotation)
     return form if is_same else None
 
 

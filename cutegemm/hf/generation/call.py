@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from cutegemm.hf.generation.loop import Loop, Recorder
 from cutegemm.hf.generation.sampling import Sampler
 from cutegemm.hf.generation.support import UnsupportedError, is_supported, is_supported_cache
 
-Output = Tensor | GenerateDecoderOnlyOutput
+Output: TypeAlias = Tensor | GenerateDecoderOnlyOutput
 
 # With any of these, a call needs a loop of transformers' own.
 OTHER_LOOPS = "assistant_model", "custom_generate", "synced_gpus"

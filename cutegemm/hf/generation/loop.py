@@ -14,10 +14,10 @@ from transformers.generation import BaseStreamer
 from cutegemm.core.torch_private import has_global_hooks
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.hf.cache import FULL, Fp8Cache
-from cutegemm.hf.generation.cache import StepCache
 from cutegemm.hf.generation.graph import Graphed
 from cutegemm.hf.generation.sampling import Sampler
 from cutegemm.hf.hooks import has_own_hooks
+from cutegemm.hf.step_cache import StepCache
 
 FIRST_ROOM, CAPACITY_STEP = 2048, 256  # in tokens. A longer reply doubles the cache
 

@@ -1,7 +1,7 @@
 """Which calls the fast loop serves. It hands any other back before it has changed anything."""
 
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerationMode
 
@@ -58,7 +58,7 @@ def _takes_static_cache(model: PreTrainedModel) -> bool:
     )
 
 
-def is_supported_cache(cache: object, prompt: Tensor) -> bool:
+def is_supported_cache(cache: Cache | None, prompt: Tensor) -> bool:
     if type(cache) is DynamicCache and not cache.offloading:
         kinds = {type(layer) for layer in cache.layers}
         if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:

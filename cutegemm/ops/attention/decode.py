@@ -67,7 +67,7 @@ class Decode(NamedTuple):
     rotary: tuple[Rotary, ...] = ()
 
     def appending(self) -> "AppendKv":
-        return AppendKv._make((self.k, *self[CACHE], self.v, None))
+        return AppendKv._make((self.k, *cast(tuple, self)[CACHE], self.v, None))
 
 
 @record

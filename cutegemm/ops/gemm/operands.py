@@ -225,6 +225,8 @@ def _check_pair(a: Operand, b: Operand) -> None:
     fix = "Quantise both alike, or keep a in bfloat16 or float16 with a quantised b"
     if format_a.has_zero_point or format_b.has_zero_point:
         fix = "INT4 is for b alone, with an a in bfloat16, float16 or scaled FP8"
+    if "int8_group" in (format_a.name, format_b.name):
+        fix = "int8_group is for b alone, with an a in bfloat16 or float16"
     for name, bare, other in (("a", format_a, format_b), ("b", format_b, format_a)):
         weight_only = (
             name == "b" and other.name in ("bf16", "fp16") and bare.name in ("fp8", "int8")

@@ -12,11 +12,6 @@ from cutegemm.ops.declaration import Op
 from cutegemm.ops.gemm.arguments import Product, check, out_format
 
 
-def has_dtensor(*values: object) -> bool:
-    """It goes by the name, because importing the class takes a second."""
-    return any(type(x).__name__ == "DTensor" for x in values)
-
-
 def product(op: Op, inputs: Product) -> Tensor:
     """Along each dimension of the mesh it keeps a split of M, N or K, and gathers any other."""
     from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard

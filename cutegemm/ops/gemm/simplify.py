@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cutegemm.core.checks import copy_out, needs_gradient, refuse_out
+from cutegemm.core.checks import copy_out, has_dtensor, needs_gradient, refuse_out
 from cutegemm.formats.operand import Operand
 from cutegemm.ops.declaration import Op
 from cutegemm.ops.gemm import sharded
@@ -30,7 +30,7 @@ def simplify(op: Op, product: Product, is_direct: bool) -> Callable[[Product], R
     if product.out is not None:
         refuse_out(product.out, *tensors)
         return partial(_copied_out, op)
-    if sharded.has_dtensor(*tensors):
+    if has_dtensor(*tensors):
         return partial(sharded.product, op)
     if not needs_gradient(*tensors) or all(isinstance(x, Addend) for x in product.after):
         return None

@@ -42,6 +42,7 @@ class TritonOperandSpec:
     group: int
     swizzled: bool
     zero_point: bool
+    middle: int  # stands for the zero point where there is none
     global_rows: bool  # each row has a global scale
     pitch_multiple: int  # a power of two that divides the stride between its rows
     scale_pitch_multiple: int  # the same for its scales
@@ -72,6 +73,7 @@ class TritonOperandSpec:
             operand.group,
             bool(scale and scale.swizzled),
             operand.zero_point,
+            format.middle,
             operand.global_stride is not None,
             gcd(operand.strides[0], 16),
             gcd(scale.strides[0], 16) if scale else 1,

@@ -8,10 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.formats.descriptors import Int4
 from cutegemm.triton_fallback.device import dequant, halve_as_fnuz, swizzled_offset
-
-SYMMETRIC_ZERO_POINT = constexpr(Int4.SYMMETRIC_ZERO_POINT)
 
 
 @triton.jit
@@ -39,7 +36,7 @@ def load_tile(
         in_bounds &= (start + X.packing * tl.arange(0, SPEC.tile_k // X.packing) < k)[None, :]
     values = tl.load(pointers, in_bounds, 0.0)
     if X.values == "dequantized":
-        offsets = SYMMETRIC_ZERO_POINT
+        offsets = X.middle
         if X.zero_point:  # the tile is inside one group
             offsets = load_scales(zero_point, rows, height, start, k, strides, X, SPEC, 1)
         if X.packing == 2:

@@ -44,7 +44,9 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
         block_k = min(next_power_of_two(group), 2048)
         groups = 2048 // block_k
         grid = (ceil_div(height * ceil_div(k, group), groups),)
-        run = Launcher(kernel.quantize_int4, grid, height, *sizes, group, groups, block_k)
+        run = Launcher(
+            kernel.quantize_integers, grid, height, *sizes, group, format.middle, groups, block_k
+        )
         return lambda args: run(args.x, args.result.data, args.result.scale, args.result.zero_point)
     if format.rows > 1:
         run = Launcher(

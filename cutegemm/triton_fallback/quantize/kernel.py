@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.formats.descriptors import Int4
+from cutegemm.formats.descriptors import Integers
 from cutegemm.triton_fallback.device import (
     dequant,
     encode,
@@ -18,14 +18,13 @@ from cutegemm.triton_fallback.device import (
     swizzled_offset,
 )
 from cutegemm.triton_fallback.gemm.loads import (
-    SYMMETRIC_ZERO_POINT,
     epilogue_scales,
     k_tile_scales,
     load_tile,
     tile_pointers,
 )
 
-MIN_INT4_RANGE = constexpr(Int4.MIN_RANGE)
+MIN_RANGE = constexpr(Integers.MIN_RANGE)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -155,9 +154,9 @@ def quantize_rows(
 
 
 @triton.jit(do_not_specialize=["height"])
-def quantize_int4(
+def quantize_integers(
     x: tensor, data: tensor, scale: tensor, zero_point: tensor, height: int, k: int,
-    row_stride: int, group: int, GROUPS: constexpr, BLOCK_K: constexpr,
+    row_stride: int, group: int, MIDDLE: constexpr, GROUPS: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the next `GROUPS` groups, and reads them twice in steps of `BLOCK_K`."""
     across = tl.cdiv(k, group)
@@ -173,11 +172,11 @@ def quantize_int4(
 
     if zero_point is None:
         reach = tl.maximum(below, above).to(tl.float32, bitcast=True)
-        steps, offset = tl.where(above > below, -8.0, 8.0), SYMMETRIC_ZERO_POINT
+        steps, offset = tl.where(above > below, -1.0, 1.0) * MIDDLE, MIDDLE
     else:
         lowest = below.to(tl.float32, bitcast=True)
-        reach, steps = lowest * 0.5 + above.to(tl.float32, bitcast=True) * 0.5, 7.5
-    divisor = tl.div_rn(tl.where(reach < MIN_INT4_RANGE, MIN_INT4_RANGE, reach), steps)
+        reach, steps = lowest * 0.5 + above.to(tl.float32, bitcast=True) * 0.5, MIDDLE - 0.5
+    divisor = tl.div_rn(tl.where(reach < MIN_RANGE, MIN_RANGE, reach), steps)
     tl.store(scale + index, divisor, index // across < height)
     if zero_point is not None:
         offset = rounded(tl.div_rn(lowest, divisor))
@@ -188,17 +187,21 @@ def quantize_int4(
         columns = first + start + tl.arange(0, BLOCK_K)[None, :]
         values = tl.load(x + row * row_stride + columns, (row < height) & (columns < k), 0)
         codes = rounded(tl.div_rn(values.to(tl.float32), divisor[:, None])) + offset
-        even, odd = tl.minimum(tl.maximum(codes, 0), 15).reshape(GROUPS, BLOCK_K // 2, 2).split()
-        pairs = (first + start) // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-        tl.store(
-            data + row * (k // 2) + pairs, even | (odd << 4), (row < height) & (pairs < k // 2)
-        )
+        codes = tl.minimum(tl.maximum(codes, 0), 2 * MIDDLE - 1)
+        if MIDDLE == 8:
+            even, odd = codes.reshape(GROUPS, BLOCK_K // 2, 2).split()
+            pairs = (first + start) // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+            in_bounds = (row < height) & (pairs < k // 2)
+            tl.store(data + row * (k // 2) + pairs, even | (odd << 4), in_bounds)
+        else:
+            tl.store(data + row * k + columns, codes, (row < height) & (columns < k))
 
 
 @triton.jit
 def rounded(x: tensor) -> tensor:
-    """The nearest small integer, or 0 for NaN."""
-    return encode(x, "int8", False).to(tl.int8, bitcast=True).to(tl.int32)
+    """The nearest integer up to 256, or 0 for NaN. Adding 1.5 * 2^23 rounds ties to even."""
+    shifted = tl.clamp(tl.where(x == x, x, 0.0), -256.0, 256.0) + 12582912.0
+    return shifted.to(tl.int32, bitcast=True) - 0x4B400000
 
 
 @triton.jit(do_not_specialize=["height"])

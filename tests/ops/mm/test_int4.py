@@ -1,4 +1,4 @@
-"""INT4 weights, and FP8 activations on 4-bit weights, exactly."""
+"""Integer weights in groups, and FP8 activations on 4-bit weights, exactly."""
 
 import pytest
 import torch
@@ -42,6 +42,21 @@ def int4_operands(formats, *shape):
 def test_each_group_and_scale(formats, backend):
     a, b, expected = int4_operands(formats, 21, 328, 2336)
     check(expected, a, b, **forced(backend))
+
+
+@on_each_backend(*(x.replace("int4", "int8") for x in VARIANTS), "bf16:int8-128z")
+@pytest.mark.parametrize("m", [7, 150])
+def test_each_group_and_scale_in_8_bits(m, formats, backend):
+    a, b, expected = int4_operands(formats, m, 328, 2336)
+    check(expected, a, b, **forced(backend))
+
+
+@on_each_backend("bf16:int8_row", "fp16:int8_row")
+def test_every_signed_8_bit_code_is_exact(formats, backend):
+    codes = torch.arange(-128, 128, device=DEVICE).to(torch.int8).view(16, 16).repeat(4, 8)
+    a = torch.eye(128, dtype=PLAIN[formats[:4]], device=DEVICE)
+    b = Quantized(codes, torch.ones(64, 1, device=DEVICE), "int8_row").T
+    check(codes.T.double(), a, b, **forced(backend))
 
 
 @with_gemv

@@ -3,7 +3,7 @@
 Every CTA that will read a row writes it, with the same bytes, so no CTA waits for another.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
@@ -20,6 +20,7 @@ from cutegemm.common.device.launch import HeadStrides, HeadTensor
 from cutegemm.common.device.rotary import GmemRotary, RotaryAddresses, RotaryLayout
 from cutegemm.common.host.decode import BLOCK_QUERIES, DecodeSpec
 from cutegemm.common.kernels.decode.loads import BlockTable, DecodeTile, GmemCache
+from cutegemm.core.rotary import RotaryKind
 
 
 class NewLayout(NamedTuple):
@@ -71,7 +72,7 @@ def append_new_tokens(
         elif const_expr(spec.rotary is not None):
             query = Coord(tile.batch, *tile.query_coord(i - 2 * positions))
             source, gain = addresses.q + 2 * query.offset(layout.q), addresses.rotary.q_gain
-            words = rotary.rotated(spec.rotary, spec.dtype, source, query, gain)
+            words = rotary.rotated(cast(RotaryKind, spec.rotary), spec.dtype, source, query, gain)
             target = q.data + 2 * query.offset(HeadStrides(*q[1:]))
             store_head(target, words, layout.rotary.head_dim)
     cute.arch.sync_threads()
