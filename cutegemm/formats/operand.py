@@ -34,7 +34,8 @@ class Operand(NamedTuple):
     zero_point: Tensor | None = None
     order: Tensor | None = None  # the index along K of each stored column. No kernel takes it
     input_format: str | None = None  # what a checkpoint declares for this weight's activations
-    input_amax: Tensor | None = None  # their calibrated range, in place of each input's own
+    # Their calibrated range, in place of each input's own. Under scales by row, it is only a bound.
+    input_amax: Tensor | None = None  # one float, or one for each matrix
     # Those of the data and the scale, where parts are held as integers. Layers and traced programs
     # hold them so, because torch can neither trace nor save every narrow float.
     dtypes: tuple[torch.dtype, torch.dtype | None] | None = None
@@ -124,7 +125,8 @@ class Operand(NamedTuple):
             fits &= global_scale.dtype == torch.float32
             fits &= global_scale.shape in ((), (*data.shape[:-1], 1))
         if self.input_amax is not None:
-            fits &= self.input_amax.dtype == torch.float32 and self.input_amax.numel() == 1
+            fits &= self.input_amax.dtype == torch.float32
+            fits &= self.input_amax.numel() == 1 or self.input_amax.shape == data.shape[:-2]
         if not fits:
             parts = [
                 f"{x.dtype} {list(x.shape)} as its {name}" for name, x in self.tensors().items()

@@ -19,7 +19,7 @@ class Inputs(NamedTuple):
     """How a checkpoint says that the activations of one of its weights are to be quantised."""
 
     format: str
-    amax: Tensor | None = None  # calibrated, in place of each input's own largest magnitude
+    amax: Tensor | None = None  # as `Operand.input_amax`
 
 
 class Quantized:

@@ -51,6 +51,8 @@ def take(parts: Operand, index: Index) -> Operand:
         parts = parts._replace(
             global_scale=cast(Tensor, parts.global_scale)[tuple(data_index[:-1])]
         )
+    if parts.input_amax is not None and parts.input_amax.shape == shape[:-2]:
+        parts = parts._replace(input_amax=parts.input_amax[tuple(data_index[:-2])])
     return parts._replace(data=parts.data[tuple(data_index)], scale=scale, zero_point=zero_point)
 
 
@@ -146,6 +148,9 @@ def join(operands: Sequence[Operand], dim: int) -> Operand | None:
         "zero_point",
         *["global_scale"] * (first.has_global_rows and not is_k),
     ]
+    is_leading = dim % len(first.shape) < len(first.shape) - 2
+    if is_leading and first.input_amax is not None and first.input_amax.dim():
+        names.append("input_amax")
     if is_k and (not first.format.group or first.order is not None):
         return None
     if not all(_can_join(first, x, dim, names) for x in parts[1:]):

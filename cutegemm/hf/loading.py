@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -15,7 +17,8 @@ from transformers.integrations.accelerate import get_device
 
 from cutegemm.formats.checkpoints import files, schemes, state_dict
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
-from cutegemm.formats.checkpoints.experts import EXPERT_WEIGHT
+from cutegemm.formats.checkpoints.experts import joined, match_expert
+from cutegemm.formats.checkpoints.files import Lazy
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.hf.accounting import check_is_ignored, check_is_values
 from cutegemm.hf.config import METHOD, Config
@@ -28,8 +31,19 @@ from cutegemm.nn.weight import QuantizedWeight
 T = TypeVar("T")
 # The endings of names that only a quantised checkpoint has.
 MARKS = ".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight", ".SCB", "proj_blocks"
-UNJOINED = "no one format holds all its experts, as when their global scales or orders differ"
+UNJOINED = "no one format holds all its experts, as when they have activation ordering"
+UNPLACED = "the model has no such expert, or the checkpoint lacks the others of its layer"
 REARRANGED = "transformers rearranges its weight as it loads"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Stands for a slice of a file, which transformers reads when it comes to that parameter."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: object) -> Tensor:
+        return self.read()
 
 
 class Loader(ConversionOps):
@@ -49,6 +63,7 @@ class Loader(ConversionOps):
                 self.reasons.setdefault(slot.owner, why)
         self.chosen = {name for name, x in self.slots.items() if x.owner not in self.reasons}
         self.incoming: set[str] | None = None  # the weights that the checkpoint has quantised
+        self.formats: set[str] = set()  # theirs
         self.error: ValueError | None = None
         self.device_map: dict | None = None
         self.offload_folder: str | None = None
@@ -60,41 +75,63 @@ class Loader(ConversionOps):
             return name in self.incoming
         return bool(self.config.format) and not self.is_saved and name in self.chosen
 
-    def read(self, state: dict[str, Tensor], mapping: list) -> dict[str, Tensor]:
-        """Joins each quantised weight with its scales. transformers then treats it as a tensor."""
+    def read(self, state: dict[str, Tensor], mapping: list) -> Mapping[str, "Tensor | Slice"]:
+        """Puts each quantised weight with its scales. transformers then treats it as a tensor."""
         self.incoming = set()
         config = CheckpointConfig(self.config.checkpoint or {}, "config.json")
-        rename, known = _renamer(self.model, mapping), self.model.state_dict(keep_vars=True)
+        rename = _renamer(self.model, deepcopy(mapping))
+        known = self.model.state_dict(keep_vars=True)
         has_marks = any(name.endswith((*MARKS, f".{state_dict.NOTES}")) for name in state)
         if not (has_marks or any(map(_may_be_codes, state.values()))):
             config.check()
             return state
         found = files.combine({name: x[...] for name, x in state.items()}, config)
-        stacks = {name: x.shape for name, x in self.slots.items() if x.is_stack}
-        found = experts.with_stacks(self.model, stacks, found, _renamer(self.model, mapping, True))
-        result = {}
+        self._stack(found, mapping)
+        result: dict[str, Tensor | Slice] = {}
         for name, value in found.items():
-            if isinstance(value, Quantized):
-                weight = QuantizedWeight(value, torch.float32).detach()
-                name = name.removesuffix(".weight") if len(value.shape) == 3 else name
-                if EXPERT_WEIGHT.fullmatch(name) and rename(name) not in known:
-                    check_is_ignored(self.model, rename(name), UNJOINED)
-                    continue
-                # transformers holds a stack that it is to rearrange as `[E, K, N]`.
-                slot = self.slots.get(rename(name))
-                flips = len(value.shape) == 3 and (slot is None or slot.is_transposed)
-                result[name] = weight.mT if flips else weight
-                self.incoming.add(rename(name))
-            elif rename(name) in known or not schemes.is_spare(name, value):
-                check_is_values(name, value, known.get(rename(name)))
-                result[name] = value
-        formats = {x.format for x in found.values() if isinstance(x, Quantized)}
-        if self.config.format and formats and self.config.format not in formats:
+            target = rename(name)
+            if isinstance(value, Tensor):
+                if target in known or not schemes.is_spare(name, value):
+                    check_is_values(name, value, known.get(target))
+                    result[name] = value
+                continue
+            stem = name.removesuffix(".weight")  # a stack is a parameter of its own
+            if target not in known and rename(stem) in known:
+                name, target = stem, rename(stem)
+            if match_expert(name) and target not in known:
+                check_is_ignored(self.model, target, UNPLACED)
+                continue
+            result[name] = Slice(partial(self._read, value, self.slots.get(target)))
+            self.incoming.add(target)
+        return result
+
+    def _stack(self, found: dict[str, Tensor | Lazy], mapping: list) -> None:
+        # transformers undoes only the conversions that it has used, and `export` needs these.
+        use, rename = _renamer(self.model, mapping), _renamer(self.model, deepcopy(mapping), True)
+        shapes = {name: x.shape for name, x in self.slots.items() if x.is_stack}
+        for stack, names in experts.stacks_in(self.model, shapes, found, rename).items():
+            is_plain = all(isinstance(found[name], Tensor) for each in names for name in each)
+            if not is_plain or rename(names[0][0]):  # or else transformers stacks them itself
+                use(names[0][0])
+                parts = [[found.pop(name) for name in each] for each in names]
+                found[f"{stack}.weight"] = partial(_stacked, parts)
+
+    def _read(self, lazy: Lazy, slot: Slot | None) -> Tensor:
+        value = lazy()
+        if isinstance(value, Quantized):
+            self.formats.add(value.format)
+            value = QuantizedWeight(value, torch.float32).detach()
+        # transformers holds a stack that it is to rearrange as `[E, K, N]`.
+        return value.mT if value.dim() == 3 and (slot is None or slot.is_transposed) else value
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+        if self.config.format and self.formats and self.config.format not in self.formats:
             raise ValueError(
-                f"The checkpoint is in {' and '.join(sorted(formats))} already. Leave out the "
+                f"The checkpoint is in {' and '.join(sorted(self.formats))} already. Leave out the "
                 f"format, or load the 16-bit model to quantise it to {self.config.format}."
             )
-        return result
 
     def convert(
         self, tensors: dict[str, Tensor | list[Tensor]], missing_keys: set[str], **_: object
@@ -171,6 +208,15 @@ class Loader(ConversionOps):
                 parameter.data = parameter.data.clone()  # it may map the checkpoint's file
 
 
+def _stacked(parts: list[list[Tensor | Lazy]]) -> Matrix:
+    """One layer's experts, as plain values if no format holds them all."""
+    weights = [list(map(files.value_of, each)) for each in parts]
+    if (whole := joined(weights)) is not None:
+        return whole
+    values = ([x if isinstance(x, Tensor) else x.dequantize() for x in each] for each in weights)
+    return torch.stack([torch.cat(each) for each in values])
+
+
 def _may_be_codes(x: Tensor) -> bool:
     """It reads only the header of a file's tensor. Masks and positions are not codes."""
     if isinstance(x, Tensor):
@@ -183,9 +229,11 @@ def _renamer(model: PreTrainedModel, mapping: list, as_it_is: bool = False) -> C
 
     With `as_it_is`, a tensor that transformers would rearrange gets an empty name.
     """
-    mapping, state = deepcopy(mapping), model.state_dict()
+    state = model.state_dict()
     converters = [x for x in mapping if isinstance(x, WeightConverter)]
     renamings = [x for x in mapping if not isinstance(x, WeightConverter)]
+    # Such a transpose leaves a tensor alone if it has the model's shape already.
+    converters = [x for x in converters if not getattr(x.operations[0], "check_dims", False)]
 
     def rename(name: str) -> str:
         prefix = model.base_model_prefix

@@ -55,13 +55,13 @@ class Quantizer(HfQuantizer):
         return self.loader is not None and self.loader.handles(name)
 
     def param_element_size(self, model: PreTrainedModel, name: str, parameter: Tensor) -> float:
-        """For `device_map="auto"`. Other weights than GPTQ's and AWQ's are counted as 8 bits."""
+        """For `device_map="auto"`. A checkpoint that declares no `bits` is counted as 8 bits."""
         config = self.quantization_config
         if not (
             self.loader and name in self.loader.chosen and (config.format or config.checkpoint)
         ):
             return parameter.element_size()
-        is_int4 = (config.checkpoint or {}).get("quant_method") in ("gptq", "awq")
+        is_int4 = (config.checkpoint or {}).get("bits") == 4
         name = config.format or ("int4_group" if is_int4 else "fp8_row")
         format = find_format(name, config.group_size)
         has_groups = format.rows == 1 and format.group
@@ -194,8 +194,7 @@ def _load_with_scales(
     )
     with _one_tensor_at_a_time():
         result = _load(model, state, load_config, *arguments, **options)
-    if loader.error:
-        raise loader.error
+    loader.check()
     found = result[0]
     check_complete(model, found.missing_keys, found.unexpected_keys, loader.incoming or ())
     return result

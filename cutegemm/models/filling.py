@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Set
 from importlib.metadata import version
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from cutegemm.formats.checkpoints.experts import joined
 from cutegemm.formats.checkpoints.schemes import is_code, is_spare
 from cutegemm.formats.quantized import Matrix, Quantized
 from cutegemm.nn import experts, offload, swap
@@ -33,7 +35,13 @@ def named_as_in(
         from cutegemm.hf import loading
 
         found = loading.renamed(model, found)
-    return experts.with_stacks(model, {k: x.shape for k, x in slots.items() if x.is_stack}, found)
+    shapes = {name: x.shape for name, x in slots.items() if x.is_stack}
+    for stack, parts in experts.stacks_in(model, shapes, found).items():
+        if (whole := joined([[found[name] for name in each] for each in parts])) is not None:
+            for name in chain(*parts):
+                del found[name]
+            found[f"{stack}.weight"] = whole
+    return found
 
 
 def fill(

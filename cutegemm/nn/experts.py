@@ -4,21 +4,20 @@ Such a module keeps its class's name, and its parameters keep their names, shape
 gets a subclass, which runs `moe` and holds its weights as a linear layer does.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from itertools import chain
 from typing import ClassVar, SupportsIndex, cast
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ReLU
 
 from cutegemm.core.gemm import OAI_ALPHA, OAI_LIMIT
 from cutegemm.core.torch_private import has_hooks
-from cutegemm.formats.checkpoints.experts import by_stack, joined
+from cutegemm.formats.checkpoints.experts import by_stack
 from cutegemm.formats.descriptors import RAW
 from cutegemm.formats.operand import Operand
-from cutegemm.formats.quantized import Matrix, Quantized
+from cutegemm.formats.quantized import Quantized
 from cutegemm.nn.gated_mlp import gate_of
 from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.linear import is_from_transformers
@@ -29,7 +28,7 @@ from cutegemm.stages import QuantizeInput
 
 LLAMA_4 = "Llama4TextExperts"  # it takes every token once for each expert, in their order
 
-Gate = str | Callable[[Tensor], Tensor]  # the name of a gated epilogue, or a module's own function
+Gate = str | Callable[[Tensor], Tensor]  # the name of an epilogue, or a module's own function
 
 
 def weight_names(module: Module) -> tuple[str, ...]:
@@ -59,25 +58,19 @@ def is_transposed(module: Module) -> bool:
     return bool(getattr(module, "is_transposed", True))
 
 
-def with_stacks(
+def stacks_in(
     model: Module,
     shapes: Mapping[str, tuple[int, ...]],
-    weights: Mapping[str, Matrix],
+    names: Iterable[str],
     rename: Callable[[str], str] = str,
-) -> dict[str, Matrix]:
-    """A checkpoint with its experts' quantised weights joined, wherever the model can hold that."""
-    found = dict(weights)
-    for stack, names in by_stack(weights).items():
-        if (target := rename(stack)) not in shapes:
-            continue
-        is_interleaved = not getattr(
-            model.get_submodule(target.rpartition(".")[0]), "is_concatenated", True
-        )
-        whole = None if is_interleaved else joined([[found[x] for x in each] for each in names])
-        if whole is not None and whole.shape == shapes[target]:
-            for name in chain(*names):
-                del found[name]
-            found[f"{stack}.weight"] = whole
+) -> dict[str, list[list[str]]]:
+    """The stacks that these weights make, wherever the model holds one with its rows in order."""
+    found = {}
+    for stack, experts in by_stack(names).items():
+        if len(experts) == shapes.get(target := rename(stack), [0])[0]:
+            module = model.get_submodule(target.rpartition(".")[0])
+            if getattr(module, "is_concatenated", True):
+                found[stack] = experts
     return found
 
 
@@ -155,7 +148,7 @@ class Experts(WeightHolder):
     def gate(self) -> Gate:
         own, function = getattr(self.plain_class, "_apply_gate", None), self._modules.get("act_fn")
         if not getattr(self, "has_gate", True):
-            return cast(Module, self.act_fn)
+            return activation_of(function) or cast(Module, self.act_fn)
         if self.is_gpt_oss():
             return "swiglu_oai"
         if own is not None and own.__name__ != "_default_apply_gate":
@@ -176,6 +169,17 @@ class Experts(WeightHolder):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         """Pickle cannot find this class by its name."""
         return _new_module, (self.plain_class,), self.__getstate__()
+
+
+def activation_of(module: Module | None) -> str | None:
+    """The epilogue that a module stands for."""
+    if module is None or has_hooks(module):
+        return None
+    if is_from_transformers(type(module), "ReLUSquaredActivation"):
+        return "relu2"
+    if type(module) is ReLU:
+        return "relu"
+    return {"swiglu": "silu", "geglu": "gelu_tanh"}.get(str(gate_of(module)))
 
 
 def _make_class(kind: type[Module]) -> type[Module]:

@@ -101,7 +101,9 @@ def normalized_input(x: Tensor, norm: RmsNorm, format: Format | None, b: Operand
 
 def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | None:
     """The format that a layer would give its input, if the kernel before it may do that instead."""
-    if not b.is_quantized or b.order is not None or is_compiling() or is_any_autocast_enabled():
+    if not b.is_quantized or b.order is not None or b.input_amax is not None:
+        return None
+    if is_compiling() or is_any_autocast_enabled():
         return None
     format = QuantizeInput(activations).format_for(b, gpu_for(x.device))
     is_by_row = format is not None and format.rows == 1 and not format.needs_tensor_amax

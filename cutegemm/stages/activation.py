@@ -23,6 +23,7 @@ def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x).square(),
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
     "silu": silu,

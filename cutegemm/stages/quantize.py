@@ -1,7 +1,7 @@
 """The stages that quantise a product's input and its result."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -54,6 +54,18 @@ class QuantizeInput(NamedTuple):
     def is_calibrated(self, weight: Operand) -> bool:
         """Whether the weight's `input_amax` stands in for the largest magnitude of `a`."""
         return weight.input_amax is not None and self.name_for(weight) == weight.input_format
+
+    def is_bounded(self, weight: Operand) -> bool:
+        """Whether it is instead an upper bound on the largest magnitude of each row."""
+        return (
+            self.is_calibrated(weight) and not FORMATS[str(weight.input_format)].needs_tensor_amax
+        )
+
+
+def bounded(x: Tensor, weight: Operand) -> Tensor:
+    """Clamping the values has the same effect as limiting their scale, which saturates them."""
+    bound = cast(Tensor, weight.typed().input_amax).amax()
+    return x.clamp(-bound, bound)
 
 
 AUTO = (QuantizeInput("auto"),)  # the usual input stages, which need not be made for each call

@@ -134,6 +134,8 @@ def swizzled_offset(rows: tensor, column: tensor, columns: int) -> tensor:
 def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # keeps NaN, as torch does
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u

@@ -1,7 +1,7 @@
 """Writes the checkpoints in this folder with their makers' packages: `python make.py MAKER`.
 
 They were written by llmcompressor 0.15.0, compressed-tensors 0.20.1, nvidia-modelopt 0.49.0,
-GPTQModel 7.7.0 and AutoAWQ 0.2.9, which needs transformers 4.51.
+GPTQModel 7.7.0, AutoRound 0.16.1, Quark 0.13 and AutoAWQ 0.2.9, which needs transformers 4.51.
 Most folders also have the logits that the maker's own simulation of its model gives.
 """
 
@@ -17,25 +17,32 @@ TOKENS = torch.arange(64).view(4, 16) * 7 % 64
 SCHEMES = {
     "llmcompressor": [
         *("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4A16", "MXFP8A16"),
-        *("W4A16", "W4A16_ASYM", "W4AFP8"),
+        *("W4A16", "W4A16_ASYM", "W4AFP8", "W8A16", "NVFP4-moe", "FP8-moe"),
     ],
     "modelopt": ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"],
-    "gptqmodel": ["gptq", "gptq-ordered", "gptq_v2-ordered"],
+    "gptqmodel": ["gptq", "gptq-ordered", "gptq_v2-ordered", "gptq-8-ordered"],
     "autoawq": ["gemm"],
+    "autoround": ["4-symmetric", "8-symmetric"],
+    "quark": ["mxfp4"],
 }
 
 
 def plain_model(scheme):
-    width = 128 if scheme == "FP8_BLOCK" or scheme.startswith("W4") else 64
-    config = transformers.LlamaConfig(
+    width = 128 if scheme == "FP8_BLOCK" or scheme.startswith(("W4", "W8A16")) else 64
+    kind, experts = ("Llama", {})
+    if scheme.endswith("-moe"):
+        kind = "Qwen3Moe"
+        experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+        experts["num_key_value_heads"] = 2
+    config = getattr(transformers, f"{kind}Config")(
         vocab_size=64, hidden_size=width, intermediate_size=2 * width, num_hidden_layers=1,
-        num_attention_heads=2, architectures=["LlamaForCausalLM"],
+        num_attention_heads=2, architectures=[f"{kind}ForCausalLM"], **experts,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16).eval()
     generator = torch.Generator().manual_seed(0)
     for _, x in sorted(model.named_parameters()):
-        if x.dim() == 2:  # rows of different sizes, so that a misplaced scale shows
-            sizes = torch.rand(len(x), 1, generator=generator) / 8 + 0.02
+        if x.dim() > 1:  # rows of different sizes, so that a misplaced scale shows
+            sizes = torch.rand(*x.shape[:-1], 1, generator=generator) / 8 + 0.02
             x.data.copy_(torch.randn(x.shape, generator=generator) * sizes)
     return model
 
@@ -44,7 +51,8 @@ def llmcompressor(model, scheme, folder):
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    scheme, ignore = scheme.removesuffix("-moe"), ["lm_head", "re:.*mlp.gate$"]
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=ignore)
     data = torch.utils.data.DataLoader([{"input_ids": row} for row in TOKENS])
     oneshot(model=model, recipe=recipe, dataset=data, processor=object())
     logits = model(TOKENS[:1]).logits
@@ -77,8 +85,8 @@ def gptqmodel(model, scheme, folder):
 
     (format, *ordered), plain = scheme.split("-"), model.name_or_path
     config = QuantizeConfig(
-        bits=4, group_size=32, format=format, sym=not ordered, desc_act=bool(ordered),
-        act_group_aware=False, device="cpu", offload_to_disk=False,
+        bits=8 if "8" in scheme else 4, group_size=32, format=format, sym=not ordered,
+        desc_act=bool(ordered), act_group_aware=False, device="cpu", offload_to_disk=False,
     )  # fmt: skip
     tokenizer(plain)
     model = GPTQModel.load(plain, config)
@@ -99,13 +107,33 @@ def autoawq(model, scheme, folder):
     return model.model(TOKENS[:1]).logits
 
 
+def autoround(model, scheme, folder):
+    from auto_round import AutoRound
+
+    bits, kind = scheme.split("-")
+    options = {"bits": int(bits), "group_size": 32, "sym": kind == "symmetric", "iters": 0}
+    maker = AutoRound(model, tokenizer(model.name_or_path), disable_opt_rtn=True, **options)
+    maker.quantize()
+    logits = maker.model(TOKENS[:1]).logits
+    maker.save_quantized(str(folder), format="auto_round")
+    return logits
+
+
+def quark(model, scheme, folder):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+
+    quantizer = ModelQuantizer(LLMTemplate.get("llama").get_config(scheme))
+    model = quantizer.quantize_model(model)
+    export_safetensors(quantizer.freeze(model), folder)  # its logits would need a GPU
+
+
 if __name__ == "__main__":
     maker, *schemes = sys.argv[1:]
     for scheme in schemes or SCHEMES[maker]:
         folder = Path(__file__).parent / f"{maker}-{scheme}"
         with torch.no_grad(), TemporaryDirectory() as plain:
             plain_model(scheme).save_pretrained(plain)
-            model = transformers.LlamaForCausalLM.from_pretrained(plain)
+            model = transformers.AutoModelForCausalLM.from_pretrained(plain)
             logits = globals()[maker](model, scheme, folder)
         for file in folder.iterdir():
             if file.name not in ("config.json", "model.safetensors"):

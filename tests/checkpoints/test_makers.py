@@ -1,5 +1,6 @@
-"""Checkpoints that llm-compressor, ModelOpt, GPTQModel and AutoAWQ wrote. `make.py` makes them."""
+"""Checkpoints that their makers' own packages wrote. `make.py` makes them."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,10 @@ DECLARED = {
     "llmcompressor-W4A16": ("int4_group", None, 0.13),
     "llmcompressor-W4A16_ASYM": ("int4_group", None, 0.11),
     "llmcompressor-W4AFP8": ("int4_group", "fp8_row", 0.13),
+    "llmcompressor-W8A16": ("int8_group", None, 0.01),
+    "autoround-4-symmetric": ("int4_group", None, 0.11),
+    "autoround-8-symmetric": ("int8_group", None, 0.01),
+    "quark-mxfp4": ("mxfp4", "mxfp4", 0.13),
     "modelopt-FP8_DEFAULT_CFG": ("fp8_tensor", "fp8_tensor", 0.03),
     "modelopt-NVFP4_DEFAULT_CFG": ("nvfp4", "nvfp4", 0.1),
 }
@@ -51,13 +56,15 @@ def test_a_checkpoint_gives_its_makers_weights_and_logits(name):
     if (file := folder / "logits.safetensors").exists():
         theirs = load_file(file, DEVICE)["logits"]
         # Quantised activations turn any difference in rounding into a whole step.
-        assert relative_error(got, theirs) < (0.015 if "A16" in name else min(4 * rounding, 0.2))
+        assert relative_error(got, theirs) < (
+            0.015 if re.search("A16|round", name) else min(4 * rounding, 0.2)
+        )
 
 
 @needs_transformers_5
 @pytest.mark.parametrize(
     "name",
-    ["autoawq-gemm", "gptqmodel-gptq", "gptqmodel-gptq-ordered", "gptqmodel-gptq_v2-ordered"],
+    ["autoawq-gemm", "gptqmodel-gptq", *(f"gptqmodel-gptq{x}-ordered" for x in ("", "_v2", "-8"))],
 )
 @torch.no_grad()
 def test_gptq_and_awq_give_their_makers_logits(name, tmp_path):
@@ -68,7 +75,10 @@ def test_gptq_and_awq_give_their_makers_logits(name, tmp_path):
     model = cutegemm.from_pretrained(folder)
     assert len(ours(model)) == 7
     for weight in (model.get_submodule(layer).operand for layer in ours(model)):
-        assert (weight.format, weight.group_size) == ("int4_group", 32)
+        assert (weight.format, weight.group_size) == (
+            "int8_group" if "8" in name else "int4_group",
+            32,
+        )
         assert (weight.order is not None) == ("ordered" in name)
         assert (weight.zero_point is None) == (name == "gptqmodel-gptq")
     logits = model(tokens).logits
@@ -77,3 +87,18 @@ def test_gptq_and_awq_give_their_makers_logits(name, tmp_path):
     )
     model.save_pretrained(tmp_path)
     assert torch.equal(cutegemm.from_pretrained(tmp_path)(tokens).logits, logits)
+
+
+@needs_transformers_5
+@pytest.mark.parametrize(("scheme", "limit"), [("FP8", 0.1), ("NVFP4", 0.3)])
+@torch.no_grad()
+def test_calibrated_experts_stay_quantised(scheme, limit):
+    from make import TOKENS
+
+    folder = Path(__file__).parent / f"llmcompressor-{scheme}-moe"
+    model = cutegemm.from_pretrained(folder)
+    experts = model.model.layers[0].mlp.experts
+    for weight in (experts.gate_up_proj, experts.down_proj):
+        assert weight.whole().input_amax.shape == (3,)
+    theirs = load_file(folder / "logits.safetensors", DEVICE)["logits"]
+    assert relative_error(model(TOKENS[:1].to(DEVICE)).logits, theirs) < limit

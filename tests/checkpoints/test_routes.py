@@ -14,7 +14,8 @@ from cutegemm.formats.quantized import as_quantized
 from cutegemm.nn import Linear, LoRALinear
 from cutegemm.nn.fusion import fuse
 
-FOLDERS = sorted(x.name for x in Path(__file__).parent.iterdir() if (x / "config.json").exists())
+CONFIGS = sorted(Path(__file__).parent.glob("*/config.json"))
+FOLDERS = [x.parent.name for x in CONFIGS if not x.parent.name.endswith("-moe")]
 ROWS = 24
 
 

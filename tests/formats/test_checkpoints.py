@@ -192,7 +192,7 @@ def test_a_config_that_the_tensors_would_hide(loaded):
     data, scale, _ = parts("fp8_block")
     for message, config in {
         r"blocks of \[100, 128\]": {"quant_method": "fp8", "weight_block_size": [100, 128]},
-        "names the scheme 'quark'": {"quant_method": "quark"},
+        "names the scheme 'torchao'": {"quant_method": "torchao"},
         "rotations": {"transform_config": {"config_groups": {"u": {}}}},
     }.items():
         with pytest.raises(ValueError, match=message):

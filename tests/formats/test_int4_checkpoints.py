@@ -106,7 +106,7 @@ def test_other_packings_are_named(loaded, tmp_path):
     packed = {"weight_scale": torch.ones(N, 1), "weight_shape": torch.tensor([N, K])}
     asymmetric = {"config_groups": {"a": {"weights": {"type": "int", "symmetric": False}}}}
     for message, tensors, config in [
-        *((f"{bits}-bit GPTQ", with_bits(bits), {}) for bits in (2, 3, 8)),
+        *((f"{bits}-bit GPTQ", with_bits(bits), {}) for bits in (2, 3)),
         ("3-bit GPTQ", usual, {"quant_method": "gptq", "bits": 3}),
         ("AWQ's GEMV packing", gemv, {}),
         ("AWQ GEMV packing", gemm, {"quant_method": "awq", "version": "gemv"}),
@@ -118,7 +118,7 @@ def test_other_packings_are_named(loaded, tmp_path):
         ("groups of 16", gptq(16)[0], {}),
         ("qzeros is missing", {"qweight": gemm["qweight"], "scales": gemm["scales"]}, {}),
         ("divides the result of an activation", {"scales": torch.ones(N)}, {"quant_method": "awq"}),
-        ("holds 8-bit integers", packed | {"weight_packed": ints(N, K // 4)}, {}),
+        ("holds 2-bit integers", packed | {"weight_packed": ints(N, K // 16)}, {}),
         ("zero_point is missing", packed | {"weight_packed": ints(N, 40)}, asymmetric),
     ]:  # fmt: skip
         with pytest.raises(ValueError, match=message):

@@ -105,7 +105,7 @@ def in_fp8(scale_name):
 
 @pytest.mark.parametrize("route", [from_pretrained, by_weights])
 @pytest.mark.parametrize("config", [{}, {"quantization_config": {"quant_method": "fp8"}}])
-@pytest.mark.parametrize("scale_name", [".scale", ".weight.scale", ".scale_weight"])
+@pytest.mark.parametrize("scale_name", [".factor_scale", ".weight.scale", ".scale_weight"])
 def test_codes_with_an_unknown_scale_are_refused(scale_name, config, route, tmp_path):
     edit(saved(llama(), tmp_path), in_fp8(scale_name), **config)
     with pytest.raises(ValueError, match="scale"):
@@ -135,7 +135,7 @@ def test_experts_under_names_that_the_model_lacks_are_refused(tmp_path):
     def rename(state):
         for name in [x for x in state if ".experts." in x]:
             start, number, leaf, end = name.rsplit(".", 3)
-            state[f"{start}.{leaf}.{number}.{end}"] = state.pop(name)
+            state[f"{start}.{leaf}_{number}.{end}"] = state.pop(name)
 
     export(quantize_model(small_model("qwen3_moe"), "fp8_row"), tmp_path)
     edit(tmp_path, rename)

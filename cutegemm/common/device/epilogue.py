@@ -58,6 +58,7 @@ def _swiglu_oai(gate: Float32, up: Float32) -> Float32:
 ACTIVATIONS: dict[str | None, Callable[..., Float32]] = {
     None: lambda x: x,
     "relu": lambda x: cutlass.select_(x < 0.0, Float32(0.0), x),  # keeps NaN, as torch does
+    "relu2": lambda x: cutlass.select_(x < 0.0, Float32(0.0), x * x),
     "gelu": lambda x: 0.5 * x * (1.0 + cute.math.erf(x * 0.5**0.5)),
     "gelu_tanh": _gelu_tanh,
     "silu": _silu,

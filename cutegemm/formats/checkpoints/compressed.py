@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cutegemm.formats.checkpoints.int4 import to_words
+from cutegemm.formats.checkpoints.integers import to_words
 from cutegemm.formats.checkpoints.schemes import NVFP4_RANGE, joined_with
-from cutegemm.formats.descriptors import FORMATS, Format, find_format
+from cutegemm.formats.descriptors import FORMATS, WHOLE_ROW, Format, Int8, find_format
 from cutegemm.formats.numeric import E8M0, as_bytes, dtype_name, largest, pack_nibbles
 from cutegemm.formats.quantized import Quantized, as_quantized
 from cutegemm.formats.rewrite import with_global_scale
-from cutegemm.formats.slicing import with_one_global_scale
+from cutegemm.formats.slicing import by_row, with_one_global_scale
 
 MOST_MOVED = 1e-4  # of a weight's scales, when its smallest ones leave E4M3's normal range
 
@@ -27,6 +27,7 @@ COMPRESSORS = {
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
     "int4_group": "pack-quantized",
+    "int8_group": "pack-quantized",
 }
 
 
@@ -69,6 +70,8 @@ def _with_global_scale(name: str, weight: Quantized, own: Tensor, shared: Tensor
 
 def encode(weight: Quantized, activations: str | None) -> tuple[dict, dict[str, Tensor]]:
     """Returns the layer's config group, less its targets, and its tensors by name."""
+    if weight.parts.format.family == "scaled int8" and activations is None:
+        weight = _as_unsigned(weight)
     format, tensors = weight.parts.format, _weight_tensors(weight)
     inputs = None
     if activations is not None:
@@ -84,10 +87,18 @@ def encode(weight: Quantized, activations: str | None) -> tuple[dict, dict[str, 
     return group_config | {"format": COMPRESSORS[format.name]}, tensors
 
 
+def _as_unsigned(weight: Quantized) -> Quantized:
+    """Servers read INT8 beside 16-bit activations only where it is packed."""
+    rows = by_row(weight.parts)
+    scale = rows.linear_scale() * (1 if rows.global_scale is None else rows.global_scale)
+    data = as_bytes(rows.data).view(torch.uint8) ^ Int8.middle
+    return Quantized(data, scale, "int8_group", group_size=WHOLE_ROW)
+
+
 def _weight_tensors(weight: Quantized) -> dict[str, Tensor]:
     format, data, scale = weight.parts.format, weight.data, weight.parts.linear_scale()
     if format.has_zero_point:
-        return _int4_tensors(weight)
+        return _packed_tensors(weight)
     factor = torch.ones(1) if weight.global_scale is None else weight.global_scale.cpu().view(1)
     if data.dtype != format.dtypes[0]:
         raise ValueError(f"compressed-tensors has no {dtype_name(data.dtype)} weights.")
@@ -101,7 +112,7 @@ def _weight_tensors(weight: Quantized) -> dict[str, Tensor]:
     return {name: data, "weight_scale": as_bytes(scale)}
 
 
-def _int4_tensors(weight: Quantized) -> dict[str, Tensor]:
+def _packed_tensors(weight: Quantized) -> dict[str, Tensor]:
     if weight.order is not None:
         raise ValueError("compressed-tensors no longer reads activation ordering.")
     if weight.shape[-1] % cast(int, weight.group_size):
@@ -113,7 +124,8 @@ def _int4_tensors(weight: Quantized) -> dict[str, Tensor]:
     }
     if (zeros := weight.zero_point) is not None:  # they are packed along N
         columns = pad(zeros.T, (0, len(zeros) % 2))
-        tensors["weight_zero_point"] = to_words(pack_nibbles(columns)).T.contiguous()
+        columns = pack_nibbles(columns) if weight.parts.format.packing == 2 else columns
+        tensors["weight_zero_point"] = to_words(columns).T.contiguous()
     return tensors
 
 
@@ -132,6 +144,8 @@ def _inputs(format: Format, amax: Tensor | None, tensors: dict[str, Tensor]) -> 
     if format.has_global_scale:
         tensors["input_global_scale"] = NVFP4_RANGE / amax.cpu().view(1)
         return arguments | {"dynamic": "local"}
+    if format.rows:
+        raise ValueError("compressed-tensors has no upper bound on the scales of activations.")
     tensors["input_scale"] = amax.cpu().view(1) / largest(format.dtypes[0])
     return arguments | {"dynamic": False}
 

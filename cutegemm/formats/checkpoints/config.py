@@ -3,9 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from reprlib import repr as short_repr
 
+import torch
+
+from cutegemm.formats.checkpoints.conventions import CONVENTIONS, refusal
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.formats.operand import WEIGHT_ONLY
 from cutegemm.formats.quantized import Inputs, Quantized
@@ -14,17 +18,6 @@ from cutegemm.formats.reading import MIB, read_object
 MAX_CONFIG_BYTES = 64 * MIB
 # Each layer is compared with these. Layers that are named one by one have no limit.
 MAX_GROUPS, MAX_PATTERNS = 256, 1024
-METHODS = (
-    None,
-    "fp8",
-    "compressed-tensors",
-    "modelopt",
-    "modelopt_fp4",
-    "mxfp4",
-    "cutegemm",
-    "gptq",
-    "awq",
-)
 # Early GPTQ and AWQ models have their config in a file of its own.
 OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # The values that the readers take apart. A list stands for its items, and "*" for every key.
@@ -34,7 +27,12 @@ GROUP_TYPES = {
     "input_activations": GROUP_PART,
     "targets": [str],
 }
+QUARK_TYPES = {"weight": {"group_size": int}, "input_tensors": {"group_size": int}}
 SCHEME_TYPES = {
+    "global_quant_config": QUARK_TYPES,
+    "layer_quant_config": {"*": QUARK_TYPES},
+    "packing_format": str,
+    "activation_scale_ub": Real,
     "config_groups": {"*": GROUP_TYPES},
     "transform_config": dict,
     "weight_block_size": [int],
@@ -42,7 +40,13 @@ SCHEME_TYPES = {
     "group_size": int,
     "meta": dict,
 }
-JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
+JSON_NAMES = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    int: "an integer",
+    Real: "a number",
+}
 
 
 def check_types(value: object, wanted: object, path: Path | str, key: str = "") -> None:
@@ -110,7 +114,9 @@ class Config:
 
     def __init__(self, scheme: dict, path: Path | str) -> None:
         check_types(scheme, SCHEME_TYPES, path)
-        self.scheme, self.path = scheme, path
+        self.path, self.refusal = path, refusal(scheme)
+        convention = CONVENTIONS[None if self.refusal else scheme.get("quant_method")]
+        self.scheme, self.names = scheme | convention.translate(scheme), convention.names
         groups = (self.scheme.get("config_groups") or {}).values()
         self.groups = [group for group in groups if isinstance(group, dict)]
         blocks = [(x.get("weights") or {}).get("block_structure") for x in self.groups]
@@ -134,30 +140,8 @@ class Config:
         return Config(scheme, path)
 
     def check(self) -> None:
-        if (method := self.scheme.get("quant_method")) not in METHODS:
-            raise ValueError(f"{self.path} names the scheme {method!r}, which is not read.")
-        if (self.scheme.get("transform_config") or {}).get("config_groups"):
-            raise ValueError(f"{self.path} has a transform_config, whose rotations are not read.")
-        if self.scheme.get("rotation"):
-            raise ValueError(f"{self.path} names a rotation, which is not read.")
-        if method in ("gptq", "awq") and (bits := self.scheme.get("bits", 4)) != 4:
-            raise ValueError(
-                f"{self.path} names {bits}-bit {method.upper()}. Only 4 bits are read."
-            )
-        if (packing := self._packing()) not in (None, "gptq", "gptq_v2", "gemm"):
-            name = "Marlin" if packing == "marlin" else f"{method} {packing}".upper()
-            raise ValueError(
-                f"{self.path} names {name} packing, which is not read. Use a checkpoint in the "
-                "usual packing of GPTQ, the GEMM packing of AWQ, or pack-quantized."
-            )
-
-    def _packing(self) -> str | None:
-        scheme, method = self.scheme, self.scheme.get("quant_method")
-        if scheme.get("is_marlin_format") or scheme.get("format") == "marlin-24":
-            return "marlin"
-        names = {"gptq": ("checkpoint_format", "format"), "awq": ("version", "format")}
-        found = [scheme[x] for x in names.get(str(method), ()) if scheme.get(x)]
-        return str(getattr(found[0], "value", found[0])).lower() if found else None
+        if self.refusal:
+            raise ValueError(f"{self.path} {self.refusal}.")
 
     def group_of(self, prefix: str, kind: str) -> dict:
         """compressed-tensors' group for a layer with "int" or "float" weights."""
@@ -172,9 +156,27 @@ class Config:
         is_own = group.get("weights", {}).get("num_bits") == 4
         return inputs if is_fp8 and is_own and inputs.get("group_size") != 32 else None
 
+    def _check_weight_only(self, name: str) -> None:
+        if self.group_of(name.removesuffix(".weight"), "int").get("input_activations"):
+            raise ValueError(
+                f"{name} has 8-bit groups beside quantised activations, which is not read. Use a "
+                "checkpoint with a scale for each channel, or one with weights only."
+            )
+
     def apply(self, name: str, weight: Quantized) -> None:
         """Refuses groups that only look like ours, and notes the activations that are declared."""
         format = weight.parts.format
+        if self.scheme.get("activation_scheme") == "static" and weight.input_amax is None:
+            raise ValueError(
+                f"{name} has no input_scale or activation_scale beside it, but {self.path} says "
+                "that its activation_scheme is static. Check that the checkpoint is whole."
+            )
+        if (bound := self.scheme.get("activation_scale_ub")) is not None:
+            if not (bound > 0 and format.family == "scaled fp8"):
+                raise ValueError(f"{self.path}: activation_scale_ub must be above 0, beside FP8.")
+            weight.inputs = Inputs("fp8_row", torch.tensor(float(bound), device=weight.device))
+        if format.name == "int8_group":
+            self._check_weight_only(name)
         if format.has_zero_point or (format.takes_fp8 and weight.inputs):
             return  # its reader has done both
         kind = "int" if weight.format.startswith("int") else "float"

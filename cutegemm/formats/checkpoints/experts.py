@@ -1,56 +1,97 @@
-"""Checkpoints hold a weight for each expert, and `moe` takes them all as one."""
+"""Checkpoints hold a weight for each expert, or whole stacks, and `moe` takes `[E, N, K]`."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from math import gcd
 from typing import cast
 
+import torch
 from torch import Tensor
 
+from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.numeric import as_bytes, ceil_div, unpack_nibbles
 from cutegemm.formats.operand import Operand
-from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.formats.slicing import by_row, join, take
 
-# For the name of an expert's layer: the stack that it is in, and its place among an expert's rows.
-PLACES = {
-    "gate_proj": ("gate_up_proj", 0),
-    "up_proj": ("gate_up_proj", 1),
-    "down_proj": ("down_proj", 0),
+# Each stack, with the names of the layers that make one expert's rows. The first that fits counts.
+STACKS = (
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("gate_up_proj", ("w1", "w3")),
+    ("gate_up_proj", ("gate_up_proj",)),
+    ("up_proj", ("up_proj",)),
+    ("down_proj", ("down_proj",)),
+    ("down_proj", ("w2",)),
+)
+LAYER = "(?P<layer>{})".format("|".join({name for _, names in STACKS for name in names}))
+NUMBER = r"(?P<number>\d{1,9})"
+# ModelOpt may put the number last.
+EXPERT_WEIGHTS = [
+    re.compile(rf"(?P<owner>.*experts)\.{first}\.{second}\.weight")
+    for first, second in ((NUMBER, LAYER), (LAYER, NUMBER))
+]
+# The names beside a whole stack's, such as `down_proj_scale_inv`, with those beside a weight.
+STACK_PARTS = {
+    "": "weight",
+    "_scale_inv": "weight_scale_inv",
+    "_scale": "weight_scale",
+    "_weight_scale": "weight_scale",
+    "_activation_scale": "input_scale",
+    "_input_scale": "input_scale",
 }
-PLACES |= {"w1": PLACES["gate_proj"], "w3": PLACES["up_proj"], "w2": PLACES["down_proj"]}
-EXPERT_WEIGHT = re.compile(rf"(.*experts)\.(\d{{1,9}})\.({'|'.join(PLACES)})\.weight")
 
 
-def by_stack(weights: Mapping[str, Tensor | Quantized]) -> dict[str, list[list[str]]]:
-    """For each whole stack: the names of each expert's gate and "up" weights, or of its "down"."""
-    found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-    for name in weights:
-        if match := EXPERT_WEIGHT.fullmatch(name):
-            stack, place = PLACES[match[3]]
-            found[f"{match[1]}.{stack}"][int(match[2]), place] = name
+def match_expert(name: str) -> re.Match[str] | None:
+    return EXPERT_WEIGHTS[0].fullmatch(name) or EXPERT_WEIGHTS[1].fullmatch(name)
+
+
+def by_stack(weights: Iterable[str]) -> dict[str, list[list[str]]]:
+    """For each stack that is complete, the names of each expert's weights in order."""
+    owners: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
+    for match in filter(None, map(match_expert, weights)):
+        owners[match["owner"]][match["layer"]][int(match["number"])] = match[0]
     stacks = {}
-    for stack, names in found.items():
-        places, count = range(2 if stack.endswith("gate_up_proj") else 1), max(names)[0] + 1
-        if len(names) == len(places) * count:
-            stacks[stack] = [[names[expert, place] for place in places] for expert in range(count)]
+    for owner, layers in owners.items():
+        for stack, names in STACKS:
+            if all(name in layers for name in names):
+                parts = [layers.pop(name) for name in names]
+                numbers = range(len(parts[0]))
+                if all(part.keys() == set(numbers) for part in parts):
+                    stacks[f"{owner}.{stack}"] = [[part[i] for part in parts] for i in numbers]
     return stacks
 
 
-def joined(experts: Sequence[Sequence[Tensor | Quantized]]) -> Quantized | None:
+def are_transposed(tensors: Mapping[str, Tensor]) -> bool | None:
+    """Whether a module's whole stacks are `[E, K, N]`, or None if their shapes do not show it."""
+    first, second = (tensors.get(name) for name in ("gate_up_proj", "down_proj"))
+    if first is None or second is None or (first.dim(), second.dim()) != (3, 3):
+        return None
+    (rows, columns), (hidden, inner) = first.shape[1:], second.shape[1:]
+    if (rows, columns) == (2 * inner, hidden):
+        return False
+    return True if (rows, columns) == (inner, 2 * hidden) else None
+
+
+def joined(experts: Sequence[Sequence[Matrix]]) -> Quantized | None:
     """The same values as one `[E, N, K]` weight, or None if one format cannot hold them all."""
     weights = [x for expert in experts for x in expert]
-    quantized = [x for x in weights if isinstance(x, Quantized)]
-    if len(quantized) < len(weights):
+    if not all(isinstance(x, Quantized) and x.order is None for x in weights):
         return None
-    first, matrices = quantized[0].parts, []
-    for expert in experts:
-        matrix = join([_with_dynamic_inputs(cast(Quantized, x).parts, first) for x in expert], 0)
-        if matrix is None or matrix.order is not None:
-            return None
-        stacked = {name: x[None] for name, x in matrix.tensors().items() if x.dim() > 1}
-        matrices.append(matrix.with_tensors(stacked))
-    whole = join(matrices, 0)
-    return None if whole is None else as_quantized(whole)
+    given, count = [cast(Quantized, x).parts for x in weights], len(experts[0])
+    parts = [x._replace(input_format=None, input_amax=None) for x in _in_one_format(given)]
+    whole = join([_as_stack(x) for x in parts], 0) if _have_one_shape(parts) else None
+    if whole is None:
+        return None
+    # One expert's parts follow each other, so they need no copy of their own.
+    if count > 1 and whole.shape[1] % whole.format.rows:
+        whole = by_row(whole)
+    rows = {name: x for name, x in whole.tensors().items() if x.dim() == 3}
+    whole = whole.with_tensors(
+        {k: x.reshape(len(experts), -1, x.shape[2]) for k, x in rows.items()}
+    )
+    return as_quantized(_with_inputs(whole, given, count))
 
 
 def split(stack: Quantized, parts: int) -> list[Quantized]:
@@ -63,7 +104,44 @@ def split(stack: Quantized, parts: int) -> list[Quantized]:
     return pieces
 
 
-def _with_dynamic_inputs(x: Operand, first: Operand) -> Operand:
-    """Each expert had its own calibrated range. A scale for each token takes their place."""
-    declared = first.input_format and first.input_format.replace("tensor", "row")
-    return x._replace(input_format=declared, input_amax=None)
+def _have_one_shape(parts: list[Operand]) -> bool:
+    return len({x.shape for x in parts}) == 1 and len(parts[0].shape) == 2
+
+
+def _as_stack(x: Operand) -> Operand:
+    x = x._replace(scale=x.linear_scale(), swizzled=False)
+    return x.with_tensors({name: y[None] for name, y in x.tensors().items() if y.dim() > 1})
+
+
+def _with_inputs(whole: Operand, given: list[Operand], count: int) -> Operand:
+    """Each expert keeps its calibrated range. If any lacks one, each token gets its own scale."""
+    declared, ranges = given[0].input_format, [x.input_amax for x in given]
+    if any(x.input_amax is None or x.input_format != declared for x in given):
+        return whole._replace(input_format=declared and declared.replace("tensor", "row"))
+    amax = torch.stack([cast(Tensor, x).view(()) for x in ranges]).view(-1, count).amax(1)
+    return whole._replace(input_format=declared, input_amax=amax)
+
+
+def _in_one_format(parts: list[Operand]) -> list[Operand]:
+    """Where they differ, the widest codes and scales and the smallest group hold them all."""
+    kinds = {(x.format, cast(Tensor, x.scale).dtype) for x in parts}
+    formats = {format for format, _ in kinds}
+    is_fp8 = all(x.family == "scaled fp8" for x in formats)
+    if len(kinds) == 1 or not (is_fp8 or all(x.has_zero_point for x in formats)):
+        return parts
+    group = reduce(gcd, (x.group for x in formats))
+    if is_fp8:
+        format = find_format("fp8_group", group) if group else find_format("fp8_row")
+    else:
+        format = find_format(min(formats, key=lambda x: x.packing).name, group or -1)
+    found = []
+    for x in map(by_row, parts):
+        k, scale, zero_point = x.shape[-1], x.linear_scale().float(), x.zero_point
+        if x.format.packing > format.packing:
+            shift = format.middle - x.format.middle
+            x = x._replace(data=unpack_nibbles(as_bytes(x.data)) + shift)
+            zero_point = None if zero_point is None else zero_point + shift
+        columns = torch.arange(ceil_div(k, group or k)) * group // (x.format.group or k)
+        zero_point = None if zero_point is None else zero_point[:, columns]
+        found.append(x._replace(format=format, scale=scale[:, columns], zero_point=zero_point))
+    return found

@@ -3,22 +3,29 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TypeAlias, cast
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from tqdm import tqdm
 
-from cutegemm.formats.checkpoints import schemes, state_dict
+from cutegemm.formats.checkpoints import experts, schemes, state_dict
 from cutegemm.formats.checkpoints.config import Config
-from cutegemm.formats.quantized import Quantized
+from cutegemm.formats.numeric import FP8
+from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.formats.reading import MIB, read_object
 from cutegemm.migrations.state_dicts import upgrade_state_dict
 
 INDEX = "model.safetensors.index.json"
 MAX_INDEX_BYTES, MAX_SHARDS = 256 * MIB, 99_999
+
+# A quantised weight is converted only when it is needed, so that one layer is in memory at a time.
+Lazy: TypeAlias = Callable[[], Matrix]
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
@@ -38,32 +45,48 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
         {'weight': Quantized(nvfp4, shape=[256, 512], device=cpu)}
     """
     path = Path(path).expanduser()
-    return combine(_read(path), Config.read(path if path.is_dir() else path.parent))
+    found = combine(_read(path), Config.read(path if path.is_dir() else path.parent))
+    # The tensors map their files, and would change if those were overwritten.
+    names = tqdm(list(found), "loading", disable=None, leave=False, delay=2)
+    return {name: _copy(value_of(found.pop(name))) for name in names}
 
 
-def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quantized]:
-    """Makes one `Quantized` of each weight and its scales. It takes tensors out of `state`."""
-    found: dict[str, Tensor | Quantized] = {}
+def value_of(x: Tensor | Lazy) -> Matrix:
+    return x if isinstance(x, Tensor) else x()
+
+
+def _copy(x: Matrix) -> Matrix:
+    return x.clone() if isinstance(x, Tensor) else as_quantized(x.parts.copied(torch.clone))
+
+
+def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Lazy]:
+    """Puts each weight together with its scales. It takes tensors out of `state`."""
+    config.check()
+    found: dict[str, Tensor | Lazy] = {}
     upgrade_state_dict(state)
     for name in state_dict.stored_names(state):
         weight, keys = state_dict.decode(state, name)
-        found[name if len(weight.shape) == 2 else f"{name}.weight"] = weight
+        found[name if len(weight.shape) == 2 else f"{name}.weight"] = partial(
+            as_quantized, weight.parts
+        )
         for key in keys:
             del state[key]
     for name in [name for name in state if name.endswith(("_blocks", ".blocks"))]:
         if schemes.is_narrow(state[name]):
             scales = state.pop(name.removesuffix("blocks") + "scales", None)
             key = name[: -len("_blocks")].removesuffix(".weight") + ".weight"
-            found[key] = schemes.mxfp4_experts(name, state.pop(name), scales)
+            found[key] = partial(schemes.mxfp4_experts, name, state.pop(name), scales)
 
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in state.items():
         module, dot, leaf = name.rpartition(".")
         modules[module + dot][leaf] = tensor
     for prefix, tensors in modules.items():
+        found |= _whole_stacks(prefix, tensors, config)
         if _is_quantised(tensors):
-            found[f"{prefix}weight"] = weight = schemes.Reader(prefix, tensors).weight(config)
-            config.apply(f"{prefix}weight", weight)
+            tensors = _renamed(prefix, tensors, config)
+            parts = {name: tensors.pop(name) for name in list(tensors) if schemes.is_part(name)}
+            found[f"{prefix}weight"] = partial(_weight, prefix, parts, config)
         elif tensors.keys() == {"scales"} and config.scheme.get("quant_method") == "awq":
             raise ValueError(
                 f"{prefix}scales divides the result of an activation, which is not read. "
@@ -73,7 +96,37 @@ def combine(state: dict[str, Tensor], config: Config) -> dict[str, Tensor | Quan
             if schemes.is_narrow(tensor) and (tensor.is_floating_point() or _is_code(leaf)):
                 raise ValueError(f"{prefix}{leaf} is quantised, in a scheme that is not read.")
             found[prefix + leaf] = tensor
-    config.check()
+    return found
+
+
+def _renamed(prefix: str, tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    renamed = {config.names.get(name, name): x for name, x in tensors.items()}
+    if len(renamed) < len(tensors):
+        raise ValueError(f"{prefix}weight has one scale under two names: {', '.join(tensors)}.")
+    return renamed
+
+
+def _weight(
+    prefix: str, parts: dict[str, Tensor], config: Config, flips: bool = False
+) -> Quantized:
+    parts = {k: x.mT.contiguous() if flips and x.dim() == 3 else x for k, x in parts.items()}
+    weight = (reader := schemes.Reader(prefix, parts)).weight(config)
+    if unused := next(iter(parts), None):
+        raise reader.error(unused, f"has no meaning beside a weight in {weight.format}")
+    config.apply(f"{prefix}weight", weight)
+    return weight
+
+
+def _whole_stacks(prefix: str, tensors: dict[str, Tensor], config: Config) -> dict[str, Lazy]:
+    """It takes out FP8 stacks of experts. Their scales have the same orientation as they do."""
+    found: dict[str, Lazy] = {}
+    flips = experts.are_transposed(tensors)
+    for stack in () if flips is None else ("gate_up_proj", "down_proj"):
+        if tensors[stack].dtype in FP8:
+            ends = [end for end in experts.STACK_PARTS if stack + end in tensors]
+            parts = {experts.STACK_PARTS[end]: tensors.pop(stack + end) for end in ends}
+            name = f"{prefix}{stack}."
+            found[f"{name}weight"] = partial(_weight, name, parts, config, bool(flips))
     return found
 
 
@@ -100,8 +153,7 @@ def _read(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{file} is not a safetensors file ({error}). {advice}") from None
         if twice := next((name for name in tensors if name in state), None):
             raise ValueError(f"{twice} is in {file} and in another file. Name the one to load.")
-        # The tensors map the file, and would change if it were overwritten.
-        state |= {name: x.clone() for name, x in tensors.items()}
+        state |= tensors
     check_listed(listed, state)
     return state
 

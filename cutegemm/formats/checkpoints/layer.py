@@ -1,5 +1,7 @@
 """One module's tensors in a checkpoint, and errors that name them."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -22,11 +24,13 @@ class Layer:
         self.peek(name)
         return self.tensors.pop(name)
 
-    def number(self, name: str) -> Tensor:
+    def number(self, name: str, experts: tuple[int, ...] = ()) -> Tensor:
+        """In a stack, each expert may have its own."""
         x = self.take(name)
-        if x.numel() != 1 or x.dtype not in FLOATS or not 0 < float(x) < torch.inf:
+        is_usable = x.dtype in FLOATS and bool(((x > 0) & (x < torch.inf)).all())
+        if not (is_usable and x.numel() in (1, prod(experts))):
             raise self.error(name, "must be one float above zero")
-        return x.float().view(())
+        return x.float().reshape(experts if x.numel() > 1 else ())
 
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"{self.prefix}{name} {problem}" + "." * (problem[-1] not in ".?"))

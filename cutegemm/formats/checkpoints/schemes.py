@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from cutegemm.formats.checkpoints import int4
+from cutegemm.formats.checkpoints import integers
 from cutegemm.formats.checkpoints.config import Config
 from cutegemm.formats.checkpoints.layer import Layer
 from cutegemm.formats.descriptors import FORMATS
@@ -16,6 +16,7 @@ NVFP4_RANGE = largest(FP4) * largest(E4M3)
 # Beside `weight`, the names that make it a quantised one. Any that are left over are refused.
 MARKS: tuple[str, ...] = "weight_", "input_scale", "input_global_scale", "input_zero_point"
 MARKS += "pre_quant_scale", "qweight", "qzeros", "g_idx", "SCB", "output_scale", "output_zero_point"
+MARKS += "activation_scale", "qscale_"
 INNOCENT = "weight_g", "weight_v", "weight_u", "weight_orig", "weight_ih", "weight_hh"
 
 
@@ -42,6 +43,11 @@ def joined_with(layer_name: str) -> str | None:
 
 def is_mark(name: str) -> bool:
     return name.startswith(MARKS) and name.split("_l")[0] not in INNOCENT
+
+
+def is_part(name: str) -> bool:
+    """Whether a tensor of this name belongs to the quantised weight of its module."""
+    return name in ("weight", "scales", "B", "s") or is_mark(name)
 
 
 def is_marlin(tensors: dict[str, Tensor]) -> bool:
@@ -75,20 +81,20 @@ class Reader(Layer):
         if "SCB" in names:
             raise self.error("SCB", "is from bitsandbytes, which is not read")
         data_name = "weight_packed" if "weight_packed" in names else "weight"
-        integers = config.group_of(self.prefix, "int").get("weights", {})
-        has_int4_groups = integers.get("num_bits") == 4 and (integers.get("group_size") or 0) > 0
+        declared = config.group_of(self.prefix, "int").get("weights", {})
+        has_groups = declared.get("num_bits") in (4, 8) and (declared.get("group_size") or 0) > 0
         if "qweight" in names or is_marlin(self.tensors):
-            config.check()  # it can name a packing that the tensors do not show
-            weight = int4.read_qweight(self, config.scheme)
+            weight = integers.read_qweight(self, config.scheme)
         elif self.peek(data_name).dtype in (torch.uint8, FP4):
             weight = self._four_bit(data_name)
-        elif data_name == "weight" and not (
-            has_int4_groups and self.peek("weight").dtype == torch.int8
-        ):
-            weight = self._eight_bit()
+        elif data_name != "weight" or (has_groups and self.peek("weight").dtype == torch.int8):
+            weight = integers.read_compressed(self, declared)
+        elif self._is_fp4_as_int8():
+            self.tensors["weight"] = self.take("weight").view(FP4)
+            self.tensors["weight_scale"] = self.take("weight_scale_inv")
+            weight = self._micro("weight", "mxfp4")
         else:
-            config.check()
-            weight = int4.read_compressed(self, integers)
+            weight = self._eight_bit()
         if weight.parts.format.takes_fp8 and (inputs := config.fp8_inputs(self.prefix, weight)):
             is_static = inputs.get("dynamic") is False
             amax = self.number("input_scale") * largest(E4M3) if is_static else None
@@ -98,9 +104,13 @@ class Reader(Layer):
                 raise self.error(name, "is not zero, and asymmetric quantisation is not read")
         if "weight_shape" in names and self.take("weight_shape").tolist() != list(weight.shape):
             raise self.error("weight_shape", f"does not match the weight's {list(weight.shape)}")
-        if unused := next(filter(is_mark, names), None):
-            raise self.error(unused, f"has no meaning beside a weight in {weight.format}")
         return weight
+
+    def _is_fp4_as_int8(self) -> bool:
+        """DeepSeek-V4 stores MXFP4 so. No INT8 weight has E8M0 scales."""
+        scale = self.tensors.get("weight_scale_inv")
+        is_e8m0 = scale is not None and scale.dtype in (torch.uint8, E8M0)
+        return is_e8m0 and self.peek("weight").dtype == torch.int8
 
     def _eight_bit(self) -> Quantized:
         """DeepSeek's `weight_scale_inv` multiplies, as compressed-tensors' `weight_scale` does."""
@@ -115,13 +125,16 @@ class Reader(Layer):
             scale, formats = scale[:, 0, :, 0], ["fp8_block"]
         elif name == "weight_scale_inv":
             formats.insert(0, "fp8_block")
+        if data.dim() == 3 and scale.shape in ((len(data),), (len(data), 1, 1)):  # for each expert
+            scale, formats = scale.view(-1, 1, 1).expand(*data.shape[:2], 1), [f"{kind}_row"]
         for format in (*formats, "mxfp8"):
             try:
                 weight = Quantized(data, scale, format)
             except (ValueError, TypeError):
                 continue
             if "input_scale" in self.tensors and format != "mxfp8":
-                amax = self.number("input_scale") * largest(torch.int8 if kind == "int8" else E4M3)
+                top = largest(torch.int8 if kind == "int8" else E4M3)
+                amax = self.number("input_scale", data.shape[:-2]) * top
                 weight.inputs = Inputs(f"{kind}_tensor", amax)
             return weight
         given = f"is {dtype_name(scale.dtype)} of {list(scale.shape)}"

@@ -141,7 +141,7 @@ def check_grouped(product: GroupedProduct) -> Checked:
     b, bias, after = product.b.typed(), product.bias, product.after
     if b.is_quantized:
         b.check()
-        b = _stacked(b)
+        b = _stacked(b if product.before else b._replace(input_amax=None))
     stacks = {k: x for k, x in b.tensors().items() if k in ("data", "scale", "zero_point")}
     global_stride = 0
     if b.has_global_rows:

@@ -58,8 +58,8 @@ def mm(
             `[K / 128, N / 128]`. A scale with dimensions also has its operand's leading ones.
         scale_layout: "linear", "swizzled" or a pair of them, for raw E8M0 and E4M3 scales.
         bias: `[N]`, in FP32, BF16 or FP16.
-        activation: "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu", "geglu" or "swiglu_oai",
-            which gate the second half of the columns by the first, and so halve N.
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "silu"; or "swiglu", "geglu" or
+            "swiglu_oai", which gate the second half of the columns by the first, and halve N.
         residual: a float tensor of the result's shape, which is added before the one rounding.
         out: a tensor to write the result into. It may be `residual`, but overlap no other input.
         out_dtype: the result's dtype. The default is that of a float `a`, INT32 for unscaled INT8,

@@ -16,12 +16,15 @@ from cutegemm.ops.gemm.calls import Result
 from cutegemm.ops.gemm.ordering import has_order, in_stored_order
 from cutegemm.stages import Residual
 from cutegemm.stages.addends import Addend
+from cutegemm.stages.quantize import bounded
 
 
 def simplify(op: Op, product: Product, is_direct: bool) -> Callable[[Product], Result] | None:
     """It serves any record with the fields of a `Product`."""
     if has_order(product.a, product.b):
         return partial(_in_stored_order, op)
+    if product.b.input_amax is not None and _is_bounded(product):
+        return partial(_bounded, op)
     if _is_vector(product.a) or _is_vector(product.b):
         return partial(_as_matrices, op)
     if is_direct:
@@ -55,6 +58,15 @@ def _with_stages_apart(op: Op, product: Product) -> Tensor:
 def _in_stored_order(op: Op, product: Product) -> Result:
     a, b = in_stored_order(product.a, product.b)
     return op.without_autocast(product._replace(a=a, b=b))
+
+
+def _is_bounded(product: Product) -> bool:
+    return product.a.is_float and any(x.is_bounded(product.b) for x in product.before)
+
+
+def _bounded(op: Op, product: Product) -> Result:
+    a = product.a._replace(data=bounded(product.a.data, product.b))
+    return op.without_autocast(product._replace(a=a, b=product.b._replace(input_amax=None)))
 
 
 def _copied_out(op: Op, product: Product) -> Tensor:

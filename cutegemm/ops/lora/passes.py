@@ -24,6 +24,7 @@ from cutegemm.ops.gemm.dequantize import Dequantize, prepare_dequantize
 from cutegemm.ops.gemm.product import multiply, output_stages
 from cutegemm.ops.lora.inputs import LoraGradients, LoraProduct
 from cutegemm.stages import QuantizeInput
+from cutegemm.stages.quantize import bounded
 
 # From this many rows on, dequantising the weight costs less than a second pass over the output.
 MANY_ROWS = 512
@@ -45,6 +46,7 @@ def prepare_forward(like: LoraProduct) -> Callable[[LoraProduct], ForwardResult]
     allocate_mask = allocator((m, ceil_div(k, 32) * (like.seed is not None)), torch.int32, x.device)
     before = (QuantizeInput(like.activations),)
     rounds_x = before[0].name_for(like.weight) is not None
+    is_bounded = before[0].is_bounded(like.weight)
     is_separate = like.weight.scale is not None and (rounds_x or m < MANY_ROWS)
     project_down, linear = lazy_launch(), lazy_step(prepare_product)
     weight_values, is_mixed = _values(like.weight, dtype), batch.is_mixed
@@ -65,6 +67,8 @@ def prepare_forward(like: LoraProduct) -> Callable[[LoraProduct], ForwardResult]
             y = product(new_tuple(Factors, (rows, weight_values(weight), bias, s, shared, None)))
             return new_tuple(ForwardResult, (y, s, mask, down, up))
         a = operand if x.dim() > 1 else Operand(RAW, rows)
+        if is_bounded:
+            a, weight = a._replace(data=bounded(a.data, weight)), weight._replace(input_amax=None)
         base = linear(Product(a, weight.T, before, output_stages(bias), kernel=kernel))
         y = cast(Tensor, base) if x.dim() > 1 else cast(Tensor, base)[0].clone()
         return ForwardResult(y.add_(multiply(s, shared.T).view(y.shape)), s, mask, down, up)

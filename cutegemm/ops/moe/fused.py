@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.checks import check_float, check_tensor, one_device
+from cutegemm.core.gemm import GATES
 from cutegemm.core.moe import MoeSortArgs, MoeSumArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator
@@ -19,8 +20,8 @@ from cutegemm.formats.operand import Operand
 from cutegemm.ops.gemm.dequantize import values_of
 from cutegemm.ops.gemm.grouped import GroupedProduct, prepare_grouped
 from cutegemm.ops.quantize import QUANTIZE, Quantize
-from cutegemm.stages import Bias, Gate, QuantizeInput, QuantizeOutput
-from cutegemm.stages.quantize import OUT_FORMATS, format_beside
+from cutegemm.stages import Activation, Bias, Gate, QuantizeInput, QuantizeOutput
+from cutegemm.stages.quantize import OUT_FORMATS, bounded, format_beside
 
 MAX_UNSORTED = 32
 
@@ -39,6 +40,12 @@ class Moe(NamedTuple):
     activations: str | None
     kernel: KernelOption = None
 
+    def stage(self) -> Gate | Activation:
+        """What follows the first product."""
+        if self.activation in GATES:
+            return Gate(self.activation, self.interleaved)
+        return Activation(self.activation)
+
     @property
     def first_kernel(self) -> str | None:
         """A forced config is that of the second product."""
@@ -55,7 +62,7 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
     # While few pairs share an expert, a sort would cost more than the second read that it saves.
     is_sorted = pairs > min(experts // 4, MAX_UNSORTED)
     id_dtype = None if is_sorted else dtype_name(like.ids.dtype)
-    after: tuple = (Gate(like.activation, like.interleaved),)
+    after: tuple = (like.stage(),)
     if fuses := _is_out_format(second_format, device):
         after += (QuantizeOutput(cast(Format, second_format).name),)
     first_options = None if fuses else x.dtype, like.first_kernel, like.ids.shape[1], id_dtype
@@ -71,7 +78,9 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
         offsets, tokens, rows = (each() for each in indices) if is_sorted else (ids, None, None)
         if is_sorted:
             sort(MoeSortArgs(offsets, cast(Tensor, tokens), cast(Tensor, rows), ids))
-        hidden = first_product(x.contiguous(), gate_up, gate_up_bias, offsets, tokens)
+        x, gate_up = calibrated(x.contiguous(), gate_up, inputs.activations)
+        hidden = first_product(x, gate_up, gate_up_bias, offsets, tokens)
+        hidden, down = calibrated(hidden, down, inputs.activations)
         results = second_product(hidden, down, down_bias, offsets, None)
         add_up(MoeSumArgs(out := allocate(), results, rows, ids, weights, experts))
         return out
@@ -101,9 +110,7 @@ def _product(
         tokens: Tensor | None,
     ) -> Tensor:
         if only_rounds:
-            x = rounded(cast(Tensor, x), cast(Format, format), torch.bfloat16)
-        if weight.input_amax is not None:  # scales always come from the input
-            weight = weight._replace(input_amax=None)
+            x = rounded(cast(Tensor, x), cast(Format, format), torch.bfloat16, weight)
         a = x if type(x) is Operand else Operand(RAW, cast(Tensor, x))
         stages = after if bias is None else (Bias(bias), *after)
         options = None, out_dtype, kernel, tokens, top_k, id_dtype
@@ -112,8 +119,23 @@ def _product(
     return product
 
 
-def rounded(x: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-    return values_of(QUANTIZE.run(Quantize.to(x, format)), dtype)
+def calibrated(x: Tensor, weight: Operand, activations: str | None) -> tuple[Tensor, Operand]:
+    """A token is quantised once for all its experts, so the widest of their ranges serves."""
+    if weight.input_amax is None:
+        return x, weight
+    stage, weight = QuantizeInput(activations), weight.typed()
+    if stage.is_calibrated(weight) and not stage.is_bounded(weight):
+        return x, weight._replace(input_amax=cast(Tensor, weight.input_amax).amax())
+    return bounded(x, weight) if stage.is_bounded(weight) else x, weight._replace(input_amax=None)
+
+
+def quantized(x: Tensor, format: Format, weight: Operand) -> Operand:
+    """The weight comes from `calibrated`."""
+    return QUANTIZE.run(Quantize.to(x, format)._replace(amax=weight.input_amax))
+
+
+def rounded(x: Tensor, format: Format, dtype: torch.dtype, weight: Operand) -> Tensor:
+    return values_of(quantized(x, format, weight), dtype)
 
 
 def _lacks_mma(format: Format, device: torch.device) -> bool:
@@ -140,7 +162,8 @@ def sortable_format(weight: Operand, name: str | None) -> Format | None:
     return format
 
 
-def check_moe(inputs: Moe, has_halves: bool = True) -> None:
+def check_moe(inputs: Moe) -> None:
+    has_halves = inputs.activation in GATES
     x, ids, weights, gate_up, down, *biases = inputs[:7]
     check_float("x", x, {"T": None, "H": None})
     for name, weight in (("gate_up", gate_up), ("down", down)):
@@ -152,7 +175,8 @@ def check_moe(inputs: Moe, has_halves: bool = True) -> None:
     (tokens, hidden), shape = x.shape, list(gate_up.shown_shape)
     if len(shape) != 3 or shape[2] != hidden or not shape[0] or (has_halves and shape[1] % 2):
         raise ValueError(f"gate_up has shape {shape}, but must be [E, 2I, H={hidden}].")
-    experts, inner = shape[0], shape[1] // 2 if has_halves else down.shown_shape[-1]
+    # With no activation, a model's own function decides how wide the second product is.
+    experts, inner = shape[0], shape[1] >> has_halves if inputs.activation else down.shown_shape[-1]
     if list(down.shown_shape) != [experts, hidden, inner]:
         wanted = f"[E={experts}, H={hidden}, I={inner}]"
         raise ValueError(f"down has shape {list(down.shown_shape)}, but must be {wanted}.")

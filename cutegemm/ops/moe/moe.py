@@ -17,10 +17,18 @@ from cutegemm.formats.quantized import Quantized, as_operand
 from cutegemm.ops.declaration import Op, casting
 from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, GroupedProduct
 from cutegemm.ops.gemm.product import output_stages
-from cutegemm.ops.moe.fused import Moe, check_moe, prepare_moe, rounded, sortable_format
-from cutegemm.ops.quantize import QUANTIZE, Quantize
+from cutegemm.ops.moe.fused import (
+    Moe,
+    calibrated,
+    check_moe,
+    prepare_moe,
+    quantized,
+    rounded,
+    sortable_format,
+)
 from cutegemm.reference.moe import Routing, weighted_sum
-from cutegemm.stages import Gate, QuantizeInput
+from cutegemm.stages import QuantizeInput
+from cutegemm.stages.activation import ACTIVATIONS
 from cutegemm.stages.quantize import auto_format
 
 
@@ -45,7 +53,8 @@ def moe(
         down: `[E, H, I]`, likewise.
         expert_ids: `[T, k]` in INT32 or INT64. An id outside 0 to E - 1 adds nothing.
         expert_weights: `[T, k]`, in any float dtype.
-        activation: "swiglu", "geglu" or "swiglu_oai".
+        activation: "swiglu", "geglu" or "swiglu_oai"; or an activation of `mm` such as "relu2",
+            for experts that have no gate. `gate_up` is then `[E, I, H]`.
         activations: the format to quantise both products' inputs to, as in `linear`.
         gate_up_bias: `[E, 2I]`.
         down_bias: `[E, H]`.
@@ -62,7 +71,7 @@ def moe(
         >>> cutegemm.moe(x, gate_up, down, ids, weights).shape
         torch.Size([16, 256])
     """
-    check_option("activation", activation, GATES)
+    check_option("activation", activation, (*GATES, *ACTIVATIONS))
     return MOE.run(
         Moe(
             x,
@@ -83,7 +92,7 @@ def moe(
 def moe_with_gate(inputs: Moe, gate: Callable[[Tensor], Tensor]) -> Tensor:
     """`moe` with a model's own function of the first product's result, in place of a gate."""
     inputs = _cast(inputs) if is_any_autocast_enabled() else inputs
-    check_moe(inputs, has_halves=False)
+    check_moe(inputs._replace(activation=""))
     return _in_steps(inputs, gate)
 
 
@@ -103,6 +112,7 @@ def _in_steps(inputs: Moe, own_gate: Callable[[Tensor], Tensor] | None = None) -
     routing = Routing.of(ids, experts)
 
     def product(rows: Tensor, weight: Operand, after: tuple, kernel: KernelOption) -> Tensor:
+        rows, weight = calibrated(rows, weight, inputs.activations)
         a = _rounded(rows, weight, inputs.activations, trains)
         grouped = GroupedProduct(a, weight.T, routing.offsets, (), after, None, x.dtype, kernel)
         return cast(Tensor, GROUPED_PRODUCT.without_autocast(grouped))
@@ -110,7 +120,7 @@ def _in_steps(inputs: Moe, own_gate: Callable[[Tensor], Tensor] | None = None) -
     # The gradient of a gather with repeats would be added up in no fixed order.
     rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, routing.order)
     after = output_stages(inputs.gate_up_bias)
-    after += () if own_gate else (Gate(inputs.activation, inputs.interleaved),)
+    after += () if own_gate else (inputs.stage(),)
     hidden = product(rows, inputs.gate_up, after, inputs.first_kernel)
     hidden = own_gate(hidden) if own_gate else hidden
     results = product(hidden, inputs.down, output_stages(inputs.down_bias), inputs.kernel)
@@ -123,8 +133,8 @@ def _rounded(x: Tensor, weight: Operand, activations: str | None, trains: bool) 
     if (format := sortable_format(weight, name)) is None:
         return Operand(RAW, x)
     if not trains:
-        return QUANTIZE.run(Quantize.to(x, format))
-    return Operand(RAW, rounded(x, format, x.dtype) + (x - x.detach()))
+        return quantized(x, format, weight)
+    return Operand(RAW, rounded(x, format, x.dtype, weight) + (x - x.detach()))
 
 
 @constant_when_traced

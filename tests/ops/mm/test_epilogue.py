@@ -40,12 +40,13 @@ def is_fused(*arguments, **options):
 
 
 @on_each_backend("fp16")
-@pytest.mark.parametrize("name", [*GATES, "gelu_tanh"])
+@pytest.mark.parametrize("name", [*GATES, "gelu_tanh", "relu2"])
 def test_each_activation_on_values_from_minus_12_to_12(formats, backend, name):
     a, b, product = operands(formats, 37, 272, 16)
     a, bias = a / 2, integers(272, top=16).float() / 8
     x = product / 2 + bias
-    expected = gelu(x, approximate="tanh") if name == "gelu_tanh" else gated(x, name)
+    plain = {"gelu_tanh": gelu(x, approximate="tanh"), "relu2": x.clamp(min=0) ** 2}
+    expected = plain[name] if name in plain else gated(x, name)
     check(expected, a, b, bias=bias, activation=name, rtol=1e-5, **forced(backend))
 
 
