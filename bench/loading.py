@@ -45,7 +45,7 @@ def resident(kind: str) -> int:
     return 1024 * int(re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(route: str, format: str, folder: str, tiny: str) -> list[object]:
+def measure(route: str, format: str | None, folder: str, tiny: str) -> list[object]:
     """The host's memory leaves out the mapped file, whose pages the system can drop at any time."""
     ROUTES[route](tiny, format)  # so that imports are not counted
     before, peak, start = resident("RssAnon"), 0, time.perf_counter()

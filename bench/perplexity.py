@@ -46,6 +46,7 @@ def main() -> None:
     add("--zero-points", action="store_true", help="for int4_group")
     add("--fp8-cache", action="store_true", help="also measure the BF16 model with Fp8Cache")
     add("--head", action="store_true", help="also quantise the output head")
+    add("--checkpoints", nargs="*", default=[], help="quantised folders of the same model")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     windows = windows_of(options.model, options.text, options.windows, device)
@@ -56,6 +57,9 @@ def main() -> None:
         plain.set_attn_implementation("cutegemm")
         found = perplexity(partial(with_fp8_cache, plain), windows)
         rows.append(["bf16, FP8 KV cache", f"{found:.2f} ({found / base - 1:+.1%})", None, None])
+    for folder in options.checkpoints:
+        found = perplexity(cutegemm.from_pretrained(folder, dtype=torch.bfloat16), windows)
+        rows.append([folder, f"{found:.2f} ({found / base - 1:+.1%})", None, None])
     for name in options.formats:
         rows.append([name])
         own = None if FORMATS[name].has_zero_point else format_pair(name)[0]

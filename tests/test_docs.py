@@ -72,6 +72,7 @@ CHECKS = {
     "import Quantized, mm": lambda n: (n.y, n.x @ n.weight.dequantize().T, 0.04),
     "kernel=plan": lambda n: (n.out, by_torch(n.q, n.q, n.q, causal=True), 0.005),
     "append_kv": lambda n: (n.out, decoded(n.q, n.k_cache, n.v_cache, n.k_scale, n.v_scale), 0.005),
+    "max_new_tokens=8": lambda n: (1 + shortfall(n.model, n.tokens), n.tokens[:, -4:] ** 0, 0.1),
     "Fp8Cache": lambda n: (1 + shortfall(n.model, n.out), torch.ones_like(n.out[:, -4:]), 0.1),
     "save_file": lambda n: (*states(n.again, n.model), 0.0),
     "multi_lora_linear": lambda n: (n.y[:150], lora_rows(n.x, n.weight, n.matrices), 0.01),

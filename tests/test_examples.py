@@ -12,9 +12,9 @@ ROOT = Path(__file__).parent.parent
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
 
-def run(name, *launcher):
+def run(name, *launcher, python=sys.executable, arguments=()):
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, *launcher, ROOT / "examples" / f"{name}.py"]
+    command = [python, *launcher, ROOT / "examples" / f"{name}.py", *arguments]
     child = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=600
     )
@@ -36,6 +36,16 @@ def test_generate_with_a_pretrained_model():
     pytest.importorskip("transformers", "5")
     printed = run("generate")
     assert "fp8_block     78.9%" in printed
+    assert "Paris" in printed
+
+
+@pytest.mark.slow
+def test_gptq_with_a_pretrained_model(tmp_path):
+    if not (python := os.environ.get("LLMCOMPRESSOR_PYTHON")):
+        pytest.skip("needs LLMCOMPRESSOR_PYTHON")
+    run("gptq", python=python, arguments=[ROOT / "LICENSE", tmp_path, "4"])
+    printed = run("generate", arguments=[tmp_path, "int4_group"])
+    assert "int4_group    78.9%" in printed
     assert "Paris" in printed
 
 

@@ -171,6 +171,9 @@ def memory_bound_plans():
         has_fp8 = NAMED[gpu].has_fp8
         for name in ["int8_row", *["fp8_group", "mxfp8"] * has_fp8]:
             yield cutegemm.explain(cutegemm.quantize, x, name, gpu=gpu)
+        table, out_format = x.new_empty(1, 8, 128), "fp8_group" if has_fp8 else "int8_row"
+        yield cutegemm.explain(cutegemm.rms_norm, x, x[0, 0, 0], out_format=out_format, gpu=gpu)
+        yield cutegemm.explain(cutegemm.rotate, x, x, cutegemm.Rotary(table, table), gpu=gpu)
         yield cutegemm.explain(
             cutegemm.append_kv, x, x, *(caches if has_fp8 else (x, x)), lengths, gpu=gpu
         )

@@ -58,7 +58,7 @@ def _takes_static_cache(model: PreTrainedModel) -> bool:
     )
 
 
-def is_supported_cache(cache: Cache | None, prompt: Tensor) -> bool:
+def is_supported_cache(cache: Cache, prompt: Tensor) -> bool:
     if type(cache) is DynamicCache and not cache.offloading:
         kinds = {type(layer) for layer in cache.layers}
         if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
