@@ -50,6 +50,32 @@ def test_each_format_with_16_bit_activations(format, backend, sizes):
     assert relative_error(result, by_loop(*inputs)) < 0.005
 
 
+@SORTED_AND_NOT
+@pytest.mark.parametrize("format", ["bf16", "fp8_row", "nvfp4"])
+def test_experts_with_no_gate(format, sizes):
+    x, gate_up, down, ids, weights = layer(format, **sizes)
+    inputs, options = (x, gate_up[:, :INNER], down, ids, weights), {"activations": None}
+    assert len(kernels(*inputs, activation="relu2", **options)) == 3 + (not sizes)
+    up, down = (w.dequantize() if isinstance(w, Quantized) else w.float() for w in inputs[1:3])
+    hidden = torch.einsum("th,eih->tei", x.float(), up).relu() ** 2
+    shares = (weights[..., None] * (ids[..., None] == torch.arange(len(up), device=DEVICE))).sum(1)
+    expected = torch.einsum("tei,ehi,te->th", hidden, down, shares).double()
+    assert relative_error(moe(*inputs, activation="relu2", **options), expected) < 0.005
+
+
+@SORTED_AND_NOT
+@pytest.mark.parametrize(("format", "inputs"), [("fp8_row", "fp8_tensor"), ("nvfp4", "nvfp4")])
+def test_the_widest_calibrated_range_of_the_experts_is_used(format, inputs, sizes):
+    x, gate_up, down, ids, weights = layer(format, **sizes)
+    gate_up.inputs = inputs, torch.linspace(0.1, 0.75, gate_up.shape[0], device=DEVICE)
+    down.inputs = inputs, torch.full([down.shape[0]], 8.0, device=DEVICE)
+    expected = by_loop(x.clamp(-0.75, 0.75), gate_up, down, ids, weights)
+    limit = 0.06 if format == "fp8_row" else 0.25
+    assert relative_error(moe(x, gate_up, down, ids, weights), expected) < limit
+    with_gradient = moe(x.requires_grad_(), gate_up, down, ids, weights)
+    assert relative_error(with_gradient.detach(), expected) < limit
+
+
 @pytest.mark.interpreted
 @SORTED_AND_NOT
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -42,7 +42,7 @@ runs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="ne
 
 GEMMS = [("MI300X", name) for name in ("fp16", "int8_row", "fp16:nvfp4", "fp16:mxfp4")]
 GEMMS += [("MI355X", "fp32"), ("A10", "fp16:fp8_block")]
-GEMMS += [("MI300X", "fp16:int4-32z"), ("MI355X", "fp16:int4-K"), ("A100", "bf16:int8-64z")]
+GEMMS += [("MI300X", "fp16:int4-32z"), ("MI355X", "fp16:int4-K"), ("A100", "fp16:int8-64z")]
 if DEVICE == "cuda":  # Hopper runs `tl.dot_scaled` in software
     GEMMS += [("A100", "fp8_block"), ("MI355X", "fp8_row"), ("MI355X", "mxfp8:mxfp4")]
     GEMMS += [("RTX5090", "mxfp4"), ("H100", "bf16"), ("H100", "fp8_row")]

@@ -175,11 +175,13 @@ def check_moe(inputs: Moe) -> None:
     (tokens, hidden), shape = x.shape, list(gate_up.shown_shape)
     if len(shape) != 3 or shape[2] != hidden or not shape[0] or (has_halves and shape[1] % 2):
         raise ValueError(f"gate_up has shape {shape}, but must be [E, 2I, H={hidden}].")
-    # With no activation, a model's own function decides how wide the second product is.
-    experts, inner = shape[0], shape[1] >> has_halves if inputs.activation else down.shown_shape[-1]
+    experts, inner = shape[0], shape[1] // 2 if has_halves else shape[1]
+    if not inputs.activation:  # a model's own function decides how wide the second product is
+        inner = down.shown_shape[-1]
     if list(down.shown_shape) != [experts, hidden, inner]:
         wanted = f"[E={experts}, H={hidden}, I={inner}]"
-        raise ValueError(f"down has shape {list(down.shown_shape)}, but must be {wanted}.")
+        given = f"down has shape {list(down.shown_shape)}"
+        raise ValueError(f"{given}, but must be {wanted} for this gate_up and activation.")
     check_tensor("expert_ids", ids, "T, k", (torch.int32, torch.int64))
     if ids.shape[0] != tokens or ids.shape[1] == 0:
         raise ValueError(f"expert_ids has shape {list(ids.shape)}, but must be [T={tokens}, k].")
