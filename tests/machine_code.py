@@ -13,6 +13,7 @@ from cutegemm.core.build import torch_cuda
 from cutegemm.jit.compiler import compile_library
 from cutegemm.tools.cases import example
 
+has_disassembler = any(metadata.distributions(name="nvidia-cuda-cuobjdump"))
 needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the CuTe DSL")
 
 
@@ -46,6 +47,8 @@ def others_for_each_mma(sass):
 
 
 def compiled(build, folder):
+    if not has_disassembler:
+        pytest.skip("needs nvidia-cuda-cuobjdump, from the extra `test`")
     library = compile_library(build, torch_cuda(), folder)
     needed = subprocess.check_output(["nm", "-Du", library], text=True)
     assert "CuteDSL" not in needed, "it would not load without the DSL's shared runtime"

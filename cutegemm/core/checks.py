@@ -107,8 +107,9 @@ def _shapes(*tensors: Tensor) -> str:
 
 
 def needs_gradient(*inputs: object) -> bool:
-    wanted = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-    return (wanted and torch.is_grad_enabled()) or has_tangent(*inputs)
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        return True
+    return has_tangent(*inputs)
 
 
 def has_tangent(*inputs: object) -> bool:

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cutegemm.core.checks import MAX_HEAD_DIM, needs_gradient, softmax_scale
-from cutegemm.core.torch_private import constant_when_traced
+from cutegemm.core.torch_private import constant_when_traced, is_any_autocast_enabled
 from cutegemm.formats.numeric import E4M3, HALVES
 from cutegemm.hf.cache import Fp8States
 from cutegemm.hf.deferred import described
@@ -50,7 +50,9 @@ def attention_forward(
             f"cutegemm's attention does not take {unread[0]}, which {type(module).__name__} "
             "passes. Use another attn_implementation."
         )
-    query, key, value, queries = autocast(query), autocast(key), autocast(value), query.shape[2]
+    if is_any_autocast_enabled():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+    queries = query.shape[2]
     if isinstance(mask, CausalMask) and mask.shape[2:] != (queries, key.shape[2]):
         mask = mask.dense()  # the model has added keys or queries since
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -75,7 +77,7 @@ def attention_forward(
     }
     reasons = [reason for reason, applies in refusals.items() if applies]
     if not reasons and not isinstance(mask, Tensor):
-        return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
+        return by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
 
     if not hasattr(module, REPLACED):
         _warn(reasons[0])
@@ -92,7 +94,7 @@ def attention_forward(
     return (weights @ _repeat_heads(v, query)).transpose(1, 2).contiguous(), weights
 
 
-def _by_kernels(
+def by_kernels(
     query: Tensor,
     key: Tensor | Fp8States,
     value: Tensor | Fp8States,

@@ -122,7 +122,10 @@ def _causal_mask(
     **_: object,
 ) -> CausalMask:
     end = q_offset + q_length
-    lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
+    if type(end) is int:  # which saves a launch
+        lengths = torch.full([batch], end - kv_offset, dtype=torch.int32, device=device)
+    else:
+        lengths = torch.zeros(batch, dtype=torch.int32, device=device) + (end - kv_offset)
     # The device is read once for all layers, as in transformers' own back ends. A step on a static
     # cache never reads it, so that it can be captured.
     is_eager = can_wait_for(lengths) and not (q_length == 1 and isinstance(end, Tensor))

@@ -15,7 +15,7 @@ from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import layer_operands
-from cutegemm.nn.projection import Projection
+from cutegemm.nn.projection import Projection, plain_class_of
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.norm import normalized_input
@@ -174,12 +174,16 @@ class Mlp(NamedTuple):
     @staticmethod
     def of(module: Module, like: Tensor) -> "Mlp | None":
         """It gives None if the module needs its own call."""
-        kind, children = getattr(module, "plain_class", type(module)), module._modules
+        kind, children = plain_class_of(module), module._modules
         names = _recognized(kind.forward, tuple(children))
         if names is None or names.gate == names.up or has_hooks(module):
             return None
         activation = gate_of(function := children[names.activation])
-        gate, up, down = (Projection.of(children[x], like) for x in (*names[:2], names.down))
+        gate, up = (
+            Projection.of(children[names.gate], like),
+            Projection.of(children[names.up], like),
+        )
+        down = Projection.of(children[names.down], like)
         if not (activation and gate and up and down) or has_hooks(cast(Module, function)):
             return None
         is_alike = _take_one_input(gate.b, up.b) and gate.activations == up.activations

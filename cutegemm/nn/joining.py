@@ -108,15 +108,17 @@ def _with_tensors(like: Projection, tensors: dict[str, Tensor]) -> Projection:
 
 
 def _layouts(parts: Sequence[Projection]) -> list[object]:
-    return [
-        (x.data_ptr(), x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x
-        for b, bias, activations in parts
-        for x in (*b, bias, activations)
-    ]
+    """Each eager call of a layer runs this, and `isinstance` is slow for what is no tensor."""
+    found: list[object] = []
+    for b, bias, activations in parts:
+        found.append((b.format, b.swizzled, b.input_format, b.dtypes, b.transposed, activations))
+        for x in (b.data, b.scale, b.global_scale, b.zero_point, b.order, b.input_amax, bias):
+            found.append(x if x is None else (x.data_ptr(), x.dtype, x.shape, x.stride()))  # type: ignore[union-attr]
+    return found
 
 
 def _versions(parts: Sequence[Projection]) -> list[int]:
-    return [version_of(x) for b, _, _ in parts for x in b[1:4] if isinstance(x, Tensor)]
+    return [version_of(x) for b, _, _ in parts for x in b[1:4] if x is not None]  # type: ignore[arg-type]
 
 
 def _can_join(parts: Sequence[Projection]) -> bool:

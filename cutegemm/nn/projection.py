@@ -18,6 +18,11 @@ from cutegemm.ops.norm import early_format
 from cutegemm.stages import Bias, QuantizeInput
 
 
+def plain_class_of(module: Module) -> type[Module]:
+    """Its class before any fusion. A module is slow to say that it lacks an attribute."""
+    return cast(type[Module], getattr(type(module), "plain_class", type(module)))
+
+
 class Projection(NamedTuple):
     b: Operand  # [K, N]
     bias: Tensor | None
@@ -31,10 +36,10 @@ class Projection(NamedTuple):
         if type(layer) is Linear and (found := layer_operands(layer)):
             bias = cast(Bias, found[1][0]).bias if found[1] else None
             return Projection(found[0], bias, layer.activations)
-        weight, bias = cast(Tensor, layer.weight), cast(Tensor | None, layer.bias)
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", False)
         if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
             return None
-        if weight.dtype != like.dtype or getattr(layer, "fp8_training", False):
+        if weight.dtype != like.dtype or vars(layer).get("fp8_training"):
             return None
         return Projection(as_operand(weight).T, bias, None)
 

@@ -1,6 +1,7 @@
 """`rms_norm`, and the norm before a product."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cutegemm.core.checks import check_is_float, has_dtensor, needs_gradient, one_device
+from cutegemm.core.gpu import Gpu
 from cutegemm.core.norm import RmsNormArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import is_any_autocast_enabled
@@ -105,9 +107,17 @@ def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | Non
         return None
     if is_compiling() or is_any_autocast_enabled():
         return None
-    format = QuantizeInput(activations).format_for(b, gpu_for(x.device))
-    is_by_row = format is not None and format.rows == 1 and not format.needs_tensor_amax
-    return format if is_by_row and x.dim() > 1 else None
+    format = _format_by_row(b.format, b.input_format, activations, gpu_for(x.device))
+    return format if x.dim() > 1 else None
+
+
+@cache
+def _format_by_row(
+    stored: Format, declared: str | None, activations: str | None, gpu: Gpu
+) -> Format | None:
+    weight = Operand(stored, torch.empty(0, device="meta"), input_format=declared)
+    format = QuantizeInput(activations).format_for(weight, gpu)
+    return format if format and format.rows == 1 and not format.needs_tensor_amax else None
 
 
 def _check(inputs: Normalize) -> None:

@@ -211,6 +211,11 @@ PUBLISHED = {
 PLAIN = re.compile(r"embed|head|visual|\.gate\.|router|_gate\.|in_proj_[ab]|compressor|indexer")
 
 
+def dtype_of(name):
+    """transformers 5.17 cannot run DeepSeek-V4 in BF16."""
+    return torch.float32 if "V4" in name else torch.bfloat16
+
+
 def write(name, folder):
     """Returns a plain model with the checkpoint's values, and how many of them are quantised."""
     make, config, encode, change, _ = PUBLISHED[name]
@@ -230,7 +235,7 @@ def write(name, folder):
         scales = {k + "_scale_inv": torch.ones(1, 1) for k in names}
         plain = {k: x for k, x in whole_stacks(plain | scales).items() if "scale_inv" not in k}
     save(plain, folder)
-    reference = type(model).from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
+    reference = type(model).from_pretrained(folder, dtype=dtype_of(name)).to(DEVICE)
     save(change(state), folder, config)
     return reference, count
 
@@ -250,7 +255,8 @@ def quantized_in(model):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_it_has_its_makers_values_and_stays_quantised(name, tmp_path):
     reference, count = write(name, tmp_path)
-    model = cutegemm.from_pretrained(tmp_path, activations=None)
+    load = partial(cutegemm.from_pretrained, dtype=dtype_of(name))
+    model = load(tmp_path, activations=None)
     weights = quantized_in(model)
     assert sum(x.numel() for x in weights.values()) > 0.9 * count
     assert PUBLISHED[name][-1] in cutegemm.summary(model).formats
@@ -259,12 +265,12 @@ def test_it_has_its_makers_values_and_stays_quantised(name, tmp_path):
             not expected.any()
         ), key
     # A rounding can change a token's experts, so the median token is compared.
-    for each_model, limit in ((model, 0.03), (cutegemm.from_pretrained(tmp_path), 0.4)):
+    for each_model, limit in ((model, 0.03), (load(tmp_path), 0.4)):
         expected = logits(reference)
         errors = (logits(each_model) - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-9)
         assert errors.median() < limit
     each_model.save_pretrained(tmp_path / "again")
-    assert torch.equal(logits(cutegemm.from_pretrained(tmp_path / "again")), logits(each_model))
+    assert torch.equal(logits(load(tmp_path / "again")), logits(each_model))
 
 
 @pytest.mark.parametrize(

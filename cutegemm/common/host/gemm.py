@@ -171,8 +171,9 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             return None
         if problem.has_fp8_a and problem.b.descriptor.microscaled:
             return ScaleRange(RELATIVE_EXPONENTS["float8"], 0 if config.rounded else FP8_PROMOTION)
-        if config.rounded and (problem.b.descriptor.microscaled or problem.a.dtype == "float16"):
-            return ScaleRange(RELATIVE_EXPONENTS[problem.a.dtype], 0)
+        dtype = self.launched(problem).a.dtype  # an MX `a` is dequantised first
+        if config.rounded and (problem.b.descriptor.microscaled or dtype == "float16"):
+            return ScaleRange(RELATIVE_EXPONENTS[dtype], 0)
         return None
 
     def unfused_us(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> float:

@@ -94,7 +94,7 @@ class Reader(Layer):
             self.tensors["weight_scale"] = self.take("weight_scale_inv")
             weight = self._micro("weight", "mxfp4")
         else:
-            weight = self._eight_bit()
+            weight = self._eight_bit(config)
         if weight.parts.format.takes_fp8 and (inputs := config.fp8_inputs(self.prefix, weight)):
             is_static = inputs.get("dynamic") is False
             amax = self.number("input_scale") * largest(E4M3) if is_static else None
@@ -112,7 +112,7 @@ class Reader(Layer):
         is_e8m0 = scale is not None and scale.dtype in (torch.uint8, E8M0)
         return is_e8m0 and self.peek("weight").dtype == torch.int8
 
-    def _eight_bit(self) -> Quantized:
+    def _eight_bit(self, config: Config) -> Quantized:
         """DeepSeek's `weight_scale_inv` multiplies, as compressed-tensors' `weight_scale` does."""
         data = self.take("weight")
         if data.dtype not in (*FP8, torch.int8):
@@ -125,6 +125,8 @@ class Reader(Layer):
             scale, formats = scale[:, 0, :, 0], ["fp8_block"]
         elif name == "weight_scale_inv":
             formats.insert(0, "fp8_block")
+        elif config.group_of(self.prefix, "float").get("weights", {}).get("strategy") == "group":
+            formats.insert(0, "fp8_group")  # a row with one group would otherwise read as `fp8_row`
         if data.dim() == 3 and scale.shape in ((len(data),), (len(data), 1, 1)):  # for each expert
             scale, formats = scale.view(-1, 1, 1).expand(*data.shape[:2], 1), [f"{kind}_row"]
         for format in (*formats, "mxfp8"):

@@ -17,7 +17,7 @@ from cutegemm.core.rotary import Rotary
 from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
 from cutegemm.formats.numeric import HALVES
 from cutegemm.formats.quantized import as_operand
-from cutegemm.hf.attention import NAME
+from cutegemm.hf.attention import NAME, by_kernels
 from cutegemm.hf.decoder import proofs
 from cutegemm.hf.decoder.proofs import PROJECTIONS, AttentionForm, LayerForm
 from cutegemm.hf.deferred import described
@@ -26,11 +26,13 @@ from cutegemm.hf.masks import CausalMask
 from cutegemm.hf.step_cache import StepCache
 from cutegemm.nn import joining
 from cutegemm.nn.gated_mlp import Mlp
-from cutegemm.nn.projection import Projection
+from cutegemm.nn.projection import Projection, plain_class_of
 from cutegemm.ops.attention.decode import decode_attention
 from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.norm import RMS_NORM, Normalize, normalized_input
 from cutegemm.stages import RmsNorm
+
+USUAL_INPUTS = {"position_ids", "use_cache", "cache_position"}  # attention reads none of these
 
 
 def is_fusable(x: object, module: Module) -> bool:
@@ -44,10 +46,10 @@ def is_fusable(x: object, module: Module) -> bool:
 
 def norm_of(module: Module, x: Tensor) -> RmsNorm | None:
     """The stage that a module stands for, or None if it must be called."""
-    kind: type = getattr(module, "plain_class", type(module))
+    kind: type = plain_class_of(module)
     form, gain = (
         proofs.norm_form(kind, cast(type[Module], kind).forward),
-        getattr(module, "weight", None),
+        module._parameters.get("weight"),
     )
     if form is None or type(gain) is not Parameter or has_hooks(module):
         return None
@@ -65,16 +67,18 @@ def normalize(module: Module, x: Tensor, residual: Tensor | None = None) -> Tens
 class Attention(NamedTuple):
     module: Module
     form: AttentionForm
+    scope: dict  # the globals of its `forward`
 
     @staticmethod
     def of(module: Module) -> "Attention | None":
-        forward = getattr(module, "plain_class", type(module)).forward
+        forward = plain_class_of(module).forward
         if not (form := proofs.attention_form(forward)) or has_own_hooks(module):
             return None
-        is_same = proofs.unwrapped(forward).__globals__.get(proofs.ROTATION) is form.rotation
+        scope = proofs.unwrapped(forward).__globals__
+        is_same = scope.get(proofs.ROTATION) is form.rotation
         drops = module.training and bool(getattr(module, "attention_dropout", 0))
         fits = cast(int, module.head_dim) <= MAX_HEAD_DIM
-        return Attention(module, form) if is_same and fits and not drops else None
+        return Attention(module, form, scope) if is_same and fits and not drops else None
 
     def layers(self) -> list[Module]:
         """Those of Q, K and V."""
@@ -94,7 +98,9 @@ class Attention(NamedTuple):
     def rotary(self, cos: Tensor, sin: Tensor, like: Tensor) -> Rotary:
         """It has no gains if the norms of the heads must be called."""
         if self.form.has_norms:
-            q, k = (norm_of(self.module.get_submodule(x), like) for x in ("q_norm", "k_norm"))
+            q, k = (
+                norm_of(cast(Module, self.module._modules[x]), like) for x in ("q_norm", "k_norm")
+            )
             if q and k and q[1:] == k[1:] and q.gain.dtype == k.gain.dtype:
                 return Rotary(cos, sin, q.gain, k.gain, q.eps, q.offset)
         return Rotary(cos, sin)
@@ -111,15 +117,17 @@ class Attention(NamedTuple):
         return list(heads.split_with_sizes([width // cast(int, size) for width in widths], 2))
 
     def attend(
-        self, qkv: list[Tensor], rotary: Rotary, mask: object, cache: object, others: dict
-    ) -> Tensor:
+        self, name: str, qkv: list[Tensor], rotary: Rotary, mask: object, cache: object,
+        others: dict,
+    ) -> Tensor:  # fmt: skip
+        """`name` is that of the model's attention back end."""
         (q, k, v), module, options = qkv, self.module, self.options()
         if self.form.has_norms and rotary.q_gain is None:
             q, k = (
-                normalize(module.get_submodule(name), x).to(v.dtype)
-                for name, x in (("q_norm", q), ("k_norm", k))
+                normalize(module.get_submodule(norm), x).to(v.dtype)
+                for norm, x in (("q_norm", q), ("k_norm", k))
             )
-        name, index = module.config._attn_implementation, module.layer_idx  # type: ignore[union-attr]
+        index = cast(int, module.layer_idx)
         if type(cache) is StepCache and name == NAME:
             causal, layer = described(mask), cache.layers[index]
             if isinstance(causal, CausalMask) and (caches := layer.for_decoding()):
@@ -141,12 +149,17 @@ class Attention(NamedTuple):
                     key_mask=causal.key_mask,
                 )
                 return cast(Tensor, out)
-        q, k, v = (x.transpose(1, 2) for x in (*rotate(q, k, rotary), v))
+        q, k = rotate(q, k, rotary)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             passed = {"kwargs": others} if self.form.updates_with_kwargs else {}
             k, v = cache.update(k, v, index, **passed)  # type: ignore[attr-defined]
-        scope = proofs.unwrapped(getattr(module, "plain_class", type(module)).forward).__globals__
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(name, scope["eager_attention_forward"])
+        if name == NAME and _is_plain_step(q, k, v, causal := described(mask), module, others):
+            scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
+            return by_kernels(q, k, v, causal, scale, softcap, sinks)  # type: ignore[arg-type]
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(
+            name, self.scope["eager_attention_forward"]
+        )
         return cast(Tensor, function(module, q, k, v, mask, dropout=0.0, **options, **others)[0])
 
 
@@ -161,15 +174,18 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
     width = cast(int, attention.module.head_dim) // (1 + attention.form.has_half_tables)
     if type(cos) is not Tensor or x.dim() != 3 or cos.shape[1:] != (x.shape[1], width):
         return None
-    is_recorded = others.get("output_attentions", getattr(config, "output_attentions", False))
+    # A config's attributes are slow to read, and it can ask for attentions only where they exist.
+    back_end = cast(str, config._attn_implementation)  # type: ignore[union-attr]
+    is_usual = back_end == "eager" and getattr(config, "output_attentions", False)
+    is_recorded = others.get("output_attentions", is_usual)
     is_recomputed = layer.training and getattr(layer, "gradient_checkpointing", False)
     if is_recorded or is_recomputed or not others.keys().isdisjoint(proofs.CACHE_NAMES):
         return None
 
     before, after, before_mlp, after_mlp = (name and children[name] for name in form.norms)
     qkv, rotary = attention.project(x, cast(Module, before)), attention.rotary(cos, sin, x)
-    attended = attention.attend(qkv, rotary, mask, cache, others).reshape(*x.shape[:2], -1)
-    output = attention.module.get_submodule(PROJECTIONS[3])
+    attended = attention.attend(back_end, qkv, rotary, mask, cache, others).flatten(2)
+    output = cast(Module, attention.module._modules[PROJECTIONS[3]])
     x = normalize(after, _call(output, attended), x) if after else _call(output, attended, x)
 
     mlp, norm = Mlp.of(children["mlp"], x), norm_of(cast(Module, before_mlp), x)
@@ -179,6 +195,16 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
     result = children["mlp"](normalize(cast(Module, before_mlp), x))
     result = result[0] if form.mlp_returns_pair else result
     return normalize(after_mlp, result, x) if after_mlp else x + result
+
+
+def _is_plain_step(
+    q: Tensor, k: Tensor, v: Tensor, mask: object, module: Module, others: dict
+) -> bool:
+    """Whether our back end would only pass the call to its kernels. Its own checks take longer."""
+    if not (type(k) is type(v) is Tensor and type(mask) is CausalMask) or module.training:
+        return False
+    fits = (mask.queries, mask.keys) == (q.shape[2], k.shape[2])
+    return fits and others.keys() <= USUAL_INPUTS and not torch.is_grad_enabled()
 
 
 def _call(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -192,6 +192,7 @@ def _try_layer(formula: FunctionType, form: LayerForm) -> bool:
     return _agree(result, x + norms[3](mlp(norms[2](x))))
 
 
+@cache
 def unwrapped(function: Forward) -> Forward:
     """Without the decorators of transformers, which only rename arguments and look up kernels."""
 
