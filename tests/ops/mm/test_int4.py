@@ -22,7 +22,7 @@ from exact import (
     stacked,
 )
 
-from cutegemm import Quantized, quantize
+from cutegemm import Quantized, mm, quantize
 from cutegemm.dispatch import choice
 from cutegemm.dispatch.registry import KERNELS
 
@@ -49,6 +49,15 @@ def test_each_group_and_scale(formats, backend):
 def test_each_group_and_scale_in_8_bits(m, formats, backend):
     a, b, expected = int4_operands(formats, m, 328, 2336)
     check(expected, a, b, **forced(backend))
+
+
+@needs_gpu
+@on_hopper
+def test_rounded_weights_beside_mx_activations():
+    a, b, expected = operands("mxfp4", 24, 128, 256)
+    default = explain(a, b, out_dtype=torch.bfloat16)
+    plan = next(x for x in choice.plans(default.problem, default.gpu) if x.config.rounded)
+    assert torch.equal(mm(a, b, kernel=plan), expected.bfloat16())
 
 
 @on_each_backend("bf16:int8_row", "fp16:int8_row")
