@@ -114,8 +114,11 @@ WIDE_4_BIT = {
     16: [swapped(128, n, 128) for n in (176, 208)],
     8: [*(swapped(128, n, 128) for n in (192, 224, 256)), swapped(128, 256, 128, cluster=ALONG_M)],
 }
-# For the same with 16-bit `a`. They fill the GPU with fewer splits of K, where a layer is small.
-NARROW_4_BIT = [swapped(64, n, 256, 1, ctas_per_sm=2) for n in (16, 32)]
+# For groups of 128 beside 16-bit `a`, by the bits of `b`. They need fewer splits of K.
+NARROW = {
+    4: [swapped(64, n, 256, 1, ctas_per_sm=2) for n in (16, 32)],
+    8: [swapped(64, 16, 128, 1, ctas_per_sm=2)],
+}
 # For MXFP4 beside FP8, with no promotion. They are faster than the others at every M.
 FAST_4_BIT = [replace(x, tile_k=max(x.tile_k, 128), rounded=True) for x in WEIGHT_ONLY]
 
@@ -130,8 +133,10 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         unpromoted = GROUPED_WEIGHT_ONLY if problem.experts else WEIGHT_ONLY
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else unpromoted
         if problem.promote_k() == 128 and problem.b.bits == 4:
-            is_plain = problem.a.bits == 16 and not problem.experts
-            found = found + WIDE_4_BIT[problem.a.bits] + NARROW_4_BIT * is_plain
+            found = found + WIDE_4_BIT[problem.a.bits]
+        has_groups = problem.promote_k() == 128 and "float8" not in problem.b.dtype
+        if has_groups and problem.a.bits == 16 and not problem.experts:
+            found = found + NARROW[problem.b.bits]
         if problem.can_round_weight:  # in narrow tiles, only MX gains from it
             wide = [x for x in unpromoted if x.tile_n > 64 or problem.b.descriptor.microscaled]
             found = found + [replace(config, rounded=True) for config in wide]
