@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import cutegemm
+
 ROOT = Path(__file__).parent.parent
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
@@ -44,9 +46,14 @@ def test_gptq_with_a_pretrained_model(tmp_path):
     if not (python := os.environ.get("LLMCOMPRESSOR_PYTHON")):
         pytest.skip("needs LLMCOMPRESSOR_PYTHON")
     run("gptq", python=python, arguments=[ROOT / "LICENSE", tmp_path, "4"])
-    printed = run("generate", arguments=[tmp_path, "int4_group"])
-    assert "int4_group    78.9%" in printed
-    assert "Paris" in printed
+    assert "int4_group    78.9%" in run("generate", arguments=[tmp_path, "int4_group"])
+    from bench.perplexity import perplexity, windows_of
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    calibrated = cutegemm.from_pretrained(tmp_path)
+    rounded = cutegemm.from_pretrained(name, "int4_group", group_size=64)
+    text = windows_of(name, ROOT / "LICENSE", 1, calibrated.device)
+    assert perplexity(calibrated, text) < perplexity(rounded, text)
 
 
 def test_lora():

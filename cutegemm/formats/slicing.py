@@ -1,7 +1,8 @@
 """Slices, shards and joins an operand, with its data and scales together."""
 
 from collections.abc import Sequence
-from math import lcm
+from functools import reduce
+from math import gcd, lcm
 from operator import index as as_integer
 from types import EllipsisType
 from typing import cast
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.layouts import swizzle, swizzled_size
-from cutegemm.formats.numeric import as_bytes, ceil_div
+from cutegemm.formats.numeric import as_bytes, ceil_div, unpack_nibbles
 from cutegemm.formats.operand import Operand
 
 Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
@@ -161,6 +162,31 @@ def join(operands: Sequence[Operand], dim: int) -> Operand | None:
         if name in names
     }
     return first.with_tensors(joined)
+
+
+def in_one_format(parts: list[Operand]) -> list[Operand]:
+    """Where they differ, the widest codes and scales and the smallest group hold them all."""
+    kinds = {(x.format, cast(Tensor, x.scale).dtype) for x in parts}
+    formats = {format for format, _ in kinds}
+    is_fp8 = all(x.family == "scaled fp8" for x in formats)
+    if len(kinds) == 1 or not (is_fp8 or all(x.has_zero_point for x in formats)):
+        return parts
+    group = reduce(gcd, (x.group for x in formats))
+    if is_fp8:
+        format = find_format("fp8_group", group) if group else find_format("fp8_row")
+    else:
+        format = find_format(min(formats, key=lambda x: x.packing).name, group or -1)
+    found = []
+    for x in map(by_row, parts):
+        k, scale, zero_point = x.shape[-1], x.linear_scale().float(), x.zero_point
+        if x.format.packing > format.packing:
+            shift = format.middle - x.format.middle
+            x = x._replace(data=unpack_nibbles(as_bytes(x.data)) + shift)
+            zero_point = None if zero_point is None else zero_point + shift
+        columns = torch.arange(ceil_div(k, group or k)) * group // (x.format.group or k)
+        zero_point = None if zero_point is None else zero_point[:, columns]
+        found.append(x._replace(format=format, scale=scale[:, columns], zero_point=zero_point))
+    return found
 
 
 def by_row(x: Operand) -> Operand:

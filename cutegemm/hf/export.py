@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from cutegemm.formats.checkpoints import compressed, state_dict
+from cutegemm.formats.checkpoints.servers import as_served
 from cutegemm.hf.experts import split_for_export
 from cutegemm.hf.saving import twin_of, write_folder
 from cutegemm.nn import experts, offload, swap
@@ -66,9 +67,10 @@ def write(model: Module, folder: str) -> None:
         if activations == "auto":  # few GPUs have an MMA for MX, and a declared format binds all
             activations = None if format.microscaled else format.auto_activations
         try:
+            weight = as_served(names[name], weight, activations, name not in layers)
             group, tensors = compressed.encode(weight, activations)
         except ValueError as error:
-            raise ValueError(f"{name}: {error} Use save_pretrained instead.") from None
+            raise ValueError(f"{name}: {error} save_pretrained can store it as it is.") from None
         # Copies, because safetensors refuses the shared memory of tied layers.
         state |= {f"{names[name]}.{k}": x.to("cpu", copy=True) for k, x in tensors.items()}
         targets[json.dumps(group)] += dict.fromkeys([name, names[name]])

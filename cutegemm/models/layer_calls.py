@@ -12,6 +12,7 @@ from cutegemm.nn.calls import Call
 from cutegemm.nn.experts import Experts, Gate, run_experts
 from cutegemm.nn.fusion import Fused
 from cutegemm.nn.gated_mlp import Halves, fused_layers
+from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.linear import Linear, compute_dtype, weight_of
 from cutegemm.nn.lora import LoRALinear
 from cutegemm.ops.gemm.linear import linear
@@ -33,15 +34,9 @@ def calls_of(layer: Module) -> Iterator[Call]:
             dtype = cast(Tensor, layer.get_submodule(names.gate).weight).dtype
             yield Call(_gated, gate, (up, halves.gate_bias, halves.up_bias), options, dtype)
     if isinstance(layer, Experts):
-        first, second = map(layer.matrix, layer.weight_names())
-        biases = layer.biases()
-        options = {
-            "gate": layer.gate(),
-            "activations": layer.activations,
-            "interleaved": layer.is_gpt_oss(),
-        }
-        dtype = compute_dtype(next(layer.parameters()), first)
-        yield Call(_experts, first, (second, *biases), options, dtype)
+        dtype = compute_dtype(next(layer.parameters()), layer.matrix(layer.weight_names()[0]))
+        choices = layer.gate(), layer.activations, layer.is_gpt_oss()
+        yield experts_call(layer, layer.biases(), *choices, dtype)
     if not isinstance(layer, Linear | LoRALinear):
         return
     base = layer if isinstance(layer, Linear) else layer.base_layer
@@ -59,6 +54,19 @@ def calls_of(layer: Module) -> Iterator[Call]:
         yield Call(
             linear, weight, (), {**options, "bias": base.bias, "out_dtype": like.dtype}, dtype
         )
+
+
+def experts_call(
+    holder: WeightHolder,
+    biases: tuple[Tensor | None, Tensor | None],
+    gate: Gate,
+    activations: str | None,
+    interleaved: bool,
+    dtype: torch.dtype,
+) -> Call:
+    first, second = map(holder.matrix, holder.weight_names())
+    options = {"gate": gate, "activations": activations, "interleaved": interleaved}
+    return Call(_experts, first, (second, *biases), options, dtype)
 
 
 def _gated(

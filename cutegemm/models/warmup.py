@@ -1,6 +1,6 @@
 """`warmup`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -72,6 +72,21 @@ def warm_up_for_generation(model: Module) -> None:
     _models[model] = kinds
 
 
+@torch.no_grad()
+def warm_up_calls(calls: Iterable[Call], most_rows: int) -> None:
+    """For an engine that has layers of its own, and knows its largest batch."""
+    found = [(_without_order(x), gpu_of(x.weight.device)) for x in calls]
+    runs = _build([(call, gpu) for call, gpu in found if gpu != CPU], True, most_rows)[1]
+    _run([(call, m) for call, m, _ in runs])
+
+
+def _without_order(call: Call) -> Call:
+    """An order changes no kernel of ours."""
+    if not isinstance(call.weight, Quantized):
+        return call
+    return call._replace(weight=as_quantized(call.weight.parts._replace(order=None)))
+
+
 def _prepare_for_generation(model: Module) -> None:
     calls = {_note_of(*x): x for x in _calls(model, None, fused_only=True)}
     calls = {note: x for note, x in calls.items() if not (note in _prepared or note.exists())}
@@ -134,8 +149,7 @@ def _calls(model: Module, gpu: str | None, fused_only: bool = False) -> Iterator
     for layer in model.modules():
         for call in () if layer in covered else calls_of(layer):
             covered.update(call.covers if fused_only else ())
-            if isinstance(call.weight, Quantized):  # an order changes no kernel of ours
-                call = call._replace(weight=as_quantized(call.weight.parts._replace(order=None)))
+            call = _without_order(call)
             device = call.weight.device
             if device.type == "meta":  # an offloaded layer runs where its hook says
                 place = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)

@@ -142,12 +142,13 @@ HYBRID = {
     "shared_expert_intermediate_size": 128,
 }
 NEMOTRON = {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 128}
+V3 = {"head_dim": 32, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 V4 = {"q_lora_rank": 128, "o_lora_rank": 32, "o_groups": 2, "head_dim": 64, "index_n_heads": 2}
 LLAMA, MOE = partial(decoder, "llama"), partial(decoder, "qwen3_moe")
 # The model, its config, the encoder of each layer, the change to the file, and the formats.
 PUBLISHED = {
     "DeepSeek-V3.1": (
-        partial(decoder, "deepseek_v3", head_dim=32), FP8 | {"scale_fmt": "ue8m0"}, each(fp8),
+        partial(decoder, "deepseek_v3", **V3), FP8 | {"scale_fmt": "ue8m0"}, each(fp8),
         partial(with_extra_layer, old="layers.1.", new="layers.61."), "fp8_block",
     ),
     "Qwen3.5 FP8": (

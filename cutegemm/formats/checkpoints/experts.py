@@ -3,18 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
-from math import gcd
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from cutegemm.formats.descriptors import find_format
-from cutegemm.formats.numeric import as_bytes, ceil_div, unpack_nibbles
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
-from cutegemm.formats.slicing import by_row, join, take
+from cutegemm.formats.slicing import by_row, in_one_format, join, take
 
 # Each stack, with the names of the layers that make one expert's rows. The first that fits counts.
 STACKS = (
@@ -80,7 +76,7 @@ def joined(experts: Sequence[Sequence[Matrix]]) -> Quantized | None:
     if not all(isinstance(x, Quantized) and x.order is None for x in weights):
         return None
     given, count = [cast(Quantized, x).parts for x in weights], len(experts[0])
-    parts = [x._replace(input_format=None, input_amax=None) for x in _in_one_format(given)]
+    parts = [x._replace(input_format=None, input_amax=None) for x in in_one_format(given)]
     whole = join([_as_stack(x) for x in parts], 0) if _have_one_shape(parts) else None
     if whole is None:
         return None
@@ -120,28 +116,3 @@ def _with_inputs(whole: Operand, given: list[Operand], count: int) -> Operand:
         return whole._replace(input_format=declared and declared.replace("tensor", "row"))
     amax = torch.stack([cast(Tensor, x).view(()) for x in ranges]).view(-1, count).amax(1)
     return whole._replace(input_format=declared, input_amax=amax)
-
-
-def _in_one_format(parts: list[Operand]) -> list[Operand]:
-    """Where they differ, the widest codes and scales and the smallest group hold them all."""
-    kinds = {(x.format, cast(Tensor, x.scale).dtype) for x in parts}
-    formats = {format for format, _ in kinds}
-    is_fp8 = all(x.family == "scaled fp8" for x in formats)
-    if len(kinds) == 1 or not (is_fp8 or all(x.has_zero_point for x in formats)):
-        return parts
-    group = reduce(gcd, (x.group for x in formats))
-    if is_fp8:
-        format = find_format("fp8_group", group) if group else find_format("fp8_row")
-    else:
-        format = find_format(min(formats, key=lambda x: x.packing).name, group or -1)
-    found = []
-    for x in map(by_row, parts):
-        k, scale, zero_point = x.shape[-1], x.linear_scale().float(), x.zero_point
-        if x.format.packing > format.packing:
-            shift = format.middle - x.format.middle
-            x = x._replace(data=unpack_nibbles(as_bytes(x.data)) + shift)
-            zero_point = None if zero_point is None else zero_point + shift
-        columns = torch.arange(ceil_div(k, group or k)) * group // (x.format.group or k)
-        zero_point = None if zero_point is None else zero_point[:, columns]
-        found.append(x._replace(format=format, scale=scale[:, columns], zero_point=zero_point))
-    return found

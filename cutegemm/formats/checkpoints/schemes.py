@@ -17,6 +17,12 @@ NVFP4_RANGE = largest(FP4) * largest(E4M3)
 MARKS: tuple[str, ...] = "weight_", "input_scale", "input_global_scale", "input_zero_point"
 MARKS += "pre_quant_scale", "qweight", "qzeros", "g_idx", "SCB", "output_scale", "output_zero_point"
 MARKS += "activation_scale", "qscale_"
+# The names that the readers know, for a loader that must declare them beforehand.
+PARTS = (
+    "weight", "weight_packed", "weight_shape", "weight_scale", "weight_scale_inv", "weight_scale_2",
+    "weight_global_scale", "weight_zero_point", "weight_g_idx", "input_scale", "input_global_scale",
+    "input_zero_point", "pre_quant_scale", "qweight", "qzeros", "scales", "g_idx",
+)  # fmt: skip
 INNOCENT = "weight_g", "weight_v", "weight_u", "weight_orig", "weight_ih", "weight_hh"
 
 
