@@ -19,10 +19,11 @@ needs_transformers_5 = pytest.mark.skipif(
 TOKENS = torch.arange(96, device=DEVICE).view(4, 24) * 7 % 128
 
 
-def llama(seed=0, device=DEVICE, tied=True, kind="LlamaForCausalLM"):
+def llama(seed=0, device=DEVICE, tied=True, kind="LlamaForCausalLM", kv_heads=2):
     config = transformers.LlamaConfig(
         vocab_size=128, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=tied, pad_token_id=0,
+        num_attention_heads=4, num_key_value_heads=kv_heads, tie_word_embeddings=tied,
+        pad_token_id=0,
     )  # fmt: skip
     torch.manual_seed(seed)
     return getattr(transformers, kind)(config).to(device, torch.bfloat16).eval()

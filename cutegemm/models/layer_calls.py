@@ -65,7 +65,7 @@ def experts_call(
     dtype: torch.dtype,
 ) -> Call:
     first, second = map(holder.matrix, holder.weight_names())
-    options = {"gate": gate, "activations": activations, "interleaved": interleaved}
+    options: dict = {"gate": gate, "activations": activations, "interleaved": interleaved}
     return Call(_experts, first, (second, *biases), options, dtype)
 
 

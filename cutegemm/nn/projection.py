@@ -36,7 +36,9 @@ class Projection(NamedTuple):
         if type(layer) is Linear and (found := layer_operands(layer)):
             bias = cast(Bias, found[1][0]).bias if found[1] else None
             return Projection(found[0], bias, layer.activations)
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", False)
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if "bias" not in layer._parameters:  # it was replaced by a plain attribute
+            return None
         if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
             return None
         if weight.dtype != like.dtype or vars(layer).get("fp8_training"):

@@ -20,10 +20,10 @@ OPTIONS = DECODERS | {"llama4_text": {"intermediate_size_mlp": 128, "num_experts
 MODELS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text"]
 
 
-def plain_model(name, folder):
+def plain_model(name, folder, **sizes):
     """Its experts matter to the logits, and each token takes all of them, so no routing flips."""
     torch.manual_seed(0)
-    config = small(name, **{"num_experts_per_tok": 4} | OPTIONS[name])
+    config = small(name, **{"num_experts_per_tok": 4} | OPTIONS[name] | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, x in model.named_parameters():
         if "experts" in key:
@@ -115,8 +115,14 @@ def test_skip_and_a_k_that_does_not_fit(tmp_path):
     ],
 )
 def test_an_export_has_a_tensor_for_each_expert(name, format, tmp_path):
-    options = {"activations": None, "group_size": 32 if "int4" in format else None}
-    model = quantize_model(plain_model(name, tmp_path / "plain"), format, **options)
+    blocks = {"mixtral": {"head_dim": 64}}.get(
+        name, {"q_lora_rank": 128, "moe_intermediate_size": 128}
+    )
+    plain = plain_model(name, tmp_path / "plain", **blocks if format == "fp8_block" else {})
+    if "fp8" in format:
+        with pytest.raises(ValueError, match='activations="auto"'):
+            export(quantize_model(deepcopy(plain), format, activations=None), tmp_path / "refused")
+    model = quantize_model(plain, format, group_size=32 if "int4" in format else None)
     export(model, tmp_path / "exported")
     before, after = (load_file(tmp_path / x / "model.safetensors") for x in ("plain", "exported"))
     layers = [
@@ -132,7 +138,7 @@ def test_an_export_has_a_tensor_for_each_expert(name, format, tmp_path):
 def test_compressed_tensors_alone_loads_exported_experts(tmp_path):
     pytest.importorskip("compressed_tensors")
     models, folders = [], [tmp_path / x for x in ("mixtral", "qwen3_moe", "gpt_oss")]
-    for folder, format in zip(folders, ("int4_group", "fp8_row", "fp8_row"), strict=True):
+    for folder, format in zip(folders, ("int4_group", "int8_row", "fp8_row"), strict=True):
         plain = plain_model(folder.name, tmp_path / "plain" / folder.name)
         group = 32 if "int4" in format else None
         models.append(quantize_model(plain, format, activations=None, group_size=group))

@@ -81,10 +81,13 @@ def test_without_cutegemm_a_saved_model_is_an_error(tmp_path):
     assert logits_without_cutegemm(folders, tmp_path / "logits.pt") == [None] * 4
 
 
+EXPORTED = [x for x in SCALED if x != "fp8_group"]
+
+
 def test_compressed_tensors_alone_loads_an_export(tmp_path):
     pytest.importorskip("compressed_tensors")
-    plain = reloaded(llama(tied=False), tmp_path / "plain")
-    models = [quantize_model(deepcopy(plain), x, activations=None) for x in SCALED]
+    plain = reloaded(llama(tied=False, kv_heads=4), tmp_path / "plain")
+    models = [quantize_model(deepcopy(plain), x, activations=None) for x in EXPORTED]
     mixed = quantize_model(deepcopy(plain), "nvfp4", skip=["self_attn", "down_proj"])
     models.append(quantize_model(mixed, "fp8_row", skip="mlp", activations=None))
     count = len(models)
@@ -100,9 +103,10 @@ def test_compressed_tensors_alone_loads_an_export(tmp_path):
 
 
 @both_routes
-@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize("format", EXPORTED)
 def test_an_export_is_read_back(format, route, tmp_path):
-    model = quantize_model(reloaded(llama(), tmp_path / "plain"), format, skip="layers.0.mlp")
+    plain = reloaded(llama(kv_heads=4), tmp_path / "plain")
+    model = quantize_model(plain, format, skip="layers.0.mlp")
     export(model, tmp_path / "exported")
     assert not hasattr(model.config, "quantization_config")
     again = route(tmp_path / "exported")
@@ -128,6 +132,9 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         export(llama(), tmp_path)
     with pytest.raises(ValueError, match="is a Conv1D"):
         export(quantize_model(gpt2(), "fp8_row"), tmp_path)
+    for format in ("fp8_group", "fp8_block"):  # K and V have only 64 rows
+        with pytest.raises(ValueError, match=r'Servers .* "fp8_row"'):
+            export(quantize_model(llama(), format), tmp_path)
     assert not list(tmp_path.iterdir())
     with pytest.warns(UserWarning, match="needs a calibrated scale for nvfp4"):
         export(quantize_model(llama(), "nvfp4", activations="nvfp4"), tmp_path)

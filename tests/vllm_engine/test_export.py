@@ -31,9 +31,10 @@ def test_vllm_has_a_scheme_for_it(format, activations, scheme, tmp_path, monkeyp
     model = cutegemm.quantize_model(MOE().bfloat16(), format, activations=activations)
     cutegemm.export(model, tmp_path)
     parser = compressed_tensors.CompressedTensorsConfig
-    # A scheme looks for its GPU kernel as it is made, so only its name is kept.
+    # A scheme looks for its GPU kernel as it is made, which is left out here.
     monkeypatch.setattr(parser, "_check_scheme_supported", staticmethod(lambda *_, **__: True))
-    monkeypatch.setattr(compressed_tensors, f"CompressedTensors{scheme}", lambda **_: scheme)
+    kind = getattr(compressed_tensors, f"CompressedTensors{scheme}")
+    monkeypatch.setattr(kind, "__init__", lambda *_, **__: None)
     config = parser.from_config(
         json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     )
@@ -43,7 +44,7 @@ def test_vllm_has_a_scheme_for_it(format, activations, scheme, tmp_path, monkeyp
         for name in ("self_attn.o_proj", "mlp.experts.0.up_proj")
     )
     parts = dense["weights"], dense["input_activations"]
-    assert config._get_scheme_from_parts(*parts, format=dense["format"]) == scheme
+    assert type(config._get_scheme_from_parts(*parts, format=dense["format"])) is kind
     if scheme == "W8A8Fp8":  # the pairs that vLLM's FP8 experts take
         pair = expert["weights"].strategy, expert["input_activations"].strategy
         assert pair in (("channel", "token"), ("block", "group"))

@@ -87,6 +87,14 @@ def test_a_16_bit_checkpoint_is_quantised_as_it_loads(make, tmp_path):
         assert "int8_row" in formats_in(llm)
 
 
+def test_random_weights_take_the_named_format(tmp_path):
+    MOE().save_pretrained(tmp_path)
+    options = {"cutegemm": {"format": "int4_group", "skip": ["qkv_proj"]}}
+    with engine(tmp_path, load_format="dummy", additional_config=options) as llm:
+        assert log_probabilities(llm).isfinite().all()
+        assert formats_in(llm) == {"int4_group", "plain"}
+
+
 def test_vllms_compiler(tmp_path, monkeypatch):
     """The second engine reads what the first one cached."""
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
