@@ -1,7 +1,6 @@
 """Slices, shards and joins an operand, with its data and scales together."""
 
 from collections.abc import Sequence
-from functools import reduce
 from math import gcd, lcm
 from operator import index as as_integer
 from types import EllipsisType
@@ -10,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cutegemm.formats.descriptors import find_format
+from cutegemm.formats.descriptors import WHOLE_ROW, find_format
 from cutegemm.formats.layouts import swizzle, swizzled_size
 from cutegemm.formats.numeric import as_bytes, ceil_div, unpack_nibbles
 from cutegemm.formats.operand import Operand
@@ -171,11 +170,11 @@ def in_one_format(parts: list[Operand]) -> list[Operand]:
     is_fp8 = all(x.family == "scaled fp8" for x in formats)
     if len(kinds) == 1 or not (is_fp8 or all(x.has_zero_point for x in formats)):
         return parts
-    group = reduce(gcd, (x.group for x in formats))
+    group = gcd(*(x.group for x in formats))
     if is_fp8:
         format = find_format("fp8_group", group) if group else find_format("fp8_row")
     else:
-        format = find_format(min(formats, key=lambda x: x.packing).name, group or -1)
+        format = find_format(min(formats, key=lambda x: x.packing).name, group or WHOLE_ROW)
     found = []
     for x in map(by_row, parts):
         k, scale, zero_point = x.shape[-1], x.linear_scale().float(), x.zero_point

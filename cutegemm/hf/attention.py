@@ -77,7 +77,7 @@ def attention_forward(
     }
     reasons = [reason for reason, applies in refusals.items() if applies]
     if not reasons and not isinstance(mask, Tensor):
-        return by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
+        return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
 
     if not hasattr(module, REPLACED):
         _warn(reasons[0])
@@ -94,7 +94,7 @@ def attention_forward(
     return (weights @ _repeat_heads(v, query)).transpose(1, 2).contiguous(), weights
 
 
-def by_kernels(
+def _by_kernels(
     query: Tensor,
     key: Tensor | Fp8States,
     value: Tensor | Fp8States,

@@ -21,6 +21,7 @@ from cutegemm.formats.quantized import Quantized
 from cutegemm.nn.gated_mlp import gate_of
 from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.linear import is_from_transformers
+from cutegemm.nn.projection import plain_class_of
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.ops.moe.fused import Moe
 from cutegemm.ops.moe.moe import MOE, moe_with_gate
@@ -36,7 +37,7 @@ def weight_names(module: Module) -> tuple[str, ...]:
 
     A class under transformers' experts interface has declared that, as any back end may run it.
     """
-    kind = getattr(module, "plain_class", type(module))
+    kind = plain_class_of(module)
     is_declared = hasattr(kind, "_apply_gate") and "is_transposed" in vars(module)
     is_known = is_from_transformers(kind, kind.__name__ if is_declared else LLAMA_4)
     if not is_known or getattr(module, "has_post_expert_norm", False):

@@ -14,12 +14,12 @@ from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
-from cutegemm.nn.parameters import layer_operands
+from cutegemm.nn.parameters import bias_in, layer_operands
 from cutegemm.nn.projection import Projection, plain_class_of
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.norm import normalized_input
-from cutegemm.stages import Bias, RmsNorm
+from cutegemm.stages import RmsNorm
 
 FEW_ROWS = 128  # the tiles for up to this many cannot quantise their result
 # transformers' modules for the activations that have a gated epilogue.
@@ -134,12 +134,12 @@ def fused_layers(mlp: Module, names: GatedMlp) -> Halves | None:
         return None
     if not ((first := layer_operands(gate)) and (second := layer_operands(up))):
         return None
-    gate_bias = cast(Bias, first[1][0]).bias if first[1] else None
-    up_bias = cast(Bias, second[1][0]).bias if second[1] else None
     if not _take_one_input(first[0], second[0]) or gate.activations != up.activations:
         return None
     other = None if names.gate == names.up else second[0]
-    return Halves(first[0], other, gate_bias, up_bias, gate.activations, activation)
+    return Halves(
+        first[0], other, bias_in(first[1]), bias_in(second[1]), gate.activations, activation
+    )
 
 
 def _take_one_input(a: Operand, b: Operand) -> bool:

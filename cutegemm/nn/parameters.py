@@ -18,6 +18,7 @@ from cutegemm.core.torch_private import is_exporting
 from cutegemm.formats.operand import Operand
 from cutegemm.nn.weight import AS_B, KINDS, MIRRORED, is_whole
 from cutegemm.ops.gemm.product import output_stages
+from cutegemm.stages import Bias
 
 
 class Mirror(TypedDict, total=False):
@@ -79,3 +80,8 @@ def layer_operands(layer: Module) -> tuple[Operand, tuple[Stage, ...]] | None:
     if not is_compiling():
         vars(weight)[AS_B] = b
     return b, output_stages(cast(Tensor | None, layer.bias))
+
+
+def bias_in(after: tuple[Stage, ...]) -> Tensor | None:
+    """The bias in the stages that `layer_operands` gives."""
+    return cast(Bias, after[0]).bias if after else None

@@ -11,11 +11,11 @@ from cutegemm.formats.descriptors import Format
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear
-from cutegemm.nn.parameters import layer_operands
+from cutegemm.nn.parameters import bias_in, layer_operands
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.norm import early_format
-from cutegemm.stages import Bias, QuantizeInput
+from cutegemm.stages import QuantizeInput
 
 
 def plain_class_of(module: Module) -> type[Module]:
@@ -34,11 +34,10 @@ class Projection(NamedTuple):
         if layer is None or type(layer) not in (Linear, torch.nn.Linear) or has_hooks(layer):
             return None
         if type(layer) is Linear and (found := layer_operands(layer)):
-            bias = cast(Bias, found[1][0]).bias if found[1] else None
-            return Projection(found[0], bias, layer.activations)
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+            return Projection(found[0], bias_in(found[1]), layer.activations)
         if "bias" not in layer._parameters:  # it was replaced by a plain attribute
             return None
+        weight, bias = layer._parameters.get("weight"), layer._parameters["bias"]
         if type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
             return None
         if weight.dtype != like.dtype or vars(layer).get("fp8_training"):

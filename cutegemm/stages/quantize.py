@@ -62,10 +62,13 @@ class QuantizeInput(NamedTuple):
         )
 
 
-def bounded(x: Tensor, weight: Operand) -> Tensor:
-    """Clamping the values has the same effect as limiting their scale, which saturates them."""
+def bounded(x: Tensor, weight: Operand) -> tuple[Tensor, Operand]:
+    """The input within the weight's bound, and the weight without that bound.
+
+    Clamping the values has the same effect as limiting their scale, which saturates them.
+    """
     bound = cast(Tensor, weight.typed().input_amax).amax()
-    return x.clamp(-bound, bound)
+    return x.clamp(-bound, bound), weight._replace(input_amax=None)
 
 
 AUTO = (QuantizeInput("auto"),)  # the usual input stages, which need not be made for each call

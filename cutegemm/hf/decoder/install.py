@@ -16,6 +16,7 @@ from cutegemm.hf.decoder.proofs import LayerForm
 from cutegemm.nn import fusion, joining
 from cutegemm.nn.calls import Call
 from cutegemm.nn.fusion import Fused, fused_subclass
+from cutegemm.nn.projection import plain_class_of
 
 
 class FusedLayer(Fused):
@@ -63,7 +64,7 @@ def _is_decoder_layer(layer: Module) -> bool:
     if not names <= dict(layer.named_children()).keys():
         return False
     attention = layer.get_submodule("self_attn")
-    return bool(proofs.attention_form(getattr(attention, "plain_class", type(attention)).forward))
+    return bool(proofs.attention_form(plain_class_of(attention).forward))
 
 
 def _join(layer: Module) -> None:

@@ -17,7 +17,7 @@ from cutegemm.core.rotary import Rotary
 from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
 from cutegemm.formats.numeric import HALVES
 from cutegemm.formats.quantized import as_operand
-from cutegemm.hf.attention import NAME, by_kernels
+from cutegemm.hf.attention import NAME
 from cutegemm.hf.decoder import proofs
 from cutegemm.hf.decoder.proofs import PROJECTIONS, AttentionForm, LayerForm
 from cutegemm.hf.deferred import described
@@ -31,8 +31,6 @@ from cutegemm.ops.attention.decode import decode_attention
 from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.norm import RMS_NORM, Normalize, normalized_input
 from cutegemm.stages import RmsNorm
-
-USUAL_INPUTS = {"position_ids", "use_cache", "cache_position"}  # attention reads none of these
 
 
 def is_fusable(x: object, module: Module) -> bool:
@@ -154,9 +152,6 @@ class Attention(NamedTuple):
         if cache is not None:
             passed = {"kwargs": others} if self.form.updates_with_kwargs else {}
             k, v = cache.update(k, v, index, **passed)  # type: ignore[attr-defined]
-        if name == NAME and _is_plain_step(q, k, v, causal := described(mask), module, others):
-            scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
-            return by_kernels(q, k, v, causal, scale, softcap, sinks)  # type: ignore[arg-type]
         function = ALL_ATTENTION_FUNCTIONS.get_interface(
             name, self.scope["eager_attention_forward"]
         )
@@ -195,16 +190,6 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
     result = children["mlp"](normalize(cast(Module, before_mlp), x))
     result = result[0] if form.mlp_returns_pair else result
     return normalize(after_mlp, result, x) if after_mlp else x + result
-
-
-def _is_plain_step(
-    q: Tensor, k: Tensor, v: Tensor, mask: object, module: Module, others: dict
-) -> bool:
-    """Whether our back end would only pass the call to its kernels. Its own checks take longer."""
-    if not (type(k) is type(v) is Tensor and type(mask) is CausalMask) or module.training:
-        return False
-    fits = (mask.queries, mask.keys) == (q.shape[2], k.shape[2])
-    return fits and others.keys() <= USUAL_INPUTS and not torch.is_grad_enabled()
 
 
 def _call(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -113,5 +113,4 @@ class Sampler:
 
     def apply_criteria(self, length: int, scores: tuple[Tensor, ...] | None) -> None:
         """The user's own, and any that no graph can hold."""
-        if self.criteria:
-            self.is_unfinished.mul_(~self.criteria(self.tokens[:, :length], scores)[:, None])
+        self.is_unfinished.mul_(~self.criteria(self.tokens[:, :length], scores)[:, None])

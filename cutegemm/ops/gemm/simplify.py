@@ -65,8 +65,8 @@ def _is_bounded(product: Product) -> bool:
 
 
 def _bounded(op: Op, product: Product) -> Result:
-    a = product.a._replace(data=bounded(product.a.data, product.b))
-    return op.without_autocast(product._replace(a=a, b=product.b._replace(input_amax=None)))
+    x, b = bounded(product.a.data, product.b)
+    return op.without_autocast(product._replace(a=product.a._replace(data=x), b=b))
 
 
 def _copied_out(op: Op, product: Product) -> Tensor:

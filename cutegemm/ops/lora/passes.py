@@ -68,7 +68,8 @@ def prepare_forward(like: LoraProduct) -> Callable[[LoraProduct], ForwardResult]
             return new_tuple(ForwardResult, (y, s, mask, down, up))
         a = operand if x.dim() > 1 else Operand(RAW, rows)
         if is_bounded:
-            a, weight = a._replace(data=bounded(a.data, weight)), weight._replace(input_amax=None)
+            clamped, weight = bounded(a.data, weight)
+            a = a._replace(data=clamped)
         base = linear(Product(a, weight.T, before, output_stages(bias), kernel=kernel))
         y = cast(Tensor, base) if x.dim() > 1 else cast(Tensor, base)[0].clone()
         return ForwardResult(y.add_(multiply(s, shared.T).view(y.shape)), s, mask, down, up)

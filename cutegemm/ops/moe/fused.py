@@ -124,9 +124,11 @@ def calibrated(x: Tensor, weight: Operand, activations: str | None) -> tuple[Ten
     if weight.input_amax is None:
         return x, weight
     stage, weight = QuantizeInput(activations), weight.typed()
-    if stage.is_calibrated(weight) and not stage.is_bounded(weight):
+    if stage.is_bounded(weight):
+        return bounded(x, weight)
+    if stage.is_calibrated(weight):
         return x, weight._replace(input_amax=cast(Tensor, weight.input_amax).amax())
-    return bounded(x, weight) if stage.is_bounded(weight) else x, weight._replace(input_amax=None)
+    return x, weight._replace(input_amax=None)
 
 
 def quantized(x: Tensor, format: Format, weight: Operand) -> Operand:
