@@ -21,7 +21,7 @@ from cutegemm.ops.attention.decode import append_kv, decode_attention
 from cutegemm.ops.attention.prefill import attention
 from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.explain import explain
-from cutegemm.ops.gemm.grouped import grouped_mm
+from cutegemm.ops.gemm.grouped_mm import grouped_mm
 from cutegemm.ops.gemm.linear import linear
 from cutegemm.ops.gemm.mm import mm
 from cutegemm.ops.lora.inputs import LoRA

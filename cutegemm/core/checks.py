@@ -1,5 +1,7 @@
 """The argument checks that the calls share."""
 
+import inspect
+from traceback import walk_stack
 from typing import NoReturn, cast
 
 import torch
@@ -146,3 +148,12 @@ def can_wait_for(x: Tensor) -> bool:
 def has_dtensor(*values: object) -> bool:
     """It goes by the name, because importing the class takes a second."""
     return any(type(x).__name__ == "DTensor" for x in values)
+
+
+def is_inside(function: str) -> bool:
+    """Whether `torch.distributed` is running its function of this name, which has no hook."""
+    return any(
+        frame.f_code.co_name == function
+        and frame.f_globals.get("__name__", "").startswith("torch.distributed")
+        for frame, _ in walk_stack(inspect.currentframe())
+    )

@@ -169,6 +169,8 @@ class Experts:
     # A few such pairs are not sorted. Each is then a group, and has its expert's id in this dtype.
     id_dtype: str | None = None
     global_stride: int = 0  # as in `Stack`
+    # Each group has room for an equal share of the M rows, and a count of those that are valid.
+    masked: bool = False
 
     def groups(self, m: int) -> int:
         """The most groups that can have rows."""
@@ -227,6 +229,8 @@ class GemmProblem(Problem):
     finds_amax: bool = False  # quantising `a` needs its largest magnitude, and none was calibrated
     # The names of the output stages from the first one that no kernel has. They run separately.
     chained: tuple[str, ...] = ()
+    # The products of the batch share their data, and each takes one group of K.
+    ragged_k: bool = False
 
     @property
     def gated(self) -> bool:
@@ -255,6 +259,8 @@ class GemmProblem(Problem):
     @property
     def extension(self) -> str | None:
         """What it has beyond a plain product."""
+        if self.ragged_k:
+            return "ragged_k"
         return "low_rank" if self.low_rank else "grouped" if self.experts else None
 
     @property
@@ -280,17 +286,20 @@ class GemmProblem(Problem):
 
     @property
     def can_round_weight(self) -> bool:
-        """Whether a kernel may multiply the scales into a 4-bit weight, and round the product.
+        """Whether a kernel may multiply the scales into the weight, and round the product.
 
         A 16-bit result is rounded as much itself. Beside FP8 the sums are then never promoted,
         which the caller has to allow. Under `batch_invariant`, M must not decide.
         """
         a, b = self.a, self.b
         if self.has_fp8_a:
-            is_allowed = self.accumulate == "fast" and b.descriptor.microscaled and not a.group
+            is_allowed = self.accumulate == "fast" and not a.group
         else:
             is_allowed = a.bits == 16 and not a.global_scale and itemsize(self.out_dtype) == 2
-        return is_allowed and b.descriptor.takes_fp8 and b.group > 0 and not self.batch_invariant
+        # An 8-bit code times its scale needs the range of BF16.
+        suits_bf16 = a.dtype == "bfloat16" and b.bits == 8 and not b.descriptor.microscaled
+        is_possible = (b.descriptor.takes_fp8 or suits_bf16) and b.group > 0
+        return is_allowed and is_possible and not self.batch_invariant
 
     @property
     def moved_bits(self) -> int:
@@ -375,38 +384,11 @@ class GemmArgs(NamedTuple):
     after: tuple[Stage, ...] = ()  # the output stages, in order
     out_scale: Tensor | None = None  # receives the scales of a quantised result
     low_rank: LowRankInputs | None = None
-    offsets: Tensor | None = None  # the row that each group ends before, or else each row's expert
+    # Where each group ends, along M or K; or else each row's expert, or each group's count of rows.
+    offsets: Tensor | None = None
     tokens: Tensor | None = None  # where sorted rows are gathered, each one's row of `a`
     # In bytes, from a gate's data, scales, zero points and bias to those of a separate "up".
     up_offsets: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class GroupedOuterProblem(Problem):
-    op = "grouped_outer"
-
-    dtype: str
-    groups: int = 1
-    aligned: bool = True  # the operands' rows are contiguous, and start and end on 16 bytes
-
-
-class GroupedOuterArgs(NamedTuple):
-    """`out[e]` is `a.T @ b` over the rows of group `e`, which is the gradient of its weight."""
-
-    out: Tensor  # [E, P, Q], contiguous
-    a: Tensor  # [T, P]
-    b: Tensor  # [T, Q]
-    offsets: Tensor
-
-    def problem(self) -> GroupedOuterProblem:
-        aligned = all(
-            is_aligned(x, 16)
-            and x.stride(1) == 1
-            and x.stride(0) >= x.shape[1]
-            and x.stride(0) * x.itemsize % 16 == x.shape[1] * x.itemsize % 16 == 0
-            for x in (self.a, self.b)
-        )
-        return GroupedOuterProblem(dtype_name(self.a.dtype), len(self.offsets), aligned)
 
 
 def allows_tf32() -> bool:

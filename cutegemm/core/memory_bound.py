@@ -1,15 +1,18 @@
 """The problems and arguments of the quantisers and the sequence ops. No tensor here is empty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
+from cutegemm.formats.descriptors import Format, with_group, written_as
 from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.operand import Operand
 
 GATED_DELTA_CHUNK = 64
+FUSED_GATES = "swiglu", "geglu"  # that the quantiser of FP8 training can apply
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class QuantizeProblem(Problem):
     aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
     symmetric: bool = True
     rounding: str | None = None  # of MX scales, if it is not the format's default
+    out_dtype: str | None = None  # likewise
+    has_scale: bool = False  # the result's scale is given, and is only read
+
+    @property
+    def descriptor(self) -> Format:
+        format = with_group(self.format, self.group)
+        return written_as(format, getattr(torch, self.out_dtype)) if self.out_dtype else format
 
 
 class QuantizeArgs(NamedTuple):
@@ -31,6 +41,11 @@ class QuantizeArgs(NamedTuple):
     x: Tensor  # it can be viewed as a matrix that is contiguous along K
     amax: Tensor | None = None  # stands in for the largest magnitude of `x`
     rounding: str | None = None
+    has_scale: bool = False
+
+    @property
+    def format(self) -> Format:
+        return written_as(self.result.format, self.result.data.dtype)
 
     @property
     def out(self) -> Tensor:
@@ -53,6 +68,8 @@ class QuantizeArgs(NamedTuple):
             is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
             self.result.zero_point is None,
             self.rounding,
+            None if self.format is format else dtype_name(self.out.dtype),
+            self.has_scale,
         )
 
 
@@ -64,14 +81,24 @@ class QuantizeBothWaysProblem(Problem):
     format: str
     transposed_format: str
     aligned: bool = True  # as in `QuantizeProblem`, and the rows are contiguous
+    gate: str | None = None
+    backward: bool = False  # it quantises the gate's gradient
+
+    def bare(self) -> "QuantizeBothWaysProblem":
+        return replace(self, gate=None, backward=False)
 
 
 class QuantizeBothWaysArgs(NamedTuple):
-    """Quantises a matrix and its transpose, each to "fp8_group" or to "fp8_block"."""
+    """Quantises a matrix and its transpose, to "fp8_group", "fp8_block" or both to "mxfp8"."""
 
     result: Operand  # contiguous
     transposed: Operand  # contiguous, with its rows padded by zeros to a multiple of 16 values
     x: Tensor
+    valid_rows: Tensor | None = None  # one INT32. Later rows are read as zeros
+    # With a gate, `x` has its two halves, each of a multiple of 128 columns. What is quantised is
+    # then the gate's result; or, given that result's contiguous gradient `dy`, the gradient of `x`.
+    gate: str | None = None
+    dy: Tensor | None = None
 
     @property
     def out(self) -> Tensor:
@@ -80,9 +107,8 @@ class QuantizeBothWaysArgs(NamedTuple):
     def problem(self) -> QuantizeBothWaysProblem:
         x, formats = self.x, (self.result.format.name, self.transposed.format.name)
         has_vectors = x.stride(1) == 1 and x.stride(0) * x.itemsize % 16 == x.shape[1] % 16 == 0
-        return QuantizeBothWaysProblem(
-            dtype_name(x.dtype), *formats, has_vectors and is_aligned(x, 16)
-        )
+        aligned, backward = has_vectors and is_aligned(x, 16), self.dy is not None
+        return QuantizeBothWaysProblem(dtype_name(x.dtype), *formats, aligned, self.gate, backward)
 
 
 @dataclass(frozen=True)

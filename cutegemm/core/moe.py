@@ -50,3 +50,26 @@ class MoeSumArgs(NamedTuple):
 
     def problem(self) -> MoeSumProblem:
         return MoeSumProblem(dtype_name(self.out.dtype))
+
+
+@dataclass(frozen=True)
+class MoeSumBackwardProblem(Problem):
+    op = "moe_sum_backward"
+
+    dtype: str
+
+
+class MoeSumBackwardArgs(NamedTuple):
+    """The gradients of that sum. A pair with no expert gets zeros."""
+
+    out: Tensor  # that of `results`
+    d_weights: Tensor
+    dy: Tensor
+    results: Tensor
+    rows: Tensor
+    ids: Tensor
+    weights: Tensor
+    experts: int
+
+    def problem(self) -> MoeSumBackwardProblem:
+        return MoeSumBackwardProblem(dtype_name(self.out.dtype))

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from operator import or_
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ __all__ = [
     "arguments_of",
     "assert_on_device",
     "constant_when_traced",
+    "destroy_library",
     "dispatch_mode_count",
     "forward_ad_level",
     "gpu_count",
@@ -37,6 +38,7 @@ __all__ = [
     "is_any_autocast_enabled",
     "is_exporting",
     "is_plain",
+    "local_of",
     "make_wrapper",
     "mark_static_address",
     "no_torch_function",
@@ -45,6 +47,7 @@ __all__ = [
     "reinterpret",
     "scaled_grouped_mm",
     "scaled_mm",
+    "set_local",
     "tensor_data",
     "tensor_guard",
     "tensor_requires_grad",
@@ -209,6 +212,20 @@ def trace_as_object(kind: type[Tensor]) -> None:
     from torch._dynamo import config
 
     config.nontraceable_tensor_subclasses.add(kind)
+
+
+def local_of(dtensor: Tensor) -> Tensor:
+    """`to_local`, less its view and its link for autograd."""
+    return cast(Tensor, dtensor._local_tensor)  # type: ignore[attr-defined]
+
+
+def set_local(dtensor: Tensor, local: Tensor) -> None:
+    dtensor._local_tensor = local  # type: ignore[attr-defined]
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    """Takes back what it has registered."""
+    library._destroy()
 
 
 def adopt_hooks(module: torch.nn.Module) -> None:

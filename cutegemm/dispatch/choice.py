@@ -158,7 +158,7 @@ def choose(
 ) -> Plan[ProblemT]:
     """The plan that a call runs. It is quick, and leaves the plan's reasons to `explained`."""
     (name, config), source = as_forced(kernel), "the order of preference"
-    if isinstance(problem, GemmProblem) and config is None:
+    if isinstance(problem, GemmProblem) and config is None and not problem.ragged_k:
         source = "the cost model"
         if plan := _from_tables(
             problem, gpu, name, tuned.tables(gpu) if tables is None else tables

@@ -25,7 +25,14 @@ from cutegemm.core.attention import (
 )
 from cutegemm.core.gemm import GemmArgs, GemmProblem, OperandType, Stack
 from cutegemm.core.kernel import Copy, Launch, LayoutLaunch, Problem, ProblemT, copy_of, for_layout
-from cutegemm.core.memory_bound import CopyArgs, CopyProblem, QuantizeArgs, QuantizeProblem
+from cutegemm.core.memory_bound import (
+    CopyArgs,
+    CopyProblem,
+    QuantizeArgs,
+    QuantizeBothWaysArgs,
+    QuantizeBothWaysProblem,
+    QuantizeProblem,
+)
 from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
 from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.core.torch_private import reinterpret
@@ -35,7 +42,7 @@ from cutegemm.formats.descriptors import FORMATS, RAW, fnuz_safe
 from cutegemm.formats.numeric import as_bytes, itemsize
 from cutegemm.formats.operand import Operand
 from cutegemm.reference.memory_bound import quantized
-from cutegemm.stages import FUSABLE, QuantizeInput
+from cutegemm.stages import FUSABLE, Gate, QuantizeInput
 
 GemmLaunch = Launch[GemmArgs]
 
@@ -75,6 +82,8 @@ def steps_of(problem: Problem, fused: Problem) -> list[Step]:
     """They are in order from the kernel outwards."""
     if isinstance(problem, RmsNormProblem) and problem != fused:
         return [_quantize_norm(problem)]
+    if isinstance(problem, QuantizeBothWaysProblem) and problem != fused:
+        return [_gate_first()]
     if isinstance(problem, DecodeProblem) and problem != fused:
         return [_append(problem), *([_rotate(problem, problem.rotary)] if problem.rotary else [])]
     if not (isinstance(problem, GemmProblem) and isinstance(fused, GemmProblem)):
@@ -165,6 +174,8 @@ def _chain(problem: GemmProblem, fused: GemmProblem, names: list[str]) -> Step:
 
         def launch(args: GemmArgs) -> None:
             x, count = args.out.new_empty(shape, dtype=torch.float32), len(args.after) - len(names)
+            if problem.experts and problem.experts.masked:  # the kernel leaves some rows alone
+                x.zero_()
             gemm(args._replace(out=x, after=args.after[:count], out_scale=None))
             for stage in args.after[count:]:
                 x = stage.reference(x)
@@ -200,6 +211,17 @@ def _quantize_norm(problem: RmsNormProblem) -> Step:
 
     made = copy_of("result", "quantised in a separate step")
     return Step(made, _by_layout(run), problem.quantizer())
+
+
+def _gate_first() -> Step:
+    def wrap(inner: Launch, _: Launch) -> Launch:
+        def run(quantize: Launch, args: QuantizeBothWaysArgs) -> None:
+            x = Gate(str(args.gate)).values(args.x, args.dy)
+            quantize(args._replace(x=x, gate=None, dy=None))
+
+        return LayoutLaunch(lambda _: partial(run, _with_first_layout(inner)))
+
+    return Step(copy_of("x", "gated in a separate step"), wrap)
 
 
 def _append(problem: DecodeProblem) -> Step:

@@ -11,9 +11,10 @@ from cutegemm.core.files import append_line, earlier_lines, read_lines
 from cutegemm.core.kernel import Problem
 from cutegemm.dispatch.choice import KernelOption, as_forced
 from cutegemm.dispatch.registry import PROBLEM_TYPES
+from cutegemm.migrations.records import upgrade_call
 
 # Version 1 had no "op", because it held only GEMMs. Up to version 2, no GEMM quantised its input.
-VERSION = 3
+VERSION = 4
 LINE_START = '{"version": '
 
 
@@ -41,7 +42,8 @@ def read(path: Path) -> list[Entry]:
             fields = json.loads(line)
             if fields["version"] > VERSION:
                 raise ValueError("it comes from a newer cutegemm")
-            problem = PROBLEM_TYPES[fields.get("op", "gemm")].from_dict(fields["problem"])
+            op, given = upgrade_call(fields.get("op", "gemm"), fields["problem"])
+            problem = PROBLEM_TYPES[op].from_dict(given)
             for key in ("kernel", "config"):
                 if not isinstance(fields[key], str | None):
                     raise ValueError(f"{key} must be text")

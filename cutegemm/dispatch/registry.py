@@ -9,7 +9,6 @@ from cutegemm.reference import host as reference
 from cutegemm.sm80 import host as sm80
 from cutegemm.sm90.attention.host import Sm90Attention
 from cutegemm.sm90.gemm import host as sm90
-from cutegemm.sm90.gemm.grouped_outer import Sm90GroupedOuter
 from cutegemm.sm100 import host as sm100
 from cutegemm.sm120 import host as sm120
 from cutegemm.triton_fallback.attention import decode as triton_decode
@@ -25,7 +24,6 @@ from cutegemm.triton_fallback.sequence import host as triton_sequence
 _ALL: list[Kernel] = [
     *sm80.KERNELS,
     *sm90.KERNELS,
-    Sm90GroupedOuter(),
     # Back ends do not import each other, so this one is given its Triton helper here.
     Sm90Attention(prepare_inputs),
     *sm100.KERNELS,

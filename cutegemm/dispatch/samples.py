@@ -32,8 +32,6 @@ from cutegemm.core.gemm import (
     Experts,
     GemmArgs,
     GemmProblem,
-    GroupedOuterArgs,
-    GroupedOuterProblem,
     LowRankInputs,
     OperandType,
     Stack,
@@ -65,7 +63,14 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.core.moe import MoeSortArgs, MoeSortProblem, MoeSumArgs, MoeSumProblem
+from cutegemm.core.moe import (
+    MoeSortArgs,
+    MoeSortProblem,
+    MoeSumArgs,
+    MoeSumBackwardArgs,
+    MoeSumBackwardProblem,
+    MoeSumProblem,
+)
 from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
 from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.formats.descriptors import FORMATS, RAW, with_group
@@ -108,6 +113,7 @@ def _gemm(like: GemmProblem) -> Sample:
     stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
     top_k, id_dtype = 2 * bool(like.top_k), like.experts.id_dtype if like.experts else None
     m = FEW_ROWS if id_dtype else m
+    m -= m % count if like.experts and like.experts.masked else 0
     m, k = (min(like.m, m), WHOLE_K) if has_tma_scales(like) else (m, K)
     a, parts_a = _operand(like.a, stacks[0], m, k)
     b, parts_b = _operand(like.b, stacks[1], n, k)
@@ -115,6 +121,9 @@ def _gemm(like: GemmProblem) -> Sample:
         Stack(count, 1, *(y.stride(0) if isinstance(y, Tensor) and y.dim() else 0 for y in x[1:4]))
         for x in (parts_a, parts_b)
     )
+    if like.ragged_k:
+        stack_a, stack_b = (replace(x, stride=0) for x in (stack_a, stack_b))
+    masked = bool(like.experts and like.experts.masked)
     strides_b = stack_b.stride, stack_b.scale_stride, n
     problem = replace(
         like,
@@ -125,7 +134,8 @@ def _gemm(like: GemmProblem) -> Sample:
         b=b,
         bias_stride=1,
         batch_invariant=False,
-        experts=like.experts and Experts(count, strides_b, top_k, id_dtype, stack_b.global_stride),
+        experts=like.experts
+        and Experts(count, strides_b, top_k, id_dtype, stack_b.global_stride, masked),
         batches=like.batches and Batches(count, stack_a, stack_b),
     )
     rows, columns = problem.out_shape
@@ -154,7 +164,7 @@ def _gemm(like: GemmProblem) -> Sample:
         after.append(Residual(_integers(like.residual.dtype, rows, columns)))
     if like.out_format:
         after.append(QuantizeOutput(like.out_format))
-    offsets = _indices(GROUP_ENDS) if like.experts else None
+    offsets = _indices(GROUP_ENDS) if like.experts or like.ragged_k else None
     tokens = torch.randint(m // 2, [m], dtype=torch.int32) if top_k and not id_dtype else None
     if id_dtype:
         offsets = (torch.arange(m) % (count + 2) - 1).to(getattr(torch, id_dtype))
@@ -210,13 +220,6 @@ def _operand(like: OperandType, stack: list[int], rows: int, k: int) -> tuple[Op
 
 
 @_sample.register
-def _grouped_outer(like: GroupedOuterProblem) -> Sample:
-    a, b = _integers(like.dtype, M, 136), _integers(like.dtype, M, 72)
-    out = _output(like.dtype, len(GROUP_ENDS), 136, 72)
-    return _described(GroupedOuterArgs(out, a, b, _indices(GROUP_ENDS)))
-
-
-@_sample.register
 def _moe_sort(like: MoeSortProblem) -> Sample:
     ids = torch.randint(-1, 10, (M, 3), dtype=getattr(torch, like.dtype))
     offsets, tokens, rows = (_output("int32", size) for size in (9, 3 * M, 3 * M))
@@ -228,6 +231,15 @@ def _moe_sum(like: MoeSumProblem) -> Sample:
     ids, rows = torch.randint(-1, 10, (FEW_ROWS, 10)), torch.randperm(10 * FEW_ROWS).int()
     out, results = _output(like.dtype, FEW_ROWS, N), _integers(like.dtype, len(rows), N)
     return _described(MoeSumArgs(out, results, rows, ids, _integers("float32", *ids.shape), 9))
+
+
+@_sample.register
+def _moe_sum_backward(like: MoeSumBackwardProblem) -> Sample:
+    forward = _moe_sum(MoeSumProblem(like.dtype)).args
+    _, results, rows, ids, weights, experts = cast(MoeSumArgs, forward)
+    found = _output(like.dtype, *results.shape), _output("float32", *ids.shape)
+    inputs = _integers(like.dtype, FEW_ROWS, N), results, cast(Tensor, rows), ids, weights
+    return _described(MoeSumBackwardArgs(*found, *inputs, experts))
 
 
 @_sample.register
@@ -323,22 +335,26 @@ def _cache(x: Tensor, dtype: str) -> KvCache:
 @_sample.register
 def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
-    result = Operand.empty_like(
-        x, with_group(like.format, like.group), like.swizzled, like.symmetric
-    )
+    result = Operand.empty_like(x, like.descriptor, like.swizzled, like.symmetric)
+    result = result._replace(format=with_group(like.format, like.group))
+    if like.has_scale:
+        cast(Tensor, result.scale).fill_(0.03)
     result.data.view(torch.uint8).zero_()  # reused memory could hold the right answer
     amax = torch.tensor(3.0) if like.calibrated else None
-    return _described(QuantizeArgs(result, x, amax, like.rounding))
+    return _described(QuantizeArgs(result, x, amax, like.rounding, like.has_scale))
 
 
 @_sample.register
 def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
-    x = torch.randn(130, 352).to(getattr(torch, like.dtype))
-    transposed = Operand.empty_like(torch.empty(352, 144), FORMATS[like.transposed_format])
+    x = torch.randn(130, 512 if like.gate else 352).to(getattr(torch, like.dtype))
+    dy = torch.randn_like(x[:, :256]).contiguous() if like.backward else None
+    values = Gate(like.gate).values(x, dy) if like.gate else x
+    padded = torch.empty(values.shape[1], 160)
+    transposed = Operand.empty_like(padded, FORMATS[like.transposed_format])
     transposed.data.view(torch.uint8).zero_()
-    return _described(
-        QuantizeBothWaysArgs(Operand.empty_like(x, FORMATS[like.format]), transposed, x)
-    )
+    result = Operand.empty_like(values, FORMATS[like.format])
+    args = QuantizeBothWaysArgs(result, transposed, x, None, like.gate, dy)
+    return Sample(args.problem(), args, atol=float(bool(like.gate)))  # FP8 is compared as bytes
 
 
 @_sample.register

@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     def of(problem: GemmProblem) -> "Shape":
         """The tuner and dispatch both name a call by this, so their keys always match."""
         a, b = problem.a, problem.b
-        must_promote = a.group or (b.group and not b.descriptor.microscaled)
+        must_promote = a.group or (b.group and not (b.descriptor.microscaled or b.bits == 4))
         fast = problem.accumulate == "fast" and "float8" in a.dtype and not must_promote
         holds = not a.is_k_major, not b.is_k_major, 64 in (a.group, b.group), fast
         sizes = [b.descriptor.has_zero_point and b.group == size for size in (32, 0)]

@@ -5,7 +5,7 @@ No other module works out a format from a bit width or a group size: it asks the
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from math import log2
 from typing import ClassVar, NamedTuple
 
@@ -317,6 +317,12 @@ def mx_carry(format: Format, rounding: str | None = None) -> int:
 
 def fnuz_safe(format: Format) -> Format:
     return VARIANTS[format.name, format.group, True]
+
+
+@cache
+def written_as(format: Format, dtype: torch.dtype) -> Format:
+    """What a quantiser follows, where it writes another of the format's dtypes than the first."""
+    return format if dtype == format.dtypes[0] else replace(format, dtypes=(dtype,))
 
 
 def with_group(name: str, group: int) -> Format:

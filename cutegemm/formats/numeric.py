@@ -9,7 +9,8 @@ from torch import Tensor
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
 FP4 = torch.float4_e2m1fn_x2
-FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FP8 = (E4M3, torch.float8_e5m2, *FNUZ)
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
 

@@ -201,6 +201,16 @@ def by_row(x: Operand) -> Operand:
     return x._replace(format=groups, scale=repeated.view(scale.dtype))
 
 
+def with_own_blocks(x: Operand, first_row: int) -> Operand:
+    """For some rows of a matrix, which came with the block scales of all its rows."""
+    (block, within), rows = divmod(first_row, x.format.rows), x.shape[-2]
+    scale = cast(Tensor, x.scale)[..., block : block + ceil_div(within + rows, x.format.rows), :]
+    if not within:
+        return x._replace(scale=scale)
+    repeated = scale.repeat_interleave(x.format.rows, -2)[..., within : within + rows, :]
+    return x._replace(format=find_format("fp8_group", x.format.group), scale=repeated)
+
+
 def with_global_rows(x: Operand) -> Operand:
     """The same values, with a global scale for each row."""
     own = x.data.new_ones((), dtype=torch.float32) if x.global_scale is None else x.global_scale

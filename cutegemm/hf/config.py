@@ -9,10 +9,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cutegemm.formats.checkpoints.config import Config as CheckpointConfig
 from cutegemm.formats.descriptors import find_format
+from cutegemm.ops.gemm.fp8_training import check_recipe
 from cutegemm.ops.quantize import check_symmetric
 
 METHOD = "cutegemm"
-FOR_ONE_LOAD = "checkpoint", "head", "names_attention"  # the attributes that are not saved
+FOR_ONE_LOAD = "checkpoint", "head", "fp8_training", "names_attention"  # these are not saved
 
 
 @register_quantization_config(METHOD)
@@ -27,6 +28,7 @@ class Config(QuantizationConfigMixin):
         symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
         head: as in `cutegemm.quantize_model`.
+        fp8_training: as in `cutegemm.quantize_model`. It takes no format.
 
     Example:
         >>> config = cutegemm.hf.Config("nvfp4", skip=["down_proj"])
@@ -43,7 +45,11 @@ class Config(QuantizationConfigMixin):
         symmetric: bool = True,
         fuse: bool = True,
         head: bool = False,
+        fp8_training: bool | str = False,
     ) -> None:
+        check_recipe(fp8_training)
+        if format is not None and fp8_training:
+            raise ValueError(f"Weights in {format} are frozen. Drop the format, or fp8_training.")
         if format is not None and not find_format(format, group_size).scale_dtypes:
             raise ValueError(f"{format} has no scale. Name a scaled format, or pass dtype instead.")
         if format is not None:
@@ -53,6 +59,7 @@ class Config(QuantizationConfigMixin):
         self.quant_method, self.format, self.activations = METHOD, format, activations
         self.skip, self.group_size = [skip] if isinstance(skip, str) else list(skip), group_size
         self.symmetric, self.fuse, self.head = symmetric, fuse, head
+        self.fp8_training = fp8_training
         self.layer_activations: dict[str, str | None] = {}  # saved layers that differ from the rest
         self.checkpoint: dict | None = None  # the checkpoint's own config, while it loads
         self.names_attention = False  # the user has chosen an `attn_implementation`

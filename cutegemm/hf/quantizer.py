@@ -26,7 +26,7 @@ from cutegemm.hf.config import METHOD, Config, forget_stored_config
 from cutegemm.hf.decoder import install
 from cutegemm.hf.loading import Loader
 from cutegemm.nn import swap
-from cutegemm.nn.conversion import Target
+from cutegemm.nn.conversion import Target, train_in_fp8
 from cutegemm.nn.head import head_slot, quantize_head
 from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.summary import summary, warn_of_unquantized
@@ -55,13 +55,15 @@ class Quantizer(HfQuantizer):
         return self.loader is not None and self.loader.handles(name)
 
     def param_element_size(self, model: PreTrainedModel, name: str, parameter: Tensor) -> float:
-        """For `device_map="auto"`. A checkpoint that declares no `bits` is counted as 8 bits."""
+        """For `device_map="auto"`. Other methods than GPTQ and AWQ are counted as 8 bits."""
         config = self.quantization_config
         if not (
             self.loader and name in self.loader.chosen and (config.format or config.checkpoint)
         ):
             return parameter.element_size()
-        is_int4 = (config.checkpoint or {}).get("bits") == 4
+        scheme = config.checkpoint or {}
+        usual_bits = 4 if scheme.get("quant_method") in ("gptq", "awq") else 8
+        is_int4 = scheme.get("bits", usual_bits) == 4
         name = config.format or ("int4_group" if is_int4 else "fp8_row")
         format = find_format(name, config.group_size)
         has_groups = format.rows == 1 and format.group
@@ -88,11 +90,15 @@ class Quantizer(HfQuantizer):
         config = self.quantization_config
         if config.head:
             quantize_head(model, head_slot(model, config.skip))
+        if config.fp8_training:
+            train_in_fp8(model, config.skip, config.fp8_training)
         if config.fuse:
             install.fuse(model, keep_attention=config.names_attention)
         formats, config.checkpoint = summary(model).formats, None
         if formats:
             config.format = max(formats, key=formats.__getitem__)
+        elif config.fp8_training:
+            return detach(model)
         elif not (config.format or loader.incoming):
             advice = 'Name a format, such as "fp8_block", to quantise it.'
             warnings.warn(f"The checkpoint has no quantised weights. {advice}", stacklevel=4)
@@ -174,7 +180,7 @@ def _load_with_scales(
     if load_config.device_mesh is not None:
         raise ValueError(
             "cutegemm cannot load a model with tp_plan or a device mesh. Use device_map to spread "
-            "its layers over GPUs, or Quantized.shard for your own tensor parallelism."
+            "its layers over GPUs, or load it whole and call torch's parallelize_module."
         )
     weight_map = (load_config.sharded_metadata or {}).get("weight_map", {})
     files.check_shard_names(weight_map, files.INDEX)

@@ -21,16 +21,11 @@ from cutegemm.ops import sequence
 from cutegemm.ops.attention.decode import APPEND_KV, DECODE, AppendKv, Decode
 from cutegemm.ops.attention.prefill import ATTENTION, Attention
 from cutegemm.ops.gemm.arguments import Product
+from cutegemm.ops.gemm.both_ways import BOTH_WAYS, BothWays
 from cutegemm.ops.gemm.dequantize import values_of
-from cutegemm.ops.gemm.fp8_training import (
-    BOTH_WAYS,
-    FP8_PRODUCT,
-    BothWays,
-    QuantizeBoth,
-    fp8_product,
-)
+from cutegemm.ops.gemm.fp8_training import FP8_PRODUCT, QuantizeBoth, fp8_product
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
-from cutegemm.ops.gemm.grouped import GROUPED_OUTER, GROUPED_PRODUCT, GroupedOuter, GroupedProduct
+from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, GroupedProduct, outer
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.lora.inputs import LoRA, LoraGradients, LoraProduct, Settings
 from cutegemm.ops.lora.op import LORA, LORA_GRADIENTS, gradient_dtype
@@ -231,7 +226,7 @@ OPS: dict[str, Callable[[Arguments], object]] = {
     "gated_delta_chunk_output": _gated_delta,
     "gated_linear": _gated_linear,
     "grouped_mm": _grouped_mm,
-    "grouped_outer": lambda op: GROUPED_OUTER.run(GroupedOuter(op.left, op.right, op.offsets)),
+    "grouped_outer": lambda op: outer(op.left, op.right, op.offsets),
     "linear": _linear,
     "lora": _lora,
     "lora_backward": _lora_backward,

@@ -18,6 +18,7 @@ def from_pretrained(
     symmetric: bool = True,
     fuse: bool = True,
     head: bool = False,
+    fp8_training: bool | str = False,
     **transformers_options: object,
 ) -> Module:
     """Loads a quantised transformers model, or quantises a 16-bit one as it loads.
@@ -32,6 +33,7 @@ def from_pretrained(
         symmetric: as in `cutegemm.quantize`.
         fuse: as in `cutegemm.quantize_model`.
         head: as in `cutegemm.quantize_model`.
+        fp8_training: as in `cutegemm.quantize_model`. It takes no format.
         **transformers_options: those of transformers' `from_pretrained`, such as `device_map`.
 
     Returns:
@@ -62,6 +64,7 @@ def from_pretrained(
         symmetric=symmetric,
         fuse=fuse,
         head=head,
+        fp8_training=fp8_training,
     )
     kind = quantizer.model_class(name, options)
     return kind.from_pretrained(name, quantization_config=config, **options)

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cutegemm.core.checks import has_dtensor
 from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.models import filling
 from cutegemm.models.filling import has_transformers_5, transformers_models
@@ -14,11 +16,15 @@ from cutegemm.nn import experts, fusion, offload, swap
 from cutegemm.nn.conversion import Slot, Target, install, slots_of
 from cutegemm.nn.head import head_slot, quantize_head
 from cutegemm.nn.linear import Linear
+from cutegemm.nn.shards import shard_like
 from cutegemm.nn.summary import REASON, warn_of_unquantized
 from cutegemm.nn.swap import Model
 from cutegemm.nn.weight import QuantizedWeight
-from cutegemm.ops.gemm.fp8_training import check_recipe
+from cutegemm.ops.gemm.fp8_training import check_recipe, check_sizes
 from cutegemm.stages import QuantizeInput
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 HOOKED = "accelerate has hooked it, so quantise the model before that"
 
@@ -30,7 +36,7 @@ def quantize_model(
     activations: str | None = "auto",
     skip: str | Iterable[str] = (),
     weights: Mapping[str, Tensor | Quantized] | None = None,
-    fp8_training: bool = False,
+    fp8_training: bool | str = False,
     group_size: int | None = None,
     symmetric: bool = True,
     fuse: bool = True,
@@ -44,7 +50,7 @@ def quantize_model(
         activations: the format to quantise each layer's input to, as in `cutegemm.linear`.
         skip: glob patterns for the names of layers to leave as they are.
         weights: a checkpoint from `cutegemm.load`, to fill the model from.
-        fp8_training: whether unquantised layers train in block-scaled FP8.
+        fp8_training: whether unquantised layers and experts train in FP8, as in `linear`.
         group_size: as in `cutegemm.quantize`.
         symmetric: as in `cutegemm.quantize`.
         fuse: whether decoder layers and MLPs run as fused kernels, and take our attention.
@@ -79,6 +85,8 @@ def quantize_model(
     def new_weight(slot: Slot, device: str | None = None) -> Matrix:
         module = model.get_submodule(slot.owner)
         weight = getattr(module, slot.leaf) if device else offload.loaded(module, slot.leaf)
+        if has_dtensor(weight) and target.format and slot not in given:
+            weight = _whole(weight, device)
         if slot not in given:
             return target.convert(slot, slot.as_rows(weight).to(device or weight.device))
         # It is a copy, so that two models that were filled from one checkpoint share nothing.
@@ -88,11 +96,17 @@ def quantize_model(
     for slot in (*given, *chosen):  # on meta tensors first, so that an error changes nothing
         try:
             weight = new_weight(slot, "meta")
-            if slot.is_stack:
+            if slot.is_stack and fp8_training:
+                _check_trainable(slot, weight, fp8_training)
+            elif slot.is_stack:
                 operand = weight.parts if isinstance(weight, Quantized) else weight.stored()  # type: ignore[attr-defined]
                 QuantizeInput(activations).name_for(operand)
             else:
-                Linear.from_weight(weight, activations=activations, fp8_training=fp8_training)
+                layer = Linear.from_weight(
+                    weight, activations=activations, fp8_training=fp8_training
+                )
+                if has_dtensor(old := _parameter(model, slot)) and not has_dtensor(layer.weight):
+                    shard_like(layer.weight, cast("DTensor", old))
         except (ValueError, TypeError) as error:
             advice = f"Or leave it out with skip=[{slot.owner!r}]."
             raise ValueError(f"{slot.owner}: {error} {advice}") from None
@@ -112,8 +126,8 @@ def quantize_model(
         is_shared = weight_id in new_weights and slot not in given and not slot.is_stack
         weight = new_weights[weight_id] if is_shared else new_weight(slot)
         model = install(model, slot, weight, dtype, activations, fp8_training)
-        new_layers[layer_id] = layer = model.get_submodule(slot.owner)
-        new_weights[weight_id] = offload.loaded(layer, slot.leaf)
+        new_layers[layer_id] = new = model.get_submodule(slot.owner)
+        new_weights[weight_id] = offload.loaded(new, slot.leaf)
     quantize_head(model, output)
     for slot in slots.values():
         attributes = vars(model.get_submodule(slot.owner))
@@ -163,6 +177,19 @@ def _parameter(model: Module, slot: Slot) -> Tensor:
     return cast(Tensor, getattr(model.get_submodule(slot.owner), slot.leaf))
 
 
+def _whole(weight: Tensor, device: str | None) -> Tensor:
+    """A sharded layer is gathered, so that its scales are those that one process would find."""
+    if device:
+        return torch.empty(weight.shape, dtype=weight.dtype, device=device)
+    return cast("DTensor", weight).full_tensor().detach()
+
+
+def _check_trainable(slot: Slot, weight: Matrix, fp8_training: bool | str) -> None:
+    if isinstance(weight, Quantized | QuantizedWeight):
+        raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
+    check_sizes(fp8_training, *slot.shape[1:])
+
+
 def _leave_out_stacks(
     model: Module,
     slots: Iterable[Slot],
@@ -182,12 +209,14 @@ def _leave_out_stacks(
 
 
 def _needs_converting(
-    model: Module, slot: Slot, target: Target, activations: str | None, fp8_training: bool
+    model: Module, slot: Slot, target: Target, activations: str | None, fp8_training: bool | str
 ) -> bool:
     module, weight = model.get_submodule(slot.owner), _parameter(model, slot)
     if slot.is_stack:
         is_offloaded = offload.offload_hooks(getattr(module, "_hf_hook", None))
-        if is_offloaded or not target.is_scaled:
+        is_frozen = any(isinstance(x, QuantizedWeight) for x in module.parameters())
+        trains = bool(fp8_training) and not is_frozen
+        if is_offloaded or not (target.is_scaled or trains):
             return False
     if not isinstance(weight, QuantizedWeight):
         return bool(target.format or fp8_training)
@@ -212,8 +241,9 @@ def _check_placement(model: Module, slots: list[Slot], reasons: dict[str, str]) 
     """Refuses weights whose values are not all within reach."""
     if name := next((name for name, why in reasons.items() if why == swap.SHARDED), None):
         raise ValueError(
-            f"{name} is sharded, as by tp_plan or fully_shard, and a DTensor cannot be "
-            "quantised. Quantise the whole model first, or use device_map."
+            f"{name} is sharded, as by tp_plan or fully_shard, which cannot follow a "
+            "change of layers. Quantise the whole model first, then call fully_shard or "
+            "parallelize_module."
         )
     hooked = {x for x in model.modules() if offload.offload_hooks(getattr(x, "_hf_hook", None))}
     for slot in slots if hooked else ():

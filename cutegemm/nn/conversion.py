@@ -1,5 +1,6 @@
 """The one conversion of a model's weights, for `quantize_model` and the transformers loader."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 import torch
@@ -109,10 +110,13 @@ def install(
     weight: Matrix,
     dtype: torch.dtype,
     activations: str | None,
-    fp8_training: bool = False,
+    fp8_training: bool | str = False,
 ) -> Model:
     """Gives the slot a weight of `[..., N, K]`. Returns the model, or what takes its place."""
     module = model.get_submodule(slot.owner)
+    if slot.is_stack and fp8_training:
+        experts.as_experts(module).fp8_training = fp8_training
+        return model
     if slot.is_stack:
         experts.hold(
             module, slot.leaf, cast(Quantized | QuantizedWeight, weight), activations, dtype
@@ -121,3 +125,14 @@ def install(
     return swap.replace(
         model, slot.owner, swap.swapped(module, weight, dtype, activations, fp8_training)
     )
+
+
+def train_in_fp8(model: Module, skip: Iterable[str], fp8_training: bool | str) -> None:
+    """For a model that has just been loaded. Layers that are quantised stay so."""
+    reasons = swap.left_out(model, skip)
+    for slot in slots_of(model).values():
+        module = model.get_submodule(slot.owner)
+        is_frozen = any(isinstance(x, QuantizedWeight) for x in module.parameters())
+        if not (is_frozen or slot.owner in reasons):
+            weight = getattr(module, slot.leaf)
+            install(model, slot, slot.as_rows(weight), weight.dtype, "auto", fp8_training)

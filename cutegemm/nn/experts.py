@@ -4,7 +4,7 @@ Such a module keeps its class's name, and its parameters keep their names, shape
 gets a subclass, which runs `moe` and holds its weights as a linear layer does.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import ClassVar, SupportsIndex, cast
 
@@ -24,7 +24,7 @@ from cutegemm.nn.linear import is_from_transformers
 from cutegemm.nn.projection import plain_class_of
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.ops.moe.fused import Moe
-from cutegemm.ops.moe.moe import MOE, moe_with_gate
+from cutegemm.ops.moe.moe import MOE, Adapter, Adapters, moe_with
 from cutegemm.stages import QuantizeInput
 
 LLAMA_4 = "Llama4TextExperts"  # it takes every token once for each expert, in their order
@@ -85,33 +85,41 @@ def hold(
     """Makes `[E, N, K]` weights one of the module's parameters."""
     operand = weight.parts if isinstance(weight, Quantized) else weight.stored()
     QuantizeInput(activations).name_for(operand)  # raises unless they pair
+    as_experts(module).activations, as_experts(module).fp8_training = activations, False
+    as_experts(module).hold(name, weight, dtype)
+
+
+def as_experts(module: Module) -> "Experts":
     if not isinstance(module, Experts):
         module.__class__ = _class_for(type(module))
-    cast(Experts, module).activations = activations
-    cast(Experts, module).hold(name, weight, dtype)
+    return cast(Experts, module)
 
 
 def restore_class(module: Module) -> None:
     if isinstance(module, Experts):
-        vars(module).pop("activations", None)
+        for name in ("activations", "fp8_training", "adapters"):
+            vars(module).pop(name, None)
         module.__class__ = module.plain_class  # type: ignore[assignment]
 
 
-def run_experts(inputs: Moe, gate: Gate) -> Tensor:
+def run_experts(inputs: Moe, gate: Gate, adapters: Adapters = ((), ())) -> Tensor:
     """It uses `gate` in place of the inputs' activation."""
     if inputs.activations != "auto" and not (
         inputs.gate_up.is_quantized and inputs.down.is_quantized
     ):
         inputs = inputs._replace(activations=None)  # a named format needs both to be quantised
-    if isinstance(gate, str):
-        return MOE.run(inputs._replace(activation=gate))
-    return moe_with_gate(inputs, gate)
+    if not isinstance(gate, str):
+        return moe_with(inputs, gate, adapters)
+    inputs = inputs._replace(activation=gate)
+    return moe_with(inputs, None, adapters) if adapters[0] or adapters[1] else MOE.run(inputs)
 
 
 class Experts(WeightHolder):
-    """What a module of experts gains once a weight of it is quantised."""
+    """What a module of experts gains once a weight of it is quantised, or trains in FP8."""
 
     plain_class: ClassVar[type[Module]]
+    fp8_training: bool | str = False
+    adapters: Mapping[str, Sequence[Adapter]] = {}  # by weight, during a call through PEFT
 
     def weight_names(self) -> tuple[str, ...]:
         return _stack_names(self)
@@ -127,20 +135,24 @@ class Experts(WeightHolder):
             found = [each[:, None].expand(-1, len(x) // len(each)).reshape(-1, 1)]
             found.append(x.new_ones(len(x), 1))
         ids, weights = found[::-1] if found[0].is_floating_point() else found
-        if x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
+        is_cast = self.fp8_training or torch.is_autocast_enabled(x.device.type)
+        if x.dtype == torch.float32 and not is_cast:
             x = x.bfloat16()  # as in a quantised `Linear`
-        first, second = (self.operand(name, x.dtype) for name in self.weight_names())
+        names = self.weight_names()
+        first, second = (self.operand(name, x.dtype) for name in names)
         inputs = Moe(
             x, ids, weights, first, second, *self.biases(), "", self.is_gpt_oss(), self.activations
-        )
-        return run_experts(inputs, self.gate()).to(hidden_states.dtype)
+        )._replace(fp8_training=self.fp8_training)
+        adapters = self.adapters.get(names[0], ()), self.adapters.get(names[1], ())
+        return run_experts(inputs, self.gate(), adapters).to(hidden_states.dtype)
 
     def operand(self, name: str, dtype: torch.dtype) -> Operand:
         """A stack as `[E, N, K]`. One that was replaced, as by an adapter, is in this dtype."""
         if self.is_stored(weight := getattr(self, name)):
             return cast(QuantizedWeight, weight).stored()
         weight = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
-        return Operand(RAW, (weight.mT if is_transposed(self) else weight).to(dtype))
+        rows = weight.mT if is_transposed(self) else weight
+        return Operand(RAW, rows if self.fp8_training else rows.to(dtype))
 
     def biases(self) -> tuple[Tensor | None, Tensor | None]:
         first, second = (getattr(self, f"{name}_bias", None) for name in self.weight_names())

@@ -15,7 +15,7 @@ from torch.nn import Module
 from cutegemm.core.torch_private import has_hooks
 from cutegemm.nn import shared_input
 from cutegemm.nn.calls import Call
-from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize
+from cutegemm.nn.gated_mlp import GatedMlp, gate_of, hidden_states, recognize, trained_in_fp8
 from cutegemm.nn.linear import Linear, is_from_transformers
 from cutegemm.nn.weight import QuantizedWeight
 from cutegemm.stages import QuantizeInput
@@ -59,7 +59,9 @@ def fuse(model: Module) -> None:
     for module in model.modules():
         kind, children = type(module), dict(module.named_children())
         layers = {k: v for k, v in children.items() if type(v) is Linear}
-        layers = {k: v for k, v in layers.items() if type(v.weight) is QuantizedWeight}
+        layers = {
+            k: v for k, v in layers.items() if type(v.weight) is QuantizedWeight or v.fp8_training
+        }
         mlp = recognize(kind.forward, set(children)) if layers else None
         if mlp and not (gate_of(children[mlp.activation]) and {mlp.gate, mlp.up} <= layers.keys()):
             mlp = None
@@ -79,6 +81,8 @@ def unfuse(model: Module) -> None:
 
 
 def _quantizes_inputs(layer: Linear) -> bool:
+    if layer.fp8_training:
+        return False
     weight = cast(QuantizedWeight, layer.weight).stored()
     return bool(QuantizeInput(layer.activations).name_for(weight))
 
@@ -92,6 +96,8 @@ def _make_class(
     @wraps(proved)
     def forward(self: Module, *args: Tensor, **kwargs: object) -> object:
         if mlp and len(args) == 1 and not kwargs and kind.forward is proved:
+            if (result := trained_in_fp8(self, mlp, args[0])) is not None:
+                return result
             if (hidden := hidden_states(self, mlp, args[0])) is not None:
                 return cast(Module, self._modules[mlp.down])(hidden)
         if is_compiling() or not siblings:

@@ -8,20 +8,24 @@ from typing import NamedTuple, cast
 from torch import Tensor
 from torch.nn import GELU, Module, SiLU
 
-from cutegemm.core.checks import needs_gradient
-from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_exporting
+from cutegemm.core.checks import has_dtensor, needs_gradient
+from cutegemm.core.torch_private import (
+    has_global_hooks,
+    has_hooks,
+    is_any_autocast_enabled,
+    is_exporting,
+)
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.operand import Operand, new_tuple
-from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import bias_in, layer_operands
-from cutegemm.nn.projection import Projection, plain_class_of
+from cutegemm.nn.projection import FEW_ROWS, Projection, plain_class_of
+from cutegemm.ops.gemm.fp8_mlp import FP8_MLP, Fp8Mlp
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.norm import normalized_input
 from cutegemm.stages import RmsNorm
 
-FEW_ROWS = 128  # the tiles for up to this many cannot quantise their result
 # transformers' modules for the activations that have a gated epilogue.
 GATES = {
     "SiLUActivation": "swiglu",
@@ -158,6 +162,28 @@ def hidden_states(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
     return None if needs_gradient(x, found.gate_bias, found.up_bias) else found.run(x)
 
 
+def trained_in_fp8(mlp: Module, names: GatedMlp, x: Tensor) -> Tensor | None:
+    """The whole MLP's result, or None unless its layers would only multiply in FP8."""
+    children = cast(dict[str, Module], mlp._modules)
+    layers = children[names.gate], children[names.up], children[names.down]
+    recipe, function = getattr(layers[0], "fp8_training", False), children[names.activation]
+    if not recipe or has_global_hooks() or has_hooks(function) or has_dtensor(x):
+        return None
+    for layer in layers:
+        if layer.__class__ is not Linear or has_hooks(layer) or layer.fp8_training != recipe:
+            return None
+        if layer.bias is not None or has_dtensor(layer.weight):
+            return None
+    gate, up, down = (cast(Tensor, layer.weight) for layer in layers)
+    if not (activation := gate_of(function)) or not (
+        x.dtype == gate.dtype or is_any_autocast_enabled()
+    ):
+        return None
+    rows, other = x.reshape(-1, x.shape[-1]), None if names.gate == names.up else up
+    result = FP8_MLP.run(Fp8Mlp(rows, gate, other, down, activation, recipe))
+    return cast(Tensor, result).view(*x.shape[:-1], down.shape[0])
+
+
 @cache
 def _recognized(forward: Callable[..., object], children: tuple[str, ...]) -> GatedMlp | None:
     return recognize(forward, set(children))
@@ -187,7 +213,7 @@ class Mlp(NamedTuple):
         if not (activation and gate and up and down) or has_hooks(cast(Module, function)):
             return None
         is_alike = _take_one_input(gate.b, up.b) and gate.activations == up.activations
-        return Mlp(gate, up, down, activation) if is_alike else None
+        return new_tuple(Mlp, (gate, up, down, activation)) if is_alike else None
 
     def run(self, x: Tensor, norm: RmsNorm, residual: Tensor | None) -> Tensor:
         gate, up, down, activation = self
@@ -195,5 +221,7 @@ class Mlp(NamedTuple):
         if x.numel() > FEW_ROWS * x.shape[-1] and down.early_format(x) is FORMATS["fp8_group"]:
             out_format = "fp8_group"
         halves = gate.b, up.b, gate.bias, up.bias, gate.activations, activation
-        hidden = GATED_PRODUCT.run(GatedProduct(a, *halves, x.dtype, out_format))
-        return down.run(as_operand(hidden) if type(hidden) is Tensor else hidden, x.dtype, residual)  # type: ignore[arg-type]
+        hidden = GATED_PRODUCT.run(new_tuple(GatedProduct, (a, *halves, x.dtype, out_format)))
+        if isinstance(hidden, Operand):
+            return down.run(hidden, x.dtype, residual)
+        return down.after_kernel(hidden, residual)

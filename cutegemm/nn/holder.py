@@ -2,24 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cutegemm.core.checks import has_dtensor
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.operand import WEIGHT_ONLY
 from cutegemm.formats.quantized import Matrix, Quantized, as_quantized
 from cutegemm.migrations.state_dicts import upgrade_state_dict
+from cutegemm.nn import shards
 from cutegemm.nn.offload import read_quantized_weights
 from cutegemm.nn.weight import QuantizedTranspose, QuantizedWeight, is_whole
 from cutegemm.stages import QuantizeInput
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Holder = TypeVar("Holder", bound="WeightHolder")
 
 # These run when a module first holds a quantised weight, so that an import changes nothing.
 on_first_weight: list[Callable[[], object]] = []
+on_sharding: list[Callable[[Module], object]] = []  # these let go of a module's whole weight
 
 
 class WeightHolder(Module):
@@ -78,6 +84,16 @@ class WeightHolder(Module):
                 read_quantized_weights(value, self, each)
         super().__setattr__(name, value)  # type: ignore[arg-type]
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        """Both `parallelize_module` and `fully_shard` give a module its shards through this."""
+        if has_dtensor(param) and name in self.weight_names():
+            shards.keep_quantized(self._parameters.get(name), cast("DTensor", param))
+            if shards.quantized_shard(param) is not None:
+                cast(Tensor, param).requires_grad_(False)
+                for forget in on_sharding:
+                    forget(self)
+        super().register_parameter(name, param)
+
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _note_a_weight()
@@ -110,6 +126,9 @@ class WeightHolder(Module):
             if self.is_stored(weight := self._parameters.get(name)):
                 operand = cast(QuantizedWeight, weight).stored()
                 destination |= state_dict.entries(prefix + name, operand, self.activations)
+            elif shards.quantized_shard(weight) is not None:
+                sharded = cast("DTensor", weight)
+                destination |= shards.entries(prefix + name, sharded, self.activations)
             elif isinstance(weight, QuantizedWeight):
                 destination[prefix + name] = weight.dequantize()
 
@@ -118,7 +137,14 @@ class WeightHolder(Module):
         upgrade_state_dict(state)
         for name in self.weight_names():
             key = prefix + name
-            if key in state and state_dict.key_of(key, state_dict.NOTES) in state:
+            if (
+                key in state
+                and shards.quantized_shard(own := self._parameters.get(name)) is not None
+            ):
+                for each in shards.load(key, cast("DTensor", own), self.activations, state):
+                    del state[each]
+                state[key] = cast(Tensor, own)
+            elif key in state and state_dict.key_of(key, state_dict.NOTES) in state:
                 stored, keys = state_dict.decode(state, key)
                 for each in keys:
                     del state[each]

@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from cutegemm.core.torch_private import version_of
 from cutegemm.formats.descriptors import VARIANTS
+from cutegemm.nn.holder import on_sharding
 from cutegemm.nn.projection import Projection
 from cutegemm.nn.weight import ATTRIBUTES, BY_ROW, QuantizedWeight, refresh_by_row
 
@@ -147,3 +148,6 @@ def _replace(layer: Module, name: str, x: Tensor) -> None:
         setattr(layer.weight, ATTRIBUTES[name], x)
     else:
         cast(Tensor, layer.weight).data = x
+
+
+on_sharding.append(forget)

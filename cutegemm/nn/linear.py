@@ -1,6 +1,5 @@
 """`cutegemm.nn.Linear`, and how to recognise the linear layers of a model."""
 
-import warnings
 from typing import cast
 
 import torch
@@ -19,19 +18,16 @@ from cutegemm.migrations.layers import upgrade_layer
 from cutegemm.nn import shared_input
 from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.parameters import Parameters, layer_operands
-from cutegemm.nn.weight import QuantizedWeight, wrap
+from cutegemm.nn.shards import quantized_shard
+from cutegemm.nn.weight import QuantizedWeight, is_whole, wrap
 from cutegemm.ops.declaration import autocast
+from cutegemm.ops.gemm import sharded
 from cutegemm.ops.gemm.arguments import Product
-from cutegemm.ops.gemm.fp8_training import check_recipe
+from cutegemm.ops.gemm.fp8_training import check_recipe, check_sizes
 from cutegemm.ops.gemm.linear import linear
-from cutegemm.ops.gemm.product import PRODUCT
+from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.quantize import check_symmetric, quantize
 from cutegemm.stages.quantize import AUTO, QuantizeInput
-
-SHARDED_IN_16_BITS = (
-    "A quantised weight was dequantised to be sharded. To keep it quantised and whole on each "
-    "rank, pass it to fully_shard in ignored_params."
-)
 
 
 @guard_as_builtin
@@ -46,7 +42,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         dtype: the dtype of the bias and of the weight. A quantised weight shows its values in it.
         format: the format to freeze the weight in. With None, the weight is a usual parameter.
         activations: the format to quantise each input to, as in `cutegemm.linear`.
-        fp8_training: whether an unquantised weight trains in block-scaled FP8.
+        fp8_training: whether an unquantised weight trains in FP8, as in `cutegemm.linear`.
 
     Example:
         >>> layer = cutegemm.nn.Linear(512, 256, dtype=torch.bfloat16, format="nvfp4")
@@ -67,7 +63,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         *,
         format: str | None = None,
         activations: str | None = "auto",
-        fp8_training: bool = False,
+        fp8_training: bool | str = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._parameters = self._parameters  # see `__setattr__`
@@ -84,7 +80,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         bias: Tensor | None = None,
         *,
         activations: str | None = "auto",
-        fp8_training: bool = False,
+        fp8_training: bool | str = False,
         dtype: torch.dtype | None = None,
     ) -> "Linear":
         """Makes a layer around an existing weight, which is copied only if it is not contiguous.
@@ -128,12 +124,30 @@ class Linear(WeightHolder, torch.nn.Linear):
 
     def _forward_unquantized(self, input: Tensor) -> Tensor:
         weight, out_dtype = self.weight, None
+        if has_dtensor(weight):
+            return self._forward_sharded(input)
         if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
             input, out_dtype = input.to(weight.dtype), input.dtype
         return linear(input, weight, self.bias, fp8_training=self.fp8_training, out_dtype=out_dtype)
 
+    def _forward_sharded(self, input: Tensor) -> Tensor:
+        """As in torch's own layer, a split of K gives partial sums, for the caller to reduce."""
+
+        def multiply(x: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+            if not is_whole(weight := b.mT):
+                x = x if self.fp8_training or is_any_autocast_enabled() else x.to(b.dtype)
+                return linear(x, weight, fp8_training=self.fp8_training, out_dtype=dtype)
+            product = layer_product(x, weight.stored(True), self.activations, ())
+            return cast(Tensor, PRODUCT.without_autocast(product._replace(out_dtype=dtype)))
+
+        input = autocast(input)
+        operands = as_operand(input), as_operand(self.weight).T
+        product = Product(*operands, (), output_stages(self.bias), out_dtype=input.dtype)
+        return sharded.distributed(multiply, product, reduces=False)
+
     def extra_repr(self) -> str:
-        weight = self.operand
+        shard = quantized_shard(self.weight)
+        weight = self.operand if shard is None else shard.whole()
         suffix = f", format={weight.format}" if isinstance(weight, Quantized) else ""
         return super().extra_repr() + suffix
 
@@ -141,6 +155,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         """Makes this the layer's weight, once it is known to suit the layer's options."""
         if not (isinstance(weight, Quantized) or type(weight) is QuantizedWeight):
             QuantizeInput(self.activations).name_for(as_operand(weight))  # raises unless they pair
+            check_sizes(self.fp8_training, *weight.shape)
             self.weight = _as_parameter(weight)
         elif self.fp8_training or (isinstance(weight, Quantized) and weight.scale is None):
             raise ValueError("A frozen weight needs a scaled format, and no fp8_training.")
@@ -148,9 +163,7 @@ class Linear(WeightHolder, torch.nn.Linear):
             self.hold("weight", weight, dtype if isinstance(weight, Quantized) else None)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "weight" and has_dtensor(value) and self.stored():
-            warnings.warn(SHARDED_IN_16_BITS, stacklevel=1)
-        elif name == "_parameters":
+        if name == "_parameters":
             if not isinstance(value, Parameters):
                 value = Parameters(cast(dict, value), self)
             self._mirror = value.mirror

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module, Parameter
 
+from cutegemm.core.checks import has_dtensor
+from cutegemm.core.torch_private import local_of
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.nn import swap
-from cutegemm.nn.linear import Linear, is_linear
+from cutegemm.nn.linear import is_linear
 from cutegemm.nn.weight import QuantizedWeight
 
 REASON = "_unquantized_because"  # an attribute, for a reason that the model itself does not show
@@ -49,7 +51,7 @@ class Summary:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the parameters take, scales included."""
+        """The memory that the parameters take on this rank, scales included."""
         return sum(x.nbytes for x in self.entries)
 
     def __str__(self) -> str:
@@ -84,13 +86,14 @@ def summary(model: Module) -> Summary:
     """
     reasons, entries = swap.left_out(model), []
     for name, x in model.named_parameters():
-        if isinstance(x, QuantizedWeight):
-            nbytes = sum(part.nbytes for part in x.parts.values())
-            entries.append(Entry(name, x.whole().format, x.numel(), nbytes, None))
+        own = local_of(x) if has_dtensor(x) else x
+        if isinstance(own, QuantizedWeight):
+            nbytes = sum(part.nbytes for part in own.parts.values())
+            entries.append(Entry(name, own.held().format.name, x.numel(), nbytes, None))
         else:
             owner = name.rpartition(".")[0]
             reason = _reason(model.get_submodule(owner), x, reasons.get(owner))
-            nbytes = x.numel() * x.itemsize
+            nbytes = own.numel() * x.itemsize
             entries.append(Entry(name, dtype_name(x.dtype), x.numel(), nbytes, reason))
     return Summary(tuple(entries))
 
@@ -100,7 +103,7 @@ def _reason(owner: Module, x: Parameter, left_out: str | None) -> str:
         return EMBEDDING
     if sum(size > 1 for size in x.shape) < 2 and not (is_linear(owner) and x is owner.weight):
         return VECTOR
-    if isinstance(owner, Linear) and owner.fp8_training:
+    if getattr(owner, "fp8_training", False):
         return TRAINING
     if reason := vars(owner).get(REASON, left_out):
         return str(reason)

@@ -14,6 +14,7 @@ from cutegemm.formats.quantized import Matrix
 from cutegemm.nn import experts, offload
 from cutegemm.nn.fusion import unfuse
 from cutegemm.nn.linear import Linear, is_linear, is_transposed
+from cutegemm.nn.shards import quantized_shard, shard_like
 from cutegemm.nn.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=Module)
@@ -51,6 +52,8 @@ def left_out(model: Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
         )
     heads, routers = set(_heads(model)), set(_routers(model))
     in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    # FSDP2 and transformers' `tp_plan` refer to the layers themselves, so none can be swapped.
+    has_fsdp = any(hasattr(type(x), "unshard") for x in model.modules())
     reasons = {}
     for name, layer in layers.items():
         if matches(name, skip):
@@ -63,7 +66,7 @@ def left_out(model: Module, skip: str | Iterable[str] = ()) -> dict[str, str]:
             reasons[name] = ROUTER
         elif matches(name, in_fp32):
             reasons[name] = "the model requires it in FP32"
-        elif has_dtensor(layer.weight):
+        elif has_dtensor(layer.weight) and (has_fsdp or "forward" in vars(layer)):
             reasons[name] = SHARDED
         elif not isinstance(layer.weight, Parameter):
             reasons[name] = "its weight is computed by a hook"
@@ -124,7 +127,7 @@ def swapped(
     weight: Matrix,
     dtype: torch.dtype,
     activations: str | None = "auto",
-    fp8_training: bool = False,
+    fp8_training: bool | str = False,
 ) -> Linear:
     """A `Linear` with this `[N, K]` weight, and with the layer's bias, hooks and attributes."""
     new = Linear.from_weight(
@@ -134,6 +137,8 @@ def swapped(
         fp8_training=fp8_training,
         dtype=dtype,
     )
+    if has_dtensor(layer.weight) and not has_dtensor(new.weight):
+        new.weight = Parameter(shard_like(new.weight, layer.weight), new.weight.requires_grad)  # type: ignore[arg-type]
     plain_class = getattr(layer, "plain_class", type(layer))
     if plain_class is not Linear.plain_class:
         new.plain_class = plain_class
@@ -178,6 +183,8 @@ def dequantize_layers(model: Model) -> Model:
         if key not in values:
             is_quantized = isinstance(weight, QuantizedWeight)
             new = weight.dequantize() if is_quantized else weight
+            if quantized_shard(weight) is not None:
+                is_quantized, new = True, weight * 1  # any arithmetic gives the values
             if is_quantized or transposed:
                 new = (new.detach().T if transposed else new).contiguous()
                 new = Parameter(new, is_trainable if is_quantized else weight.requires_grad)
@@ -196,7 +203,7 @@ def dequantize_layers(model: Model) -> Model:
             _inherit(layer, new, ("activations", "fp8_training", "plain_class"))
         elif layer not in done:
             for key, parameter in list(layer.named_parameters(recurse=False)):
-                if isinstance(parameter, QuantizedWeight):
+                if isinstance(parameter, QuantizedWeight) or quantized_shard(parameter) is not None:
                     setattr(layer, key, plain(layer, key))
             experts.restore_class(layer)
         model = replace(model, name, done[layer]) if layer in done else model

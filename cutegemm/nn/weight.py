@@ -5,21 +5,26 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, TypeGuard, cast
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeGuard, cast
 
 import numpy
 import torch
 from torch import Tensor
 
 from cutegemm.core import torch_private
+from cutegemm.core.checks import has_dtensor
 from cutegemm.core.gpu import CPU, gpu_of
-from cutegemm.core.torch_private import OpOverload, pytree
+from cutegemm.core.torch_private import OpOverload, local_of, pytree
 from cutegemm.formats.checkpoints import state_dict
 from cutegemm.formats.numeric import FLOATS
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.quantized import Quantized, as_quantized
+from cutegemm.formats.slicing import with_own_blocks
 from cutegemm.nn.prepare import prepare_weight
 from cutegemm.ops.gemm.dequantize import values_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # the arguments of `as_strided`
 
@@ -29,12 +34,13 @@ class Kind(NamedTuple):
 
     template: Operand
     parts: tuple[str, ...]  # the fields of that operand which hold a tensor
+    shards: tuple[int, ...] = ()  # in a `DTensor`: its first row, after each split that made it
 
     def operand(
         self, attributes: "Mapping[str, Tensor] | _Attributes", transposed: bool
     ) -> Operand:
         """The operand, from a weight's attributes. It can be traced."""
-        template, parts = self
+        template, parts, _ = self
         return Operand(
             template.format,
             attributes["bits"],
@@ -154,6 +160,11 @@ class QuantizedWeight(Tensor):
 
     def stored(self, transposed: bool = False) -> Operand:
         """The tensors that it holds, as integers, whatever view of them this is."""
+        found, shards = self.held(transposed), KINDS[self.key].shards
+        return with_own_blocks(found, shards[-1]) if shards and found.format.rows > 1 else found
+
+    def held(self, transposed: bool = False) -> Operand:
+        """The same, but a shard has the block scales of all the rows of its weight."""
         return KINDS[self.key].operand(_Attributes(self), transposed)
 
     def whole(self) -> Quantized:
@@ -287,6 +298,22 @@ class QuantizedWeight(Tensor):
         """What others have set on it, such as torch's mark of a parameter."""
         return {name: x for name, x in vars(self).items() if name not in OWN}
 
+    def fsdp_pre_all_gather(
+        self, mesh: "DeviceMesh", size: torch.Size, stride: object, module: object, policy: object
+    ) -> object:
+        return SHARD_RULES["before gather"](self, size, mesh.size())
+
+    def fsdp_post_all_gather(
+        self,
+        gathered: Sequence[Tensor],
+        how: object,
+        dtype: torch.dtype,
+        *,
+        out: Tensor | None = None,
+    ) -> object:
+        target = local_of(cast(Tensor, out)) if has_dtensor(out) else out
+        return SHARD_RULES["after gather"](self, gathered, how, dtype, target)
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         return list(ATTRIBUTES.values()), (self.key, self.dtype, self.geometry())
 
@@ -308,6 +335,9 @@ class QuantizedWeight(Tensor):
         # Under `inference_mode`, ops such as `linear` and `to` arrive whole.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
+        if op in SHARD_RULES and is_whole(args[0]) and KINDS[args[0].key].shards:
+            if (result := SHARD_RULES[op](*args, **kwargs)) is not None:
+                return result
         if op in RULES and (result := RULES[op](*args, **kwargs)) is not None:
             return result
         is_view = op.is_view and op is not torch.ops.aten.view.dtype
@@ -328,6 +358,7 @@ class QuantizedTranspose(QuantizedView):
 OWN = frozenset(("key", MIRRORED, AS_B, IS_PART, *ATTRIBUTES.values()))
 # The ops that need not dequantise, from `weight_rules.py`. Each returns None where it must.
 RULES: dict[object, Callable[..., object]] = {}
+SHARD_RULES: dict[object, Callable[..., object]] = {}  # likewise, from `shard_rules.py`
 WRITE = "write"  # the key of the rule for every op that changes a weight
 
 
@@ -357,7 +388,9 @@ def wrap(
     """Pickles name this function."""
     if key not in KINDS:
         notes = json.loads(key)
-        KINDS[key] = Kind(state_dict.template(notes), tuple(notes["dtypes"]))
+        KINDS[key] = Kind(
+            state_dict.template(notes), tuple(notes["dtypes"]), tuple(notes.get("shards", ()))
+        )
     bits = parts["data"]
     shape = *bits.shape[:-1], bits.shape[-1] * KINDS[key].template.format.packing
     whole = geometry_of(like := torch.empty(shape, device="meta"))

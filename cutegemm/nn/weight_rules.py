@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from cutegemm.core.checks import is_inside
 from cutegemm.core.torch_private import OpOverload, pytree
 from cutegemm.formats.numeric import FLOATS, HALVES
 from cutegemm.formats.operand import Operand
@@ -15,6 +16,7 @@ from cutegemm.formats.rewrite import rewritten
 from cutegemm.formats.slicing import join, take_view
 from cutegemm.nn.weight import (
     IS_PART,
+    KINDS,
     RULES,
     WRITE,
     QuantizedTranspose,
@@ -103,6 +105,8 @@ def _split_with_sizes(x: QuantizedWeight, sizes: Sequence[int], dim: int = 0) ->
 
 
 def _split(x: QuantizedWeight, size: int, dim: int = 0) -> list | None:
+    if is_inside("distribute_tensor"):  # its scatter would not see a subclass, and would crash
+        return list(x.dequantize().split(size, dim))
     count, rest = divmod(x.shape[dim], max(size, 1))
     return _split_with_sizes(x, [size] * count + [rest] * bool(rest), dim)
 
@@ -135,6 +139,11 @@ def _write(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> 
             part.copy_(args[1].parts[name])
         refresh_by_row(args[0].parts.values())
         return args[0]
+    if any(isinstance(x, QuantizedWeight) and KINDS[x.key].shards for x in written):
+        raise ValueError(
+            "A quantised weight that is sharded cannot be written to. Change it before sharding, "
+            "or load a state dict that has it quantised."
+        )
     targets = {(id(x.bits), x.dtype): x for x in written if isinstance(x, QuantizedWeight)}
     values = {key: x.all_values(x.dtype) for key, x in targets.items()}
     originals: dict[int, Tensor] = {}

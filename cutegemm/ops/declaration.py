@@ -78,7 +78,7 @@ class Op(Generic[Inputs, Result]):
 
     def __post_init__(self) -> None:
         self._find = call_finder(self.inputs, self._prepare_eager, only_plain=True)
-        self._find_inside = call_finder(self.inputs, self.prepare, only_plain=False)
+        self._find_inside = call_finder(self.inputs, self._prepare_inside, only_plain=False)
         op = torch.library.custom_op(
             f"cutegemm::{self.name}.v2",
             self._run_flat,
@@ -101,6 +101,15 @@ class Op(Generic[Inputs, Result]):
         if not is_dynamo_compiling() and (call := self._find(inputs)):
             return call(inputs)
         return self._through_dispatcher(inputs)
+
+    def below_autograd(self, inputs: Inputs) -> Result:
+        """For a kernel that torch's dispatcher has called. The inputs must be simple already."""
+        return cast(Callable[[Inputs], Result], self._find_inside(inputs))(inputs)
+
+    def _prepare_inside(self, inputs: Inputs) -> Callable[[Inputs], Result]:
+        if self.check:
+            self.check(inputs)
+        return self.prepare(inputs)
 
     def _prepare_eager(self, inputs: Inputs) -> Callable[[Inputs], Result]:
         if self.check:
@@ -144,7 +153,7 @@ class Op(Generic[Inputs, Result]):
     @untraced
     def _run_flat(self, *flat: list) -> list[Tensor] | None:
         inputs = cast(Inputs, cast(Callable, unflatten)(*flat))
-        result = cast(Callable[[Inputs], Result], self._find_inside(inputs))(inputs)
+        result = self.below_autograd(inputs)
         if self.writes:
             for target, x in zip(flat[-1][::-1], _pack(result)[::-1], strict=False):
                 target.copy_(x)

@@ -96,7 +96,7 @@ def normalized_input(x: Tensor, norm: RmsNorm, format: Format | None, b: Operand
     """A product's `a`. One kernel also quantises it, where the format is that of `early_format`."""
     if format is None or needs_gradient(x, norm.gain):
         return RMS_NORM.run(Normalize(x, *norm))
-    swizzled = swizzles_input(format, b, gpu_for(x.device))
+    swizzled = format.microscaled and swizzles_input(format, b, gpu_for(x.device))
     inputs = x, *norm, None, format.name, format.group_size, swizzled, format.fnuz_safe, None
     return RMS_NORM.run(new_tuple(Normalize, inputs))
 
@@ -105,10 +105,9 @@ def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | Non
     """The format that a layer would give its input, if the kernel before it may do that instead."""
     if not b.is_quantized or b.order is not None or b.input_amax is not None:
         return None
-    if is_compiling() or is_any_autocast_enabled():
+    if is_compiling() or is_any_autocast_enabled() or x.dim() < 2:
         return None
-    format = _format_by_row(b.format, b.input_format, activations, gpu_for(x.device))
-    return format if x.dim() > 1 else None
+    return _format_by_row(b.format, b.input_format, activations, gpu_for(x.device))
 
 
 @cache

@@ -10,8 +10,6 @@ from cutegemm.core.gemm import (
     Experts,
     GemmArgs,
     GemmProblem,
-    GroupedOuterArgs,
-    GroupedOuterProblem,
     OperandType,
     Stack,
 )
@@ -37,6 +35,9 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
 
     def product(rows: Tensor, index: int, bias: Tensor | None) -> Tensor:
         weight = _values(problem.b, (problem.n, problem.k), args.b, stack_b, index)
+        if problem.ragged_k:
+            own = _groups(cast(Tensor, args.offsets))[index]
+            rows, weight = rows[:, own], weight[:, own]
         if problem.batch_invariant:  # BLAS picks its order of summation by the shape
             result = torch.stack([row.clone() @ weight.T for row in rows])
         else:
@@ -45,7 +46,8 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
             result if bias is None else result + bias.as_strided([problem.n], [problem.bias_stride])
         )
 
-    if args.offsets is None:
+    is_written = torch.zeros(problem.m, dtype=torch.bool)
+    if problem.experts is None:
         result = torch.cat([product(a_of(i), i, bias) for i in range(problem.batch_count)])
     else:
         result, a = torch.zeros(problem.m, problem.n, dtype=torch.float64), a_of(0)
@@ -53,7 +55,8 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
             a = a[args.tokens]
         elif problem.top_k:
             a = a.repeat_interleave(problem.top_k, 0)
-        for i, rows in _rows_by_expert(cast(Experts, problem.experts), args.offsets):
+        for i, rows in _rows_by_expert(problem, cast(Tensor, args.offsets)):
+            is_written[rows] = True
             result[rows] = product(a[rows], i, None if bias is None else bias[i])
     if args.low_rank:
         s, up, mask = args.low_rank
@@ -61,24 +64,28 @@ def gemm(problem: GemmProblem, args: GemmArgs) -> None:
         result += term if mask is None else term.where(unpack_bits(mask, problem.n), 0)
     for stage in after:
         result = stage.reference(result)
+    written = is_written if problem.experts and problem.experts.masked else slice(None)
     if problem.out_format and (out_scale := args.out_scale) is not None:
         _, data, scale, *_ = quantized(result, FORMATS[problem.out_format])
-        as_bytes(args.out).copy_(as_bytes(data))
-        as_bytes(out_scale).copy_(as_bytes(cast(Tensor, scale)).view(out_scale.shape))
+        as_bytes(args.out)[written] = as_bytes(data)[written]
+        scales = as_bytes(out_scale).view(len(result), -1)
+        scales[written] = as_bytes(cast(Tensor, scale))[written]
     else:
-        args.out.copy_(result.long() if args.out.dtype == torch.int32 else result.float())
+        values = result.long() if args.out.dtype == torch.int32 else result.float()
+        args.out[written] = values[written].to(args.out.dtype)
 
 
-def grouped_outer(problem: GroupedOuterProblem, args: GroupedOuterArgs) -> None:
-    for expert, rows in enumerate(_groups(args.offsets)):
-        args.out[expert] = args.a[rows].double().T @ args.b[rows].double()
-
-
-def _rows_by_expert(experts: Experts, offsets: Tensor) -> list[tuple[int, slice]]:
-    if experts.id_dtype is None:
-        return [(i, x) for i, x in enumerate(_groups(offsets)) if x.start < x.stop]
-    ids = enumerate(offsets.flatten().tolist())
-    return [(i, slice(row, row + 1)) for row, i in ids if 0 <= i < experts.count]
+def _rows_by_expert(problem: GemmProblem, offsets: Tensor) -> list[tuple[int, slice]]:
+    experts = cast(Experts, problem.experts)
+    if experts.id_dtype:
+        ids = enumerate(offsets.flatten().tolist())
+        return [(i, slice(row, row + 1)) for row, i in ids if 0 <= i < experts.count]
+    groups = _groups(offsets)
+    if experts.masked:
+        room = problem.m // experts.count
+        counts = enumerate(offsets.clamp(0, room).tolist())
+        groups = [slice(i * room, i * room + count) for i, count in counts]
+    return [(i, x) for i, x in enumerate(groups) if x.start < x.stop]
 
 
 def _groups(offsets: Tensor) -> list[slice]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import cast
 
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem, RotateProblem
-from cutegemm.core.gemm import GemmProblem, GroupedOuterProblem
+from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import ArgsT, Kernel, Launch, ProblemT
 from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
@@ -18,7 +18,11 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.core.moe import MoeSortProblem, MoeSumProblem
+from cutegemm.core.moe import (
+    MoeSortProblem,
+    MoeSumBackwardProblem,
+    MoeSumProblem,
+)
 from cutegemm.core.norm import RmsNormProblem
 from cutegemm.reference import attention, gemm, lora, memory_bound, moe
 
@@ -45,9 +49,9 @@ class ReferenceKernel(Kernel[ProblemT, None, ArgsT]):
 
 KERNELS: list[Kernel] = [
     ReferenceKernel(GemmProblem, gemm.gemm),
-    ReferenceKernel(GroupedOuterProblem, gemm.grouped_outer),
     ReferenceKernel(MoeSortProblem, moe.sort),
     ReferenceKernel(MoeSumProblem, moe.add_up),
+    ReferenceKernel(MoeSumBackwardProblem, moe.add_up_backward),
     ReferenceKernel(QuantizeProblem, memory_bound.quantize),
     ReferenceKernel(QuantizeBothWaysProblem, memory_bound.quantize_both_ways),
     ReferenceKernel(CopyProblem, memory_bound.copy),

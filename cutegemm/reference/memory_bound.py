@@ -27,14 +27,17 @@ from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, with_dtype
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.slicing import take
-from cutegemm.stages import Activation, RmsNorm
+from cutegemm.stages import Activation, Gate, RmsNorm
 
 SLAB = 2**18  # the values that are quantised at once, so that the FP32 temporaries stay small
 
 
 def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
     amax = with_dtype(args.amax, torch.float32)
-    x, result, format = args.x, args.result, args.result.format
+    x, result, format = args.x, args.result, args.format
+    if args.has_scale:
+        as_bytes(result.data).copy_(as_bytes(encoded(x, result._replace(format=format))))
+        return
     step = len(x)
     if x.dim() == result.data.dim() > 1 and not result.swizzled:
         step = (
@@ -53,8 +56,11 @@ def quantize(problem: QuantizeProblem, args: QuantizeArgs) -> None:
 
 
 def quantize_both_ways(problem: QuantizeBothWaysProblem, args: QuantizeBothWaysArgs) -> None:
-    padded = pad(args.x.T, (0, args.transposed.shape[1] - len(args.x)))
-    for step in (QuantizeArgs(args.result, args.x), QuantizeArgs(args.transposed, padded)):
+    x = Gate(args.gate).values(args.x, args.dy) if args.gate else args.x
+    if args.valid_rows is not None:
+        x = x.where(torch.arange(len(x))[:, None] < args.valid_rows, 0)
+    padded = pad(x.T, (0, args.transposed.shape[1] - len(x)))
+    for step in (QuantizeArgs(args.result, x), QuantizeArgs(args.transposed, padded)):
         quantize(QuantizeProblem(problem.dtype, step.result.format.name), step)
 
 
@@ -79,6 +85,13 @@ def quantized(
     data = format.encode(x / format.broadcast(divisor, x.shape), dtype, zero_point)
     scale = swizzle(scale[None].flatten(0, -2)) if swizzled else scale
     return Operand(format, data, scale, global_scale, swizzled, zero_point)
+
+
+def encoded(x: Tensor, like: Operand) -> Tensor:
+    """The data for `x` under the scales that an operand has already."""
+    format = like.format
+    divisor = format.broadcast(like.linear_scale().float(), x.shape)
+    return format.encode(x.contiguous().float() / divisor, format.dtypes[0])
 
 
 def _amax(x: Tensor, format: Format) -> Tensor:

@@ -219,7 +219,8 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
         else:
             tiles = (config for kind in self.tile_kinds for config in TILES[kind])
             found = [replace(config, tile_k=TILE_K_BYTES * 8 // bits) for config in tiles]
-        if problem.can_round_weight and problem.a.dtype == "bfloat16" and problem.promote_k():
+        is_4_bit_by_bf16 = problem.b.bits == 4 and problem.a.dtype == "bfloat16"
+        if problem.can_round_weight and is_4_bit_by_bf16 and problem.promote_k():
             found += [replace(config, rounded=True) for config in found if config.tile_n >= 128]
         return [config for config in found if self._suits(problem, config)]
 
@@ -292,4 +293,4 @@ GEMMS = (
     _gemm("sm100.grouped_block_scaled", "block_scaled", "grouped"),
     _gemm("sm100.grouped_weight_only", "weight_only", "grouped"),
 )
-KERNELS = *GEMMS, Gemv.beside(GEMMS[0])
+KERNELS = *GEMMS, *Gemv.beside(GEMMS[0])

@@ -82,7 +82,7 @@ class Sm100GemmKernel(TmaGemmKernel):
         producer = self.producer_type(
             spec, params, scheduler, storage, self.boxes, maps, map_addresses(maps_of_scales)
         )
-        if const_expr(spec.grouped):
+        if const_expr(spec.grouped and not spec.masked_rows):
             zero_spare_rows(spec, scheduler)
 
         if warp == LOAD_WARP:

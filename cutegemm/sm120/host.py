@@ -155,4 +155,4 @@ GEMMS = (
     _gemm("sm120.grouped_block_scaled", "block_scaled", "grouped"),
     _gemm("sm120.grouped_weight_only", "weight_only", "grouped"),
 )
-KERNELS = *GEMMS, Gemv.beside(GEMMS[0])
+KERNELS = *GEMMS, *Gemv.beside(GEMMS[0])

@@ -57,7 +57,7 @@ class Sm120GemmKernel(TmaGemmKernel):
         producer = Producer(
             spec, params, scheduler, storage, self.boxes, maps, map_addresses(maps_of_scales)
         )
-        if const_expr(spec.grouped):
+        if const_expr(spec.grouped and not spec.masked_rows):
             zero_spare_rows(spec, scheduler)
 
         if warp == 0:

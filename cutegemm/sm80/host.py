@@ -131,4 +131,4 @@ GEMMS = (
     _gemm("sm80.grouped", "wide", "grouped"),
     _gemm("sm80.grouped_weight_only", "weight_only", "grouped"),
 )
-KERNELS = *GEMMS, Gemv.beside(GEMMS[0])
+KERNELS = *GEMMS, *Gemv.beside(GEMMS[0])

@@ -59,7 +59,7 @@ class Sm80GemmKernel(GemmKernel):
         scales = BlockScales(spec, chunks, scale_base, token_base=token_base)
         epilogue_params = EpilogueParams.allocate(smem, spec)
         scheduler = TileScheduler.make(spec, params, smem)
-        if const_expr(spec.grouped):
+        if const_expr(spec.grouped and not spec.masked_rows):
             zero_spare_rows(spec, scheduler)
         if not spec.grouped or scheduler.num_tiles > 0:  # only the GPU knows the groups' tiles
             self.compute_tile(

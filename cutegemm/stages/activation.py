@@ -76,10 +76,21 @@ class Gate(NamedTuple):
     def reference(self, x: Tensor) -> Tensor:
         if self.interleaved:
             return self.combine(x[..., ::2], x[..., 1::2])
-        return self.combine(x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :])
+        return self.combine(*x.split([x.shape[-1] // 2] * 2, -1))  # slices have slower gradients
 
     def combine(self, gate: Tensor, up: Tensor) -> Tensor:
         return GATE_FUNCTIONS[self.name](gate, up)
+
+    def values(self, x: Tensor, dy: Tensor | None) -> Tensor:
+        """For SwiGLU and GeGLU: the result, or else the gradient of `x`. It rounds once."""
+        gate, up = x.float().chunk(2, -1)
+        if dy is None:
+            return self.combine(gate, up).to(x.dtype)
+        if self.name == "swiglu":
+            d_gate = torch.ops.aten.silu_backward(dy * up, gate)
+        else:
+            d_gate = torch.ops.aten.gelu_backward(dy * up, gate, approximate="tanh")
+        return torch.cat([d_gate, self.combine(gate, dy.float())], -1).to(x.dtype)
 
     def describe(self, problem: GemmProblem) -> GemmProblem:
         return replace(problem, activation=self.name, interleaved=self.interleaved)

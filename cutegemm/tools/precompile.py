@@ -5,13 +5,14 @@ from dataclasses import replace
 from itertools import product
 from typing import cast
 
+import torch
+
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem, RotateProblem
 from cutegemm.core.build import Build
 from cutegemm.core.gemm import (
     MAX_INPUT_ROWS,
     Experts,
     GemmProblem,
-    GroupedOuterProblem,
     LowRank,
     OperandType,
 )
@@ -19,6 +20,7 @@ from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.core.kernel import Problem
 from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem
 from cutegemm.core.memory_bound import (
+    FUSED_GATES,
     Conv1dBackwardProblem,
     Conv1dProblem,
     CopyProblem,
@@ -27,6 +29,7 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
+from cutegemm.core.moe import MoeSumBackwardProblem
 from cutegemm.core.norm import RmsNormProblem
 from cutegemm.core.rotary import RotaryKind
 from cutegemm.dispatch import choice, record, tuned
@@ -35,7 +38,9 @@ from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.numeric import FLOATS, dtype_name
-from cutegemm.ops.gemm.fp8_training import RECIPE
+from cutegemm.formats.quantized import as_operand
+from cutegemm.ops.gemm.both_ways import RECIPES
+from cutegemm.ops.gemm.ragged import RaggedProduct, check_ragged
 from cutegemm.tools.cases import ExpertLayer, check_mm, example, format_pair, problem_of
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
@@ -124,15 +129,22 @@ def _in_tables(kind: str, gpu: Gpu) -> list[str]:
 def _grouped(formats: list[str]) -> Iterator[Problem]:
     for problem in (problem for name in formats for problem in _gemms(name)):
         yield replace(problem, experts=Experts(8, (problem.n * problem.b.pitch, 0, 0)))
-    yield from map(GroupedOuterProblem, HALVES)
+    yield from _weight_gradients()
 
 
 def _moe(formats: list[str]) -> Iterator[Problem]:
-    """Sorted and not, with the default gate and no biases, and the gradient of the weights."""
+    """Sorted and not, with the default gate and no biases, and the gradients."""
     for name, tokens in product(formats, (1, 4096)):
         if format_pair(name)[1] not in ("int8", "fp8"):  # with no scales, these are no weights
             yield from ExpertLayer(64, 8, 4096, 4096).problems(name, tokens, NAMED["H100"])
-    yield from map(GroupedOuterProblem, HALVES)
+    yield MoeSumBackwardProblem("bfloat16")
+    yield from _weight_gradients()
+
+
+def _weight_gradients() -> Iterator[Problem]:
+    for dtype in (torch.bfloat16, torch.float16):
+        x, offsets = (torch.empty(256, 256, dtype=y, device="meta") for y in (dtype, torch.int32))
+        yield check_ragged(RaggedProduct(as_operand(x.T), as_operand(x), offsets[0])).problem
 
 
 def _lora(formats: list[str]) -> Iterator[Problem]:
@@ -179,8 +191,11 @@ def _quantizers(formats: list[str]) -> Iterator[Problem]:
     for format in filter(lambda format: format.scale_dtypes, FORMATS.values()):
         yield from _quantizers_to(format)
         yield DequantizeProblem("bfloat16", format.name, format.group)
-    pairs = dict.fromkeys((x.name, y.name) for x, y in RECIPE.values())
+    pairs = dict.fromkeys((x.name, y.name) for each in RECIPES.values() for x, y in each.values())
     yield from (QuantizeBothWaysProblem(dtype_name(x), *pair) for x in FLOATS for pair in pairs)
+    for recipe, gate, role in product(RECIPES.values(), FUSED_GATES, ("x", "dy")):
+        first, second = (format.name for format in recipe[role])
+        yield QuantizeBothWaysProblem("bfloat16", first, second, True, gate, role == "dy")
     yield CopyProblem("bfloat16")
 
 

@@ -82,7 +82,7 @@ def encode(x: tensor, DTYPE: constexpr, HAS_FP8_CVT: constexpr) -> tensor:
         byte = (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
     elif DTYPE == "float4_e2m1fn_x2":
         byte = round_to(tl.where(x == x, x, 0.0), 4, 1, 1, 6.0)
-    elif HAS_FP8_CVT:
+    elif HAS_FP8_CVT and DTYPE == "float8_e4m3fn":
         byte = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         byte = encode_fp8(x, DTYPE)

@@ -283,7 +283,7 @@ def test_experts_keep_their_input_ranges_and_run_moe(name, top, tmp_path, monkey
     scales = [x for k, x in sorted(state.items()) if re.search(r"1\.\w+\.experts.*down.*input", k)]
     stack = [x for k, x in quantized_in(model).items() if k.endswith("experts.down_proj")][-1]
     assert torch.equal(stack.whole().input_amax.cpu(), top * torch.stack(scales))
-    monkeypatch.setattr("cutegemm.nn.experts.moe_with_gate", None)
+    monkeypatch.setattr("cutegemm.nn.experts.moe_with", None)
     assert model(TOKENS).logits.isfinite().all()
     if name.startswith("ModelOpt"):
         return  # its Q, K and V have global scales that no export can join

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from cutegemm.common.host import launch
-from cutegemm.core.gemm import GemmArgs, GroupedOuterArgs
+from cutegemm.core.gemm import GemmArgs
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import binding, choice
-from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.scale_range import RangeChecked
 from cutegemm.formats.quantized import as_operand
-from cutegemm.sm90.gemm import grouped_outer
+from cutegemm.ops.gemm.ragged import RaggedProduct, check_ragged
 from cutegemm.stages import Gate
 from cutegemm.tools.cases import check_mm, example
 
@@ -23,15 +22,15 @@ H100 = NAMED["H100"]
 def calls(monkeypatch):
     found = []
     library = SimpleNamespace(run=lambda *arguments: found.append(arguments))
-    for module in (launch, grouped_outer):
-        monkeypatch.setattr(module, "load", lambda build: library)
+    monkeypatch.setattr(launch, "load", lambda build: library)
     return found
 
 
 def test_the_gradient_of_experts_is_given_its_offsets(calls):
     a, offsets = torch.zeros(64, 256).bfloat16(), torch.tensor([40, 64], dtype=torch.int32)
-    args = GroupedOuterArgs(a.new_empty(2, 256, 256), a, a, offsets)
-    KERNELS["sm90.grouped_outer"].bind(args.problem(), None, H100)(args)
+    product = RaggedProduct(as_operand(a.T), as_operand(a), offsets)
+    plan = choice.choose(check_ragged(product).problem, H100)
+    binding.bind(plan, forced=True)(GemmArgs(a.new_empty(512, 256), *product[:2], offsets=offsets))
     assert offsets.data_ptr() in calls[0][-1]
 
 

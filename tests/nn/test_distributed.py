@@ -6,7 +6,9 @@ from itertools import product
 
 import pytest
 import torch
+from decoders import decoder
 from exact import relative_error
+from ranks import leave_process_group
 from tiny import TOKENS, llama, logits, needs_transformers_5, transformers
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -44,11 +46,23 @@ def train(rank, format, patched):
     replica = DistributedDataParallel(deepcopy(model))
     assert relative_error(gradients(replica, mine), expected) < 0.01
     assert cutegemm.summary(replica).formats == {format: 14}
-    with pytest.warns(UserWarning, match="dequantised to be sharded"):
-        assert relative_error(gradients(sharded(deepcopy(model)), mine), expected) < 0.03
+    halves = sharded(deepcopy(model))
+    assert relative_error(gradients(halves, mine), expected) < 0.01
+    assert cutegemm.summary(halves).formats == {format: 14}
+    assert cutegemm.summary(halves).nbytes < 0.51 * cutegemm.summary(model).nbytes
     sharded(model, ignored_params={x for x in model.parameters() if isinstance(x, QuantizedWeight)})
     assert relative_error(gradients(model, mine), expected) < 0.01
     assert cutegemm.summary(model).formats == {format: 14}
+
+
+def train_experts(rank):
+    base = cutegemm.quantize_model(decoder("qwen3_moe", torch.bfloat16).cpu(), "nvfp4")
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=stacks, init_lora_weights=False)
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False)
+    expected, formats = gradients(deepcopy(model), TOKENS.cpu()), cutegemm.summary(model).formats
+    assert relative_error(gradients(sharded(model), TOKENS.cpu().chunk(2)[rank]), expected) < 0.01
+    assert cutegemm.summary(model).formats == formats
 
 
 def split(folder):
@@ -72,8 +86,9 @@ def on_one_rank(rank, folder):
     distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     for format, patched in product(("fp8_block", "nvfp4"), (False, True)):
         train(rank, format, patched)
+    train_experts(rank)
     split(folder)
-    distributed.destroy_process_group()
+    leave_process_group()
 
 
 def test_ddp_fsdp2_and_tp_plan(tmp_path, monkeypatch):

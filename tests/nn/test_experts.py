@@ -200,3 +200,50 @@ def test_warmup_covers_experts(tmp_path, monkeypatch):
         model = quantize_model(plain_model(name, tmp_path / name), format)
         kernels = {plan.kernel for plan in cutegemm.warmup(model, gpu="H100")}
         assert ("sm90.grouped" if "fp8" in format else "sm90.grouped_weight_only") in kernels
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("adapts_first", [False, True])
+def test_lora_on_quantised_experts_keeps_no_16_bit_stack(name, adapts_first, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = plain_model(name, tmp_path).bfloat16()
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model = model if adapts_first else quantize_model(model, "int8_row", fuse=False)
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("second", config)
+    model.base_model.set_adapter(["default", "second"])
+    model = quantize_model(model, "int8_row", fuse=False) if adapts_first else model
+    sizes, saved = {x.numel() for x in stacks(model).values()}, []
+
+    def note(x):
+        saved.append(x.dim() == 3 and x.is_floating_point() and x.numel() in sizes)
+        return x
+
+    def gradients(model):
+        adapters = [x for key, x in model.named_parameters() if "lora_" in key]
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            loss = model(TOKENS[:3, :7], labels=TOKENS[:3, :7]).loss
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, adapters)]).double()
+
+    found = gradients(model)
+    assert not any(saved)
+    assert relative_error(found, gradients(dequantize_model(model))) < 0.05
+    assert any(saved)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("recipe", [True, "mxfp8"])
+def test_experts_train_in_fp8(name, recipe, tmp_path):
+    def gradients(model):
+        loss = model(TOKENS, labels=TOKENS).loss
+        return torch.autograd.grad(loss, list(stacks(model).values()))
+
+    plain = plain_model(name, tmp_path)
+    converted = quantize_model(deepcopy(plain), fp8_training=recipe, skip="self_attn")
+    loaded = from_pretrained(tmp_path, fp8_training=recipe, skip="self_attn")
+    for right, found, same in zip(*map(gradients, (plain, converted, loaded)), strict=True):
+        assert 0.01 < relative_error(found, right.double()) < 0.15
+        assert torch.equal(found, same)
+    assert converted.state_dict().keys() == plain.state_dict().keys()
+    assert torch.equal(logits(dequantize_model(converted)), logits(plain))

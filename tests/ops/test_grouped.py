@@ -20,8 +20,8 @@ from exact import (
 )
 
 from cutegemm import Quantized, grouped_mm, quantize
-from cutegemm.core.gemm import GemmArgs, GroupedOuterArgs
-from cutegemm.dispatch import binding, choice
+from cutegemm.core.gemm import GemmArgs
+from cutegemm.dispatch import binding
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import as_bytes
 from cutegemm.formats.operand import Operand
@@ -30,6 +30,7 @@ from cutegemm.tools.cases import format_pair
 interpreted = pytest.mark.interpreted
 ROWS = [3, 0, 300, 1, 0, 0, 129, 64]  # and then SPARE rows that belong to no group
 SPARE = 21
+ALONG_K = "sm90.grouped_outer" if CHIP.folder == "sm90" else "triton_fallback.gemm"
 
 
 def stack(tensors):
@@ -158,8 +159,8 @@ def test_the_weights_gradient_keeps_each_group_apart(dtype):
     a, b = (guarded(integers(sum(rows) + SPARE, n).to(dtype), n + 8) for n in (520, 328))
     a[3:303] = b[-SPARE:] = torch.nan
     offsets = torch.tensor(list(accumulate(rows)), dtype=torch.int32, device=DEVICE)
-    plan = choice.choose(GroupedOuterArgs(a, a, b, offsets).problem(), CHIP.gpu)
-    assert plan.kernel == f"{'sm90' if CHIP.folder == 'sm90' else 'triton_fallback'}.grouped_outer"
+    plan = explain(grouped_mm, a.T, b, offsets)
+    assert plan.kernel == ALONG_K
     prepare(plan)
     groups = zip(*(x[:-SPARE].double().split(rows) for x in (a, b)), strict=True)
     expected = torch.stack([x.T @ y for x, y in groups]).to(dtype)
@@ -200,7 +201,7 @@ def test_refused():
     case = Case("fp8_row", [3, 4], n=32, k=64)
     a, b, offsets = case.a, case.b, case.offsets
     for message, call in {
-        r"must be \[E, K, N\]": lambda: grouped_mm(a, b[0], offsets),
+        r"\[T, K\] and \[E, K, N\]": lambda: grouped_mm(b, b[0], offsets),
         "int32, not int64": lambda: grouped_mm(a, b, offsets.long()),
         "no leading 0": lambda: grouped_mm(a, b, offsets.repeat(2)[:3]),
         "must be 3-D": lambda: grouped_mm(a, b.data, offsets, None, case.scale[..., 0]),
@@ -210,3 +211,9 @@ def test_refused():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_groups_of_an_a_that_is_contiguous_along_its_rows():
+    case = Case("bf16", [3, 0, 300, 4])
+    case.a = case.a.T.contiguous().T
+    assert torch.equal(case.run(), case.expected)

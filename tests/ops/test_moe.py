@@ -130,6 +130,20 @@ def test_each_config_gathers_rows(formats, options):
             assert torch.allclose(on_device.out.cpu(), args.out, rtol, atol), plan
 
 
+@pytest.mark.every_chip
+@pytest.mark.skipif(CHIP.folder == "triton", reason="this chip has no CuTe kernels")
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_group"])
+def test_a_few_pairs_take_the_gemv(format):
+    inputs = layer(format, tokens=2, experts=40, hidden=1280, inner=384)
+    inputs[3][0, 1] = -1
+    options = {"gate_up_bias": noise(40, 768), "down_bias": noise(40, 1280), "activations": None}
+    gemv = f"{CHIP.folder}.grouped_gemv"
+    assert kernels(*inputs, **options, kernel=gemv)[:2] == [gemv] * 2
+    expected = by_loop(*inputs, biases=list(options.values())[:2])
+    result = moe(*inputs, **options, kernel=gemv if DEVICE == "cuda" else None)
+    assert relative_error(result, expected) < 0.005
+
+
 @pytest.mark.parametrize(
     ("format", "activations"),
     [

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exact import DEVICE, FP4_VALUES, needs_gpu, relative_error
+from exact import DEVICE, FP4_VALUES, hard_values, needs_gpu, relative_error, same_bits
 
 from cutegemm import quantize
 
@@ -165,3 +165,47 @@ def test_infinity_is_not_hidden(format):
 def test_refused(x, format, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         quantize(x, format, **options)
+
+
+@pytest.mark.parametrize("kernel", [None, pytest.param("triton", marks=needs_gpu)])
+@pytest.mark.parametrize("name", ["fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8"])
+def test_e5m2_fills_its_range_with_the_same_bits_on_every_device(name, kernel):
+    x = hard_values(torch.bfloat16, 352)[0]
+    result = quantize(x, name, dtype=torch.float8_e5m2, kernel=kernel)
+    assert (result.format, result.data.dtype) == (name, torch.float8_e5m2)
+    assert 28672 <= result.data.float().abs().max() <= 57344
+    assert relative_error(result.dequantize(), x.double()) < 0.08
+    assert same_bits(result, quantize(x.cpu(), name, dtype=torch.float8_e5m2))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float8_e5m2])
+def test_a_given_scale_divides_and_saturates(dtype):
+    x, top = hard_values(torch.float32, 352), 57344 if dtype else 448
+    for scale in 0.037, torch.tensor([0.037], device=DEVICE):
+        result = quantize(x, "fp8_tensor", scale=scale, dtype=dtype)
+        expected = (x.cpu() / torch.tensor([0.037])).clamp(-top, top).to(result.data.dtype)
+        assert torch.equal(result.data.view(torch.uint8).cpu(), expected.view(torch.uint8))
+        assert result.scale == torch.tensor(0.037)
+
+
+@pytest.mark.parametrize(
+    "name", ["fp8_row", "fp8_group", "fp8_block", "int8_tensor", "int8_row", "mxfp4", "int4_group"]
+)
+def test_the_scale_that_was_found_gives_the_same_bits_when_it_is_given(name):
+    x = hard_values(torch.bfloat16, 352)
+    found = quantize(x, name)
+    given = quantize(x, name, scale=found.scale)
+    assert same_bits(given, found)
+    assert given.scale.data_ptr() != found.scale.data_ptr()
+
+
+def test_a_scale_or_dtype_that_does_not_fit_is_refused():
+    x = torch.ones(4, 256)
+    for message, (name, options) in {
+        r"must be \[4, 2\]": ("fp8_group", {"scale": torch.ones(4, 1)}),
+        "above 0": ("fp8_tensor", {"scale": 0.0}),
+        "has no scale": ("fp8", {"scale": 1.0}),
+        "cannot be written": ("int8_row", {"dtype": torch.float8_e5m2}),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            quantize(x, name, **options)

@@ -4,8 +4,9 @@ A format names its routine, and `ROUTINES` lists them. Every CuTe kernel dequant
 Beside FP8 activations, a 4-bit format instead looks its values up in a table of E4M3.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, cast
 
 import cutlass
@@ -72,6 +73,15 @@ class Dequant:
 
     def scaled_word_values(self, codes: Int32, scale_word: Int32, byte: int) -> list[Int32]:
         return [self._scaled(x, scale_word, byte) for x in self.word_values(codes)]
+
+    def rounded_values(self, values: Int32, scale: Float32, dtype: str) -> Int32:
+        """Two values times a scale of this dtype. One that the target cannot hold has two terms."""
+        high = ptx.pack(scale, scale, self.target)
+        if dtype == self.target:
+            return ptx.multiply_pairs(values, high, self.target)
+        rest = scale - ptx.unpack(high, 0, self.target)
+        low = ptx.multiply_pairs(values, ptx.pack(rest, rest, self.target), self.target)
+        return ptx.fma_pairs(values, high, low, self.target)
 
     def _scaled(self, values: Int32, scale_word: Int32, byte: int, power: int = 0) -> Int32:
         scales = self._times_power_of_two(self.scales(scale_word >> 16 * (byte // 2)), power)
@@ -204,7 +214,8 @@ class Int4Dequant(Dequant):
 
     @property
     def neutral_exponent(self) -> int:
-        return 127 + 11  # 15 times a scale of under 2^12 fits in FP16
+        """15 times a scale of under 2^12 fits in FP16, and of under 2^4 in E4M3."""
+        return 127 + (3 if self.target in FP8_PAIRS else 11)
 
     def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
         # As for FP4, the multiplication brings the high nibble into the upper half.
@@ -216,14 +227,28 @@ class Int4Dequant(Dequant):
         biased = [ptx.mask_and_set(codes >> 4 * i, 0x000F000F, base) for i in range(4)]
         return [self._less(x, zero_point, self.target) for x in biased]
 
-    def rounded_values(self, values: Int32, scale: Float32, dtype: str) -> Int32:
-        """Two values times a scale of this dtype. One that the target cannot hold has two terms."""
-        high = ptx.pack(scale, scale, self.target)
-        if dtype == self.target:
-            return ptx.multiply_pairs(values, high, self.target)
-        rest = scale - ptx.unpack(high, 0, self.target)
-        low = ptx.multiply_pairs(values, ptx.pack(rest, rest, self.target), self.target)
-        return ptx.fma_pairs(values, high, low, self.target)
+    def e4m3_table(self, zero_point: Int32 | None, factor: Float32) -> Callable[[Int32], Int32]:
+        """The function from four codes to their values times a factor, rounded to E4M3."""
+
+        def rounded(*pairs: Int32) -> Int32:
+            factors = ptx.pack(factor, factor, "float16")
+            return _f16x2s_to_e4m3(*(ptx.multiply_pairs(x, factors, "float16") for x in pairs))
+
+        if zero_point is not None:
+            pairs = self._f16_pairs(zero_point)
+            return partial(_look_up, [rounded(*pairs[i : i + 2]) for i in range(0, 8, 2)])
+        signs = Int32(BYTE_SIGNS) & (factor.bitcast(Int32) >> 31)
+        halves = 0x47004800, 0x45004600, 0x42004400, 0x3C004000  # 8 and 7, down to 2 and 1
+        first, second = (rounded(*map(Int32, halves[i : i + 2])) & ~BYTE_SIGNS for i in (0, 2))
+        # Those of 0 to 7, each taken from 0x80 as in `e4m3_values`.
+        sizes = ptx.prmt(second, Int32(0), 0x1234), ptx.prmt(first, second, 0x1234)
+        third, fourth = ((BYTE_SIGNS - x) & ~BYTE_SIGNS for x in sizes)
+
+        def look_up(codes: Int32) -> Int32:
+            low, high = ptx.prmt(first, second, codes), ptx.prmt(third, fourth, codes ^ 0x8888)
+            return (BYTE_SIGNS + low - high) ^ signs
+
+        return look_up
 
     def e4m3_values(
         self, codes: Int32, group: Int32 | None, byte: int, exponent: Int32 | None = None
@@ -232,11 +257,13 @@ class Int4Dequant(Dequant):
             low = ptx.prmt(Int32(0x4A4C4E50), Int32(0x38404448), codes)
             high = ptx.prmt(Int32(0x3C404800), Int32(0x32343638), codes ^ 0x8888)
             return BYTE_SIGNS + low - high
+        pairs = self._f16_pairs(group)
+        return _look_up([_f16x2s_to_e4m3(*pairs[i : i + 2]) for i in range(0, 8, 2)], codes)
+
+    def _f16_pairs(self, zero_point: Int32) -> list[Int32]:
+        """The values of all 16 codes."""
         halves = [Int32((self.BASES["float16"] + i) * 0x10001 + 0x10000) for i in range(0, 16, 2)]
-        pairs = [self._less(pair, group, "float16") for pair in halves]
-        table = [_f16x2s_to_e4m3(*pairs[i : i + 2]) for i in range(0, 8, 2)]
-        low, high = (ptx.prmt(table[i], table[i + 1], codes & 0x7777) for i in (0, 2))
-        return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
+        return [self._less(pair, zero_point, "float16") for pair in halves]
 
     def _less(self, biased: Int32, zero_point: Int32 | None, dtype: str) -> Int32:
         offset = Int32(Int4.middle) if zero_point is None else zero_point
@@ -270,6 +297,12 @@ def interleave_halves(words: Sequence[Int32]) -> list[Int32]:
 def fp4_to_e4m3(codes: Int32) -> Int32:
     """The unscaled values of the four low codes."""
     return _look_up_fp4(Int32(0x3C383000 | BYTE_SIGNS), Int32(0x4C484440 | BYTE_SIGNS), codes)
+
+
+def _look_up(table: Sequence[Int32], codes: Int32) -> Int32:
+    """The four words hold a byte for each of the 16 codes."""
+    low, high = (ptx.prmt(table[i], table[i + 1], codes & 0x7777) for i in (0, 2))
+    return ptx.prmt(low, high, ptx.mask_and_set(codes >> 1, 0x4444, 0x3210))
 
 
 def _look_up_fp4(low: Int32, high: Int32, codes: Int32) -> Int32:

@@ -68,6 +68,22 @@ ACTIVATIONS: dict[str | None, Callable[..., Float32]] = {
 }
 
 
+def _swiglu_gradient(gate: Float32, factor: Float32) -> Float32:
+    sigmoid = _sigmoid(gate)
+    return factor * sigmoid * (1.0 + gate * (1.0 - sigmoid))
+
+
+def _geglu_gradient(gate: Float32, factor: Float32) -> Float32:
+    cubic = 0.044715 * gate * gate
+    sigmoid = _sigmoid((8 / pi) ** 0.5 * gate * (1.0 + cubic))
+    slope = (8 / pi) ** 0.5 * (1.0 + 3.0 * cubic)
+    return factor * sigmoid * (1.0 + gate * (1.0 - sigmoid) * slope)
+
+
+# The derivative of a gate's activation, times a factor.
+GATE_GRADIENTS = {"swiglu": _swiglu_gradient, "geglu": _geglu_gradient}
+
+
 def epilogue(
     acc: cute.Tensor, params: "EpilogueParams", state: PipelineState, store: DirectStore,
     work: WorkTile, corner: tuple[Int, Int], fragment_pitch: int = FRAGMENT_ROWS,
@@ -147,10 +163,10 @@ def zero_spare_rows(spec: GemmSpec, scheduler: TileScheduler) -> None:
         first += scheduler.groups_end()
     for row in cutlass.range(first, scheduler.m, cute.arch.grid_dim()[0], unroll=1):
         if params.expert_of(spec, row) < 0 if const_expr(spec.id_dtype) else True:
-            _zero_row(spec, params.out, Int64(row))
+            zero_row(spec, params.out, Int64(row))
 
 
-def _zero_row(spec: GemmSpec, out: Output, row: Int64) -> None:
+def zero_row(spec: GemmSpec, out: Output, row: Int64) -> None:
     size = itemsize(spec.out_dtype)
     step = 16 if spec.aligned_out else size
     fill_row(out.address + row * out.pitch * size, out.columns // (step // size), step, Int32(0))

@@ -119,6 +119,31 @@ def zero_lines(tile: SmemTile, stage: Int32, first: Int32, warps: int, barrier: 
         cute.arch.barrier(barrier_id=barrier, number_of_threads=32 * warps)
 
 
+@cute.jit
+def keep_k_span(tile: SmemTile, stage: Int32, begin: Int32, end: Int32, warps: int) -> None:
+    """These consecutive warps clear a stage's values of K that are before `begin` or from `end`."""
+    first, step = 16 * div_mod(cute.arch.thread_idx()[0], 32 * warps)[1], 16 * 32 * warps
+    for offset in cutlass.range(first, tile.bytes, step, unroll=1):
+        strip, within = div_mod(offset, tile.strip_bytes)
+        line, byte = div_mod(swizzle(within, tile.swizzle_bytes), tile.swizzle_bytes)
+        vector = ptx.smem_tensor(stage + offset, Int32, 4)
+        if cutlass.const_expr(tile.operand.k_major):
+            byte += strip * tile.swizzle_bytes
+            low, high = begin * tile.itemsize - byte, end * tile.itemsize - byte
+            if (low >= 16) | (high <= 0):
+                vector.fill(0)
+            elif (low > 0) | (high < 16):
+                for i in cutlass.range(4, unroll=1):
+                    vector[i] &= _low_bytes(high - 4 * i) & ~_low_bytes(low - 4 * i)
+        elif (line < begin) | (line >= end):
+            vector.fill(0)
+
+
+def _low_bytes(count: Int32) -> Int32:
+    """The mask of a word's first bytes. The count may be below 0 or above 4."""
+    return cutlass.select_(count >= 4, Int32(-1), (1 << 8 * cutlass.max(count, 0)) - 1)
+
+
 def swizzled_layout(
     dtype: type[Numeric], tile: tuple[int, int], count: int, row_major: bool = True
 ) -> cute.ComposedLayout:

@@ -399,7 +399,8 @@ class Producer:
             outer = (self.params.operands[mode].matrix_of(work.group),)
         first_row = self.first_row(mode, work)
         if self.spec.ragged_k:
-            first_k = self.scheduler.group_rows(work.group)[0]
+            begin = self.scheduler.group_rows(work.group)[0]
+            first_k = 0 if self.spec.starts_inside_k_tile else begin
             return [loader.plan(maps, first_row, rows)._replace(first_k=first_k)]
         return [
             loader.plan(maps[i : i + 2], first_row, rows, outer) for i in range(0, len(maps), 2)

@@ -148,7 +148,10 @@ class BlockScales:
         """The bits of a row's FP32 scale, or its packed scales from the K tile's first on."""
         if self.spec.packed_scales:
             return self.packed_word(k_tile, k, 0, row)[0]
-        return ptx.smem_tensor(self.address(k_tile.chunk, self._word(k_tile, k), 0, row), Int32)[0]
+        if (run := self.spec.mma_a.rows_per_scale(self.spec.tile[0])) > 1:
+            row = _scale_index(self.spec.mma_a, run, row)
+        address = self.address(k_tile.chunk, self._word(k_tile, k), 0, row)
+        return ptx.smem_tensor(address, Int32)[0]
 
     def largest_exponent(self, chunk: PipelineState, row: Int32) -> Int32:
         """Among a row's scales in a chunk, with FP32's bias. The row's lanes share the work."""

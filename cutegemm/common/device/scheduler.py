@@ -28,7 +28,7 @@ class WorkTile(NamedTuple):
     split: Int32  # which of the CTAs that share this output tile has this part of K
     splits: Int32
     slot: Int32  # under stream-K, the place of a shared tile in the workspace
-    k_rows: Int32  # where K is a group's rows, how many it has
+    k_span: tuple[Int32, Int32]  # its group of K, counted from the start of its first K tile
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class GroupTable:
                 group = cutlass.min(first + lane, self.groups - 1)
                 if const_expr(spec.id_dtype):
                     end, count = group + 1, Int32(params.expert_of(spec, group) >= 0)
+                elif const_expr(spec.masked_rows):
+                    rows = cutlass.max(ptx.load_global(params.extras.offsets, Int32, group), 0)
+                    rows = cutlass.min(rows, div_mod(m, self.groups)[0])
+                    end = row + inclusive_scan(rows, operator.add)
+                    count = ceil_div(rows, cluster_rows)
                 else:
                     end = cutlass.min(ptx.load_global(params.extras.offsets, Int32, group), m)
                     end = inclusive_scan(cutlass.max(end, row), cutlass.max)
@@ -179,24 +184,31 @@ class TileScheduler:
             )
             slot = tile * self.spec.cluster_size + cute.arch.block_idx_in_cluster()
         clusters, mode = self.clusters, self.spec.m_mode
-        group, m_begin, m_end, k_rows = Int32(0), 0, self.m, Int32(0)
+        group, m_begin, m_end, k_span = Int32(0), 0, self.m, (Int32(0), Int32(0))
         if self.spec.batched:
             group, index = div_mod(index, clusters[0] * clusters[1])
         if self.table is not None and self.spec.ragged_k:
             begin, end = self.group_rows(group)  # an empty group multiplies one K tile of zeros
-            k_rows = end - begin
-            part = part[0], cutlass.max(ceil_div(k_rows, self.spec.tile[2]), 1), *part[2:]
+            tile_k, first, start = self.spec.tile[2], Int32(0), begin
+            if self.spec.starts_inside_k_tile:
+                first = div_mod(begin, tile_k)[0]
+                start = first * tile_k
+            k_span = begin - start, end - start
+            part = first, cutlass.max(ceil_div(k_span[1], tile_k), 1), *part[2:]
         elif self.table is not None:
             along_n = clusters[1 - mode]
             group = self.table.search(div_mod(index, along_n)[0])
             this, following = self.table.entry(group), self.table.entry(group + 1)
             along_m, m_begin, m_end = following[1] - this[1], this[0], following[0]
+            if self.spec.masked_rows:
+                first = group * div_mod(self.m, self.table.groups)[0]
+                m_begin, m_end = first, first + m_end - m_begin
             clusters = (along_n, along_m) if mode else (along_m, along_n)
             index -= this[1] * along_n
             group = self.params.expert_of(self.spec, group) if self.spec.id_dtype else group
         origin = self._rasterize(index, clusters)
         origin[mode] += m_begin
-        return WorkTile((origin[0], origin[1]), group, m_end, *part, slot, k_rows)
+        return WorkTile((origin[0], origin[1]), group, m_end, *part, slot, k_span)
 
     def group_rows(self, group: Int32) -> tuple[Int32, Int32]:
         """The group's first row, and the row that it ends before."""

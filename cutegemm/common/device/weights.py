@@ -68,6 +68,18 @@ def weight_reader(
     scale_word = cache(lambda k, down: scales.weight_word(k_tile, k, row + lane_row + down))
     zero_point = cache(lambda k, down: scales.zero_point(k_tile, k, row + lane_row + down))
 
+    def factor(start: int, down: int) -> Float32:
+        """A float scale, relative to its row's largest if the accumulators are."""
+        own = scale_word(start, down).bitcast(Float32)
+        if exponents is None:
+            return own
+        return own * _power_of_two(Dequant.of(spec).neutral_exponent - exponents.values[down // 8])
+
+    @cache
+    def table(start: int, down: int) -> Callable[[Int32], Int32]:
+        zero = zero_point(start, down) if spec.mma_a.zero_point else None
+        return cast(Int4Dequant, Dequant.of(spec)).e4m3_table(zero, factor(start, down))
+
     def register(k: int, down: int) -> Int32:
         address = tile.shift(first, down, k * bits // 8)
         code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
@@ -77,16 +89,17 @@ def weight_reader(
         zero = zero_point(start, down) if spec.mma_a.zero_point else None
         byte = k // scale.group % 4 if spec.packed_scales else 0
         exponent = exponents.values[down // 8] if exponents else None
+        if count == 4 and spec.folds_scales and not spec.packed_scales:
+            return table(start, down)(code)
         if count == 4:
             group = scale_word(start, down) if spec.packed_scales else zero
             return dequant.e4m3_values(code, group, byte, exponent)
         if not spec.folds_scales:
             return dequant.values(code, zero)
+        if not spec.packed_scales:
+            values = dequant.values(code, zero)
+            return dequant.rounded_values(values, factor(start, down), scale.dtype)
         word = scale_word(start, down)
-        if isinstance(dequant, Int4Dequant):
-            unit = 1.0 if exponent is None else _power_of_two(dequant.neutral_exponent - exponent)
-            factor = word.bitcast(Float32) * unit
-            return dequant.rounded_values(dequant.values(code, zero), factor, scale.dtype)
         if exponent is None:
             return dequant.scaled_values(code, word, byte)
         return cast(MxDequant, dequant).relative_values(code, word, byte, exponent)
@@ -145,7 +158,7 @@ def dequant_run(
         cast(Int32, word).bitcast(Float32),
         cast(BlockScaleSpec, spec.mma_a.block_scale).dtype,
     )
-    return [cast(Int4Dequant, dequant).rounded_values(x, factor, dtype) for x in values]
+    return [dequant.rounded_values(x, factor, dtype) for x in values]
 
 
 def _scale_rows(acc: cute.Tensor, factors: list[Float32]) -> None:

@@ -1,4 +1,4 @@
-"""What grouped and low-rank products ask of a CuTe GEMM, on any back end."""
+"""What grouped, ragged and low-rank products ask of a CuTe GEMM, on any back end."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +12,7 @@ from cutegemm.core.gemm import GemmProblem
 from cutegemm.formats.numeric import ceil_div
 
 SKEW = 0.05  # how much groups are taken to differ in size, beyond what chance gives
+EVEN_SHARE = 0.2  # of the calls whose groups are all alike, as under a fixed capacity
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
 
@@ -22,12 +23,16 @@ def refusal(problem: GemmProblem) -> str | None:
         return "N must be a multiple of 8, so that the low-rank factor has aligned rows"
     if problem.low_rank and not a.is_k_major:
         return "a must be contiguous along K, as s is"
+    if problem.ragged_k and problem.batch_count > MAX_GROUPS:
+        return f"it takes at most {MAX_GROUPS} groups"
     if experts is None:
         return None
     if (problem.m if experts.id_dtype else experts.count) > MAX_GROUPS:
         return f"it takes at most {MAX_GROUPS} experts"
-    if experts.top_k and not (a.is_k_major and a.pitch < 2**29):
-        return "it gathers only rows that are contiguous"
+    if not a.is_k_major:
+        return "a must be contiguous along K, because TMA cannot start a column at any row"
+    if experts.top_k and a.pitch >= 2**29:
+        return "it gathers only rows that are under 2^29 values apart"
     if a.scale and (a.scale.swizzled or a.scale.rows > 1):
         return f"a group may start inside a block of {a.format}'s scales"
     return None
@@ -59,4 +64,5 @@ def as_one_product(problem: GemmProblem, clusters: Clusters) -> GemmProblem:
     whole = max(int(rows - 3 * sizes.stdev) // cluster_m, 0)  # the tiles that every group has
     more = range(whole * cluster_m, int(rows + 3 * sizes.stdev), cluster_m)
     tiles_each = whole + sum(1 - sizes.cdf(start) for start in more)
+    tiles_each += EVEN_SHARE * (ceil_div(rows, cluster_m) - tiles_each)
     return replace(problem, m=round(groups * tiles_each) * cluster_m)

@@ -34,6 +34,7 @@ MAX_CLUSTER = 8
 MAX_MMA_SYNC_STAGES = 6
 # How many powers of two below the largest scale a 4-bit weight keeps all its bits, in each dtype.
 RELATIVE_EXPONENTS = {"float8": 11, "float16": 22, "bfloat16": 64}
+FOLDED_INT4_EXPONENTS = 9  # below that, a code of 1 times its scale is subnormal in E4M3
 STEP_US, STEP_BYTES_PER_US = 2.0, 2.5e6  # of a memory-bound kernel beside the GEMM
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
@@ -49,7 +50,7 @@ def _rankings(kernel: "CuteGemm", layer: GemmProblem, gpu: Gpu) -> Ranking:
 class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     name: str
     kind: Literal["wide", "skinny", "weight_only", "block_scaled"]
-    extension: Literal["low_rank", "grouped"] | None = None  # of the problems that it serves
+    extension: Literal["low_rank", "grouped", "ragged_k"] | None = None  # of its problems
     native_on: tuple[str, ...] = ()  # the GPUs that it was written for
 
     problem_type = GemmProblem
@@ -121,6 +122,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             "gated": problem.gated,
             "residual": problem.residual,
             "batched": problem.batches,
+            "masked rows": problem.experts and problem.experts.masked,
             f"to {problem.out_format}": problem.out_format,
             "quantising a": problem.unquantized_a,
             "unaligned out": not limits.has_aligned_out(problem),
@@ -172,6 +174,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         if problem.has_fp8_a and problem.b.descriptor.microscaled:
             return ScaleRange(RELATIVE_EXPONENTS["float8"], 0 if config.rounded else FP8_PROMOTION)
         dtype = self.launched(problem).a.dtype  # an MX `a` is dequantised first
+        if config.rounded and problem.has_fp8_a:
+            return ScaleRange(FOLDED_INT4_EXPONENTS, 0)
         if config.rounded and (problem.b.descriptor.microscaled or dtype == "float16"):
             return ScaleRange(RELATIVE_EXPONENTS[dtype], 0)
         return None

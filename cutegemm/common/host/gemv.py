@@ -5,6 +5,7 @@ from typing import cast
 
 from cutegemm.common.host.cost import bandwidth_of
 from cutegemm.common.host.gemm import CuteGemm
+from cutegemm.common.host.grid import Grid
 from cutegemm.common.host.spec import GemmConfig, GemmSpec
 from cutegemm.core.gemm import GemmProblem, Scale
 from cutegemm.core.gpu import Gpu
@@ -14,7 +15,7 @@ CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes fo
 LANE_K = 32
 LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 2.7e6
 SIXTEEN_ROW_US = 1.5, 1.97  # for a K tile, with one CTA on an SM and with two
-RUN_COST = 0.3  # what each further load of a lane's 32 values adds, as a share of the time
+GROUP_COST = 0.03  # what each further group in a chunk adds, as a share of the time
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,11 @@ class Gemv(CuteGemm[GemvConfig]):
     module, persistent = "cutegemm.common.kernels.gemv", False
 
     @staticmethod
-    def beside(gemm: CuteGemm) -> "Gemv":
-        return Gemv(f"{gemm.back_end}.gemv", "weight_only", native_on=gemm.native_on)
+    def beside(gemm: CuteGemm) -> tuple["Gemv", "Gemv"]:
+        return (
+            Gemv(f"{gemm.back_end}.gemv", "weight_only", None, gemm.native_on),
+            Gemv(f"{gemm.back_end}.grouped_gemv", "weight_only", "grouped", gemm.native_on),
+        )
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         a, format, scale = self.launched(problem).a, problem.b.descriptor, problem.b.scale
@@ -49,7 +53,9 @@ class Gemv(CuteGemm[GemvConfig]):
             return "it needs 4-bit weights and 16-bit activations"
         if problem.batches:
             return "it serves one product, not a batch"
-        if problem.m > 16 or problem.batch_invariant:
+        if problem.experts and not problem.experts.id_dtype:
+            return "it serves only the few pairs that `moe` does not sort"
+        if (problem.m > 16 and not problem.experts) or problem.batch_invariant:
             return "it serves up to 16 rows, and so is not batch-invariant"
         if not (a.is_k_major and scale):
             return "it needs a contiguous along K"
@@ -64,9 +70,11 @@ class Gemv(CuteGemm[GemvConfig]):
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[GemvConfig]:
+        small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
+        if problem.experts:
+            return [small, medium]
         if problem.m > 8:
             return [SIXTEEN_ROWS]
-        small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
         if gpu.arch != "sm90":  # two on an SM would spill
             large = replace(large, ctas_per_sm=1)
         if self.grid(problem, large, gpu).waves == 1:
@@ -76,6 +84,11 @@ class Gemv(CuteGemm[GemvConfig]):
     def spec(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> GemmSpec:
         options = {"has_fp8_cvt": gpu.has_fp8, "has_pdl": gpu.has_pdl}
         return GemmSpec.of(problem, config, problem.promote_k(), **options)
+
+    def grid(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> Grid:
+        if problem.experts:  # each row has tiles of its own
+            problem = replace(problem, m=problem.m * config.tile_n, experts=None)
+        return super().grid(problem, config, gpu)
 
     def can_split(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> bool:
         return False
@@ -95,5 +108,5 @@ class Gemv(CuteGemm[GemvConfig]):
         reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
         if gpu.arch != "sm90":  # it then competes with `roofline_us`, and so must count alike
             reading = problem.moved_bits / (8e3 * bandwidth_of(gpu))
-        more_runs = CHUNK // (problem.promote_k() or CHUNK) - 1
-        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + RUN_COST * more_runs))
+        more_groups = CHUNK // (problem.promote_k() or CHUNK) - 1
+        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + GROUP_COST * more_groups))

@@ -109,6 +109,6 @@ def _operand_refusal(problem: GemmProblem, index: int) -> str | None:
     if pitch * FORMATS[operand.format].packing < (problem.k if is_k_major else rows):
         return f"the rows of {name} overlap"
     stack = problem.stacks[index]
-    if stack.count > 1 and (not stack.stride or stack.stride * size % 16):
+    if stack.count > 1 and not problem.ragged_k and (not stack.stride or stack.stride * size % 16):
         return f"the matrices of {name} must be a multiple of 16 bytes apart"
     return None

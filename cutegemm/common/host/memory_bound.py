@@ -18,7 +18,7 @@ from cutegemm.core.memory_bound import (
     QuantizeProblem,
 )
 from cutegemm.core.torch_private import reinterpret
-from cutegemm.formats.descriptors import find_format, mx_carry, with_group
+from cutegemm.formats.descriptors import mx_carry
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.jit.cache import load
 from cutegemm.jit.ffi import tvm_ffi
@@ -54,7 +54,7 @@ class QuantizeSpec:
 
     @staticmethod
     def of(problem: QuantizeProblem, gpu: Gpu) -> "QuantizeSpec":
-        format = with_group(problem.format, problem.group)
+        format = problem.descriptor
         return QuantizeSpec(
             problem.dtype,
             dtype_name(format.dtypes[0]),
@@ -73,17 +73,19 @@ class CuteQuantize(MemoryBoundKernel[QuantizeProblem, QuantizeArgs]):
     problem_type, module = QuantizeProblem, "cutegemm.common.kernels.quantize"
 
     def refusal(self, problem: QuantizeProblem, gpu: Gpu) -> str | None:
-        format = with_group(problem.format, problem.group)
+        format = problem.descriptor
         if reason := self.gpu_refusal(dtype_name(format.dtypes[0]), gpu):
             return reason
         if format.routine not in ROUTINES or format.packing > 1 or format.rows > 1:
             return "it serves scaled 8-bit formats, but not square blocks"
+        if problem.has_scale:
+            return "it finds its own scales"
         if not (format.rows or problem.calibrated):
             return "it needs a calibrated scale for the whole tensor"
         return None if problem.aligned else "it needs rows that are aligned to 16 bytes and values"
 
     def family(self, problem: QuantizeProblem, config: None) -> str:
-        return f"{self.name}, {problem.dtype} to {problem.format}"
+        return f"{self.name}, {problem.dtype} to {problem.format} {problem.out_dtype or ''}".strip()
 
     def builds(self, problem: QuantizeProblem, config: None, gpu: Gpu) -> list[Build]:
         return [Build(self.name, self.module, QuantizeSpec.of(problem, gpu), gpu.target)]
@@ -104,7 +106,7 @@ class QuantizerLaunch(LayoutLaunch[QuantizeArgs]):
         rows, k = prod(like.x.shape[:-1]), like.x.shape[-1]
 
         def launch(args: QuantizeArgs) -> None:
-            result, x, amax, _ = args
+            result, x, amax = args[:3]
             data = result.data if is_matrix else reinterpret(result.data, (rows, k), (k, 1))
             scale = result.scale.data_ptr()  # type: ignore[union-attr]
             run(data, rows, scale, x.data_ptr(), pitch, 0 if amax is None else amax.data_ptr())
@@ -115,7 +117,9 @@ class QuantizerLaunch(LayoutLaunch[QuantizeArgs]):
 @dataclass(frozen=True)
 class BothWaysSpec:
     dtype: str
-    squares: tuple[bool, bool]  # whether a scale covers a square block, in each of the results
+    formats: tuple[str, str]  # of the matrix and of its transpose
+    gate: str | None
+    backward: bool
 
 
 class CuteQuantizeBothWays(MemoryBoundKernel[QuantizeBothWaysProblem, QuantizeBothWaysArgs]):
@@ -127,15 +131,15 @@ class CuteQuantizeBothWays(MemoryBoundKernel[QuantizeBothWaysProblem, QuantizeBo
         return None if problem.aligned else "it needs rows that are aligned to 16 bytes and values"
 
     def family(self, problem: QuantizeBothWaysProblem, config: None) -> str:
-        return f"{self.name}, {problem.dtype} to {problem.format} and {problem.transposed_format}"
+        formats = f"{problem.dtype} to {problem.format} and {problem.transposed_format}"
+        return ", ".join(
+            filter(None, (self.name, formats, problem.gate, "backward" * problem.backward))
+        )
 
     def builds(self, problem: QuantizeBothWaysProblem, config: None, gpu: Gpu) -> list[Build]:
-        first, second = (
-            find_format(x).rows > 1 for x in (problem.format, problem.transposed_format)
-        )
-        return [
-            Build(self.name, self.module, BothWaysSpec(problem.dtype, (first, second)), gpu.target)
-        ]
+        formats = problem.format, problem.transposed_format
+        spec = BothWaysSpec(problem.dtype, formats, problem.gate, problem.backward)
+        return [Build(self.name, self.module, spec, gpu.target)]
 
     def bind(
         self, problem: QuantizeBothWaysProblem, config: None, gpu: Gpu
@@ -143,9 +147,10 @@ class CuteQuantizeBothWays(MemoryBoundKernel[QuantizeBothWaysProblem, QuantizeBo
         run = load(*self.builds(problem, config, gpu)).run
 
         def launch(args: QuantizeBothWaysArgs) -> None:
-            result, transposed, x = args
+            result, transposed, x, valid_rows, _, dy = args
             tensors = cast(tuple[Tensor, ...], (result.scale, transposed.data, transposed.scale, x))
-            run(result.data, *map(address, tensors), x.stride(0), transposed.shape[1])
+            addresses = map(address, (*tensors, valid_rows, dy))
+            run(result.data, *addresses, x.stride(0), transposed.shape[1])
 
         return launch
 

@@ -168,7 +168,8 @@ class GemmSpec:
     out_format: str | None
     aligned_out: bool  # the rows of the output and of the residual start and end on 16 bytes
     id_dtype: str | None  # of the experts' ids, where each row is a group of its own
-    ragged_k: bool  # each product of a batch has one group's rows as its K
+    ragged_k: bool  # each product of a batch takes one group of K
+    masked_rows: bool  # each group has an equal share of the rows, of which it uses the first few
     _: KW_ONLY
     tma_scales: bool = False  # block scales come with the stages, rather than in chunks
     has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
@@ -206,7 +207,8 @@ class GemmSpec:
             problem.out_format,
             limits.has_aligned_out(problem),
             problem.experts.id_dtype if problem.experts else None,
-            ragged_k=False,
+            problem.ragged_k,
+            problem.experts is not None and problem.experts.masked,
             **extra,
         )
         if spec.out_format and not spec.can_quantize_out:
@@ -438,9 +440,14 @@ class GemmSpec:
         return received <= self.stages * self.stage_bytes and self.has_uniform_k
 
     @property
+    def starts_inside_k_tile(self) -> bool:
+        """Whether a group of K starts inside a K tile, because TMA cannot start a row anywhere."""
+        return self.ragged_k and (self.mma_a.k_major or self.mma_b.k_major)
+
+    @property
     def has_uniform_k(self) -> bool:
         """Whether each tile takes all of K and treats it alike, as a split of K assumes."""
-        return not (self.config.stream_k or self.grouped or self.masked)
+        return not (self.config.stream_k or self.grouped or self.masked or self.ragged_k)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
 whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
-Where the accumulators take the scales, an MMA must stay inside one group, so a lane instead takes
-a quarter of each group.
+Where the accumulators take the scales, an MMA must stay inside one group. The four lanes of a row
+then exchange words, until each has a quarter of each group.
+
+In `moe`, each pair of a token and an expert has CTAs of its own.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, cast
@@ -18,14 +21,14 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant, apply_acc_scale, interleave_halves
-from cutegemm.common.device.epilogue import EpilogueParams, epilogue
+from cutegemm.common.device.epilogue import EpilogueParams, epilogue, zero_row
 from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
 from cutegemm.common.device.layout import FRAGMENT_ROWS, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.ptx import Bool, div_mod
 from cutegemm.common.device.scales import load_float_scale, scale_offset
-from cutegemm.common.device.scheduler import TileScheduler
+from cutegemm.common.device.scheduler import TileScheduler, WorkTile
 from cutegemm.common.device.split_k import WARP_BYTES
 from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.gemv import CHUNK, LANE_K
@@ -33,6 +36,7 @@ from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
 
 PREFETCHING_SMS = 132
+IN_QUAD = 0x1C1F  # makes a shuffle count lanes from the first of four
 
 
 def entry(spec: GemmSpec) -> tuple[object, ...]:
@@ -58,18 +62,28 @@ class GemvKernel(GemmKernel):
         pitch = self.warps * WARP_BYTES
         partial_accs = ptx.allocate_bytes(smem, vectors.shape[1] * pitch)  # [vector][warp][lane]
         epilogue_params = EpilogueParams.allocate(smem, spec)
-        work = TileScheduler.make(spec, params, smem).work_tile(Int32(0))
-        lane, state = Lane(spec, params, work.origin), PipelineState.start()
         acc.fill(0.0)
-
-        if const_expr(spec.has_pdl):
+        if const_expr(spec.grouped):
+            if const_expr(spec.has_pdl):
+                self.prefetch(Lane.of(spec, params, self.pair_tile(params, is_guess=True)))
+                ptx.wait_for_previous_kernel()
+            work = self.pair_tile(params, is_guess=False)
+            has_expert = params.expert_of(spec, work.origin[1]) >= 0
+            if not has_expert and work.origin[0] == 0:
+                zero_row(spec, params.out, Int64(work.origin[1]))
+        else:
+            work, has_expert = TileScheduler.make(spec, params, smem).work_tile(Int32(0)), True
+        lane, state = Lane.of(spec, params, work), PipelineState.start()
+        k_end = params.k * Int32(has_expert) if const_expr(spec.grouped) else params.k
+        waits = spec.has_pdl and not spec.grouped
+        if const_expr(waits):
             self.prefetch(lane)
         # A wait in the loop keeps the arithmetic on addresses ahead of it, where it costs nothing.
         # The smallest CTAs come in many waves, and most start too late to gain from that.
-        waits_in_loop = spec.has_pdl and self.warps > 4
-        if const_expr(spec.has_pdl and not waits_in_loop):
+        waits_in_loop = waits and self.warps > 4
+        if const_expr(waits and not waits_in_loop):
             ptx.wait_for_previous_kernel()
-        for k in cutlass.range(warp * CHUNK, params.k, spec.tile[2], unroll=1):
+        for k in cutlass.range(warp * CHUNK, k_end, spec.tile[2], unroll=1):
             if const_expr(waits_in_loop):
                 ptx.wait_for_previous_kernel()
             lane.mma(acc, k)
@@ -82,13 +96,26 @@ class GemvKernel(GemmKernel):
             epilogue_params.load(state, work, params)
         cute.arch.sync_threads()
 
-        if warp == 0:  # it adds up all warps' accumulators, in a fixed order
+        if (warp == 0) & has_expert:  # it adds up all warps' accumulators, in a fixed order
             for i in cutlass.range_constexpr(vectors.shape[1]):
                 for other in cutlass.range_constexpr(1, self.warps):
                     part = ptx.smem_tensor(mine + i * pitch + other * WARP_BYTES, Float32, 4)
                     vectors[None, i].store(vectors[None, i].load() + part.load())
             apply_acc_scale(spec, acc)
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
+
+    def pair_tile(self, params: GemmParams, is_guess: bool) -> WorkTile:
+        """A guess reads the id before the previous kernel has ended, and so leaves it out of L1."""
+        spec, zero, one = self.spec, Int32(0), Int32(1)
+        tiles = ptx.ceil_div(params.operands[0].layout.rows, spec.tile[0])
+        row, tile = div_mod(cute.arch.block_idx()[0], tiles)
+        if is_guess:
+            address = params.extras.offsets + Int64(row * itemsize(str(spec.id_dtype)))
+            found = cutlass.min(ptx.load_words(address, 4, hint=".cg")[0], params.groups - 1)
+        else:
+            found = params.expert_of(spec, row)
+        origin, expert = (tile * spec.tile[0], row), cutlass.max(found, 0)
+        return WorkTile(origin, expert, row + 1, zero, zero, zero, one, zero, (zero, zero))
 
     @cute.jit
     def prefetch(self, lane: "Lane") -> None:
@@ -116,6 +143,11 @@ class Lane:
     params: GemmParams
     origin: tuple[Int32, Int32]  # the first row of the weight, and of the activations
 
+    @staticmethod
+    def of(spec: GemmSpec, params: GemmParams, work: WorkTile) -> "Lane":
+        row = params.token_of(spec, work.origin[1]) if spec.grouped else work.origin[1]
+        return Lane(spec, params.of_group(spec, work.group), (work.origin[0], row))
+
     def prefetch_chunk(self, chunk: Int32) -> None:
         for weight, row in self._weight_rows():
             address = self._weight_address(
@@ -137,25 +169,30 @@ class Lane:
             inline_ptx(code, read_only_args=[address & -16, size & -16], predicate=size >= 16)
 
     @property
-    def run_k(self) -> int:
-        return (self.spec.promote_k or CHUNK) // 4
+    def groups(self) -> int:
+        """How many groups of a chunk are summed apart."""
+        return CHUNK // (self.spec.promote_k or CHUNK)
 
     def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
         """Adds the products of the chunk that starts at this value of K."""
-        spec, x = self.spec, self.params.operands[1]
-        starts = [self._first_k(chunk + start) for start in range(0, CHUNK, 4 * self.run_k)]
-        groups = [self._load_runs(*start) for start in starts]
-        first, last = self.origin[1] + lane_coord()[0], x.layout.rows - 1
+        spec, x, (k, in_bounds) = self.spec, self.params.operands[1], self._first_k(chunk)
+        groups = zip(*map(self._by_group, self._load_runs(k, in_bounds)), strict=True)
+        if self.groups > 1:
+            lane = cute.arch.lane_idx() & 3
+            k = chunk + (8 * lane if self.groups == 4 else 32 * (lane & 1) + 8 * (lane & 2))
+        first = self.origin[1] + lane_coord()[0]
+        last = self.origin[1] if spec.grouped else x.layout.rows - 1
         rows = [cutlass.min(first + down, last) for down in range(0, spec.tile[1], 8)]
         # Each MMA has a fragment of the weight, and 8 rows of `x`.
         blocks = list(product(range(acc.shape[1]), range(len(rows))))
-        for (k, in_bounds), runs in zip(starts, groups, strict=True):
-            addresses = [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
+        starts = [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
+        for number, runs in enumerate(groups):
+            addresses = [start + 2 * number * spec.promote_k for start in starts]
             sums = {
                 (f, n): [Float32(0.0) if spec.promote_k else acc[4 * n + i, f] for i in range(4)]
                 for f, n in blocks
             }
-            for word in range(self.run_k // 8):
+            for word in range(len(runs[0].words)):
                 # Past K, `x` is zero too, because 0 x inf would be NaN.
                 b = [ptx.load_words(address + 16 * word, 16, in_bounds) for address in addresses]
                 b = [interleave_halves(words) for words in b]
@@ -169,10 +206,10 @@ class Lane:
 
     def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
         """Where this lane's run starts, among four from `start`, and whether that is inside K."""
-        k = start + self.run_k // 2 * lane_coord()[1]
+        k = start + LANE_K // 2 * lane_coord()[1]
         if self.spec.promote_k:  # K is then made of whole chunks
             return k, None
-        return cutlass.min(k, self.params.k - self.run_k), k < self.params.k
+        return cutlass.min(k, self.params.k - LANE_K), k < self.params.k
 
     def _weight_row(self, index: Int32) -> tuple[GmemOperand, Int32]:
         row = cutlass.min(self.origin[0] + index, self.params.operands[0].layout.rows - 1)
@@ -187,7 +224,7 @@ class Lane:
 
     def _load_runs(self, k: Int32, in_bounds: Bool | None) -> list[Run]:
         rows, (line, column) = self._weight_rows(), lane_coord()
-        if len(rows) < 4 or not self.spec.promote_k:
+        if len(rows) < 4 or self.spec.promote_k != CHUNK:
             return [self._with_scales(self._load_run(*x, k, in_bounds), *x, k) for x in rows]
         # Four rows' addresses would spill. A quad shares them, so each lane loads one row's scale.
         runs = [self._load_run(*x, k, in_bounds) for x in rows]
@@ -199,8 +236,27 @@ class Lane:
 
     def _load_run(self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Bool | None) -> Run:
         address = self._weight_address(weight, row, k)
-        hint = ".L1::no_allocate" * (self.run_k > 8)  # shorter runs share their sectors
-        return Run(list(ptx.load_words(address, self.run_k // 2, in_bounds, hint)))
+        return Run(list(ptx.load_words(address, LANE_K // 2, in_bounds, ".L1::no_allocate")))
+
+    def _by_group(self, run: Run) -> Iterable[Run]:
+        """A lane's part of each group. Narrower loads would need no exchange, but are slower."""
+        if self.groups == 1:
+            return [run]
+        words, lane, size = list(run.words), cute.arch.lane_idx(), 4 // self.groups
+        for bit in (2, 1)[: self.groups // 2]:
+            is_high = (lane & bit) != 0
+            for i in (i for i in range(4) if not i & bit):
+                low, high = words[i], words[i + bit]
+                other = cute.arch.shuffle_sync_bfly(cutlass.select_(is_high, low, high), bit)
+                words[i] = cutlass.select_(is_high, other, low)
+                words[i + bit] = cutlass.select_(is_high, high, other)
+        return (
+            Run(
+                words[i : i + size],
+                *(x if x is None else shuffle_sync(x, i, mask_and_clamp=IN_QUAD) for x in run[1:]),
+            )
+            for i in range(0, 4, size)
+        )
 
     def _with_scales(self, run: Run, weight: GmemOperand, row: Int32, k: Int32) -> Run:
         operand = self.spec.mma_a

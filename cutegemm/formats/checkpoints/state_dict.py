@@ -1,11 +1,11 @@
 """A quantised weight as the tensors of a state dict. docs/checkpoints.md has the format.
 
-They are integers, so that safetensors takes them all and `module.half()` changes none. The data is
-flat, under the parameter's own name, so a loader that lacks cutegemm meets a size mismatch.
+They are integers, so that safetensors takes them all and `module.half()` changes none. The data has
+the parameter's own name and one dimension more, so a loader that lacks cutegemm finds a mismatch.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypedDict, cast
 
 import torch
@@ -74,17 +74,22 @@ def key_of(name: str, part: str) -> str:
     return name if part == "data" else f"{name}.{part}"
 
 
-def entries(name: str, weight: Operand, activations: str | None = "auto") -> dict[str, Tensor]:
-    """`activations` is the choice of the weight's layer, which the stored weight then declares."""
+def entries(
+    name: str, weight: Operand, activations: str | None = "auto", shape: Sequence[int] = ()
+) -> dict[str, Tensor]:
+    """`activations` is the choice of the weight's layer, which the stored weight then declares.
+
+    For a shard, `shape` is that of the whole data.
+    """
     chosen = weight.input_format if activations == "auto" else activations or WEIGHT_ONLY
     if chosen != weight.input_format:
         weight = weight._replace(input_format=chosen, input_amax=None)
     notes, tensors = encode(weight)
     notes.pop("fnuz_safe", None)
     notes.pop("global_rows", None)
-    text = json.dumps({"version": VERSION, **notes, "data_shape": list(weight.data.shape)})
+    text = json.dumps({"version": VERSION, **notes, "data_shape": list(shape or weight.data.shape)})
     stored = {key_of(name, part): x.contiguous() for part, x in tensors.items()}
-    return stored | {name: stored[name].view(-1), key_of(name, NOTES): as_tensor(text)}
+    return stored | {name: stored[name][..., None], key_of(name, NOTES): as_tensor(text)}
 
 
 def as_tensor(text: str) -> Tensor:

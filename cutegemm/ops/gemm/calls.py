@@ -34,7 +34,7 @@ def prepare_product(product: Product) -> Call:
     launch = gemm_launch(checked, product.kernel, product.scale_layout)
     call = _for_shape(checked, launch, checked.shape[:-1])
     if product.out is not None:
-        return _into_out(checked, call, product)
+        return into_out(checked, call, product)
     # A scale's shape would depend on M, and a stack of `b` adds to the result's dimensions.
     is_one_matrix = product.a.is_float and product.a.data.is_contiguous()
     if not is_one_matrix or product.b.data.dim() > 2 or checked.problem.residual:
@@ -135,7 +135,8 @@ def _for_shape(checked: Checked, launch: Launch[GemmArgs], leading: Sequence[int
     return call
 
 
-def _into_out(checked: Checked, call: Call, like: Product) -> Call:
+def into_out(checked: Checked, call: Callable, like: Product) -> Callable:
+    """It serves any record with the fields of a `Product`."""
     writes = checked.device.type != "meta" and 0 not in checked.shape
     inputs = dict(named_tensors(like._replace(out=None)))
     spans = [

@@ -1,4 +1,4 @@
-"""`grouped_mm`, with its op and its gradients."""
+"""The product whose groups lie along M, and the gradients of both grouped products."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,20 +8,25 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.checks import check_float, check_tensor, one_device
-from cutegemm.core.gemm import Experts, GemmArgs, GroupedOuterArgs, Stage
+from cutegemm.core.gemm import Experts, GemmArgs, Stage
 from cutegemm.core.records import record
-from cutegemm.core.torch_private import allocator
-from cutegemm.dispatch.choice import KernelOption, Plan
-from cutegemm.dispatch.launch import lazy_launch
+from cutegemm.core.torch_private import allocator, reinterpret
+from cutegemm.dispatch.choice import KernelOption
 from cutegemm.formats.descriptors import RAW
+from cutegemm.formats.numeric import as_bytes
 from cutegemm.formats.operand import Operand
-from cutegemm.formats.quantized import Quantized, as_operand, as_quantized
 from cutegemm.ops.declaration import Context, Gradients, Op, Paths
-from cutegemm.ops.gemm import arguments, gradients
+from cutegemm.ops.gemm import arguments, gradients, ragged
 from cutegemm.ops.gemm.arguments import Checked, Product, check
-from cutegemm.ops.gemm.calls import Result, gemm_launch, quantized_allocator
+from cutegemm.ops.gemm.calls import Result, gemm_launch, into_out, quantized_allocator
 from cutegemm.ops.gemm.operands import ScaleLayout
-from cutegemm.ops.gemm.product import cast_operands, fake_result, output_stages, unpack_result
+from cutegemm.ops.gemm.product import (
+    cast_operands,
+    fake_result,
+    multiply,
+    unpack_result,
+)
+from cutegemm.ops.gemm.ragged import RaggedProduct
 from cutegemm.ops.gemm.simplify import simplify
 from cutegemm.stages import Bias, QuantizeInput
 
@@ -42,82 +47,41 @@ class GroupedProduct(NamedTuple):
     tokens: Tensor | None = None
     top_k: int = 0
     id_dtype: str | None = None
-    out: None = None
+    out: Tensor | None = None
+    accumulate: str = "fp32"
+    masked: bool = False  # `a` is [E, M, K], and `offsets` has the valid rows of each matrix
 
     @property
     def bias(self) -> Tensor | None:
         return self.after[0].bias if self.after and isinstance(self.after[0], Bias) else None
 
 
-@record
-class GroupedOuter(NamedTuple):
-    """`left.T @ right` over each group's rows, which is zero for a group that has none."""
-
-    left: Tensor
-    right: Tensor
-    offsets: Tensor
+def by_groups(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """`a[group] @ b[e]` for each group, as a step of a gradient."""
+    product = GroupedProduct(Operand(RAW, a), Operand(RAW, b), offsets)
+    return cast(Tensor, GROUPED_PRODUCT.without_autocast(product))
 
 
-def grouped_mm(
-    a: Tensor | Quantized,
-    b: Tensor | Quantized,
-    offsets: Tensor,
-    scale_a: Tensor | float | None = None,
-    scale_b: Tensor | None = None,
-    *,
-    scale_layout: ScaleLayout = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_format: str | None = None,
-    kernel: str | Plan | None = None,
-) -> Tensor:
-    """Multiplies each group of rows of `a` by its own expert of `b`, in one launch.
-
-    Args:
-        a: `[T, K]`, a tensor or a `Quantized`.
-        b: `[E, K, N]`. Quantised experts are `quantize(weights, format).mT`, from `[E, N, K]`.
-        offsets: `[E]` in INT32, on the device: the row that each group ends before.
-        scale_a: the scale of a raw `a`, as in `mm`.
-        scale_b: the scale of a raw `b`. It is 3-D: E, then its shape in `mm`.
-        scale_layout: as in `mm`.
-        bias: `[E, N]`.
-        activation: as in `mm`.
-        out_dtype: as in `mm`.
-        out_format: as in `mm`.
-        kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
-
-    Returns:
-        `[T, N]`, or `[T, N / 2]` after a gate. The rows past the last group are zero.
-
-    Example:
-        >>> x, experts = torch.randn(10, 64), torch.randn(3, 32, 64)
-        >>> offsets = torch.tensor([4, 4, 10], dtype=torch.int32)
-        >>> cutegemm.grouped_mm(x, experts.mT, offsets).shape
-        torch.Size([10, 32])
-    """
-    product = GroupedProduct(
-        as_operand(a, scale_a, "a"),
-        as_operand(b, scale_b, "b"),
-        offsets,
-        after=output_stages(bias, activation, None, out_format),
-        scale_layout=scale_layout,
-        out_dtype=out_dtype,
-        kernel=kernel,
-    )
-    result = GROUPED_PRODUCT.run(product)
-    return cast(Tensor, as_quantized(result) if isinstance(result, Operand) else result)
+def outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """`left[group].T @ right[group]` for each group, likewise."""
+    product = RaggedProduct(Operand(RAW, left.mT), Operand(RAW, right), offsets)
+    return RAGGED_PRODUCT.without_autocast(product)
 
 
 def _check(product: GroupedProduct) -> None:
     a, b, offsets, bias = product.a, product.b, product.offsets, product.bias
-    for name, x, dims in (("a", a, "T, K"), ("b", b, "E, K, N")):
+    for name, x, dims in (("a", a, "E, M, K" if product.masked else "T, K"), ("b", b, "E, K, N")):
         if not isinstance(x.data, Tensor):
             raise TypeError(f"{name} must be a tensor or Quantized, not {type(x.data).__name__}.")
         if x.data.dim() != len(dims.split()):
             raise ValueError(f"{name} has shape {list(x.shown_shape)}, but must be [{dims}].")
     experts, scale_b = b.shape[0], None if b.is_quantized else b.scale
-    check_tensor("offsets", offsets, "E", (torch.int32,))
+    check_tensor("counts" if product.masked else "offsets", offsets, "E", (torch.int32,))
+    if product.masked and not a.shape[0] == offsets.shape[0] == experts:
+        raise ValueError(
+            f"a has {a.shape[0]} matrices, b has {experts}, and counts has {offsets.shape[0]} "
+            "entries. Give each of them one for each expert."
+        )
     if offsets.shape[0] != experts or experts == 0:
         raise ValueError(
             f"offsets has {offsets.shape[0]} entries, and b has {experts} experts. Give the end "
@@ -133,7 +97,7 @@ def _check(product: GroupedProduct) -> None:
     if bias is not None:
         check_float("bias", bias, {"E": experts, "N": b.shown_shape[2]})
     one_device(a=a.data, offsets=offsets)
-    arguments.check_types(Product(a, b, (), product.after, out_dtype=product.out_dtype))
+    arguments.check_types(Product(a, b, (), product.after, product.out, None, product.out_dtype))
 
 
 def check_grouped(product: GroupedProduct) -> Checked:
@@ -152,8 +116,10 @@ def check_grouped(product: GroupedProduct) -> Checked:
         b.with_tensors({name: x[0] for name, x in stacks.items()}),
         product.before,
         after if bias is None else (Bias(bias[0]), *after[1:]),
-        scale_layout=product.scale_layout,
-        out_dtype=product.out_dtype,
+        product.out,
+        product.scale_layout,
+        product.out_dtype,
+        product.accumulate,
     )
     checked, scales = check(first, may_swizzle=False), stacks.get("scale")
     problem, weight = checked.problem, checked.problem.b
@@ -161,12 +127,14 @@ def check_grouped(product: GroupedProduct) -> Checked:
     if weight.scale and scales is not None and scale * scales.itemsize % 4:
         weight = replace(weight, scale=replace(weight.scale, aligned=False))
     strides = data, scale, bias_stride
-    experts = Experts(len(b.data), strides, product.top_k, product.id_dtype, global_stride)
+    routing = product.top_k, product.id_dtype, global_stride, product.masked
+    experts = Experts(len(b.data), strides, *routing)
     problem = replace(problem, b=weight, experts=experts)
     if product.top_k > 1:
         rows, columns = problem.m * product.top_k, problem.out_shape[1]
         problem = replace(problem, m=rows, out_strides=(columns, 1))
-    return checked._replace(problem=problem, shape=problem.out_shape)
+    shape = checked.shape if product.masked else problem.out_shape
+    return checked._replace(problem=problem, shape=shape)
 
 
 def prepare_grouped(product: GroupedProduct) -> Callable[[GroupedProduct], Result]:
@@ -177,14 +145,22 @@ def prepare_grouped(product: GroupedProduct) -> Callable[[GroupedProduct], Resul
     if format := checked.problem.out_format:
         allocate = quantized_allocator(checked.shape, format, checked.device)
 
+    matrix = checked.problem.out_shape, checked.problem.out_strides
+
     def call(product: GroupedProduct) -> Result:
-        result, b = allocate(), _stacked(product.b.typed()) if restacks else product.b
+        result = allocate() if product.out is None else product.out
+        b = _stacked(product.b.typed()) if restacks else product.b
         out, scale = (result.data, result.scale) if isinstance(result, Operand) else (result, None)
+        if product.masked:
+            for x in (out, scale) if product.out is None else ():
+                if isinstance(x, Tensor):
+                    as_bytes(x).zero_()
+            out = reinterpret(out, *matrix)
         routing = product.offsets.contiguous(), product.tokens
         launch(GemmArgs(out, product.a, b, product.after, cast(Tensor, scale), None, *routing))
         return result
 
-    return call
+    return call if product.out is None else into_out(checked, call, cast(Product, product))
 
 
 def _stacked(parts: Operand) -> Operand:
@@ -201,47 +177,47 @@ def _stacked(parts: Operand) -> Operand:
 def _fake(product: GroupedProduct) -> Result:
     after = product.after if product.bias is None else product.after[1:]
     like = Product(product.a, product.b, after=after, out_dtype=product.out_dtype)
-    return fake_result(like, (product.a.shown_shape[0], product.b.shown_shape[2]))
+    return fake_result(like, (*product.a.shown_shape[:-1], product.b.shown_shape[2]))
 
 
-def _save(ctx: Context, product: GroupedProduct, result: Result, needed: Paths) -> None:
+def _save(
+    ctx: Context, product: GroupedProduct | RaggedProduct, result: Result, needed: Paths
+) -> None:
     gradients.save_operands(ctx, cast(Product, product), needed, product.offsets)
 
 
 def _backward(ctx: Context, gradient: Tensor, needed: Paths) -> Gradients:
     a, b, dy, (offsets,) = gradients.saved_operands(ctx, gradient, needed, "grouped_mm")
-
-    def outer(left: Tensor, right: Tensor) -> Tensor:
-        return GROUPED_OUTER.run(GroupedOuter(left, right, offsets))
-
     found: Gradients = {}
+    is_masked = dy.dim() == 3
+    if is_masked:  # a row that is not valid may hold NaN
+        is_valid = torch.arange(dy.shape[1], device=dy.device)[:, None] < offsets[:, None, None]
+        a, dy = None if a is None else a.where(is_valid, 0), dy.where(is_valid, 0)
     if b is not None:
-        product = GroupedProduct(Operand(RAW, dy), Operand(RAW, b.mT), offsets)
-        found["a.data"] = cast(Tensor, GROUPED_PRODUCT.without_autocast(product))
+        found["a.data"] = multiply(dy, b.mT) if is_masked else by_groups(dy, b.mT, offsets)
     if a is not None:
-        db = outer(dy, a).mT if ctx.b_is_k_major else outer(a, dy)
-        found["b.data"] = gradients.as_stored(ctx, db)
+        left, right = (dy, a) if ctx.b_is_k_major else (a, dy)
+        db = multiply(left.mT, right) if is_masked else outer(left, right, offsets)
+        found["b.data"] = gradients.as_stored(ctx, db.mT if ctx.b_is_k_major else db)
     if "after.0.bias" in needed:
-        found["after.0.bias"] = outer(dy.new_ones((dy.shape[0], 1)), dy)[:, 0]
+        found["after.0.bias"] = bias_gradient(dy, offsets)
     return found
 
 
-def _fake_outer(inputs: GroupedOuter) -> Tensor:
-    left, right, offsets = inputs
-    return left.new_empty((offsets.shape[0], left.shape[1], right.shape[1]))
+def bias_gradient(dy: Tensor, offsets: Tensor) -> Tensor:
+    if dy.dim() == 3:
+        return dy.sum(1, dtype=torch.float32)
+    return outer(dy.new_ones((dy.shape[0], 8)), dy, offsets)[:, 0]  # TMA needs rows of 16 bytes
 
 
-def _prepare_outer(like: GroupedOuter) -> Callable[[GroupedOuter], Tensor]:
-    if not (like.left.numel() and like.right.numel()):
-        return lambda inputs: _fake_outer(inputs).zero_()
-    launch = lazy_launch()
-
-    def call(inputs: GroupedOuter) -> Tensor:
-        out, (left, right, offsets) = _fake_outer(inputs), inputs
-        launch(GroupedOuterArgs(out, left, right, offsets.contiguous()))
-        return out
-
-    return call
+def _ragged_backward(ctx: Context, gradient: Tensor, needed: Paths) -> Gradients:
+    a, b, dy, (offsets,) = gradients.saved_operands(ctx, gradient, needed, "grouped_mm")
+    found: Gradients = {}
+    if b is not None:
+        found["a.data"] = by_groups(b, dy.mT, offsets).mT
+    if a is not None:
+        found["b.data"] = gradients.as_stored(ctx, by_groups(a.mT, dy, offsets))
+    return found
 
 
 GROUPED_PRODUCT: Op[GroupedProduct, Result] = Op(
@@ -256,4 +232,4 @@ GROUPED_PRODUCT: Op[GroupedProduct, Result] = Op(
     backward=_backward,
     unpack=cast(Callable, unpack_result),
 )
-GROUPED_OUTER = Op("grouped_outer", GroupedOuter, _prepare_outer, _fake_outer)
+RAGGED_PRODUCT = ragged.declare(_save, _ragged_backward)

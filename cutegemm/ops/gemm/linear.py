@@ -28,7 +28,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     activations: str | None = "auto",
-    fp8_training: bool = False,
+    fp8_training: bool | str = False,
     norm: tuple[Tensor, float] | torch.nn.RMSNorm | None = None,
     **mm_options: "Unpack[MmOptions]",
 ) -> Tensor:
@@ -42,6 +42,7 @@ def linear(
             format that the checkpoint declares, or else FP8 if the weight and the GPU have it.
             INT4 and MXFP4 weights take FP8 where it is named, as in "fp8_row".
         fp8_training: whether to run an unquantised product, and its gradients, in block-scaled FP8.
+            "mxfp8" runs them in MXFP8, and needs N and K to be multiples of 32.
         norm: `(gain, eps)` or a `torch.nn.RMSNorm`, to normalise `x` first. One kernel does that
             and quantises.
         **mm_options: the keyword arguments of `mm`, such as `activation`, `residual` and

@@ -29,7 +29,7 @@ def output_stages(
     if activation is not None:
         stages += (activation_stage(activation),)
     if residual is not None:
-        stages += (Residual(residual),)
+        stages += (new_tuple(Residual, (residual,)),)
     if out_format is not None:
         stages += (QuantizeOutput(out_format),)
     return stages

@@ -1,5 +1,6 @@
 """`mm` on `DTensor`s. Each rank multiplies its own shards, as it would in `torch.mm`."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -13,7 +14,21 @@ from cutegemm.ops.gemm.arguments import Product, check, out_format
 
 
 def product(op: Op, inputs: Product) -> Tensor:
-    """Along each dimension of the mesh it keeps a split of M, N or K, and gathers any other."""
+    def multiply(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        operands = Operand(RAW, a), Operand(RAW, b.mT).T
+        local = inputs._replace(a=operands[0], b=operands[1], after=(), out_dtype=dtype)
+        return cast(Tensor, op.without_autocast(local))
+
+    return distributed(multiply, inputs, reduces=True)
+
+
+def distributed(
+    multiply: Callable[[Tensor, Tensor, torch.dtype], Tensor], inputs: Product, reduces: bool
+) -> Tensor:
+    """Along each dimension of the mesh it keeps a split of M, N or K, and gathers any other.
+
+    `multiply` takes a rank's own `a` and `b`. Unless it `reduces`, a bare result may be `Partial`.
+    """
     from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
     is_unquantized = inputs.a.is_float and inputs.b.is_float
@@ -27,9 +42,10 @@ def product(op: Op, inputs: Product) -> Tensor:
     b = cast(DTensor, inputs.b.data.mT if inputs.b.transposed else inputs.b.data)
     if b.dim() > 2 or out_format(inputs.after):
         raise ValueError("DTensors take no batched b and no out_format. Pass their .to_local().")
-    checked = check(
-        map_tensors(inputs, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
-    )
+    like = inputs._replace(before=())
+    dtype = check(
+        map_tensors(like, lambda _, x: torch.empty(x.shape, dtype=a.dtype, device="meta"))
+    ).dtype
     if a.device_mesh != b.device_mesh:
         raise ValueError("a and b are on different device meshes. Distribute both over one.")
     last, whole, summed = a.dim() - 1, Replicate(), Partial()
@@ -47,18 +63,15 @@ def product(op: Op, inputs: Product) -> Tensor:
     for_a, for_b, for_result, for_da, for_db = zip(
         *map(split, a.placements, b.placements), strict=True
     )
-    is_final = not inputs.after and summed not in for_result
-    local = op.without_autocast(
-        inputs._replace(
-            a=Operand(RAW, a.redistribute(placements=for_a).to_local(grad_placements=for_da)),
-            b=Operand(RAW, b.redistribute(placements=for_b).to_local(grad_placements=for_db)),
-            after=(),
-            out_dtype=checked.dtype if is_final else torch.float32,
-        )
+    is_final = not inputs.after and not (reduces and summed in for_result)
+    local = multiply(
+        a.redistribute(placements=for_a).to_local(grad_placements=for_da),
+        b.redistribute(placements=for_b).to_local(grad_placements=for_db),
+        dtype if is_final else torch.float32,
     )
-    like = torch.empty(*a.shape[:-1], b.shape[1], device="meta")
+    full = torch.empty(*a.shape[:-1], b.shape[1], device="meta")
     result = DTensor.from_local(
-        local, a.device_mesh, for_result, shape=like.shape, stride=like.stride()
+        local, a.device_mesh, for_result, shape=full.shape, stride=full.stride()
     )
     if is_final:
         return result
@@ -68,4 +81,4 @@ def product(op: Op, inputs: Product) -> Tensor:
     )
     for stage in inputs.after:
         total = stage.reference(total)
-    return total.to(checked.dtype)
+    return total.to(dtype)

@@ -18,6 +18,7 @@ from cutegemm.formats.descriptors import RAW, Format
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.operand import Operand
 from cutegemm.ops.gemm.dequantize import values_of
+from cutegemm.ops.gemm.fp8_training import check_recipe
 from cutegemm.ops.gemm.grouped import GroupedProduct, prepare_grouped
 from cutegemm.ops.quantize import QUANTIZE, Quantize
 from cutegemm.stages import Activation, Bias, Gate, QuantizeInput, QuantizeOutput
@@ -39,6 +40,7 @@ class Moe(NamedTuple):
     interleaved: bool  # the gate's rows alternate with those of "up"
     activations: str | None
     kernel: KernelOption = None
+    fp8_training: bool | str = False
 
     def stage(self) -> Gate | Activation:
         """What follows the first product."""
@@ -165,13 +167,14 @@ def sortable_format(weight: Operand, name: str | None) -> Format | None:
 
 
 def check_moe(inputs: Moe) -> None:
+    check_recipe(inputs.fp8_training)
     has_halves = inputs.activation in GATES
     x, ids, weights, gate_up, down, *biases = inputs[:7]
     check_float("x", x, {"T": None, "H": None})
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if not isinstance(data := weight.data, Tensor):
             raise TypeError(f"{name} must be a tensor or Quantized, not {type(data).__name__}.")
-        if not weight.is_quantized and data.dtype != x.dtype:
+        if not (weight.is_quantized or inputs.fp8_training) and data.dtype != x.dtype:
             raise TypeError(f"x is {x.dtype}, but {name} is {data.dtype}. Convert one of them.")
         QuantizeInput(inputs.activations).name_for(weight)
     (tokens, hidden), shape = x.shape, list(gate_up.shown_shape)

@@ -1,7 +1,7 @@
 """`moe`, with its op and the form of it that has gradients."""
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from cutegemm.dispatch.launch import gpu_for
 from cutegemm.formats.descriptors import FORMATS, RAW
 from cutegemm.formats.operand import Operand
 from cutegemm.formats.quantized import Quantized, as_operand
-from cutegemm.ops.declaration import Op, casting
-from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, GroupedProduct
+from cutegemm.ops.declaration import Op, autocast, casting
+from cutegemm.ops.gemm.fp8_mlp import FP8_MLP, Fp8Mlp
+from cutegemm.ops.gemm.fp8_training import fp8_product
+from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, GroupedProduct, by_groups
 from cutegemm.ops.gemm.product import output_stages
 from cutegemm.ops.moe.fused import (
     Moe,
@@ -26,8 +28,9 @@ from cutegemm.ops.moe.fused import (
     rounded,
     sortable_format,
 )
-from cutegemm.reference.moe import Routing, weighted_sum
-from cutegemm.stages import QuantizeInput
+from cutegemm.ops.moe.routing import GATHER_TOKENS, WEIGHTED_SUM, GatherTokens, WeightedSum
+from cutegemm.reference.moe import Routing
+from cutegemm.stages import Gate, QuantizeInput
 from cutegemm.stages.activation import ACTIVATIONS
 from cutegemm.stages.quantize import auto_format
 
@@ -43,6 +46,7 @@ def moe(
     activations: str | None = "auto",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    fp8_training: bool | str = False,
     kernel: str | Plan | None = None,
 ) -> Tensor:
     """Sends each token through its experts' gated MLPs, and adds up their weighted results.
@@ -58,6 +62,7 @@ def moe(
         activations: the format to quantise both products' inputs to, as in `linear`.
         gate_up_bias: `[E, 2I]`.
         down_bias: `[E, H]`.
+        fp8_training: as in `linear`, for both products.
         kernel: a back end or a kernel's name for both products, or a `Plan` for the second.
 
     Returns:
@@ -85,20 +90,33 @@ def moe(
             False,
             activations,
             kernel,
+            fp8_training,
         )
     )
 
 
-def moe_with_gate(inputs: Moe, gate: Callable[[Tensor], Tensor]) -> Tensor:
-    """`moe` with a model's own function of the first product's result, in place of a gate."""
+class Adapter(NamedTuple):
+    """LoRA on a stack of experts, which adds `b @ a` to each one."""
+
+    a: Tensor  # [E, rank, K]
+    b: Tensor  # [E, N, rank], with the scaling in it
+
+
+Adapters: TypeAlias = tuple[Sequence[Adapter], Sequence[Adapter]]  # of each product
+OwnGate: TypeAlias = Callable[[Tensor], Tensor] | None
+
+
+def moe_with(inputs: Moe, own_gate: OwnGate, adapters: Adapters) -> Tensor:
+    """`moe` with adapters, or with a model's own function in place of the gate."""
     inputs = _cast(inputs) if is_any_autocast_enabled() else inputs
-    check_moe(inputs._replace(activation=""))
-    return _in_steps(inputs, gate)
+    check_moe(inputs._replace(activation="") if own_gate else inputs)
+    return _in_steps(inputs, own_gate, adapters)
 
 
 def _simplify(op: Op, inputs: Moe, is_direct: bool) -> Callable[[Moe], Tensor] | None:
     has_order = inputs.gate_up.order is not None or inputs.down.order is not None
-    return _in_steps if has_order or _trains(inputs) or needs_gradient(inputs.weights) else None
+    trains = inputs.fp8_training or _trains(inputs) or needs_gradient(inputs.weights)
+    return _in_steps if has_order or trains else None
 
 
 def _trains(inputs: Moe) -> bool:
@@ -106,25 +124,44 @@ def _trains(inputs: Moe) -> bool:
     return needs_gradient(inputs.x, *inputs.gate_up, *inputs.down, *biases)
 
 
-def _in_steps(inputs: Moe, own_gate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def _in_steps(inputs: Moe, own_gate: OwnGate = None, adapters: Adapters = ((), ())) -> Tensor:
     """Each step here has a gradient. Rounding to the activations' format counts as the identity."""
-    x, ids, experts, trains = inputs.x, inputs.ids, inputs.gate_up.shape[0], _trains(inputs)
-    routing = Routing.of(ids, experts)
+    x, ids, experts = inputs.x, inputs.ids, inputs.gate_up.shape[0]
+    factors = [factor for each in adapters for adapter in each for factor in adapter]
+    trains = _trains(inputs) or needs_gradient(*factors)
+    offsets, order, rows = Routing.of(ids, experts)
 
-    def product(rows: Tensor, weight: Operand, after: tuple, kernel: KernelOption) -> Tensor:
-        rows, weight = calibrated(rows, weight, inputs.activations)
-        a = _rounded(rows, weight, inputs.activations, trains)
-        grouped = GroupedProduct(a, weight.T, routing.offsets, (), after, None, x.dtype, kernel)
-        return cast(Tensor, GROUPED_PRODUCT.without_autocast(grouped))
+    def product(
+        given: Tensor, weight: Operand, after: tuple, own: Sequence[Adapter], kernel: KernelOption
+    ) -> Tensor:
+        bounded, weight = calibrated(given, weight, inputs.activations)
+        a = _rounded(bounded, weight, inputs.activations, trains)
+        grouped = GroupedProduct(a, weight.T, offsets, (), after, None, x.dtype, kernel)
+        if inputs.fp8_training:
+            result = cast(Tensor, fp8_product(grouped, inputs.fp8_training))
+        else:
+            result = cast(Tensor, GROUPED_PRODUCT.without_autocast(grouped))
+        for down, up in own:
+            thin = by_groups(given, down.to(x.dtype).mT, offsets)
+            result = result + by_groups(thin, up.to(x.dtype).mT.contiguous(), offsets)
+        return result
 
-    # The gradient of a gather with repeats would be added up in no fixed order.
-    rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, routing.order)
-    after = output_stages(inputs.gate_up_bias)
-    after += () if own_gate else (inputs.stage(),)
-    hidden = product(rows, inputs.gate_up, after, inputs.first_kernel)
-    hidden = own_gate(hidden) if own_gate else hidden
-    results = product(hidden, inputs.down, output_stages(inputs.down_bias), inputs.kernel)
-    return weighted_sum(results, routing.rows, ids, inputs.weights, experts).to(x.dtype)
+    tokens = GATHER_TOKENS.run(GatherTokens(x, order, rows, ids, experts))
+    is_bare = inputs.gate_up_bias is inputs.down_bias is None and not (own_gate or factors)
+    stacks = inputs.gate_up, inputs.down
+    is_gated = inputs.stage() == Gate(inputs.activation) and all(x.is_float for x in stacks)
+    if inputs.fp8_training and is_bare and is_gated:
+        options = inputs.activation, inputs.fp8_training, offsets
+        results = FP8_MLP.run(Fp8Mlp(tokens, stacks[0].data, None, stacks[1].data, *options))
+        return WEIGHTED_SUM.run(WeightedSum(results, rows, ids, inputs.weights, experts))
+    # A gate in the product's stages takes its input in FP32, which FP8 training has no need of.
+    if own_gate is None and (adapters[0] or inputs.fp8_training):
+        own_gate = inputs.stage().reference
+    after = output_stages(inputs.gate_up_bias) + (() if own_gate else (inputs.stage(),))
+    hidden = product(tokens, inputs.gate_up, after, adapters[0], inputs.first_kernel)
+    hidden, after = own_gate(hidden) if own_gate else hidden, output_stages(inputs.down_bias)
+    results = product(hidden, inputs.down, after, adapters[1], inputs.kernel)
+    return WEIGHTED_SUM.run(WeightedSum(results, rows, ids, inputs.weights, experts))
 
 
 def _rounded(x: Tensor, weight: Operand, activations: str | None, trains: bool) -> Operand:
@@ -142,7 +179,12 @@ def _auto_format(stored: str, device: torch.device) -> str | None:
     return auto_format(FORMATS[stored], gpu_for(device))
 
 
-_cast: Callable[[Moe], Moe] = casting("x", "gate_up", "down")
+def _cast(inputs: Moe) -> Moe:
+    """FP8 training quantises the weights from their own dtype."""
+    return inputs._replace(x=autocast(inputs.x)) if inputs.fp8_training else _cast_all(inputs)
+
+
+_cast_all: Callable[[Moe], Moe] = casting("x", "gate_up", "down")
 MOE = Op(
     "moe",
     Moe,

@@ -77,7 +77,7 @@ class Sm90GemmSpec(GemmSpec):
 
     @property
     def normalizes_scales(self) -> bool:
-        return self.config.rounded and (self.packed_scales or self.mma_a_dtype == "float16")
+        return self.config.rounded and (self.packed_scales or self.mma_a_dtype != "bfloat16")
 
     @property
     def mma_step(self) -> int:

@@ -184,7 +184,14 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
 
 def estimate_us(problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
     fitted = _fitted(mainloop_kind(problem, config.rounded))
-    return corrected_us(config, work_of(problem, config, gpu), *fitted)
+    work = work_of(problem, config, gpu)
+    microseconds = corrected_us(config, work, *fitted)
+    # The fit has seen no tall groups, whose weights come from DRAM for each few tiles. Where that
+    # takes half of the time, four stages of 16-bit operands do not cover its latency.
+    has_tall_groups = problem.experts and problem.experts.count > 1 and problem.b.bits == 16
+    if has_tall_groups and 2 * work.memory_mb * fitted[0].memory > microseconds:
+        return microseconds * (1.05 if spec_of(problem, config).stages <= 4 else 1)
+    return microseconds
 
 
 def estimates_us(

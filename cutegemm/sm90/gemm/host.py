@@ -12,6 +12,7 @@ from cutegemm.common.host.gemm import STEP_US, CuteGemm, Ranking
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.core.gemm import MAX_INPUT_ROWS, GemmProblem, range_end
 from cutegemm.core.gpu import Gpu
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.sm90.gemm import cost, tiles
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 
@@ -37,6 +38,8 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
         return microseconds - STEP_US * bool(saves), config
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
+        if problem.ragged_k:
+            return [tiles.for_ragged_k(problem)]
         found = [x for kind in self.tile_kinds for x in tiles.configs(problem, kind != "wide")]
         is_masked = problem.low_rank and problem.low_rank.masked  # which is slow in ping-pong
         return [config for config in found if not (is_masked and config.pingpong)]
@@ -45,12 +48,14 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
         return spec_of(problem, config)
 
     def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
-        worthwhile = problem.experts or tiles.is_worth_a_build(problem, config)
+        if problem.ragged_k:
+            problem = replace(problem, k=ceil_div(problem.k, problem.batch_count))
+        worthwhile = problem.experts or problem.ragged_k or tiles.is_worth_a_build(problem, config)
         return cost.estimate_us(problem, config, gpu) if worthwhile else inf
 
     def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[Sm90GemmConfig]:
         """With arrays, all ranges of M together take little longer than one does without."""
-        if problem.experts or problem.m > RANGE_ENDS[-1]:
+        if problem.experts or problem.ragged_k or problem.m > RANGE_ENDS[-1]:
             return super().rank(problem, gpu)
         configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
         kinds = groupby(configs, lambda config: config.rounded)
@@ -73,5 +78,6 @@ GEMMS = (
     _gemm("sm90.low_rank", "wide", "low_rank"),
     _gemm("sm90.grouped", "wide", "grouped"),
     _gemm("sm90.grouped_weight_only", "weight_only", "grouped"),
+    _gemm("sm90.grouped_outer", "wide", "ragged_k"),
 )
-KERNELS = *GEMMS, Gemv.beside(GEMMS[0])
+KERNELS = *GEMMS, *Gemv.beside(GEMMS[0])

@@ -33,7 +33,7 @@ from cutegemm.common.device.layout import (
     FRAGMENT_ROWS,
     SmemTile,
     acc_dtype,
-    zero_lines,
+    keep_k_span,
 )
 from cutegemm.common.device.pipeline import PINGPONG_BARRIER, PipelineState, pass_turn, take_turn
 from cutegemm.common.device.producer import (
@@ -79,7 +79,7 @@ class Sm90GemmKernel(TmaGemmKernel):
         maps = map_addresses(maps_a), map_addresses(maps_b)
         producer = Producer(spec, params, scheduler, storage, self.boxes, maps)
         quantizer, quantizes = InputQuantizer(spec, params, storage), bool(spec.mma_b.input_dtype)
-        if const_expr(spec.grouped):
+        if const_expr(spec.grouped and not spec.masked_rows):
             zero_spare_rows(spec, scheduler)
 
         if warp == 0:
@@ -234,12 +234,13 @@ class Mainloop:
         previous = pipeline.previous(stage)
         for i in cutlass.range(count, unroll=spec.unroll):
             k_tile = KTile(stage, chunk, i)
+            if const_expr(not spec.promote_k):
+                pipeline.consumer_wait(stage)
+            if const_expr(spec.ragged_k):
+                self.zero_other_groups(stage, work, first + i)
             if const_expr(spec.promote_k):
                 self.mma_and_promote(acc, partial_acc, k_tile, first + i + 1 < work.k_tiles)
             else:
-                pipeline.consumer_wait(stage)
-                if const_expr(spec.ragged_k):
-                    self.zero_past_group(stage, work.k_rows - i * spec.tile[2])
                 is_in_flight = (i if const_expr(spec.masked) else first + i) > 0
                 self.mma(acc, k_tile, first + i > 0, previous, is_in_flight)
             previous, stage = stage, pipeline.advance(stage)
@@ -271,11 +272,18 @@ class Mainloop:
             stage = pipeline.advance(stage)
         return stage, chunk
 
-    def zero_past_group(self, stage: PipelineState, rows: Int32) -> None:
-        for mode in range(2):
-            tile = SmemTile.of(self.spec, mode)
-            base = self.storage.stage_base(mode) + stage.index * tile.bytes
-            zero_lines(tile, base, rows, self.spec.consumer_warps, RAGGED_BARRIER)
+    @cute.jit
+    def zero_other_groups(self, stage: PipelineState, work: WorkTile, k_tile: Int32) -> None:
+        """Both operands are cleared, because another group may hold NaN."""
+        spec, warps = self.spec, self.spec.consumer_warps
+        begin, end = (k - k_tile * spec.tile[2] for k in work.k_span)
+        if (begin > 0) | (end < spec.tile[2]):
+            for mode in cutlass.range_constexpr(2):
+                tile = SmemTile.of(spec, mode)
+                base = self.storage.stage_base(mode) + stage.index * tile.bytes
+                keep_k_span(tile, base, begin, end, warps)
+            cute.arch.fence_view_async_shared()
+            cute.arch.barrier(barrier_id=RAGGED_BARRIER, number_of_threads=32 * warps)
 
     def mma(
         self, acc: cute.Tensor, k_tile: KTile, accumulate: Boolean, previous: PipelineState,

@@ -114,12 +114,12 @@ WIDE_4_BIT = {
     16: [swapped(128, n, 128) for n in (176, 208)],
     8: [*(swapped(128, n, 128) for n in (192, 224, 256)), swapped(128, 256, 128, cluster=ALONG_M)],
 }
-# For groups of 128 beside 16-bit `a`, by the bits of `b`. They need fewer splits of K.
+# For a 16-bit `a`, by the bits of `b`. They need fewer splits of K.
 NARROW = {
     4: [swapped(64, n, 256, 1, ctas_per_sm=2) for n in (16, 32)],
     8: [swapped(64, 16, 128, 1, ctas_per_sm=2)],
 }
-# For MXFP4 beside FP8, with no promotion. They are faster than the others at every M.
+# For 4-bit weights beside FP8, with no promotion. They are faster than the others at every M.
 FAST_4_BIT = [replace(x, tile_k=max(x.tile_k, 128), rounded=True) for x in WEIGHT_ONLY]
 
 
@@ -134,9 +134,12 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         found = PROMOTED_WEIGHT_ONLY if problem.promote_k() else unpromoted
         if problem.promote_k() == 128 and problem.b.bits == 4:
             found = found + WIDE_4_BIT[problem.a.bits]
-        has_groups = problem.promote_k() == 128 and "float8" not in problem.b.dtype
-        if has_groups and problem.a.bits == 16 and not problem.experts:
+        if problem.promote_k() == 128 and problem.a.bits == 16 and not problem.experts:
             found = found + NARROW[problem.b.bits]
+        # On a smaller layer the GEMV is as fast, and the host launches it sooner.
+        is_large = problem.n >= 1024 and not problem.experts
+        if not problem.promote_k() and problem.b.bits == 4 and is_large:
+            found = found + NARROW[4]
         if problem.can_round_weight:  # in narrow tiles, only MX gains from it
             wide = [x for x in unpromoted if x.tile_n > 64 or problem.b.descriptor.microscaled]
             found = found + [replace(config, rounded=True) for config in wide]
@@ -153,6 +156,11 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         if config.swap_ab == swap_ab
         and (mma_b.is_k_major or config.tile_n % 64 == 0 or config.tile_n <= 32)
     ]
+
+
+def for_ragged_k(problem: GemmProblem) -> Sm90GemmConfig:
+    """All the consumers clear a stage together, so none may skip its rows or take turns."""
+    return Config(128, 256, 1024 // problem.a.bits, cluster=ALONG_M)
 
 
 def is_worth_a_build(problem: GemmProblem, config: Sm90GemmConfig) -> bool:

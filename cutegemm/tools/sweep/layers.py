@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from cutegemm.core import torch_private
 from cutegemm.formats.quantized import Matrix
 from cutegemm.models.quantize import quantize_model
-from cutegemm.ops.gemm.grouped import grouped_mm
+from cutegemm.ops.gemm.grouped_mm import grouped_mm
 from cutegemm.ops.gemm.linear import linear
 from cutegemm.ops.quantize import quantize
 from cutegemm.tools import compare, timing

@@ -1,17 +1,16 @@
-"""The Triton GEMM, the gradient of grouped weights and an operand's copy, for dispatch."""
+"""The Triton GEMM and an operand's copy, for dispatch."""
 
 from dataclasses import astuple, dataclass
 from math import gcd
 
 import torch
+from torch import Tensor
 
 from cutegemm.common.host.launch import ensure_context
 from cutegemm.core.gemm import (
     FP8_PROMOTION,
     GemmArgs,
     GemmProblem,
-    GroupedOuterArgs,
-    GroupedOuterProblem,
     OperandType,
 )
 from cutegemm.core.gpu import Gpu
@@ -40,7 +39,7 @@ from cutegemm.triton_fallback.host import (
 )
 
 XCDS = {"gfx942": 8, "gfx950": 8}  # the dies of an AMD GPU
-OUTER_TILE, COPY_TILE = 128, 64
+COPY_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class TritonGemmSpec:
     extension: str | None
     groups: int  # a power of two above the number of experts
     unsorted: bool  # each row is a group
+    masked_rows: bool  # as in `Experts`
 
 
 class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
@@ -151,13 +151,16 @@ def _prepare(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> Launch
             residual = stage.residual if type(stage) is Residual else residual
         parts = splits, problem.m, problem.n
         workspace = out.new_empty(parts, dtype=acc_dtype) if splits > 1 else None
-        low_rank = experts = None
+        low_rank: tuple | None = None
+        experts: tuple | Tensor | None = None
         if problem.low_rank and args.low_rank:
             rank = problem.low_rank.rank
             low_rank = *args.low_rank, rank, (rank, 1) if problem.b.is_k_major else (1, problem.n)
         if problem.experts:
             strides = *problem.experts.strides, problem.experts.global_stride
             experts = args.offsets, problem.experts.count, strides
+        elif problem.ragged_k:
+            experts = args.offsets
         rest = bias, residual, workspace, low_rank, experts, args.tokens
         multiply(out, *data, *scales, b.zero_point, *rest)
         if splits > 1:
@@ -184,14 +187,16 @@ def _sums_integers(problem: GemmProblem) -> bool:
 def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGemmSpec:
     promotes = promotes_fp8(problem, operand_specs(problem, gpu)[0], gpu)
     float_acc = "fp16" if problem.has_fp16_acc else "fp32"
+    whole_k = _k_tiles(problem, config) * config.tile_k * config.split_k
+    groups = problem.experts.count if problem.experts else problem.batch_count * problem.ragged_k
     return TritonGemmSpec(
         config.tile_m,
         config.tile_n,
         config.tile_k,
         tma=config.tile_m >= 64 and has_tma(problem, gpu),
         unroll=unroll_of(problem, config, gpu),
-        ragged=_k_tiles(problem, config) * config.tile_k * config.split_k != problem.k,
-        k_multiple=gcd(problem.k, 16),
+        ragged=problem.ragged_k or whole_k != problem.k,
+        k_multiple=1 if problem.ragged_k else gcd(problem.k, 16),
         acc_dtype="int32" if _sums_integers(problem) else float_acc,
         promote_k=min(FP8_PROMOTION, config.tile_k) if promotes else None,
         xcds=XCDS.get(gpu.arch, 1),
@@ -199,37 +204,15 @@ def _spec(problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> TritonGem
         gated=problem.gated,
         interleaved=problem.interleaved,
         extension=problem.extension,
-        groups=next_power_of_two(problem.experts.count + 1) if problem.experts else 1,
+        groups=next_power_of_two(groups + 1),
         unsorted=bool(problem.experts and problem.experts.id_dtype),
+        masked_rows=bool(problem.experts and problem.experts.masked),
     )
 
 
 def _k_tiles(problem: GemmProblem, config: TritonGemmConfig) -> int:
     """The K tiles in each split."""
     return max(ceil_div(problem.k, config.tile_k * config.split_k), 1)
-
-
-def grouped_outer(like: GroupedOuterArgs, gpu: Gpu) -> Launch[GroupedOuterArgs]:
-    from cutegemm.triton_fallback.gemm import kernel
-
-    (experts, height, width), a = like.out.shape, like.a
-    tiles = experts * ceil_div(height, OUTER_TILE) * ceil_div(width, OUTER_TILE)
-    run = Launcher(
-        kernel.grouped_outer,
-        (tiles,),
-        len(a),
-        height,
-        width,
-        a.stride(),
-        like.b.stride(),
-        next_power_of_two(experts),
-        OUTER_TILE,
-        128 // a.itemsize,
-        fp32_precision(gpu),
-        num_warps=8,
-        num_stages=3 if gpu.shared_kib > 96 else 2,
-    )
-    return lambda args: run(*args)
 
 
 def copy(like: CopyArgs, gpu: Gpu) -> Launch[CopyArgs]:
@@ -247,6 +230,5 @@ def copy(like: CopyArgs, gpu: Gpu) -> Launch[CopyArgs]:
 
 KERNELS: list[Kernel] = [
     TritonGemm(),
-    TritonKernel(GroupedOuterProblem, grouped_outer),
     TritonKernel(CopyProblem, copy),
 ]

@@ -25,7 +25,7 @@ def gemm(
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, bias_stride: int,
     A: constexpr, B: constexpr, SPEC: constexpr, PRECISION: constexpr,
 ) -> None:  # fmt: skip
-    height = m  # of `a`, or more than that
+    height, k_begin = m, None  # the rows of `a`, or more than that
     if SPEC.extension != "grouped":
         tile = tl.program_id(0)
         if batches is not None:
@@ -44,6 +44,8 @@ def gemm(
                 global_a += index_a * stack_a[4]
             if B.global_rows:
                 global_b += index_b * stack_b[4]
+            if SPEC.extension == "ragged_k":
+                k_begin, k = group_of_k(experts, batch, k, SPEC)
             out += batch * m * out_strides[0]
             if residual is not None:
                 residual += batch * m * out_strides[2]
@@ -75,6 +77,9 @@ def gemm(
     else:
         a_rows, height = rows, m
     first = tl.program_id(1) * k_tiles * SPEC.tile_k
+    if SPEC.extension == "ragged_k":
+        first = k_begin // SPEC.tile_k * SPEC.tile_k
+        k_tiles = tl.maximum(tl.cdiv(k - first, SPEC.tile_k), 1)
     k = k // SPEC.k_multiple * SPEC.k_multiple  # so that Triton keeps vectors whole at the edge
     if not SPEC.tma:
         a = tile_pointers(a, a_rows, first, a_strides, A, SPEC.tile_k)
@@ -95,8 +100,10 @@ def gemm(
         if SPEC.tma:
             x, y = a.load([first_m, start]), b.load([first_n, start]).T
         else:
-            x = load_tile(a, scale_a, None, a_rows, height, start, k, a_strides, A, SPEC)
-            y = load_tile(b, scale_b, zero_point, columns, n, start, k, b_strides, B, SPEC).T
+            x = load_tile(a, scale_a, None, a_rows, height, start, k, a_strides, A, SPEC, k_begin)
+            y = load_tile(
+                b, scale_b, zero_point, columns, n, start, k, b_strides, B, SPEC, k_begin
+            ).T
             a += tl.cast(a_strides[1], tl.int64) * (SPEC.tile_k // A.packing)
             b += tl.cast(b_strides[1], tl.int64) * (SPEC.tile_k // B.packing)
         if A.scales_in == "dot" or B.scales_in == "dot":
@@ -228,9 +235,13 @@ def find_group(offsets: tensor, count: int, m: int, n: int, SPEC: constexpr) -> 
     Offsets that fall, or that pass M, are clamped, so nothing is written outside the output.
     """
     group = tl.arange(0, SPEC.groups)
-    ends = running_end(tl.load(offsets + group, group < count, m), m)
-    before = tl.load(offsets + group - 1, (group > 0) & (group <= count), m)
-    starts = running_end(tl.where(group > 0, before, 0), m)
+    if SPEC.masked_rows:  # the rest is left as it is
+        starts, counts = group * (m // count), tl.load(offsets + group, group < count, 0)
+        ends = starts + tl.minimum(tl.maximum(counts, 0), m // count)
+    else:
+        ends = running_end(tl.load(offsets + group, group < count, m), m)
+        before = tl.load(offsets + group - 1, (group > 0) & (group <= count), m)
+        starts = running_end(tl.where(group > 0, before, 0), m)
     tiles = tl.cdiv(ends - starts, SPEC.tile_m) * tl.cdiv(n, SPEC.tile_n)
     is_done = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(is_done.to(tl.int32))
@@ -238,6 +249,14 @@ def find_group(offsets: tensor, count: int, m: int, n: int, SPEC: constexpr) -> 
     start = tl.sum(tl.where(group == expert, starts, 0))
     end = tl.sum(tl.where(group == expert, ends, 0))
     return expert.to(tl.int64), tile, start, end
+
+
+@triton.jit
+def group_of_k(offsets: tensor, index: tensor, k: int, SPEC: constexpr) -> tl.tuple:
+    """Where a group of K begins and ends. Its offsets are clamped as in `find_group`."""
+    group = tl.arange(0, SPEC.groups)
+    begin = tl.minimum(tl.maximum(tl.max(tl.load(offsets + group, group < index, 0)), 0), k)
+    return begin, tl.minimum(tl.maximum(tl.load(offsets + index), begin), k)
 
 
 @triton.jit
@@ -269,27 +288,3 @@ def copy(
     values = load_block(x + matrix * matrix_stride, strides, rows, height, columns, width)
     target = out + (matrix * height + rows)[:, None] * pitch + columns[None, :]
     tl.store(target, values, (rows < height)[:, None] & (columns < pitch)[None, :])
-
-
-@triton.jit(do_not_specialize=["m"])
-def grouped_outer(
-    out: tensor, a: tensor, b: tensor, offsets: tensor, m: int, height: int, width: int,
-    a_strides: tl.tuple, b_strides: tl.tuple,
-    GROUPS: constexpr, TILE: constexpr, TILE_K: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
-    """The gradient of grouped weights, which is a product whose K is each group's own rows."""
-    tiles_m, tiles_n = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
-    expert, tile = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
-    row, column = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 8)
-    rows, columns = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
-    group = tl.arange(0, GROUPS)
-    first = tl.maximum(tl.max(tl.load(offsets + group, group < expert, 0)), 0)
-    end = tl.minimum(tl.load(offsets + expert), m)
-    acc = tl.zeros((TILE, TILE), tl.float32)
-    for start in range(first, end, TILE_K):
-        lines = start + tl.arange(0, TILE_K)
-        x = load_block(a, a_strides, lines, end, rows, height)
-        y = load_block(b, b_strides, lines, end, columns, width)
-        acc = tl.dot(x.T, y, acc, PRECISION)
-    target = out + (expert.to(tl.int64) * height + rows)[:, None] * width + columns[None, :]
-    tl.store(target, acc, (rows < height)[:, None] & (columns < width)[None, :])

@@ -28,12 +28,14 @@ def tile_pointers(
 @triton.jit
 def load_tile(
     pointers: tensor, scale: tensor, zero_point: tensor, rows: tensor, height: int, start: int,
-    k: int,    strides: tl.tuple, X: constexpr, SPEC: constexpr,
+    k: int, strides: tl.tuple, X: constexpr, SPEC: constexpr, k_begin: tensor = None,
 ) -> tensor:  # fmt: skip
     """A tile of `[rows, tile_k]` as the dot takes it. Bytes past the edges are read as 0."""
     in_bounds = (rows < height)[:, None]
     if SPEC.ragged:
         in_bounds &= (start + X.packing * tl.arange(0, SPEC.tile_k // X.packing) < k)[None, :]
+    if k_begin is not None:
+        in_bounds &= (start + tl.arange(0, SPEC.tile_k) >= k_begin)[None, :]
     values = tl.load(pointers, in_bounds, 0.0)
     if X.values == "dequantized":
         offsets = X.middle

@@ -2,7 +2,14 @@
 
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Kernel, Launch
-from cutegemm.core.moe import MoeSortArgs, MoeSortProblem, MoeSumArgs, MoeSumProblem
+from cutegemm.core.moe import (
+    MoeSortArgs,
+    MoeSortProblem,
+    MoeSumArgs,
+    MoeSumBackwardArgs,
+    MoeSumBackwardProblem,
+    MoeSumProblem,
+)
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.triton_fallback.host import Launcher, TritonKernel, pdl_option
 
@@ -44,4 +51,16 @@ def add_up(like: MoeSumArgs, gpu: Gpu) -> Launch[MoeSumArgs]:
     return lambda args: run(*args[:-1])
 
 
-KERNELS: list[Kernel] = [TritonKernel(MoeSortProblem, sort), TritonKernel(MoeSumProblem, add_up)]
+def add_up_backward(like: MoeSumBackwardArgs, gpu: Gpu) -> Launch[MoeSumBackwardArgs]:
+    from cutegemm.triton_fallback.moe import kernel
+
+    sizes = like.ids.shape[1], like.experts, like.out.shape[1]
+    run = Launcher(kernel.add_up_backward, (len(like.out),), *sizes, SUM_BLOCK)
+    return lambda args: run(*args[:-1])
+
+
+KERNELS: list[Kernel] = [
+    TritonKernel(MoeSortProblem, sort),
+    TritonKernel(MoeSumProblem, add_up),
+    TritonKernel(MoeSumBackwardProblem, add_up_backward),
+]

@@ -50,9 +50,29 @@ def add_up(
             pair = token * top_k + first + i
             counts = load_experts(ids, pair, end, experts) < experts
             row = pair if rows is None else tl.load(rows + pair, pair < end, 0).to(tl.int64)
-            values = tl.load(results + row * width + columns, columns < counts * width, 0)
+            values = tl.load(results + row * width + columns, (columns < width) & counts, 0)
             total += values.to(tl.float32) * tl.load(weights + pair, counts, 0).to(tl.float32)
     tl.store(out + token * width + columns, total, columns < width)
+
+
+@triton.jit(do_not_specialize=["top_k", "experts"])
+def add_up_backward(
+    d_results: tensor, d_weights: tensor, dy: tensor, results: tensor, rows: tensor, ids: tensor,
+    weights: tensor, top_k: int, experts: int, width: int, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """A program takes one pair."""
+    pair, total = tl.program_id(0).to(tl.int64), tl.zeros([BLOCK], tl.float32)
+    counts = load_experts(ids, pair, pair + 1, experts) < experts
+    row, weight = tl.load(rows + pair).to(tl.int64), tl.load(weights + pair, counts, 0)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        is_read = (columns < width) & counts
+        gradient = tl.load(dy + pair // top_k * width + columns, is_read, 0).to(tl.float32)
+        total += gradient * tl.load(results + row * width + columns, is_read, 0).to(tl.float32)
+        tl.store(
+            d_results + row * width + columns, gradient * weight.to(tl.float32), columns < width
+        )
+    tl.store(d_weights + pair, tl.sum(total))
 
 
 @triton.jit

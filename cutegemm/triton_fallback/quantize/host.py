@@ -34,7 +34,7 @@ MAX_BLOCK_K = 16384  # the values of a row that one program holds
 def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     from cutegemm.triton_fallback.quantize import kernel
 
-    format, shape, has_fp8_cvt = like.result.format, like.x.shape, gpu.capability >= 89
+    format, shape, has_fp8_cvt = like.format, like.x.shape, gpu.capability >= 89
     height, k, dtype = prod(shape[:-1]), shape[-1], dtype_name(format.dtypes[0])
     scale_dtype = argument_dtype(format.scale_dtypes[0]) if format.scale_dtypes else None
     sizes, dtypes = (k, like.pitch), (None, torch.uint8, scale_dtype)
@@ -55,11 +55,12 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
             shape[-2],
             *sizes,
             format.rows,
+            dtype,
             has_fp8_cvt,
             num_warps=format.rows // 16,
         ).taking(*dtypes)
         return lambda args: run(args.x, args.result.data, args.result.scale)
-    if format.rows and not format.group:
+    if format.rows and not (format.group or like.has_scale):
         block_k = min(next_power_of_two(k), MAX_BLOCK_K)
         run = Launcher(
             kernel.quantize_rows,
@@ -74,7 +75,9 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
         return lambda args: run(args.x, args.result.data, args.result.scale)
 
     is_per_tensor, group = format.scale_dtypes and not format.rows, format.group or 128
-    finds_amax = format.needs_tensor_amax and like.amax is None
+    finds_amax = format.needs_tensor_amax and like.amax is None and not like.has_scale
+    routine = "given" if like.has_scale else "tensor" if is_per_tensor else format.routine
+    across = ceil_div(k, group) if format.group else format.rows
     grid = (ceil_div(height, 16) * ceil_div(k, 1024),)
     find_amax = Launcher(kernel.find_amax, grid, height, *sizes, 16, 1024, num_warps=8)
     # A small input finishes soonest in many small programs.
@@ -84,7 +87,8 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
         (ceil_div(height * ceil_div(k, group), groups),),
         height,
         *sizes,
-        "tensor" if is_per_tensor else format.routine,
+        (across, int(format.group > 0)) if like.has_scale else None,
+        routine,
         dtype,
         group,
         groups,
@@ -97,7 +101,7 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
     ).taking(*dtypes, torch.int32)
 
     def launch(args: QuantizeArgs) -> None:
-        result, x, amax, _ = args
+        result, x, amax = args[:3]
         if finds_amax:
             find_amax(x, amax := x.new_zeros((), dtype=torch.int32))
         run(x, result.data, result.scale, amax, result.global_scale)
@@ -108,7 +112,8 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
 def quantize_both_ways(like: QuantizeBothWaysArgs, gpu: Gpu) -> Launch[QuantizeBothWaysArgs]:
     from cutegemm.triton_fallback.quantize import kernel
 
-    (height, k), squares = like.x.shape, [result.format.rows > 1 for result in like[:2]]
+    (height, k), formats = like.x.shape, [result.format for result in like[:2]]
+    scale_dtype = argument_dtype(formats[0].scale_dtypes[0])
     run = Launcher(
         kernel.quantize_both_ways,
         (ceil_div(height, 128) * ceil_div(k, 128),),
@@ -116,11 +121,12 @@ def quantize_both_ways(like: QuantizeBothWaysArgs, gpu: Gpu) -> Launch[QuantizeB
         like.transposed.shape[1],
         k,
         like.x.stride(),
-        *squares,
+        *(format.name for format in formats),
+        mx_carry(formats[0]),
         gpu.capability >= 89,
         num_warps=8,
-    ).taking(None, torch.uint8, None, torch.uint8)
-    return lambda args: run(args.x, *args.result[1:3], *args.transposed[1:3])
+    ).taking(None, torch.uint8, scale_dtype, torch.uint8, scale_dtype)
+    return lambda args: run(args.x, *args.result[1:3], *args.transposed[1:3], args.valid_rows)
 
 
 @dataclass(frozen=True)

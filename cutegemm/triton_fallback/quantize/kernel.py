@@ -30,7 +30,7 @@ MIN_RANGE = constexpr(Integers.MIN_RANGE)
 @triton.jit(do_not_specialize=["height"])
 def quantize_groups(
     x: tensor, data: tensor, scale: tensor, tensor_amax: tensor, global_scale: tensor,
-    height: int, k: int, row_stride: int,
+    height: int, k: int, row_stride: int, scale_strides: tl.tuple,
     ROUTINE: constexpr, DTYPE: constexpr, GROUP: constexpr, GROUPS: constexpr, SWIZZLED: constexpr,
     HAS_FP8_CVT: constexpr, AS_FNUZ: constexpr, CARRY: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -44,7 +44,10 @@ def quantize_groups(
     in_bounds = (row < height)[:, None] & (columns < k)
     values = tl.load(x + row[:, None] * row_stride + columns, in_bounds, 0).to(tl.float32)
 
-    if ROUTINE == "tensor":
+    if ROUTINE == "given":  # a stride of 0 repeats a scale
+        offset = row * scale_strides[0] + group * scale_strides[1]
+        values = tl.div_rn(values, tl.load(scale + offset, row < height, 1)[:, None].to(tl.float32))
+    elif ROUTINE == "tensor":
         divisor = float_scale(tl.load(tensor_amax), DTYPE)
         tl.store(scale, divisor, first == 0)
         # Values may be far above a calibrated amax, and `divide` cannot take an overflow.
@@ -58,8 +61,7 @@ def quantize_groups(
             values = divide(values, stored[:, None])
         elif ROUTINE == "mx":
             stored = mx_scale(amax, DTYPE, CARRY)
-            inverse = tl.where(stored == 255, 255, 254 - stored)  # exact, as a power of two
-            values *= dequant(inverse, "float8_e8m0fnu")[:, None]
+            values *= mx_inverse(stored)[:, None]
         else:
             tensor_scale = tl.div_rn(clamped_amax(tl.load(tensor_amax)), 448.0 * 6)
             tl.store(global_scale, tensor_scale, first == 0)
@@ -86,7 +88,7 @@ def quantize_groups(
 @triton.jit(do_not_specialize=["height"])
 def quantize_blocks(
     x: tensor, data: tensor, scale: tensor, height: int, k: int, row_stride: int,
-    BLOCK: constexpr, HAS_FP8_CVT: constexpr,
+    BLOCK: constexpr, DTYPE: constexpr, HAS_FP8_CVT: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one square block. Each matrix of a batch has `height` rows."""
     block, across, down = tl.program_id(0), tl.cdiv(k, BLOCK), tl.cdiv(height, BLOCK)
@@ -95,40 +97,50 @@ def quantize_blocks(
     columns = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_bounds = (within < height) & (columns < k)
     values = tl.load(x + rows * row_stride + columns, in_bounds, 0).to(tl.float32)
-    divisor = float_scale(tl.max(magnitudes(values)), "float8_e4m3fn")
+    divisor = float_scale(tl.max(magnitudes(values)), DTYPE)
     tl.store(scale + block, divisor)
-    codes = encode(divide(values, divisor), "float8_e4m3fn", HAS_FP8_CVT)
+    codes = encode(divide(values, divisor), DTYPE, HAS_FP8_CVT)
     tl.store(data + rows * k + columns, codes, in_bounds)
 
 
 @triton.jit(do_not_specialize=["height"])
 def quantize_both_ways(
-    x: tensor, data: tensor, scale: tensor, data_t: tensor, scale_t: tensor, height: int,
-    padded_height: int, k: int, strides: tl.tuple, SQUARE: constexpr, SQUARE_T: constexpr,
-    HAS_FP8_CVT: constexpr,
+    x: tensor, data: tensor, scale: tensor, data_t: tensor, scale_t: tensor, valid_rows: tensor,
+    height: int, padded_height: int, k: int, strides: tl.tuple, FORMAT: constexpr,
+    FORMAT_T: constexpr, CARRY: constexpr, HAS_FP8_CVT: constexpr,
 ) -> None:  # fmt: skip
     """A program takes 128 x 128 values."""
     down, across = tl.program_id(0) // tl.cdiv(k, 128), tl.program_id(0) % tl.cdiv(k, 128)
     rows, columns = down * 128 + tl.arange(0, 128), across * 128 + tl.arange(0, 128)
-    values = load_block(x, strides, rows, height, columns, k).to(tl.float32)
-    store_block(values, data, scale, down, across, height, k, SQUARE, HAS_FP8_CVT)
-    store_block(values.T, data_t, scale_t, across, down, k, padded_height, SQUARE_T, HAS_FP8_CVT)
+    end = height if valid_rows is None else tl.minimum(tl.load(valid_rows), height)
+    values = load_block(x, strides, rows, end, columns, k).to(tl.float32)
+    store_block(values, data, scale, down, across, height, k, FORMAT, CARRY, HAS_FP8_CVT)
+    store_block(
+        values.T, data_t, scale_t, across, down, k, padded_height, FORMAT_T, CARRY, HAS_FP8_CVT
+    )
 
 
 @triton.jit
 def store_block(
     values: tensor, data: tensor, scale: tensor, down: tensor, across: tensor, height: int, k: int,
-    SQUARE: constexpr, HAS_FP8_CVT: constexpr,
+    FORMAT: constexpr, CARRY: constexpr, HAS_FP8_CVT: constexpr,
 ) -> None:  # fmt: skip
     rows, columns = down.to(tl.int64) * 128 + tl.arange(0, 128), across * 128 + tl.arange(0, 128)
-    if SQUARE:
+    if FORMAT == "fp8_block":
         divisor = float_scale(tl.max(magnitudes(values)), "float8_e4m3fn")
         tl.store(scale + down * tl.cdiv(k, 128) + across, divisor)
-    else:
+        values = divide(values, divisor)
+    elif FORMAT == "fp8_group":
         by_row = float_scale(tl.max(magnitudes(values), 1), "float8_e4m3fn")
         tl.store(scale + rows * tl.cdiv(k, 128) + across, by_row, rows < height)
-        divisor = by_row[:, None]
-    codes = encode(divide(values, divisor), "float8_e4m3fn", HAS_FP8_CVT)
+        values = divide(values, by_row[:, None])
+    else:
+        grouped, groups = values.reshape(128, 4, 32), (across * 4 + tl.arange(0, 4))[None, :]
+        stored = mx_scale(tl.max(magnitudes(grouped), 2), "float8_e4m3fn", CARRY)
+        has_group = (rows < height)[:, None] & (groups < k // 32)
+        tl.store(scale + rows[:, None] * (k // 32) + groups, stored, has_group)
+        values = (grouped * mx_inverse(stored)[:, :, None]).reshape(128, 128)
+    codes = encode(values, "float8_e4m3fn", HAS_FP8_CVT)
     in_bounds = (rows < height)[:, None] & (columns < k)[None, :]
     tl.store(data + rows[:, None] * k + columns[None, :], codes, in_bounds)
 
@@ -231,6 +243,12 @@ def divide(values: tensor, divisor: tensor) -> tensor:
 
 
 @triton.jit
+def mx_inverse(code: tensor) -> tensor:
+    """It is exact, as a power of two."""
+    return dequant(tl.where(code == 255, 255, 254 - code), "float8_e8m0fnu")
+
+
+@triton.jit
 def magnitudes(values: tensor) -> tensor:
     return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
@@ -244,13 +262,15 @@ def clamped_amax(amax: tensor) -> tensor:
 
 @triton.jit
 def float_scale(amax: tensor, DTYPE: constexpr) -> tensor:
-    return tl.div_rn(clamped_amax(amax), 127.0 if DTYPE == "int8" else 448.0)
+    largest: constexpr = 127.0 if DTYPE == "int8" else 57344.0 if DTYPE == "float8_e5m2" else 448.0
+    return tl.div_rn(clamped_amax(amax), largest)
 
 
 @triton.jit
 def mx_scale(amax: tensor, DTYPE: constexpr, CARRY: constexpr) -> tensor:
     exponent = tl.minimum((tl.minimum(amax, 0x7F800000) + CARRY) >> 23, 254)
-    biased = tl.maximum(exponent - (2 if DTYPE == "float4_e2m1fn_x2" else 8), 0)
+    top: constexpr = 2 if DTYPE == "float4_e2m1fn_x2" else 15 if DTYPE == "float8_e5m2" else 8
+    biased = tl.maximum(exponent - top, 0)
     return tl.where(amax >= 0x7F800000, 255, biased)
 
 

@@ -26,6 +26,7 @@ from cutegemm.dispatch.launch_cache import clear_caches
 FORMATS = ["bf16", "fp8_row", "fp8_block", "int8_row", "bf16:nvfp4", "bf16:mxfp4"]
 FORMATS += ["bf16:fp8_block", "fp16:mxfp4", "bf16:int4-128z", "fp8_row:mxfp4"]
 FORMATS += ["fp16:nvfp4"] * bool(SCALED_MMA)  # Blackwell has a `cvt` for it
+ONLY_HOPPER_FOLDS = ["fp8_row:int4-128", "fp8_row:int4-32z"] * (CHIP.folder == "sm90")
 SHAPES = {
     "more tiles than SMs": (1093, 9224, 1184),
     "split K": (77, 328, 4384),
@@ -66,7 +67,7 @@ def test_every_config(formats, shape):
 
 
 @every_shape
-@pytest.mark.parametrize("formats", ["fp8_row:mxfp4"])
+@pytest.mark.parametrize("formats", ["fp8_row:mxfp4", *ONLY_HOPPER_FOLDS])
 def test_every_config_with_fast_sums(formats, shape):
     """Most of `a` is zero, so that the sums fit in the 14 bits of Hopper's accumulators."""
     (a, values), (weight, value) = map(operand, formats.split(":"), shape[:2], [shape[2]] * 2)

@@ -18,6 +18,7 @@ from exact import (
     on_each_backend,
     operand,
     operands,
+    relative_error,
     run,
     stacked,
 )
@@ -144,6 +145,41 @@ def test_rounded_weights_take_tiny_huge_and_nan_scales(formats):
             explain(a, b, kernel=plan, **exact)
     result = run(a, b, runs="sm90.weight_only", kernel=plan, **options).double()
     torch.testing.assert_close(result, value.T, rtol=2**-7, atol=0, equal_nan=True)
+
+
+@on_hopper
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_group", "int8-64z"])
+def test_an_8_bit_weight_takes_its_scale_with_one_rounding(format, gated):
+    m, n, k = 640, 768, 640
+    weight, value = operand(format, n, k)
+    weight.scale.mul_(1.2345)
+    a, options = torch.eye(m, device=DEVICE, dtype=torch.bfloat16), {}
+    expected = value.T * float(torch.tensor(1.2345))
+    if gated:
+        options["activation"], (gate, up) = "swiglu", expected.bfloat16().double().chunk(2, -1)
+        expected = torch.nn.functional.silu(gate) * up
+    default = explain(a, weight.T, **options)
+    plan = next(x for x in choice.plans(default.problem, default.gpu) if x.config.rounded)
+    result = run(a, weight.T, runs="sm90.weight_only", kernel=plan, **options).double()
+    assert relative_error(result, expected) < (2**-7 if gated else 2**-8)
+
+
+@on_hopper
+@pytest.mark.parametrize("format", ["int4-128", "int4-32z"])
+def test_fast_sums_round_int4_weights_to_e4m3(format):
+    m, n, k = 2176, 264, 2176
+    weight, value = operand(format, n, k)
+    groups = weight.scale.shape[1]
+    factors = (1 + integers(n, groups, top=50) / 128) * 2 ** integers(n, 1, top=60)
+    factors *= 1 - 2 * (integers(n, groups, seed=3) > 0) * (weight.zero_point is None)
+    weight.scale.mul_(factors)
+    value = value * factors.repeat_interleave(k // groups, 1)
+    a = Quantized(torch.eye(m, device=DEVICE).to(E4M3), torch.ones(m, 1, device=DEVICE), "fp8_row")
+    options = {"accumulate": "fast", "out_dtype": torch.float32}
+    assert explain(a, weight.T, **options).config.rounded
+    result = run(a, weight.T, runs="sm90.weight_only", **options).double()
+    torch.testing.assert_close(result, value.T, rtol=2**-4 + 2**-9, atol=0)
 
 
 @on_hopper

@@ -11,7 +11,7 @@ from cutegemm.dispatch import choice
 from cutegemm.formats.descriptors import find_format
 from cutegemm.formats.numeric import as_bytes
 from cutegemm.formats.quantized import Inputs, as_quantized
-from cutegemm.ops.gemm.fp8_training import BOTH_WAYS, RECIPE, BothWays
+from cutegemm.ops.gemm.both_ways import BOTH_WAYS, RECIPES, BothWays
 from cutegemm.reference.memory_bound import quantized
 
 pytestmark = needs_gpu
@@ -39,16 +39,18 @@ def test_the_bits_are_those_of_the_reference(name, options, dtype):
         assert torch.equal(as_bytes(result.data).cpu(), as_bytes(expected.data))
 
 
-@pytest.mark.parametrize("role", RECIPE)
+@pytest.mark.parametrize(
+    ("recipe", "role"), [*(("fp8", role) for role in RECIPES["fp8"]), ("mxfp8", "x")]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_matrix_and_its_transpose_in_one_pass(role, dtype):
+def test_a_matrix_and_its_transpose_in_one_pass(recipe, role, dtype):
     skip_without_conversion("fp8")
-    x = hard_values(dtype, 352)[0]
-    problem = QuantizeBothWaysProblem(str(dtype)[6:], *(format.name for format in RECIPE[role]))
+    x, formats = hard_values(dtype, 352)[0], RECIPES[recipe][role]
+    problem = QuantizeBothWaysProblem(str(dtype)[6:], *(format.name for format in formats))
     assert choice.choose(problem, CHIP.gpu).kernel == f"{CHIP.folder}.quantize_both_ways"
-    sources = x.cpu(), torch.nn.functional.pad(x.cpu().T, (0, 13))
-    expected = [y for each in map(quantized, sources, RECIPE[role]) for y in each[1:3]]
-    found = [y for each in BOTH_WAYS.run(BothWays(x, role)) for y in each[1:3]]
+    sources = x.cpu(), torch.nn.functional.pad(x.cpu().T, (0, 29 if recipe == "mxfp8" else 13))
+    expected = [y for each in map(quantized, sources, formats) for y in each[1:3]]
+    found = [y for each in BOTH_WAYS.run(BothWays(x, role, recipe)) for y in each[1:3]]
     for y, z in zip(found, expected, strict=True):
         assert torch.equal(as_bytes(y).cpu(), as_bytes(z))
 
