@@ -28,6 +28,7 @@ from cutegemm.ops.lora.inputs import LoRA
 from cutegemm.ops.lora.linear import lora_linear, multi_lora_linear
 from cutegemm.ops.moe.moe import moe
 from cutegemm.ops.norm import rms_norm
+from cutegemm.ops.patch.patch import patch_torch
 from cutegemm.ops.quantize import quantize
 from cutegemm.ops.sequence import causal_conv1d, gated_delta_chunk_output
 
@@ -56,6 +57,7 @@ __all__ = [
     "multi_lora_linear",
     "nn",
     "patch_peft",
+    "patch_torch",
     "quantize",
     "quantize_model",
     "rms_norm",

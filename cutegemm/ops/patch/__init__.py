@@ -1,0 +1,1 @@
+"""`patch_torch`, and the meaning of the torch ops that it serves."""
