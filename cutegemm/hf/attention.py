@@ -24,6 +24,7 @@ REPLACED = "_replaced_attention"  # on a module for which we chose this back end
 MAX_DECODED = 8  # with so few queries, only a split of the keys fills the GPU
 # Some models pass these in place of a mask or of `s_aux`, so they must never be passed over.
 UNREAD = "indices", "block_indices", "sinks", "cu_seq_lens_q"
+LARGE_HEADS = f"head sizes above {MAX_HEAD_DIM}"
 
 
 def attention_forward(
@@ -42,8 +43,8 @@ def attention_forward(
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     """It takes `[B, H, S, D]`, and returns `[B, S, H, D]` with any probabilities."""
-    key, value, mask = cast(tuple, tuple(map(described, (key, value, attention_mask))))
-    unread = [name for name in UNREAD if others.get(name) is not None]
+    key, value, mask = cast(tuple, map(described, (key, value, attention_mask)))
+    unread = [name for name, x in others.items() if name in UNREAD and x is not None]
     # A packed batch whose position_ids restart gets a dense mask, which says the same.
     if unread and not (unread == ["cu_seq_lens_q"] and isinstance(mask, Tensor)):
         raise NotImplementedError(
@@ -52,7 +53,7 @@ def attention_forward(
         )
     if is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
-    queries = query.shape[2]
+    _, _, queries, size = query.shape
     if isinstance(mask, CausalMask) and mask.shape[2:] != (queries, key.shape[2]):
         mask = mask.dense()  # the model has added keys or queries since
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -60,11 +61,11 @@ def attention_forward(
         lengths = query.new_full(query.shape[:1], queries, dtype=torch.int32)
         mask = CausalMask(lengths, queries, None, None, queries, key.shape[2], query.dtype)
 
-    sizes = query.shape[3], value.shape[3]
+    is_fp8, is_dense = isinstance(key, Fp8States), isinstance(mask, Tensor)
     has_offset = isinstance(key, Fp8States) and key.offset is not None
     refusals = {
-        "this mask": isinstance(mask, Tensor) or (mask is None and isinstance(key, Fp8States)),
-        "FP8 keys beside other values": isinstance(key, Fp8States) != isinstance(value, Fp8States),
+        "this mask": is_dense or (mask is None and is_fp8),
+        "FP8 keys beside other values": is_fp8 != isinstance(value, Fp8States),
         "a soft cap on keys with an offset": has_offset and softcap is not None,
         "a position bias": position_bias is not None,
         "gradients": needs_gradient(query, key, value, s_aux),
@@ -73,14 +74,13 @@ def attention_forward(
         "training": module.training and hasattr(module, REPLACED),
         "output_attentions": output_attentions,
         "FP32": query.dtype not in HALVES,
-        f"head sizes above {MAX_HEAD_DIM}": max(sizes) > MAX_HEAD_DIM,
+        LARGE_HEADS: size > MAX_HEAD_DIM or value.shape[3] > MAX_HEAD_DIM,
     }
-    reasons = [reason for reason, applies in refusals.items() if applies]
-    if not reasons and not isinstance(mask, Tensor):
+    if not any(refusals.values()):
         return _by_kernels(query, key, value, mask, scaling, softcap, s_aux), None
 
     if not hasattr(module, REPLACED):
-        _warn(reasons[0])
+        _warn(next(reason for reason, applies in refusals.items() if applies))
     k, v = (x.dense().to(query.dtype) if isinstance(x, Fp8States) else x for x in (key, value))
     is_sdpa = softcap is None and s_aux is None and position_bias is None and not output_attentions
     if is_sdpa and isinstance(mask, CausalMask) and mask.is_triangle():  # which flash kernels take
@@ -88,7 +88,7 @@ def attention_forward(
     mask = mask.dense() == 0 if isinstance(mask, CausalMask) else mask
     if is_sdpa:
         return sdpa_attention_forward(module, query, k, v, mask, dropout, scaling, is_causal=False)
-    scores = query @ _repeat_heads(k, query).mT * (sizes[0] ** -0.5 if scaling is None else scaling)
+    scores = query @ _repeat_heads(k, query).mT * (size**-0.5 if scaling is None else scaling)
     weights = _softmax(scores, mask, softcap, s_aux, position_bias).to(v.dtype)
     weights = nn.functional.dropout(weights, dropout)
     return (weights @ _repeat_heads(v, query)).transpose(1, 2).contiguous(), weights
@@ -104,10 +104,7 @@ def _by_kernels(
     sinks: Tensor | None,
 ) -> Tensor:
     q = query.transpose(1, 2)
-    (k, k_scale), (v, v_scale) = (
-        (x.data.view(E4M3), x.scale) if isinstance(x, Fp8States) else (x.transpose(1, 2), None)
-        for x in (key, value)
-    )
+    (k, k_scale), (v, v_scale) = _with_scale(key), _with_scale(value)
     if mask is None:
         return cast(Tensor, attention(q, k, v, scale=scale, softcap=softcap, sinks=sinks))
     lengths, length, key_mask, window, *_ = mask
@@ -146,6 +143,10 @@ def _by_kernels(
     shift = (query.float() * _repeat_heads(offset, query)).sum(3).mT
     share = (lse + shift * softmax_scale(scale, q.shape[3]) - sinks).sigmoid()
     return (out * share[..., None]).to(out.dtype)
+
+
+def _with_scale(x: Tensor | Fp8States) -> tuple[Tensor, Tensor | None]:
+    return (x.data.view(E4M3), x.scale) if isinstance(x, Fp8States) else (x.transpose(1, 2), None)
 
 
 def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from tiny import needs_transformers_5, saved, transformers
 import cutegemm
 from cutegemm.hf.decoder import layer as fused_layer
 from cutegemm.hf.decoder.layer import Attention
+from cutegemm.nn.fusion import Fused
+from cutegemm.nn.projection import Projection
 
 pytestmark = needs_transformers_5
 ERROR = 0.01  # of FP16 logits. Leaving out any one detail of a model costs several times as much
@@ -228,3 +230,31 @@ def test_the_head_is_quantised_and_saved(tied, tmp_path):
     assert relative_error(logits(only_head), logits(plain)) < 1.5 * ERROR
     with pytest.raises(ValueError, match="needs an output head"):
         cutegemm.quantize_model(transformers.LlamaModel(plain.config).to(DEVICE), head=True)
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"rope_type": "yarn", "factor": 4.0}, {"rope_type": "dynamic", "factor": 2.0}]
+)
+@torch.no_grad()
+def test_the_fused_rotary_embedding_has_the_same_bits(kind):
+    options = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4} | kind}
+    plain = decoder("llama", torch.bfloat16, **options)
+    fused = cutegemm.quantize_model(deepcopy(plain), "bf16")
+    assert isinstance(fused.model.rotary_emb, Fused)
+    x = torch.zeros(1, dtype=torch.bfloat16, device=DEVICE)
+    positions = torch.tensor([[0, 1, 77], [4095, 100000, 3]], device=DEVICE)
+    ours, theirs = (each.model.rotary_emb(x, position_ids=positions) for each in (fused, plain))
+    assert all(map(torch.equal, ours, theirs))
+
+
+@pytest.mark.parametrize(
+    ("rows", "activations", "expected"),
+    [(8, "auto", "auto"), (12, "auto", None), (12, "fp8_group", "fp8_group"), (17, "auto", "auto")],
+)
+@torch.no_grad()
+def test_a_few_rows_skip_a_quantiser_unless_it_was_named(rows, activations, expected):
+    x, weight = torch.randn(rows + 256, 256, device=DEVICE).bfloat16().split([rows, 256])
+    weight = cutegemm.quantize(weight, "fp8_block")
+    layer = cutegemm.nn.Linear.from_weight(weight, activations=activations, dtype=x.dtype)
+    result = Projection.of(layer, x).after_kernel(x, None)
+    assert torch.equal(result, cutegemm.linear(x, weight, activations=expected))

@@ -151,7 +151,8 @@ def test_gradients_go_through_the_layers_one_by_one():
 @torch.no_grad()
 def test_names_state_and_copies_are_those_of_the_plain_class():
     fused, plain = (cutegemm.quantize_model(llama(), "fp8_block", fuse=x) for x in (True, False))
-    assert len(ours(fused, Fused)) == 7  # each layer, its attention and its MLP; and the last norm
+    # Each layer, its attention and its MLP; the last norm; and the rotary embedding.
+    assert len(ours(fused, Fused)) == 8
     assert not ours(plain, Fused)
     assert (repr(fused), list(fused.state_dict())) == (repr(plain), list(plain.state_dict()))
     assert relative_error(logits(fused), logits(plain)) < 0.03

@@ -42,7 +42,11 @@ def calls_of(layer: Module, form: LayerForm) -> Iterator[Call]:
     for name in PROJECTIONS[3 if qkv and before else 0 :]:
         if own := Projection.of(child := found.module.get_submodule(name), like):
             adds = name == PROJECTIONS[3] and not form.norms[1]
-            options = {"activations": own.activations, "adds": adds}
+            options = {
+                "activations": own.activations,
+                "adds": adds,
+                "is_last": name == PROJECTIONS[3],
+            }
             yield Call(_projected, _matrix(own), (own.bias,), options, like.dtype, [child])
     if before_mlp and (mlp := Mlp.of(children["mlp"], like)):
         tensors = _matrix(mlp.up), _matrix(mlp.down), *(x.bias for x in mlp[:3])
@@ -73,10 +77,16 @@ def _normed(
 
 
 def _projected(
-    x: Tensor, weight: Matrix, bias: Tensor | None, activations: str | None, adds: bool
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    activations: str | None,
+    adds: bool,
+    is_last: bool,
 ) -> Tensor:
     residual = x.new_zeros(len(x), weight.shape[0]) if adds else None
-    return _projection(weight, bias, activations).run(as_operand(x), x.dtype, residual)
+    own = _projection(weight, bias, activations)
+    return own.after_kernel(x, residual) if is_last else own.run(as_operand(x), x.dtype)
 
 
 def _mlp(

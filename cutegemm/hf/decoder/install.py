@@ -1,4 +1,4 @@
-"""Gives a model's decoder layers, and the norm after them, their fused `forward`."""
+"""Gives a model's decoder layers, its rotary embedding and its last norm their fused `forward`."""
 
 from collections.abc import Callable, Iterable
 from functools import cache, wraps
@@ -9,7 +9,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from cutegemm.hf.attention import NAME, REPLACED
-from cutegemm.hf.decoder import proofs
+from cutegemm.hf.decoder import proofs, rotary
 from cutegemm.hf.decoder.calls import calls_of
 from cutegemm.hf.decoder.layer import Attention, is_fusable, norm_of, normalize, run_layer
 from cutegemm.hf.decoder.proofs import LayerForm
@@ -48,6 +48,8 @@ def fuse(model: Module, keep_attention: bool = False) -> None:
         if found and isinstance(norm := getattr(owner, "norm", None), Module):
             if proofs.norm_form(cast(type, type(norm)), type(norm).forward):
                 norm.__class__ = _norm_class(type(norm))
+        if found and isinstance(embedding := getattr(owner, "rotary_emb", None), Module):
+            rotary.fuse(embedding)
         # transformers does not record whether it was the user who named its default.
         usual = "sdpa" if owner._supports_sdpa else "eager"
         is_usual = owner.config._attn_implementation == usual and not keep_attention

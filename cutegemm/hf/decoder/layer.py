@@ -3,7 +3,7 @@
 A child that has a hook or an adapter is called as it is, between the fused parts.
 """
 
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple, cast
 
 import torch
@@ -16,6 +16,7 @@ from cutegemm.core.checks import MAX_HEAD_DIM, needs_gradient
 from cutegemm.core.rotary import Rotary
 from cutegemm.core.torch_private import has_global_hooks, has_hooks, is_any_autocast_enabled
 from cutegemm.formats.numeric import HALVES
+from cutegemm.formats.operand import new_tuple
 from cutegemm.formats.quantized import as_operand
 from cutegemm.hf.attention import NAME
 from cutegemm.hf.decoder import proofs
@@ -32,6 +33,8 @@ from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.norm import RMS_NORM, Normalize, normalized_input
 from cutegemm.stages import RmsNorm
 
+QKV = itemgetter(*PROJECTIONS[:3])
+
 
 def is_fusable(x: object, module: Module) -> bool:
     """Compiled code has Inductor's fusions, and training needs the values between the stages."""
@@ -44,16 +47,13 @@ def is_fusable(x: object, module: Module) -> bool:
 
 def norm_of(module: Module, x: Tensor) -> RmsNorm | None:
     """The stage that a module stands for, or None if it must be called."""
-    kind: type = plain_class_of(module)
-    form, gain = (
-        proofs.norm_form(kind, cast(type[Module], kind).forward),
-        module._parameters.get("weight"),
-    )
+    kind, gain = plain_class_of(module), module._parameters.get("weight")
+    form = proofs.norm_form(kind, kind.forward)  # type: ignore[arg-type]
     if form is None or type(gain) is not Parameter or has_hooks(module):
         return None
     if not (form.keeps_dtype or gain.dtype == x.dtype):
         return None
-    return RmsNorm(gain, getattr(module, form.eps_name), form.offset)
+    return new_tuple(RmsNorm, (gain, getattr(module, form.eps_name), form.offset))
 
 
 def normalize(module: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -80,7 +80,7 @@ class Attention(NamedTuple):
 
     def layers(self) -> list[Module]:
         """Those of Q, K and V."""
-        return [cast(Module, self.module._modules[name]) for name in PROJECTIONS[:3]]
+        return list(QKV(self.module._modules))
 
     def joined(self, like: Tensor) -> tuple[Projection, list[int]] | None:
         """One projection for Q, K and V, and the width of each."""
@@ -105,14 +105,16 @@ class Attention(NamedTuple):
 
     def project(self, x: Tensor, norm_module: Module) -> list[Tensor]:
         """The queries, keys and values, as `[B, S, H, D]`."""
-        size, norm, found = self.module.head_dim, norm_of(norm_module, x), self.joined(x)
+        size = cast(int, self.module.head_dim)
+        norm, found = norm_of(norm_module, x), self.joined(x)
         if not (norm and found):
             x = normalize(norm_module, x)
             return [_call(layer, x).unflatten(2, (-1, size)) for layer in self.layers()]
         projection, widths = found
         a = normalized_input(x, norm, projection.early_format(x), projection.b)
-        heads = projection.run(a, x.dtype).view(*x.shape[:2], -1, cast(int, size))
-        return list(heads.split_with_sizes([width // cast(int, size) for width in widths], 2))
+        (batch, length, _), counts = x.shape, [width // size for width in widths]
+        heads = projection.run(a, x.dtype).view(batch, length, -1, size)
+        return list(heads.split_with_sizes(counts, 2))
 
     def attend(
         self, name: str, qkv: list[Tensor], rotary: Rotary, mask: object, cache: object,
@@ -160,7 +162,7 @@ class Attention(NamedTuple):
 
 def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor | None:
     """The layer's result, or None if it needs its own `forward`."""
-    children = cast(dict[str, Module], layer._modules)
+    children = cast("dict[str, Module]", layer._modules)
     if not is_fusable(x, layer) or not (attention := Attention.of(children["self_attn"])):
         return None
     others, config = dict(inputs), attention.module.config
@@ -177,11 +179,11 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
     if is_recorded or is_recomputed or not others.keys().isdisjoint(proofs.CACHE_NAMES):
         return None
 
-    before, after, before_mlp, after_mlp = (name and children[name] for name in form.norms)
+    before, after, before_mlp, after_mlp = [name and children[name] for name in form.norms]
     qkv, rotary = attention.project(x, cast(Module, before)), attention.rotary(cos, sin, x)
     attended = attention.attend(back_end, qkv, rotary, mask, cache, others).flatten(2)
     output = cast(Module, attention.module._modules[PROJECTIONS[3]])
-    x = normalize(after, _call(output, attended), x) if after else _call(output, attended, x)
+    x = normalize(after, _output(output, attended), x) if after else _output(output, attended, x)
 
     mlp, norm = Mlp.of(children["mlp"], x), norm_of(cast(Module, before_mlp), x)
     if mlp and norm and x.dtype in HALVES:
@@ -192,7 +194,13 @@ def run_layer(layer: Module, form: LayerForm, x: Tensor, inputs: dict) -> Tensor
     return normalize(after_mlp, result, x) if after_mlp else x + result
 
 
-def _call(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+def _call(layer: Module, x: Tensor) -> Tensor:
     if x.dtype in HALVES and (projection := Projection.of(layer, x)):
-        return projection.run(as_operand(x), x.dtype, residual)
+        return projection.run(as_operand(x), x.dtype)
+    return cast(Tensor, layer(x))
+
+
+def _output(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    if x.dtype in HALVES and (projection := Projection.of(layer, x)):
+        return projection.after_kernel(x, residual)
     return cast(Tensor, layer(x) if residual is None else residual + layer(x))

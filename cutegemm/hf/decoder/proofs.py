@@ -80,7 +80,7 @@ def norm_form(kind: type[Module], forward: Forward) -> NormForm | None:
     helper = getattr(kind, "_norm", None)
     if not all(_formula(x, NORM_NAMES) for x in (forward, helper or forward)):
         return None
-    x, gain, eps = _random(0, 3, 8), _random(1, 8), 0.25
+    x, gain, eps = random(0, 3, 8), random(1, 8), 0.25
     for eps_name in EPS_NAMES:
         stand_in = SimpleNamespace(weight=gain, **{eps_name: eps})
         stand_in._norm = helper and MethodType(helper, stand_in)
@@ -112,8 +112,8 @@ def _try_attention(formula: FunctionType, has_half_tables: bool) -> AttentionFor
     widths = {"q_proj": (6, 4 * size), "k_proj": (6, 2 * size), "v_proj": (6, 2 * size)}
     widths |= {"o_proj": (4 * size, 6), "q_norm": (size, size), "k_norm": (size, size)}
     children = {name: _child(seed, *x) for seed, (name, x) in enumerate(widths.items())}
-    x, attended = _random(7, 2, 3, 6), _random(8, 2, 3, 4, size)
-    tables = [_random(seed, 2, 3, size // (1 + has_half_tables)) for seed in (9, 10)]
+    x, attended = random(7, 2, 3, 6), random(8, 2, 3, 4, size)
+    tables = [random(seed, 2, 3, size // (1 + has_half_tables)) for seed in (9, 10)]
     config = SimpleNamespace(
         _attn_implementation="", sliding_window=OPTIONS["config.sliding_window"]
     )
@@ -175,7 +175,7 @@ def layer_form(forward: Forward) -> LayerForm | None:
 
 def _try_layer(formula: FunctionType, form: LayerForm) -> bool:
     children = {name: _child(seed, 6, 6) for seed, name in enumerate(sorted(LAYER_NAMES))}
-    attention, mlp, x = children["self_attn"], children["mlp"], _random(7, 2, 3, 6)
+    attention, mlp, x = children["self_attn"], children["mlp"], random(7, 2, 3, 6)
     names = form.cache_name, "attention_mask", "position_embeddings", "position_ids", "other"
     inputs = {name: name for name in names}
 
@@ -218,7 +218,7 @@ def _cache_name(formula: FunctionType) -> str:
     return name
 
 
-def _random(seed: int, *shape: int) -> Tensor:
+def random(seed: int, *shape: int) -> Tensor:
     """It leaves torch's own generator and defaults alone."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -226,7 +226,7 @@ def _random(seed: int, *shape: int) -> Tensor:
 
 def _child(seed: int, k: int, n: int) -> Callable[[Tensor], Tensor]:
     """A function that commutes with no other."""
-    return partial(lambda weight, x: (x[..., None] * weight).sum(-2).sin(), _random(seed, k, n))
+    return partial(lambda weight, x: (x[..., None] * weight).sum(-2).sin(), random(seed, k, n))
 
 
 def _agree(x: object, y: Tensor) -> bool:
