@@ -19,6 +19,7 @@ CASES = {
     "int4_zero_points_fp16": ("int4_group", AS_IN_AWQ, torch.float16, {}),
     "int4_groups_of_32": ("int4_group", {"group_size": 32}, torch.bfloat16, {}),
     "int4_fp8": ("int4_group", {}, torch.bfloat16, FP8),
+    "int4_fp8_fast": ("int4_group", {}, torch.bfloat16, FP8 | {"accumulate": "fast"}),
     "mxfp4": ("mxfp4", {}, torch.bfloat16, {}),
     "mxfp4_fp16": ("mxfp4", {}, torch.float16, {}),
     "mxfp4_fp8": ("mxfp4", {}, torch.bfloat16, FP8),
@@ -36,7 +37,7 @@ def ratios(name: str, rows: list[int], n: int, k: int) -> list[float]:
     ours, values, found = partial(cutegemm.linear, **how), weight.dequantize(dtype), []
     for m in rows:
         x = timing.random(m, k, dtype=dtype)
-        timing.require_close(ours(x, weight), linear(x, values), 0.04 if how else 0.01)
+        timing.require_close(ours(x, weight), linear(x, values), 0.05 if how else 0.01)
         own, peer = timing.race(
             [
                 [partial(call, *each) for each in timing.input_sets(x, w)]

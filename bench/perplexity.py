@@ -46,6 +46,7 @@ def main() -> None:
     add("--zero-points", action="store_true", help="for int4_group")
     add("--fp8-cache", action="store_true", help="also measure the BF16 model with Fp8Cache")
     add("--head", action="store_true", help="also quantise the output head")
+    add("--fast", action="store_true", help='multiply with accumulate="fast", which needs a GPU')
     add("--checkpoints", nargs="*", default=[], help="quantised folders of the same model")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,10 +77,14 @@ def main() -> None:
                 group_size=options.group_size,
                 symmetric=not options.zero_points,
                 head=options.head,
+                fuse=not options.fast,
                 dtype=torch.bfloat16,
             )
-            swapped = sum(isinstance(x, cutegemm.nn.Linear) for x in model.modules())
-            assert swapped == options.layers + options.head, f"{swapped} layers were swapped"
+            layers = [x for x in model.modules() if isinstance(x, cutegemm.nn.Linear)]
+            assert len(layers) == options.layers + options.head, f"{len(layers)} were swapped"
+            for layer in layers if options.fast else ():
+                how = {"bias": layer.bias, "activations": activations, "accumulate": "fast"}
+                layer.forward = partial(cutegemm.linear, weight=layer.operand, **how)
             found = perplexity(model, windows)
             rows[-1].append(f"{found:.2f} ({found / base - 1:+.1%})")
         print(*rows[-1], flush=True)

@@ -31,6 +31,7 @@ MODEL_LAYERS = [
     (2944, 2944),
     (6144, 6144),
 ]
+MIDDLE_LAYERS = [(6144, 4096), (8192, 8192), (7168, 2048), (2112, 7168)]
 WEIGHT_SUITE = [(m, 8192, 8192) for m in (1, 8, 16, 64, 256, 1024, 4096)]
 
 
@@ -39,6 +40,16 @@ def model_suite(seed: int, draws: int) -> list[Shape]:
     draw = random.Random(seed).random
     return [
         (round(8192 ** ((i + draw()) / draws)), n, k) for n, k in MODEL_LAYERS for i in range(draws)
+    ]
+
+
+def middle_suite(seed: int, draws: int) -> list[Shape]:
+    """A server's batches: M from 129 to 1100, and half of them just above a multiple of 128."""
+    draw = random.Random(seed).randint
+    return [
+        (128 * draw(1, 8) + draw(1, 40) if i % 2 else draw(129, 1100), n, k)
+        for n, k in MODEL_LAYERS + MIDDLE_LAYERS
+        for i in range(draws)
     ]
 
 

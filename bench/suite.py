@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 import cutegemm
-from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, model_suite
+from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, middle_suite, model_suite
 from cutegemm.formats.quantized import Matrix
 from cutegemm.tools import compare as peers
 from cutegemm.tools.cases import example, parse_formats
@@ -78,10 +78,10 @@ def report(formats: str, results: list[Result]) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.suite", description=__doc__)
     add = parser.add_argument
-    add("suite", nargs="?", default="gemm", choices=("gemm", "model", "weights"))
+    add("suite", nargs="?", default="gemm", choices=("gemm", "model", "middle", "weights"))
     add("--formats", help=f"default: {FORMATS}, or {WEIGHT_FORMATS} for weights")
-    add("--seed", type=int, default=100, help="of the model suite's M; the cost model saw others")
-    add("--draws", type=int, default=10, help="values of M for each layer of the model suite")
+    add("--seed", type=int, default=100, help="of the values of M; the cost model saw others")
+    add("--draws", type=int, default=10, help="values of M for each layer")
     add("--batch-invariant", action="store_true")
     add("--kernel", help="force a back end, such as triton, or sm80 on an H100")
     add("--baseline-only", action="store_true", help="leave out torch's other kernels and DeepGEMM")
@@ -90,7 +90,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("this benchmark needs a GPU")
     os.environ["CUTEGEMM_STRICT"] = "1"
     suites = {"gemm": GEMM_SUITE, "weights": WEIGHT_SUITE}
-    shapes = suites.get(options.suite) or model_suite(options.seed, options.draws)
+    drawn = middle_suite if options.suite == "middle" else model_suite
+    shapes = suites.get(options.suite) or drawn(options.seed, options.draws)
     default = WEIGHT_FORMATS if options.suite == "weights" else FORMATS
     print(f"{torch.cuda.get_device_name()}. A ratio is the peer's time over ours.\n")
     for formats in parse_formats(options.formats or default):

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained model in BF16 and with `fp8_training`, on the same batches."""
+"""Fine-tunes a pretrained model in BF16 and with each `fp8_training`, on the same batches."""
 
 import argparse
 from pathlib import Path
@@ -12,15 +12,16 @@ import cutegemm
 from cutegemm.tools.tables import markdown_table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RECIPES = {False: "BF16", True: "FP8 blocks", "mxfp8": "MXFP8"}
 REPORTED_STEPS = 8  # share a row of the table
 
 
-def losses(name: str, batches: torch.Tensor, in_fp8: bool) -> list[float]:
+def losses(name: str, batches: torch.Tensor, recipe: bool | str) -> list[float]:
     """The weights are in FP32, under autocast. No batch is seen twice."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).train()
-    model = cutegemm.quantize_model(model, fp8_training=True) if in_fp8 else model
+    model = cutegemm.quantize_model(model, fp8_training=recipe) if recipe else model
     optimizer, found = torch.optim.AdamW(model.parameters(), lr=1e-4), []
-    for batch in tqdm(batches, "FP8" if in_fp8 else "BF16"):
+    for batch in tqdm(batches, RECIPES[recipe]):
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = model(batch[None], labels=batch[None]).loss
         loss.backward()
@@ -40,15 +41,15 @@ def main() -> None:
     options = parser.parse_args()
     tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()).input_ids
     batches = torch.tensor(tokens[: options.steps * options.tokens], device=DEVICE)
-    both = [losses(options.model, batches.view(-1, options.tokens), x) for x in (False, True)]
+    found = [losses(options.model, batches.view(-1, options.tokens), x) for x in RECIPES]
     rows = [
         (
             f"{i + 1} to {i + REPORTED_STEPS}",
-            *(f"{mean(x[i : i + REPORTED_STEPS]):.3f}" for x in both),
+            *(f"{mean(x[i : i + REPORTED_STEPS]):.3f}" for x in found),
         )
-        for i in range(0, len(both[0]), REPORTED_STEPS)
+        for i in range(0, len(found[0]), REPORTED_STEPS)
     ]
-    print(markdown_table(["steps", "mean loss in BF16", "in FP8"], rows))
+    print(markdown_table(["steps", *RECIPES.values()], rows))
 
 
 if __name__ == "__main__":
