@@ -20,6 +20,7 @@ from cutegemm import Quantized, moe
 from cutegemm.core.moe import MoeSortArgs
 from cutegemm.dispatch import binding
 from cutegemm.dispatch.launch import lazy_launch
+from cutegemm.dispatch.registry import KERNELS
 from cutegemm.dispatch.samples import sample
 from cutegemm.dispatch.shape import Shape
 from cutegemm.formats.quantized import as_operand
@@ -131,13 +132,14 @@ def test_each_config_gathers_rows(formats, options):
 
 
 @pytest.mark.every_chip
-@pytest.mark.skipif(CHIP.folder == "triton", reason="this chip has no CuTe kernels")
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_group"])
 def test_a_few_pairs_take_the_gemv(format):
+    gemv = f"{CHIP.folder}.grouped_gemv"
+    if gemv not in KERNELS or not KERNELS[gemv].is_native(CHIP.gpu):
+        pytest.skip("this chip has no GEMV")
     inputs = layer(format, tokens=2, experts=40, hidden=1280, inner=384)
     inputs[3][0, 1] = -1
     options = {"gate_up_bias": noise(40, 768), "down_bias": noise(40, 1280), "activations": None}
-    gemv = f"{CHIP.folder}.grouped_gemv"
     assert kernels(*inputs, **options, kernel=gemv)[:2] == [gemv] * 2
     expected = by_loop(*inputs, biases=list(options.values())[:2])
     result = moe(*inputs, **options, kernel=gemv if DEVICE == "cuda" else None)
