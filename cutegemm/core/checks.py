@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
-from cutegemm.core.torch_private import forward_ad_level
+from cutegemm.core.torch_private import forward_ad_level, is_below_autograd
 from cutegemm.formats.numeric import FLOATS, dtype_name
 
 MAX_HEAD_DIM = 256
@@ -116,7 +116,7 @@ def needs_gradient(*inputs: object) -> bool:
 
 def has_tangent(*inputs: object) -> bool:
     """Whether any of them carries a forward-mode gradient."""
-    if is_compiling() or forward_ad_level() < 0:
+    if is_compiling() or forward_ad_level() < 0 or is_below_autograd():
         return False
     return any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in inputs)
 

@@ -245,6 +245,11 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def is_below_autograd() -> bool:
+    """Whether this is inside an op's kernel, where torch fails if it is asked for a tangent."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module would do more than its class's `forward`."""
     if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutegemm
 from cutegemm import quantize
+from cutegemm.core.checks import has_tangent
 
 
 def warm(make):
@@ -59,6 +60,13 @@ def test_a_dispatch_mode_sees_a_warm_call():
         result = cutegemm.mm(x, weight)
     assert seen == ["cutegemm"]
     assert torch.equal(result, expected)
+
+
+def test_no_tangent_is_looked_for_inside_a_kernel():
+    """Under torch 2.11, the ops that write run their checks there."""
+    x = values(24, K)
+    with forward_ad.dual_level(), torch._C._AutoDispatchBelowADInplaceOrView():
+        assert not has_tangent(x)
 
 
 @every_call
