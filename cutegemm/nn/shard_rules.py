@@ -68,9 +68,10 @@ def _before_gather(
     if shape[1:] != x.shape[1:]:
         raise ValueError("FSDP2 can shard a quantised weight only along its first dimension.")
     parts = [part.view(torch.uint8) for part in map(_flat_rows, _by_rows(x).values())]
-    if shape[0] % ranks == 0:
+    if ranks > 1 and shape[0] % ranks == 0:
         return parts, Gathering(shape, False)
-    # If the shards differ in size, FSDP2 takes only tensors with the shape of the largest.
+    # If the shards differ in size, FSDP2 takes only tensors with the shape of the largest. On one
+    # rank, it takes only one tensor.
     widths, values = [part.shape[1] for part in parts], prod(shape[1:])
     dtype = torch.uint8 if sum(widths) <= values else torch.float16
     packed = parts[0].new_zeros(-(-shape[0] // ranks), *shape[1:], dtype=dtype)

@@ -183,6 +183,7 @@ def test_tensor_parallelism_in_either_order(tmp_path):
 def test_fsdp2_resumes_at_another_number_of_ranks(tmp_path):
     run(2, tmp_path, fsdp)
     run(3, tmp_path, fsdp)
+    run(1, tmp_path, fsdp)
     for number, options in enumerate(FORMATS):
         model = quantized(options, seed=1)
         dcp.load(state := model.state_dict(), checkpoint_id=tmp_path / str(number), no_dist=True)
