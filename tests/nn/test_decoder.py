@@ -13,6 +13,7 @@ from tiny import needs_transformers_5, saved, transformers
 
 import cutegemm
 from cutegemm.hf.decoder import layer as fused_layer
+from cutegemm.hf.decoder import rotary
 from cutegemm.hf.decoder.layer import Attention
 from cutegemm.nn.fusion import Fused
 from cutegemm.nn.projection import Projection
@@ -258,3 +259,12 @@ def test_a_few_rows_skip_a_quantiser_unless_it_was_named(rows, activations, expe
     layer = cutegemm.nn.Linear.from_weight(weight, activations=activations, dtype=x.dtype)
     result = Projection.of(layer, x).after_kernel(x, None)
     assert torch.equal(result, cutegemm.linear(x, weight, activations=expected))
+
+
+def test_a_rotary_embedding_under_no_grad_is_fused():
+    """Some releases of transformers have that decorator."""
+    module = decoder("llama", torch.bfloat16).model.rotary_emb
+    kind = type(module)
+    module.__class__ = type(kind.__name__, (kind,), {"forward": torch.no_grad()(kind.forward)})
+    rotary.fuse(module)
+    assert isinstance(module, Fused)

@@ -16,6 +16,7 @@ from cutegemm.nn.fusion import Fused, fused_subclass
 FIXED_KINDS = "default", "linear", "llama3", "yarn"  # the others change with the length
 NAMES = {"inv_freq", "attention_scaling", "torch", "cat", "cos", "sin", "to", "float", "float32"}
 NAMES |= {"device", "dtype", "type", "shape", "expand", "transpose"}
+NO_GRAD_CODE = torch.no_grad()(lambda: None).__code__
 
 
 def tables(
@@ -37,6 +38,8 @@ def fuse(module: Module) -> None:
 @cache
 def _has_usual_form(forward: Callable[..., object]) -> bool:
     function = proofs.unwrapped(forward)
+    if function.__code__ is NO_GRAD_CODE:  # ours runs only where no gradient is needed
+        function = proofs.unwrapped(vars(function)["__wrapped__"])
     # Some releases of transformers also turn autocast off, by the name of the device.
     names = {*NAMES, "isinstance", "str", "maybe_autocast", "autocast"}
     if not set(function.__code__.co_names) <= names or function.__closure__:
