@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 
 import cutegemm
+from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import binding
 from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.ops.patch import aten, patch
@@ -176,6 +177,15 @@ def test_a_call_that_is_lacking_stays_with_torch(served):
     assert not served
 
 
+@pytest.mark.parametrize(("m", "is_ours"), [(1024, False), (128, True), (4096, True)])
+def test_a_call_that_torch_runs_faster_stays_with_it(m, is_ours, monkeypatch):
+    monkeypatch.setattr(aten, "gpu_for", lambda device: NAMED["H100"])
+    a, b = (torch.empty(x, 7168, dtype=torch.float8_e4m3fn, device="meta") for x in (m, 896))
+    scale_a, scale_b = (torch.empty(x, 56, device="meta") for x in (m, 896))
+    result = aten.scaled_mm(a, b.T, scale_a, scale_b.T, **BF16)
+    assert (result is not None) == is_ours
+
+
 def test_the_patch_lasts_until_its_last_handle_is_removed(monkeypatch):
     calls, x = [], integers(32, 64).to(torch.int8)
     monkeypatch.setitem(aten.OVERLOADS, "_int_mm", lambda *inputs: calls.append(1))
@@ -245,7 +255,10 @@ def test_torchaos_fp8_inference(served, granularity):
     model = torch.nn.Sequential(torch.nn.Linear(K, N, True, DEVICE, torch.bfloat16))
     x = torch.randn(M, K, dtype=torch.bfloat16, device=DEVICE)
     expected, kind = model(x).detach().double(), getattr(quantization, granularity)
-    config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=kind())
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=kind(),
+        set_inductor_config=False,  # which would turn on TF32 for every later test
+    )
     quantization.quantize_(model, config)
     with torch.no_grad():
         assert relative_error(model(x), expected) < 0.06

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
+from cutegemm.dispatch.launch import gpu_for
 from cutegemm.formats.descriptors import FORMATS, RAW
 from cutegemm.formats.numeric import E4M3, FLOATS, FP4, FP8, ceil_div
 from cutegemm.formats.operand import Operand, new_tuple
@@ -23,6 +24,7 @@ from cutegemm.ops.gemm.ragged import RaggedProduct
 TENSOR, ROW = ScalingType.TensorWise.value, ScalingType.RowWise.value
 GROUP, BLOCK = ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value
 MX, NVFP4 = ScalingType.BlockWise1x32.value, ScalingType.BlockWise1x16.value
+GROUPS = FORMATS["fp8_group"]
 SWIZZLED = SwizzleType.SWIZZLE_32_4_4.value
 
 
@@ -175,6 +177,13 @@ def _by_recipe(
     return None
 
 
+def _torch_is_faster(a: Operand, b: Operand) -> bool:
+    """With scales by row and group on both sides, ours lose on Hopper if they must split K."""
+    (m, k), n, gpu = a.shape, b.shown_shape[1], gpu_for(a.data.device)
+    is_one_wave = ceil_div(m, 128) * ceil_div(n, 128) < gpu.sms
+    return gpu.arch == "sm90" and is_one_wave and min(m, n) >= 512 and k >= 4096
+
+
 def _multiply(
     a: Operand,
     b: Operand,
@@ -182,7 +191,9 @@ def _multiply(
     dtype: torch.dtype,
     is_fast: bool,
     out: Tensor | None,
-) -> Tensor:
+) -> Tensor | None:
+    if a.format is b.format is GROUPS and _torch_is_faster(a, b):
+        return None
     after, accumulate = () if bias is None else output_stages(bias), "fast" if is_fast else "fp32"
     product = new_tuple(Product, (a, b, (), after, out, None, dtype, accumulate, False, None))
     return cast(Tensor, PRODUCT.below_autograd(product))
