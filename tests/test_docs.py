@@ -60,6 +60,12 @@ def states(*models):
     return [torch.cat([x.float().flatten() for x in each.parameters()]) for each in models]
 
 
+def last_gradient(model, x):
+    hidden = x @ model[0].weight.T + model[0].bias
+    y = hidden @ model[1].weight.T + model[1].bias
+    return 2 / y.numel() * y.T @ hidden
+
+
 def block_scaled(x, w, x_groups, w_blocks):
     w = w.float() * w_blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)
     return x.float() * x_groups.repeat_interleave(128, 1) @ w.T
@@ -76,6 +82,8 @@ CHECKS = {
     "Fp8Cache": lambda n: (1 + shortfall(n.model, n.out), torch.ones_like(n.out[:, -4:]), 0.1),
     "save_file": lambda n: (*states(n.again, n.model), 0.0),
     "multi_lora_linear": lambda n: (n.y[:150], lora_rows(n.x, n.weight, n.matrices), 0.01),
+    "patch_torch": lambda n: (n.y, torch.full_like(n.y, 64), 0.0),
+    "fp8_training=True": lambda n: (n.model[1].weight.grad, last_gradient(n.model, n.x), 0.1),
     "deep_gemm": lambda n: (n.y, block_scaled(n.x, n.w, n.x_groups, n.w_blocks), 0.005),
 }
 
