@@ -11,12 +11,12 @@ from cutegemm.core.torch_private import has_hooks
 from cutegemm.formats.descriptors import Format
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_operand
-from cutegemm.nn.linear import AUTO, Linear
+from cutegemm.nn.linear import Linear
 from cutegemm.nn.parameters import bias_in, layer_operands
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
 from cutegemm.ops.norm import early_format
-from cutegemm.stages import QuantizeInput
+from cutegemm.stages.quantize import AUTO, QuantizeInput
 
 LINEAR_TYPES = Linear, torch.nn.Linear
 FEW_ROWS = 16  # up to this many, a quantiser's launch costs what 8-bit activations would gain
@@ -39,7 +39,7 @@ class Projection(NamedTuple):
             return None
         if type(layer) is Linear and (found := layer_operands(layer)):
             b, after = found
-            return new_tuple(Projection, (b, bias_in(after) if after else None, layer.activations))
+            return new_tuple(Projection, (b, bias_in(after), layer.activations))
         if "bias" not in layer._parameters:  # it was replaced by a plain attribute
             return None
         weight, bias = layer._parameters.get("weight"), layer._parameters["bias"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.checks import is_inside
+from cutegemm.formats.numeric import ceil_div
 from cutegemm.nn.shards import is_split
 from cutegemm.nn.weight import SHARD_RULES, QuantizedWeight, wrap
 
@@ -74,7 +75,7 @@ def _before_gather(
     # rank, it takes only one tensor.
     widths, values = [part.shape[1] for part in parts], prod(shape[1:])
     dtype = torch.uint8 if sum(widths) <= values else torch.float16
-    packed = parts[0].new_zeros(-(-shape[0] // ranks), *shape[1:], dtype=dtype)
+    packed = parts[0].new_zeros(ceil_div(shape[0], ranks), *shape[1:], dtype=dtype)
     packed.flatten(1).view(torch.uint8)[: len(x), : sum(widths)] = torch.cat(parts, 1)
     return [packed], Gathering(shape, True)
 

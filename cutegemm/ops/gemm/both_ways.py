@@ -51,6 +51,16 @@ class BothWays(NamedTuple):
         return (QUANTIZE.run(Quantize.to(self.x, self.formats()[0])),)
 
 
+def recipe_of(fp8_training: bool | str) -> str:
+    return "mxfp8" if fp8_training == "mxfp8" else "fp8"
+
+
+def kept_transposes(tensors: list[Tensor], recipe: str) -> list[Operand]:
+    """Those of inputs and weights, which have one format, from the data and the scale of each."""
+    format = RECIPES[recipe]["weight"][1]
+    return [operand_of(tensors[i : i + 2], format) for i in range(0, len(tensors), 2)]
+
+
 def weight_rows(weight: Tensor) -> Tensor:
     """The matrix that is quantised. Experts lie one below another."""
     if weight.dim() == 2:

@@ -18,11 +18,17 @@ from cutegemm.formats.operand import Operand
 from cutegemm.formats.slicing import take
 from cutegemm.ops.declaration import Context, Gradients, Op, Paths, casting
 from cutegemm.ops.gemm.arguments import Product
-from cutegemm.ops.gemm.both_ways import RECIPES, BothWays, allocate, as_weight, weight_rows
+from cutegemm.ops.gemm.both_ways import (
+    BothWays,
+    allocate,
+    as_weight,
+    kept_transposes,
+    recipe_of,
+    weight_rows,
+)
 from cutegemm.ops.gemm.fp8_training import fp8_product, valid_rows, weight_gradient
 from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, GroupedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
-from cutegemm.ops.quantize import operand_of
 from cutegemm.stages import Gate
 
 BLOCK = 128  # the quantiser takes this many columns at a time, from one half
@@ -42,7 +48,7 @@ class Fp8Mlp(NamedTuple):
 
     @property
     def recipe(self) -> str:
-        return "mxfp8" if self.fp8_training == "mxfp8" else "fp8"
+        return recipe_of(self.fp8_training)
 
     def first_weights(self) -> list[Tensor]:
         return [self.gate] if self.up is None else [self.gate, self.up]
@@ -98,11 +104,6 @@ def _fake(mlp: Fp8Mlp) -> tuple[Tensor | Operand, ...]:
     return y, halves, *(allocate(each)[1] for each in _quantizers(mlp, halves))
 
 
-def _transposes(tensors: list[Tensor], recipe: str) -> list[Operand]:
-    format = RECIPES[recipe]["x"][1]  # which is also that of the weights
-    return [operand_of(tensors[i : i + 2], format) for i in range(0, len(tensors), 2)]
-
-
 def _in_steps(mlp: Fp8Mlp) -> Tensor:
     def linear(x: Tensor, weight: Tensor) -> Tensor:
         a, b = Operand(RAW, x), Operand(RAW, weight).T
@@ -135,7 +136,7 @@ def _backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
         inputs = [getattr(mlp, name) for name in names]
         found = torch.autograd.grad(_in_steps(mlp), inputs, dy, create_graph=True)
         return dict(zip(names, found, strict=True))
-    x_transposed, hidden_transposed, *weights = _transposes(kept, mlp.recipe)
+    x_transposed, hidden_transposed, *weights = kept_transposes(kept, mlp.recipe)
     rows, gradients = valid_rows(offsets), Gradients()
     by_row, *by_column = BothWays(dy, "dy", mlp.recipe, rows).run("down" in needed)
     if "down" in needed:
@@ -166,6 +167,6 @@ FP8_MLP: Op = Op(
     simplify=cast(Callable, _simplify),
     save=_save,
     backward=_backward,
-    unpack=lambda mlp, tensors: (*tensors[:2], *_transposes(tensors[2:], mlp.recipe)),
+    unpack=lambda mlp, tensors: (*tensors[:2], *kept_transposes(tensors[2:], mlp.recipe)),
     keeps_more=True,
 )

@@ -16,7 +16,14 @@ from cutegemm.formats.operand import Operand
 from cutegemm.ops.declaration import Context, Gradients, Op, Paths, autocast
 from cutegemm.ops.gemm import gradients
 from cutegemm.ops.gemm.arguments import Product, out_format
-from cutegemm.ops.gemm.both_ways import RECIPES, BothWays, allocate, as_weight, weight_rows
+from cutegemm.ops.gemm.both_ways import (
+    BothWays,
+    allocate,
+    as_weight,
+    kept_transposes,
+    recipe_of,
+    weight_rows,
+)
 from cutegemm.ops.gemm.calls import Result
 from cutegemm.ops.gemm.grouped import (
     GROUPED_PRODUCT,
@@ -27,7 +34,6 @@ from cutegemm.ops.gemm.grouped import (
 from cutegemm.ops.gemm.product import PRODUCT, unpack_result
 from cutegemm.ops.gemm.ragged import RaggedProduct
 from cutegemm.ops.gemm.simplify import simplify
-from cutegemm.ops.quantize import operand_of
 
 AnyProduct: TypeAlias = Product | GroupedProduct
 
@@ -66,7 +72,7 @@ def fp8_product(product: AnyProduct, fp8_training: bool | str) -> Result:
         raise ValueError("fp8_training makes its own scales. Leave out scale_layout.")
     weight = weight if weight.transposed else Operand(RAW, weight.data.mT).T
     check_sizes(fp8_training, *weight.shape[-2:])
-    recipe = "mxfp8" if fp8_training == "mxfp8" else "fp8"
+    recipe = recipe_of(fp8_training)
     return cast(Result, op.run(_for_gradients(product._replace(b=weight), recipe)))
 
 
@@ -131,8 +137,7 @@ def _fake_forward(product: AnyProduct) -> tuple[Result, ...]:
 def _unpack_forward(product: Product, tensors: list[Tensor]) -> tuple[Result, ...]:
     if out_format(product.after):
         return (unpack_result(product, tensors),)
-    format = RECIPES[_stage(product).recipe]["weight"][1]  # which is also that of `x`
-    return tensors[0], *(operand_of(tensors[i : i + 2], format) for i in range(1, len(tensors), 2))
+    return tensors[0], *kept_transposes(tensors[1:], _stage(product).recipe)
 
 
 def _cast_input(product: Product) -> Product:
@@ -157,7 +162,8 @@ def _backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
     if not needed & {"a.data", "b.data"}:
         return found
     rows = BothWays(dy, "dy", ctx.recipe, valid_rows(offsets))
-    (by_row, *by_column), format = rows.run("b.data" in needed), RECIPES[ctx.recipe]["weight"][1]
+    by_row, *by_column = rows.run("b.data" in needed)
+    transposes = kept_transposes(kept, ctx.recipe)
 
     def like_forward(a: Operand, b: Operand) -> AnyProduct:
         if offsets is None:
@@ -168,12 +174,11 @@ def _backward(ctx: Context, dy: Tensor, needed: Paths) -> Gradients:
         product = like_forward(Operand(RAW, dy), Operand(RAW, weight.mT))
         found["a.data"] = _ops(product)[1].without_autocast(_for_gradients(product, ctx.recipe))
     elif "a.data" in needed:
-        transposed = as_weight(operand_of(kept[-2:], format), weight.shape, True)
+        transposed = as_weight(transposes[-1], weight.shape, True)
         product = like_forward(by_row, transposed)
         found["a.data"] = _ops(product)[0].without_autocast(product)
     if "b.data" in needed:
-        x = operand_of(kept[:2], format)
-        found["b.data"] = weight_gradient(by_column[0], x, offsets, weight.dtype)
+        found["b.data"] = weight_gradient(by_column[0], transposes[0], offsets, weight.dtype)
     return found
 
 
