@@ -271,3 +271,8 @@ def relative_error(result, expected):
 def copied(plan):
     """What a plan copies, in order."""
     return [copy.of for copy in plan.copies]
+
+
+def plan_of(op, inputs):
+    """The plan of an op that has no public call, for a record of its inputs."""
+    return cutegemm.explain(lambda x, kernel: op.run(x), inputs, gpu=CHIP.gpu, kernel=inputs.kernel)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
+from cutegemm.core.memory_bound import QuantizeArgs, QuantizeProblem
 from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.core.torch_private import allocator
 from cutegemm.formats.numeric import dtype_name, is_aligned, next_power_of_two
+from cutegemm.formats.operand import Operand
 
 L2_BYTES = 24 * 2**20  # the part of L2 that keys and values may take
 LOWEST = -1e30  # a score that is finite, so that a row with no keys yet gives no NaN
@@ -167,9 +169,14 @@ class DecodeProblem(Problem):
     sinks_dtype: str | None = None
     appends: bool = False  # the keys and values of the queries' positions are written first
     rotary: RotaryKind | None = None  # of the queries and those keys
+    quantizer: QuantizeProblem | None = None  # of the result, with each position's heads as one row
+    has_whole_groups: bool = False  # none of its groups has the results of two KV heads
 
     def bare(self) -> "DecodeProblem":
-        return replace(self, appends=False, rotary=None)
+        return replace(self.unquantized(), appends=False, rotary=None)
+
+    def unquantized(self) -> "DecodeProblem":
+        return replace(self, quantizer=None, has_whole_groups=False)
 
 
 class NewTokens(NamedTuple):
@@ -190,6 +197,11 @@ class DecodeArgs(NamedTuple):
     scale: float
     softmax: SoftmaxOptions = PLAIN_SOFTMAX
     new: NewTokens | None = None
+    quantized: Operand | None = None  # [B, S, H * D]. It receives `out`, quantised
+
+    def quantizing(self) -> QuantizeArgs:
+        assert self.quantized is not None
+        return QuantizeArgs(self.quantized, self.out.flatten(2))
 
     def appending(self) -> "AppendKvArgs":
         assert self.new is not None
@@ -203,6 +215,8 @@ class DecodeArgs(NamedTuple):
         if new and rotary:
             aligned &= RotateArgs(q, new.k, q, new.k, rotary).problem().aligned
         (batch, positions, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.data.shape
+        quantizer = self.quantizing().problem() if self.quantized else None
+        group = quantizer.group if quantizer else 0
         return DecodeProblem(
             dtype_name(q.dtype),
             dtype_name(k.data.dtype),
@@ -218,6 +232,8 @@ class DecodeArgs(NamedTuple):
             self.softmax.sinks_dtype,
             new is not None,
             rotary.kind() if rotary else None,
+            quantizer,
+            group > 0 and heads // kv_heads * v.data.shape[3] % group == 0,
         )
 
     def plan_splits(self, most: int) -> tuple[int, Callable[[], Tensor | None]]:

@@ -81,11 +81,12 @@ def stages_of(problem: Problem, fused: Problem) -> list[PlannedStage]:
 def steps_of(problem: Problem, fused: Problem) -> list[Step]:
     """They are in order from the kernel outwards."""
     if isinstance(problem, RmsNormProblem) and problem != fused:
-        return [_quantize_norm(problem)]
+        steps = [_quantize_norm(problem)] if problem.format else []
+        return [*steps, _post_norm_first(problem)] if problem.post_norm else steps
     if isinstance(problem, QuantizeBothWaysProblem) and problem != fused:
         return [_gate_first()]
-    if isinstance(problem, DecodeProblem) and problem != fused:
-        return [_append(problem), *([_rotate(problem, problem.rotary)] if problem.rotary else [])]
+    if isinstance(problem, DecodeProblem) and isinstance(fused, DecodeProblem):
+        return _decode_steps(problem, fused)
     if not (isinstance(problem, GemmProblem) and isinstance(fused, GemmProblem)):
         return []
     steps = []
@@ -213,6 +214,15 @@ def _quantize_norm(problem: RmsNormProblem) -> Step:
     return Step(made, _by_layout(run), problem.quantizer())
 
 
+def _post_norm_first(problem: RmsNormProblem) -> Step:
+    def run(norm: Launch, first: Launch, args: RmsNormArgs) -> None:
+        first(args.post_norm_alone())
+        norm(args._replace(post_norm=None))
+
+    own = replace(problem.bare(), residual=True)
+    return Step(copy_of("x", "written by a separate norm"), _by_layout(run), own, precedes=True)
+
+
 def _gate_first() -> Step:
     def wrap(inner: Launch, _: Launch) -> Launch:
         def run(quantize: Launch, args: QuantizeBothWaysArgs) -> None:
@@ -222,6 +232,25 @@ def _gate_first() -> Step:
         return LayoutLaunch(lambda _: partial(run, _with_first_layout(inner)))
 
     return Step(copy_of("x", "gated in a separate step"), wrap)
+
+
+def _decode_steps(problem: DecodeProblem, fused: DecodeProblem) -> list[Step]:
+    steps = []
+    if problem.quantizer and not fused.quantizer:
+        steps.append(_quantize_attended(problem.quantizer))
+    if problem.appends and not fused.appends:
+        steps.append(_append(problem))
+    if problem.rotary and not fused.rotary:
+        steps.append(_rotate(problem, problem.rotary))
+    return steps
+
+
+def _quantize_attended(quantizer: QuantizeProblem) -> Step:
+    def run(decode: Launch, quantize: Launch, args: DecodeArgs) -> None:
+        decode(args._replace(quantized=None))
+        quantize(args.quantizing())
+
+    return Step(copy_of("result", "quantised in a separate step"), _by_layout(run), quantizer)
 
 
 def _append(problem: DecodeProblem) -> Step:

@@ -71,7 +71,7 @@ from cutegemm.core.moe import (
     MoeSumBackwardProblem,
     MoeSumProblem,
 )
-from cutegemm.core.norm import RmsNormArgs, RmsNormProblem
+from cutegemm.core.norm import PostNorm, RmsNormArgs, RmsNormProblem
 from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.formats.descriptors import FORMATS, RAW, with_group
 from cutegemm.formats.layouts import swizzle
@@ -266,14 +266,23 @@ def _attention(like: AttentionProblem) -> Sample:
 @_sample.register
 def _decode(like: DecodeProblem) -> Sample:
     q, k, v = _attention_inputs(like.dtype, (2, 1, 8), (2, KEYS, 2), like.head_dim, like.v_dim)
-    caches = _cache(k, like.cache_dtype), _cache(v, like.cache_dtype)
+    caches, result = (_cache(k, like.cache_dtype), _cache(v, like.cache_dtype)), None
     lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape[:3], v.shape[3])
+    if like.quantizer:
+        # Its codes may be off by one. So a channel's values are equal, and the scales are large.
+        v = 4096 * v[:, :1].repeat(1, KEYS, 1, 1)
+        is_fp8 = like.cache_dtype != like.dtype
+        caches = (
+            caches[0],
+            KvCache((v / 4096).to(caches[1].data.dtype), 4096.0) if is_fp8 else KvCache(v),
+        )
+        result = _quantized_output(out.flatten(2), like.quantizer)
     scale, softmax, new = 4 * like.head_dim**-0.5, _softmax(like, q, k), None
     if like.appends:
         rotary = _rotary(like.rotary, q) if like.rotary else None
         new = NewTokens(k[:, :1].clone(), v[:, :1].clone(), rotary)
-    args = DecodeArgs(out, q, *caches, lengths, None, scale, softmax, new)
-    return _described(args, ROUNDED)
+    args = DecodeArgs(out, q, *caches, lengths, None, scale, softmax, new, result)
+    return Sample(args.problem(), args, ROUNDED, 1.0 if result else ROUNDED)
 
 
 def _softmax(like: AttentionProblem | DecodeProblem, q: Tensor, k: Tensor) -> SoftmaxOptions:
@@ -307,10 +316,13 @@ def _rms_norm(like: RmsNormProblem) -> Sample:
     x = (4.0 * torch.randint(2, (130, 1120)) - 2).to(getattr(torch, like.dtype))
     result = Operand(RAW, _output(like.dtype, *x.shape))
     if like.format:
-        result = Operand.empty_like(x, with_group(like.format, like.group), like.swizzled)
-        result.data.view(torch.uint8).zero_()
+        result = _quantized_output(x, like.quantizer())
     residual = _integers(like.dtype, *x.shape) if like.residual else None
-    return _described(RmsNormArgs(result, x, _integers(like.gain_dtype, 1120), residual, 0.0, 1.0))
+    gain, post_norm = _integers(like.gain_dtype, 1120), None
+    if like.post_norm:  # which turns -x into -2 x, and adds 3 x
+        post_norm = PostNorm(-x, 3 * x, torch.full_like(gain, 3), 0.0, 1.0)
+        x = _output(like.dtype, *x.shape)
+    return _described(RmsNormArgs(result, x, gain, residual, 0.0, 1.0, post_norm))
 
 
 @_sample.register
@@ -417,6 +429,14 @@ def _powers_of_two(dtype: str, *shape: int) -> Tensor:
 
 def _output(dtype: str, *shape: int) -> Tensor:
     return torch.full(shape, -1, dtype=getattr(torch, dtype))
+
+
+def _quantized_output(x: Tensor, like: QuantizeProblem) -> Operand:
+    """Reused memory could hold the right answer, so it is cleared."""
+    result = Operand.empty_like(x, like.descriptor, like.swizzled)
+    for part in result.tensors().values():
+        as_bytes(part).zero_()
+    return result
 
 
 def _indices(values: Sequence[int]) -> Tensor:

@@ -1,10 +1,15 @@
 """The KV cache of the steps after a prompt. Its tensors stay in place, as a CUDA graph needs."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import cast
 
 from torch import Tensor
+from torch.nn import Module
 from transformers import Cache, DynamicCache, StaticLayer
 
+from cutegemm.core.torch_private import version_of
+from cutegemm.formats.operand import Operand
 from cutegemm.hf.cache import Fp8Cache, Fp8Layer
 
 Caches = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # keys, values and their scales
@@ -66,8 +71,12 @@ class StepCache(Cache):
         length: int,
         capacity: int,
         keeps: bool,
+        chain: Sequence[Module],
     ) -> None:
-        """Unless it `keeps` the source, that is emptied a layer at a time."""
+        """Unless it `keeps` the source, that is emptied a layer at a time.
+
+        Each decoder layer of `chain` may normalise the input of the one that follows it.
+        """
         self.source, self.start, self.position, layers = source, length, position, []
         for each in source.layers:
             if isinstance(each, Fp8Layer):
@@ -79,6 +88,17 @@ class StepCache(Cache):
             own = layer.keys[:, :, held], layer.values[:, :, held]
             each.keys, each.values = own if keeps else (None, None)
         super().__init__(layers=layers)
+        self.following = dict(pairwise(chain))
+        self.inputs: dict[Module, tuple[Tensor, int, Operand]] = {}
+
+    def leave_input(self, layer: Module, x: Tensor, normalized: Operand) -> None:
+        """Keeps what a layer's first norm makes of `x`, which the layer before has computed."""
+        self.inputs[layer] = x, version_of(x), normalized
+
+    def take_input(self, layer: Module, x: Tensor) -> Operand | None:
+        """It gives None if the model has replaced or changed `x` between the two layers."""
+        left, version, normalized = self.inputs.pop(layer, (None, 0, None))
+        return normalized if left is x and version == version_of(x) else None
 
     def grow(self, length: int, capacity: int) -> None:
         for layer in self.layers:

@@ -23,6 +23,7 @@ from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.linear import is_from_transformers
 from cutegemm.nn.projection import plain_class_of
 from cutegemm.nn.weight import QuantizedWeight
+from cutegemm.ops.declaration import is_under_autocast
 from cutegemm.ops.moe.fused import Moe
 from cutegemm.ops.moe.moe import MOE, Adapter, Adapters, moe_with
 from cutegemm.stages import QuantizeInput
@@ -135,7 +136,7 @@ class Experts(WeightHolder):
             found = [each[:, None].expand(-1, len(x) // len(each)).reshape(-1, 1)]
             found.append(x.new_ones(len(x), 1))
         ids, weights = found[::-1] if found[0].is_floating_point() else found
-        is_cast = self.fp8_training or torch.is_autocast_enabled(x.device.type)
+        is_cast = self.fp8_training or is_under_autocast(x)
         if x.dtype == torch.float32 and not is_cast:
             x = x.bfloat16()  # as in a quantised `Linear`
         names = self.weight_names()

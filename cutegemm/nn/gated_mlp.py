@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import GELU, Module, SiLU
 
 from cutegemm.core.checks import has_dtensor, needs_gradient
+from cutegemm.core.norm import PostNorm
 from cutegemm.core.torch_private import (
     has_global_hooks,
     has_hooks,
@@ -17,13 +18,13 @@ from cutegemm.core.torch_private import (
 )
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.operand import Operand, new_tuple
+from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_from_transformers, layer_product
 from cutegemm.nn.parameters import bias_in, layer_operands
-from cutegemm.nn.projection import FEW_ROWS, Projection, plain_class_of
+from cutegemm.nn.projection import Projection, plain_class_of
 from cutegemm.ops.gemm.fp8_mlp import FP8_MLP, Fp8Mlp
 from cutegemm.ops.gemm.gated import GATED_PRODUCT, GatedProduct
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
-from cutegemm.ops.norm import normalized_input
 from cutegemm.stages import RmsNorm
 
 # transformers' modules for the activations that have a gated epilogue.
@@ -215,13 +216,15 @@ class Mlp(NamedTuple):
         is_alike = _take_one_input(gate.b, up.b) and gate.activations == up.activations
         return new_tuple(Mlp, (gate, up, down, activation)) if is_alike else None
 
-    def run(self, x: Tensor, norm: RmsNorm, residual: Tensor | None) -> Tensor:
+    def run(
+        self, x: Tensor, norm: RmsNorm, adds: bool, post_norm: tuple[PostNorm, ...] = ()
+    ) -> Tensor:
+        """If it `adds`, `x` is also the residual."""
         gate, up, down, activation = self
-        a, out_format = normalized_input(x, norm, gate.early_format(x), gate.b), None
-        if x.numel() > FEW_ROWS * x.shape[-1] and down.early_format(x) is FORMATS["fp8_group"]:
-            out_format = "fp8_group"
+        a, residual = gate.normalized(x, norm, post_norm), x if adds else None
+        format = down.format_in_groups(x)
+        out_format = format.name if format and format is FORMATS[format.name] else None
         halves = gate.b, up.b, gate.bias, up.bias, gate.activations, activation
         hidden = GATED_PRODUCT.run(new_tuple(GatedProduct, (a, *halves, x.dtype, out_format)))
-        if isinstance(hidden, Operand):
-            return down.run(hidden, x.dtype, residual)
-        return down.after_kernel(hidden, residual)
+        hidden = hidden if isinstance(hidden, Operand) else as_operand(hidden)
+        return down.after_kernel(hidden, x.dtype, residual)

@@ -20,7 +20,7 @@ from cutegemm.nn.holder import WeightHolder
 from cutegemm.nn.parameters import Parameters, layer_operands
 from cutegemm.nn.shards import quantized_shard
 from cutegemm.nn.weight import QuantizedWeight, is_whole, wrap
-from cutegemm.ops.declaration import autocast
+from cutegemm.ops.declaration import autocast, is_under_autocast
 from cutegemm.ops.gemm import sharded
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.fp8_training import check_recipe, check_sizes
@@ -126,7 +126,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         weight, out_dtype = self.weight, None
         if has_dtensor(weight):
             return self._forward_sharded(input)
-        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
+        if input.dtype != weight.dtype and not is_under_autocast(input):
             input, out_dtype = input.to(weight.dtype), input.dtype
         return linear(input, weight, self.bias, fp8_training=self.fp8_training, out_dtype=out_dtype)
 

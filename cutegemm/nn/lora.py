@@ -9,6 +9,7 @@ from cutegemm.core.torch_private import has_hooks
 from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear, is_linear, weight_of
 from cutegemm.nn.parameters import layer_operands
+from cutegemm.ops.declaration import is_under_autocast
 from cutegemm.ops.lora.inputs import LoRA, LoraProduct
 from cutegemm.ops.lora.op import LORA
 
@@ -83,7 +84,7 @@ class LoRALinear(torch.nn.Module):
         else:
             weight = as_operand(weight_of(base))
             dtype = weight.data.dtype
-        is_autocast = torch.is_autocast_enabled(x.device.type)
+        is_autocast = is_under_autocast(x)
         inner = as_operand(x if is_autocast else x.to(dtype))
         inputs = LoraProduct(
             inner, weight, bias, None, tuple(adapters), tuple(segments), activations

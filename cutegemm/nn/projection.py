@@ -7,15 +7,18 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from cutegemm.core.gemm import MAX_INPUT_ROWS
+from cutegemm.core.norm import PostNorm
 from cutegemm.core.torch_private import has_hooks
-from cutegemm.formats.descriptors import Format
+from cutegemm.dispatch.launch import gpu_for
+from cutegemm.formats.descriptors import FORMATS, Format
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_operand
 from cutegemm.nn.linear import Linear
 from cutegemm.nn.parameters import bias_in, layer_operands
 from cutegemm.ops.gemm.arguments import Product
 from cutegemm.ops.gemm.product import PRODUCT, output_stages
-from cutegemm.ops.norm import early_format
+from cutegemm.ops.norm import early_format, normalized_input
+from cutegemm.stages import RmsNorm
 from cutegemm.stages.quantize import AUTO, QuantizeInput
 
 LINEAR_TYPES = Linear, torch.nn.Linear
@@ -49,16 +52,36 @@ class Projection(NamedTuple):
             return None
         return new_tuple(Projection, (as_operand(weight).T, bias, None))
 
-    def early_format(self, x: Tensor) -> Format | None:
-        return early_format(x, self.b, self.activations)
+    @property
+    def is_free(self) -> bool:
+        """Whether neither the user nor a checkpoint has named the format of its input."""
+        return self.activations == "auto" and self.b.input_format is None
 
-    def after_kernel(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def normalized(self, x: Tensor, norm: RmsNorm, post_norm: tuple[PostNorm, ...] = ()) -> Operand:
+        """Its input, from a norm's kernel."""
+        format = early_format(x, self.b, self.activations)
+        return normalized_input(x, norm, format, self.b, post_norm)
+
+    def format_in_groups(self, x: Tensor) -> Format | None:
+        """The format in which the kernel that computes its input, with the rows of `x`, writes it.
+
+        That kernel never holds a whole row, so a free choice of row scales becomes groups.
+        """
+        if x.numel() <= FEW_ROWS * x.shape[-1]:
+            return None
+        format = early_format(x, self.b, self.activations)
+        if format is FORMATS["fp8_row"] and self.is_free:
+            return FORMATS["fp8_group"]
+        return format if format and format.group else None
+
+    def after_kernel(self, a: Operand, dtype: torch.dtype, residual: Tensor | None) -> Tensor:
         """For an input that no norm has quantised. A few rows skip a launch that only rounds."""
-        own = self
-        if MAX_INPUT_ROWS < x.numel() // x.shape[-1] <= FEW_ROWS:
-            is_open = self.activations == "auto" and self.b.input_format is None
-            own = Projection(self.b, self.bias, None) if is_open else self
-        return own.run(as_operand(x), x.dtype, residual)
+        x, own = a.data, self
+        if (rows := x.numel() // x.shape[-1]) <= FEW_ROWS and self.is_free and not a.is_quantized:
+            is_in_gemm = rows <= MAX_INPUT_ROWS and gpu_for(x.device).arch == "sm90"
+            format = early_format(x, self.b, self.activations) if is_in_gemm else None
+            own = new_tuple(Projection, (self.b, self.bias, format and "fp8_group"))
+        return own.run(a, dtype, residual)
 
     def run(self, a: Operand, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         b, bias, activations = self

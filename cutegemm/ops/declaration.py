@@ -278,15 +278,19 @@ def refuse_tangent(name: str, paths: Iterable[str]) -> NoReturn:
     )
 
 
+def is_under_autocast(x: Tensor) -> bool:
+    """torch raises an error if it is asked about the meta device."""
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def autocast(x: T) -> T:
     """Under autocast, converts a float tensor to its dtype, as torch's own products do."""
     if isinstance(x, Operand):
         data = x.data if x.is_quantized else autocast(x.data)
         return cast(T, x if data is x.data else new_tuple(Operand, (x.format, data, *x[2:])))
-    if not isinstance(x, Tensor) or x.is_meta or x.dtype not in FLOATS:
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS or not is_under_autocast(x):
         return x
-    is_on = torch.is_autocast_enabled(x.device.type)
-    return cast(T, x.to(torch.get_autocast_dtype(x.device.type))) if is_on else x
+    return cast(T, x.to(torch.get_autocast_dtype(x.device.type)))
 
 
 def casting(*names: str) -> Callable[[Inputs], Inputs]:

@@ -1,6 +1,7 @@
 """`rms_norm`, and the norm before a product."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ from torch.compiler import is_compiling
 
 from cutegemm.core.checks import check_is_float, has_dtensor, needs_gradient, one_device
 from cutegemm.core.gpu import Gpu
-from cutegemm.core.norm import RmsNormArgs
+from cutegemm.core.norm import PostNorm, RmsNormArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.core.views import operand_allocator
@@ -40,6 +41,7 @@ class Normalize(NamedTuple):
     swizzled: bool = False
     fnuz_safe: bool = False
     kernel: KernelOption = None
+    post_norm: tuple[PostNorm, ...] = ()  # if there is one, it writes `x` first
 
     def descriptor(self) -> Format:
         if self.format is None:
@@ -92,13 +94,20 @@ def norm_stage(norm: NormOption, x: object) -> RmsNorm:
     return RmsNorm(*norm)
 
 
-def normalized_input(x: Tensor, norm: RmsNorm, format: Format | None, b: Operand) -> Operand:
+def normalized_input(
+    x: Tensor,
+    norm: RmsNorm,
+    format: Format | None,
+    b: Operand,
+    post_norm: tuple[PostNorm, ...] = (),
+) -> Operand:
     """A product's `a`. One kernel also quantises it, where the format is that of `early_format`."""
-    if format is None or needs_gradient(x, norm.gain):
-        return RMS_NORM.run(Normalize(x, *norm))
-    swizzled = format.microscaled and swizzles_input(format, b, gpu_for(x.device))
-    inputs = x, *norm, None, format.name, format.group_size, swizzled, format.fnuz_safe, None
-    return RMS_NORM.run(new_tuple(Normalize, inputs))
+    quantizer: tuple = None, None, False, False
+    if format is not None and not needs_gradient(x, norm.gain):
+        swizzled = format.microscaled and swizzles_input(format, b, gpu_for(x.device))
+        quantizer = format.name, format.group_size, swizzled, format.fnuz_safe
+    op = POST_NORM_AND_RMS_NORM if post_norm else RMS_NORM
+    return op.run(new_tuple(Normalize, (x, *norm, None, *quantizer, None, post_norm)))
 
 
 def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | None:
@@ -158,7 +167,8 @@ def _prepare(like: Normalize) -> Callable[[Normalize], Operand]:
         tensors: tuple = inputs.x, inputs.gain, inputs.residual
         if copies:
             tensors = tuple(x if x is None else x.contiguous() for x in tensors)
-        launch(new_tuple(RmsNormArgs, (result := allocate(), *tensors, *numbers)))
+        post_norm = inputs.post_norm[0] if inputs.post_norm else None
+        launch(new_tuple(RmsNormArgs, (result := allocate(), *tensors, *numbers, post_norm)))
         return result
 
     return call
@@ -184,3 +194,5 @@ def _unpack(inputs: Normalize, tensors: list[Tensor]) -> Operand:
 RMS_NORM = Op(
     "rms_norm", Normalize, _prepare, _fake, check=_check, simplify=_simplify, unpack=_unpack
 )
+# Only a fused layer calls it, with contiguous tensors that need no gradient.
+POST_NORM_AND_RMS_NORM = replace(RMS_NORM, name="post_norm_and_rms_norm", writes=("x",))

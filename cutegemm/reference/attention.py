@@ -23,6 +23,7 @@ from cutegemm.core.attention import (
 )
 from cutegemm.core.rotary import Rotary
 from cutegemm.formats.numeric import E4M3, FP8, as_bytes, dtype_name, encode, largest
+from cutegemm.reference.memory_bound import quantize
 from cutegemm.stages import RmsNorm
 
 DTYPES_8_BIT = {"int8": torch.int8, "fp8": E4M3}
@@ -78,6 +79,8 @@ def decode_attention(problem: DecodeProblem, args: DecodeArgs) -> None:
         args.out[batch], logs = _attend(scores, _read(args.v, slots), is_key, True, args.softmax)
         if lse is not None:
             lse[batch] = logs
+    if args.quantized:
+        quantize(args.quantizing().problem(), args.quantizing())
 
 
 def append_kv(problem: AppendKvProblem, args: AppendKvArgs) -> None:

@@ -110,7 +110,9 @@ def _block_maxima(x: Tensor, block: int) -> Tensor:
 
 
 def rms_norm(problem: RmsNormProblem, args: RmsNormArgs) -> None:
-    result, x, gain, residual, eps, offset = args
+    result, x, gain, residual, eps, offset, post_norm = args
+    if post_norm:
+        rms_norm(problem.bare(), args.post_norm_alone())
     y = normalized(x, RmsNorm(gain, eps, offset), residual)
     if problem.format:
         quantize(problem.quantizer(), QuantizeArgs(result, y))

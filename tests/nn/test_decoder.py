@@ -12,6 +12,7 @@ from safetensors.torch import save_model
 from tiny import needs_transformers_5, saved, transformers
 
 import cutegemm
+from cutegemm.formats.quantized import as_operand
 from cutegemm.hf.decoder import layer as fused_layer
 from cutegemm.hf.decoder import rotary
 from cutegemm.hf.decoder.layer import Attention
@@ -257,7 +258,7 @@ def test_a_few_rows_skip_a_quantiser_unless_it_was_named(rows, activations, expe
     x, weight = torch.randn(rows + 256, 256, device=DEVICE).bfloat16().split([rows, 256])
     weight = cutegemm.quantize(weight, "fp8_block")
     layer = cutegemm.nn.Linear.from_weight(weight, activations=activations, dtype=x.dtype)
-    result = Projection.of(layer, x).after_kernel(x, None)
+    result = Projection.of(layer, x).after_kernel(as_operand(x), x.dtype, None)
     assert torch.equal(result, cutegemm.linear(x, weight, activations=expected))
 
 

@@ -68,6 +68,27 @@ def test_each_family(name, mask, steps):
     assert_follows(in_fp32(cutegemm.dequantize_model(model)), output, mask)
 
 
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_row"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_batch_whose_attention_quantises_its_result(name, format):
+    model = cutegemm.quantize_model(decoder(name), format, activations="fp8_group")
+    mask = PADDING.repeat(6, 1)
+    output = cutegemm.generate(model, PROMPT.repeat(6, 1), attention_mask=mask, **NEW, **RECORDS)
+    assert_follows(in_fp32(cutegemm.dequantize_model(model)), output, mask, 0.12)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_between_two_layers_reaches_the_second_ones_norm(mode, monkeypatch):
+    model = cutegemm.quantize_model(decoder("gemma2"), "int8_row")
+    plain = in_fp32(cutegemm.dequantize_model(deepcopy(model)))
+    kind = type(plain.model.layers[0])
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda *x, **options: call(*x, **options).add_(1))
+    with mode():
+        output = cutegemm.generate(model, **BATCH, **NEW, **RECORDS)
+    assert_follows(plain, output, PADDING)
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "granite", "olmo2", "gpt_neox"])
 def test_a_model_that_is_not_fused(name, steps):
     model = decoder(name, torch.float32)

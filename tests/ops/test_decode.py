@@ -146,7 +146,7 @@ def test_other_head_sizes_and_more_queries(size, cache, queries, group):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("batch", "kv_heads"), [(5, 1), (64, 1), (40, 4), (100, 1), (128, 1), (600, 1)]
+    ("batch", "kv_heads"), [(5, 1), (20, 1), (64, 1), (40, 4), (100, 1), (128, 1), (600, 1)]
 )
 def test_a_few_long_sequences_among_short_ones(batch, kv_heads):
     q, k, v = random(torch.float16, (batch, 1, 2 * kv_heads, 128), *[(1, 30000, kv_heads, 128)] * 2)
@@ -276,3 +276,17 @@ def test_refused():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+@needs_gpu
+@pytest.mark.parametrize(("batch", "kv_heads"), [(17, 1), (20, 3), (33, 4)])
+def test_an_even_batch_whose_last_ctas_combine_its_splits(batch, kv_heads):
+    shapes = (batch, 1, 4 * kv_heads, 128), *[(batch, 3000, kv_heads, 128)] * 2
+    q, k, v = random(torch.bfloat16, *shapes)
+    arguments = q, k, v, on_device([2990] * batch)
+    kernel = explain(decode_attention, *arguments).kernel
+    assert kernel == f"{CHIP.folder}.decode" or CHIP.folder == "triton"
+    results = [decode_attention(*arguments) for _ in range(3)]
+    assert all(torch.equal(x, results[0]) for x in results)
+    for i, out in enumerate(results[0]):
+        assert relative_error(out, by_torch(q[i], k[i, :2990], v[i, :2990])) < ERRORS[q.dtype]

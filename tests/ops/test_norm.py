@@ -6,10 +6,13 @@ import pytest
 import torch
 from attention_cases import on_each_backend
 from chips import CHIP
-from exact import DEVICE, guarded, relative_error, same_bits
+from exact import DEVICE, guarded, plan_of, relative_error, same_bits
 from torch.nn.functional import rms_norm as by_torch
 
 import cutegemm
+from cutegemm.core.norm import PostNorm
+from cutegemm.formats.quantized import as_quantized
+from cutegemm.ops.norm import POST_NORM_AND_RMS_NORM, Normalize
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.every_chip]
 
@@ -105,3 +108,19 @@ def test_errors_name_the_fix():
             cutegemm.rms_norm(*arguments, **options)
     with pytest.raises(TypeError, match=r"\(gain, eps\)"):
         cutegemm.linear(x, x, norm=torch.nn.LayerNorm(64))
+
+
+@pytest.mark.parametrize("format", [None, "fp8_group", "fp8_row"])
+@on_each_backend
+def test_a_post_norm_and_the_next_norm_are_the_two_calls(format, kernel):
+    branch, gain = inputs(2, 5, 2880)
+    residual, x = branch.flip(1), guarded(torch.zeros_like(branch))
+    first = PostNorm(branch, residual, gain.flip(0), 0.25, 1.0)
+    call = Normalize(x, gain, 1e-6, format=format, kernel=kernel, post_norm=(first,))
+    plan = plan_of(POST_NORM_AND_RMS_NORM, call)
+    assert plan.fused.post_norm == (kernel is None)
+    result = POST_NORM_AND_RMS_NORM.run(call)
+    expected = rms_norm(branch, first.gain, 0.25, offset=1.0, residual=residual, kernel=kernel)
+    assert torch.equal(x, expected)
+    expected = rms_norm(x, gain, out_format=format, kernel=kernel)
+    assert same_bits(as_quantized(result), expected) if format else result.data.equal(expected)

@@ -4,10 +4,13 @@ import pytest
 import torch
 from attention_cases import nans, on_device, on_each_backend, random
 from chips import CHIP
-from exact import DEVICE, E4M3, relative_error
+from exact import DEVICE, E4M3, plan_of, relative_error, same_bits
 
 import cutegemm
 from cutegemm import Rotary
+from cutegemm.formats.descriptors import FORMATS
+from cutegemm.formats.quantized import as_quantized
+from cutegemm.ops.attention.decode import APPEND_AND_DECODE, Decode
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.every_chip]
 
@@ -128,3 +131,25 @@ def test_errors_name_the_fix():
             cutegemm.decode_attention(q, *cache, **options)
     with pytest.raises(ValueError, match=r"\.transpose\(1, 2\)"):
         cutegemm.rotate(q.transpose(1, 2), k.transpose(1, 2), rotary)
+
+
+@pytest.mark.parametrize(("format", "swizzled"), [("fp8_group", False), ("mxfp8", True)])
+@pytest.mark.parametrize(
+    ("batch", "positions", "group", "size"),
+    [(18, 1, 4, 128), (18, 2, 6, 64), (70, 1, 3, 256), (18, 1, 3, 64), (3, 1, 4, 128)],
+)
+def test_a_quantised_result_is_that_of_quantize(batch, positions, group, size, format, swizzled):
+    capacity = 2000 if DEVICE == "cuda" else 8
+    q, k, v = projected(batch, positions, [2 * group, 2, 2], size)
+    caches = random(torch.float16, *[(batch, capacity, 2, size)] * 2)
+    descriptor = FORMATS[format]
+    for lengths in ([capacity] * batch, [capacity] + [3] * (batch - 1)):
+        arguments = q, *caches, on_device(lengths)
+        call = Decode(*arguments, *[None] * 10, False, None, k, v, (), descriptor, swizzled)
+        plan = plan_of(APPEND_AND_DECODE, call)
+        is_fused = batch > 16 and group * size % descriptor.group == 0 and CHIP.gpu.has_fp8
+        assert (plan.kernel, bool(plan.fused.quantizer)) == (f"{CHIP.folder}.decode", is_fused)
+        result = as_quantized(APPEND_AND_DECODE.run(call))
+        plain = cutegemm.decode_attention(*arguments).flatten(2)
+        layout = "swizzled" if swizzled else "linear"
+        assert same_bits(result, cutegemm.quantize(plain, format, layout=layout))

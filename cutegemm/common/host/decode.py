@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from cutegemm.common.host.launch import address
-from cutegemm.common.host.memory_bound import append_layout, cache_strides, scale_arguments
+from cutegemm.common.host.memory_bound import (
+    CuteQuantize,
+    QuantizeSpec,
+    append_layout,
+    cache_strides,
+    scale_arguments,
+)
 from cutegemm.common.host.rotary import rotary_addresses, rotary_layout
 from cutegemm.core.attention import MAX_SPLITS, AppendKvArgs, DecodeArgs, DecodeProblem, fills_gpu
 from cutegemm.core.build import Build
@@ -23,6 +29,7 @@ BLOCK_QUERIES = 8  # of one KV head, in one CTA
 MAX_QUERIES = 64  # with more, Triton's wider tiles read the keys fewer times
 SEQUENCES_PER_THREAD = 4  # in the plan; a larger batch is not split
 WARP_SPLITS, MAX_COMBINE_WARPS = 8, MAX_SPLITS // 8
+MAX_COMBINE_BATCH = 16  # a larger one has few splits, and no second kernel to combine them
 BYTES_IN_FLIGHT = 64 * 1024  # on one SM; memory is slower with more, and with fewer
 FP8_CACHES = "float8_e4m3fn", "float8_e5m2"
 
@@ -49,6 +56,7 @@ class DecodeSpec:
     key_mask: bool
     appends: bool
     rotary: RotaryKind | None
+    quantizer: QuantizeSpec | None
 
     @property
     def is_fp8(self) -> bool:
@@ -114,11 +122,20 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
         order = (1, 2) if fills_gpu(problem.batch * _ctas_in_slot(problem), gpu.sms) else (2, 1)
         return [DecodeConfig(count) for count in order]
 
+    def fused(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> DecodeProblem:
+        """The CTA that ends with whole groups of the result can quantise them."""
+        quantizer, ends_alone = problem.quantizer, problem.batch > MAX_COMBINE_BATCH
+        if quantizer and problem.has_whole_groups and ends_alone:
+            if not CuteQuantize(self.name, self.native_on).refusal(quantizer, gpu):
+                return problem
+        return problem.unquantized()
+
     def family(self, problem: DecodeProblem, config: DecodeConfig) -> str:
         features = {
             "key_mask": "key_mask" in problem.options,
             "appending": problem.appends,
             "rotary": problem.rotary,
+            "quantising": problem.quantizer,
         }
         words = self.name, problem.dtype, f"{problem.cache_dtype} cache", f"D={problem.head_dim}"
         return ", ".join([*words, *(word for word, x in features.items() if x)])
@@ -137,6 +154,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             "key_mask" in problem.options,
             problem.appends,
             problem.rotary,
+            QuantizeSpec.of(problem.quantizer, gpu) if problem.quantizer else None,
         )
 
     def builds(self, problem: DecodeProblem, config: DecodeConfig, gpu: Gpu) -> list[Build]:
@@ -153,6 +171,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
         run, spec = load(*self.builds(problem, config, gpu)).run, self.spec(problem, config, gpu)
         shares = gpu.sms * config.ctas_per_sm // _ctas_in_slot(problem)
         batch, page_bits = problem.batch, (problem.page_size or 2**31).bit_length() - 1
+        has_combine_kernel = batch <= MAX_COMBINE_BATCH and not problem.quantizer
 
         def prepare(like: DecodeArgs) -> Launch[DecodeArgs]:
             (_, positions, heads, _), table = like.q.shape, like.block_table
@@ -163,6 +182,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             even_splits = min(slots // batch, MAX_SPLITS) if slots <= shares else 1
             combine_ctas = batch * positions * heads * spec.channel_parts
             spare = min(5 * gpu.sms // (2 * combine_ctas), 4)  # these fit beside the first kernel
+            combine_warps = max(ceil_div(even_splits, WARP_SPLITS), spare)
             shape = (
                 batch,
                 positions,
@@ -178,7 +198,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
                 shares,
                 max((seen * slots).bit_length() - 30, 0),
                 even_splits,
-                max(ceil_div(even_splits, WARP_SPLITS), spare),
+                combine_warps if even_splits > 1 and has_combine_kernel else 0,
             )
             # The kernel reads rotated queries from a workspace, once it has written them there.
             q = like.q.new_empty(like.q.shape, device="meta") if spec.rotary else like.q
@@ -192,7 +212,8 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             allocate = allocator([size], torch.float32, like.q.device) if slots > batch else None
 
             def launch(args: DecodeArgs) -> None:
-                out, q, k, v, lengths, table, scale, (_, _, sinks, key_mask, lse), new = args
+                out, q, k, v, lengths, table, scale, softmax, new, quantized = args
+                _, _, sinks, key_mask, lse = softmax
                 (k_scales, k_scale), (v_scales, v_scale) = scale_arguments(k), scale_arguments(v)
                 workspace, addresses = allocate and allocate(), nothing_new
                 if new:
@@ -203,6 +224,8 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
                     out,
                     address(lse),
                     address(workspace),
+                    quantized.data.data_ptr() if quantized else 0,
+                    address(quantized.scale) if quantized else 0,  # type: ignore[arg-type]
                     q.data_ptr(),
                     k.data.data_ptr(),
                     k_scales,

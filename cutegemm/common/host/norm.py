@@ -11,12 +11,15 @@ from cutegemm.core.kernel import Launch, LayoutLaunch
 from cutegemm.core.norm import MAX_ROW_IN_REGISTERS, RmsNormArgs, RmsNormProblem
 from cutegemm.jit.cache import load
 
+NO_POST_NORM: tuple[float, ...] = 0, 0, 0, 0.0, 0.0
+
 
 @dataclass(frozen=True)
 class RmsNormSpec:
     dtype: str
     gain_dtype: str
     residual: bool
+    post_norm: bool
     quantizer: QuantizeSpec | None
     pdl: bool
 
@@ -38,12 +41,13 @@ class CuteRmsNorm(MemoryBoundKernel[RmsNormProblem, RmsNormArgs]):
         return problem.bare() if is_refused else problem
 
     def family(self, problem: RmsNormProblem, config: None) -> str:
-        return f"{self.name}, {problem.dtype} to {problem.format or problem.dtype}"
+        name = f"{self.name}, {problem.dtype} to {problem.format or problem.dtype}"
+        return f"{name}, after another norm" if problem.post_norm else name
 
     def builds(self, problem: RmsNormProblem, config: None, gpu: Gpu) -> list[Build]:
         quantizer = QuantizeSpec.of(problem.quantizer(), gpu) if problem.format else None
         dtypes = problem.dtype, problem.gain_dtype
-        spec = RmsNormSpec(*dtypes, problem.residual, quantizer, gpu.has_pdl)
+        spec = RmsNormSpec(*dtypes, problem.residual, problem.post_norm, quantizer, gpu.has_pdl)
         return [Build(self.name, self.module, spec, gpu.target)]
 
     def bind(self, problem: RmsNormProblem, config: None, gpu: Gpu) -> Launch[RmsNormArgs]:
@@ -53,9 +57,12 @@ class CuteRmsNorm(MemoryBoundKernel[RmsNormProblem, RmsNormArgs]):
             sizes = prod(like.x.shape[:-1]), like.x.shape[-1], like.eps, like.offset
 
             def launch(args: RmsNormArgs) -> None:
-                result, x, gain, residual, _, _ = args
-                scale = address(result.scale)  # type: ignore[arg-type]
-                run(gain, result.data.data_ptr(), scale, x.data_ptr(), address(residual), *sizes)
+                result, x, gain, residual, _, _, post_norm = args
+                out = result.data.data_ptr(), address(result.scale)  # type: ignore[arg-type]
+                first = NO_POST_NORM
+                if post_norm:
+                    first = *map(address, post_norm[:3]), float(post_norm.eps), post_norm.offset
+                run(gain, *out, x.data_ptr(), address(residual), *sizes, *first)
 
             return launch
 

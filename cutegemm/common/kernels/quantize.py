@@ -4,6 +4,8 @@ Each thread takes 16 adjacent values. The lanes of one group find their largest 
 shuffles. Where a scale covers a whole row, a CTA takes that row and its warps use shared memory.
 """
 
+from typing import NamedTuple
+
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
@@ -28,6 +30,29 @@ GROUP_THREADS = 128
 MAX_ROW_THREADS = 576  # two such CTAs on an SM leave 56 registers for each thread
 
 
+class Place(NamedTuple):
+    """Where a thread's values start, in a matrix of K columns."""
+
+    row: Int32
+    column: Int32
+    k: Int32
+    is_inside: Boolean
+
+
+def quantize_groups(
+    spec: QuantizeSpec | None, values: list[Float32], scales: Int64, place: Place
+) -> list[Int32]:
+    """Stores the scales, and returns the thread's values in 8 bits. Adjacent lanes share groups."""
+    assert spec is not None
+    amax, size = amax_of(values, spec.group // THREAD_K), 1 if spec.routine == "mx" else 4
+    scale, quotients = scale_down(values, amax, spec.routine, spec.out_dtype, spec.carry)
+    (group, within), groups = div_mod(place.column, spec.group), ceil_div(place.k, spec.group)
+    offset = Int64(place.row) * groups + group
+    offset = swizzled_offset(place.row, group, groups) if spec.swizzled else offset
+    ptx.store_global(scales + size * offset, [scale], place.is_inside & (within == 0), size)
+    return ptx.to_words(quotients, spec.out_dtype)
+
+
 def entry(spec: QuantizeSpec) -> tuple[object, ...]:
     inputs = fake_tensor(spec.out_dtype), Int32(0), *[Int64(0)] * 4
     return QuantizeKernel(spec), *inputs, current_stream()
@@ -46,7 +71,7 @@ class QuantizeKernel:
         spec, data, k = self.spec, out.iterator.toint(), out.shape[1]
         if const_expr(spec.rows and not spec.group):
             threads = cutlass.min(32 * ceil_div(k, 32 * 2 * THREAD_K), MAX_ROW_THREADS)
-            self.quantize_rows(data, scale, x, pitch, k).launch(
+            self.by_row(data, scale, x, pitch, k).launch(
                 grid=(rows, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=2,
                 max_number_threads=(MAX_ROW_THREADS, 1, 1), preferred_smem_carveout=25,
                 use_pdl=spec.pdl, stream=stream,
@@ -54,13 +79,13 @@ class QuantizeKernel:
         else:
             groups = ceil_div(k, self.lanes * THREAD_K)
             ctas = (Int64(rows) * groups * self.lanes + GROUP_THREADS - 1) // GROUP_THREADS
-            self.quantize_groups(data, scale, x, pitch, amax, rows, k, groups).launch(
+            self.by_group(data, scale, x, pitch, amax, rows, k, groups).launch(
                 grid=(Int32(ctas), 1, 1), block=(GROUP_THREADS, 1, 1), use_pdl=spec.pdl,
                 stream=stream,
             )  # fmt: skip
 
     @cute.kernel
-    def quantize_groups(
+    def by_group(
         self, data: Int64, scale: Int64, x: Int64, pitch: Int64, tensor_amax: Int64, rows: Int32,
         k: Int32, groups: Int32,
     ) -> None:  # fmt: skip
@@ -76,15 +101,13 @@ class QuantizeKernel:
             amax = ptx.load_global(tensor_amax, Float32)
             divisor, values = scale_down(values, amax, "calibrated", spec.out_dtype)
             ptx.store_global(scale, [divisor], index == 0)
+            words = ptx.to_words(values, spec.out_dtype)
         else:
-            amax, size = amax_of(values, self.lanes), 1 if const_expr(spec.routine == "mx") else 4
-            stored, values = scale_down(values, amax, spec.routine, spec.out_dtype, spec.carry)
-            offset = swizzled_offset(row, group, groups) if spec.swizzled else Int64(index)
-            ptx.store_global(scale + size * offset, [stored], is_inside & (lane == 0), size)
-        self.store(data + Int64(row) * k + column, values, is_inside)
+            words = quantize_groups(spec, values, scale, Place(row, column, k, is_inside))
+        ptx.store_global(data + Int64(row) * k + column, words, is_inside)
 
     @cute.kernel
-    def quantize_rows(self, data: Int64, scale: Int64, x: Int64, pitch: Int64, k: Int32) -> None:
+    def by_row(self, data: Int64, scale: Int64, x: Int64, pitch: Int64, k: Int32) -> None:
         """Only the values past the first 32 of each thread are read twice.
 
         With only 16 in registers, an SM would have too few loads in flight.

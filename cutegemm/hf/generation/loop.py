@@ -14,6 +14,7 @@ from transformers.generation import BaseStreamer
 from cutegemm.core.torch_private import has_global_hooks
 from cutegemm.formats.numeric import ceil_div
 from cutegemm.hf.cache import FULL, Fp8Cache
+from cutegemm.hf.decoder.install import FusedLayer
 from cutegemm.hf.generation.graph import Graphed
 from cutegemm.hf.generation.sampling import Sampler
 from cutegemm.hf.hooks import has_own_hooks
@@ -78,10 +79,12 @@ class Loop:
         logits = self.prefill(chunk or self.length)
         self.reserve()
         self.finish(self.choose(logits), recorder)
-        held = self.length - 1
-        self.cache = StepCache(self.source, self.counters[0], held, self.capacity, keeps_cache)
-        # A hook would run only while the graph is captured.
-        has_hooks = has_global_hooks() or any(map(has_own_hooks, self.model.modules()))
+        # A hook would run only while the graph is captured, and may change a layer before it runs.
+        modules = list(self.model.modules())
+        has_hooks = has_global_hooks() or any(map(has_own_hooks, modules))
+        chain = [] if has_hooks else [x for x in modules if isinstance(x, FusedLayer)]
+        place = self.counters[0], self.length - 1, self.capacity
+        self.cache = StepCache(self.source, *place, keeps_cache, cast(list[torch.nn.Module], chain))
         graphed: Graphed = Graphed(self.model, logits.device, not has_hooks)
         try:
             self.decode(graphed, recorder)

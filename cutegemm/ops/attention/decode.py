@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import NoneType
 from typing import NamedTuple, cast
 
 import torch
@@ -25,10 +26,12 @@ from cutegemm.core.checks import (
 from cutegemm.core.records import record
 from cutegemm.core.rotary import Rotary
 from cutegemm.core.torch_private import allocator
+from cutegemm.core.views import operand_allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import lazy_launch
+from cutegemm.formats.descriptors import Format
 from cutegemm.formats.numeric import FLOATS, FP8, HALVES
-from cutegemm.formats.operand import new_tuple
+from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.ops.attention import rotate
 from cutegemm.ops.attention.prefill import contiguous_rows, needs_copies
 from cutegemm.ops.attention.softmax_options import (
@@ -38,7 +41,7 @@ from cutegemm.ops.attention.softmax_options import (
     fake_results,
     prepare_results,
 )
-from cutegemm.ops.declaration import Op
+from cutegemm.ops.declaration import Op, is_under_autocast
 
 FACTORS = "k_scale", "k_shift", "v_scale", "v_shift"
 CACHE = slice(1, 9)  # the fields that both records have for the cache
@@ -65,6 +68,9 @@ class Decode(NamedTuple):
     k: Tensor | None = None
     v: Tensor | None = None
     rotary: tuple[Rotary, ...] = ()
+    # With a format, the result is `[B, Sq, H * D]`, quantised for the output layer.
+    out_format: Format | None = None
+    swizzled: bool = False
 
     def appending(self) -> "AppendKv":
         return AppendKv._make((self.k, *cast(tuple, self)[CACHE], self.v, None))
@@ -143,9 +149,9 @@ def decode_attention(
     """
     cache = k_cache, v_cache, lengths, block_table, k_scale, k_shift, v_scale, v_shift
     options = scale, window, softcap, return_lse, kernel
-    new = k, v, () if rotary is None else (rotary,)
+    new = k, v, () if rotary is None else (rotary,), None, False
     op = DECODE if k is v is rotary is None else APPEND_AND_DECODE
-    return op.run(new_tuple(Decode, (q, *cache, sinks, key_mask, *options, *new)))
+    return op.run(new_tuple(Decode, (q, *cache, sinks, key_mask, *options, *new)))  # type: ignore[return-value]
 
 
 def append_kv(
@@ -193,7 +199,7 @@ def append_kv(
 
 def _like_cache(x: Tensor, cache: Tensor) -> Tensor:
     """Under autocast, converts `x` to a 16-bit cache's dtype, or else to autocast's."""
-    if not isinstance(x, Tensor) or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+    if not isinstance(x, Tensor) or not is_under_autocast(x):
         return x
     is_half = isinstance(cache, Tensor) and cache.dtype in HALVES
     return x.to(cache.dtype if is_half else torch.get_autocast_dtype(x.device.type))
@@ -277,9 +283,16 @@ def _check_factor(name: str, value: Factor, cache: Tensor) -> None:
         raise ValueError(f"{name} has shape {list(value.shape)}. Give it one element, or {fits}.")
 
 
-def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
+def _fake_decode(inputs: Decode) -> Attended | Operand:
+    found = fake_results(inputs.q, inputs.v_cache, inputs.return_lse)
+    if inputs.out_format is None:
+        return found
+    return Operand.empty_like(cast(Tensor, found).flatten(2), inputs.out_format, inputs.swizzled)
+
+
+def _prepare_decode(like: Decode) -> Callable[[Decode], Attended | Operand]:
     q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, sinks, key_mask = like[:11]
-    given_scale, window, softcap, return_lse, kernel, new_k, new_v, rotary = like[11:]
+    given_scale, window, softcap, return_lse, kernel, new_k, new_v, rotary = like[11:19]
     scale = softmax_scale(given_scale, q.shape[3])
     allocate = allocator((*q.shape[:3], v.shape[3]), q.dtype, q.device)
     results, launch = prepare_results(q, allocate, window, softcap, return_lse), lazy_launch(kernel)
@@ -292,7 +305,11 @@ def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
     copies = needs_copies(q, lengths, table, new_k, new_v)
     copies |= not all(map(rotate.is_contiguous, rotary))
 
-    def call(inputs: Decode) -> Attended:
+    allocate_codes: Callable[[], Operand | None] = NoneType
+    if like.out_format:
+        allocate_codes = operand_allocator(cast(Operand, _fake_decode(like)), q.device)
+
+    def call(inputs: Decode) -> Attended | Operand:
         q, k, v, lengths, table, k_scale, k_shift, v_scale, v_shift, sinks, key_mask = inputs[:11]
         keys = new_tuple(KvCache, (k, k_scale, k_shift))
         values = new_tuple(KvCache, (v, v_scale, v_shift))
@@ -303,8 +320,9 @@ def _prepare_decode(like: Decode) -> Callable[[Decode], Attended]:
             q, (lengths, table) = contiguous_rows(q), _indices(lengths, table)
             new = None if new is None else _contiguous(new)
         out, softmax = (allocate(), PLAIN_SOFTMAX) if is_plain else results(sinks, key_mask, False)
-        launch(new_tuple(DecodeArgs, (out, q, keys, values, lengths, table, scale, softmax, new)))
-        return out if is_plain else attended(out, softmax)
+        fields = out, q, keys, values, lengths, table, scale, softmax, new
+        launch(new_tuple(DecodeArgs, (*fields, quantized := allocate_codes())))
+        return quantized or (out if is_plain else attended(out, softmax))
 
     return call
 
@@ -345,7 +363,7 @@ DECODE = Op(
     "decode_attention",
     Decode,
     _prepare_decode,
-    lambda inputs: fake_results(inputs.q, inputs.v_cache, inputs.return_lse),
+    _fake_decode,
     check=_check_decode,
     autocast=_autocast,
 )

@@ -73,7 +73,7 @@ class TritonDecodeSpec:
 def decode_attention(like: DecodeArgs, gpu: Gpu) -> Launch[DecodeArgs]:
     from cutegemm.triton_fallback.attention import decode_kernel
 
-    _, q, k, v, _, table, scale, softmax, _ = like
+    _, q, k, v, _, table, scale, softmax, _, _ = like
     (batch, queries, heads, head_dim), kv_heads = q.shape, k.data.shape[2]
     capacity, group = k.capacity(table), heads // kv_heads
     spec = _spec(k, v, table, next_power_of_two(max(queries * group, 16)), gpu)

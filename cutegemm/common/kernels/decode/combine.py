@@ -1,8 +1,8 @@
 """Combines the outputs of a query's splits, each weighted by its share of the softmax.
 
 A warp has 128 channels of one query of one head, and takes eight splits at a time. A small batch
-has a second kernel for this, whose warps share a query's splits. In a large one few sequences are
-split, and the CTA that finishes last combines them.
+has a second kernel for this, whose warps share a query's splits. A large one has few splits, and
+the CTA that finishes last combines them.
 
 The second kernel has few warps, so that it can start beside the first. In an uneven batch, the
 CTAs of sequences that are not split therefore help with those that are.
@@ -22,9 +22,11 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import ALL_LANES
+from cutegemm.common.device.quantize import THREAD_K
 from cutegemm.common.host.decode import BLOCK_QUERIES, MAX_COMBINE_WARPS, WARP_SPLITS, DecodeSpec
 from cutegemm.common.kernels.decode.loads import DecodeTile
 from cutegemm.common.kernels.decode.scheduler import EVEN, DecodeShape
+from cutegemm.common.kernels.quantize import Place, quantize_groups
 from cutegemm.core.attention import LOWEST
 
 MAX_HELPER_BITS = 3  # eight CTAs share 128 channels, in runs of 64 bytes
@@ -47,6 +49,8 @@ class Results(NamedTuple):
     out: Int64
     lse: Int64
     workspace: Int64
+    codes: Int64  # these two receive `out`, quantised
+    code_scales: Int64
 
     def split(self, spec: DecodeSpec, shape: DecodeShape, slot: Int32, line: Int32) -> Int64:
         index = Int64(slot) * lines_of(shape) + line
@@ -153,6 +157,28 @@ def combine_if_last(
         line, channel = tile.line_of(query), 128 * part + 4 * cute.arch.lane_idx()
         total = _sum(spec, results, shape, line, Share(slot, splits, channel, Int32(0), Int32(1)))
         _store(spec, results, total, Int64(tile.batch) * lines_of(shape) + line, channel)
+    if const_expr(spec.quantizer):
+        quantize_results(spec, results, tile, count > 0)
+
+
+@cute.jit
+def quantize_results(
+    spec: DecodeSpec, results: Results, tile: DecodeTile, has_results: Boolean
+) -> None:
+    """The whole CTA calls this. It reads back what it has stored, in the order of the groups."""
+    shape, threads = tile.shape, spec.v_dim // THREAD_K
+    cute.arch.sync_threads()
+    count = threads * cutlass.min(shape.positions * shape.group - tile.first_query, BLOCK_QUERIES)
+    for first in cutlass.range(0, count * Int32(has_results), 32 * spec.warps, unroll=1):
+        index, heads = first + cute.arch.thread_idx()[0], shape.kv_heads * shape.group
+        query, part = ptx.div_mod(index, threads)
+        position, head = tile.query_coord(query)
+        row, column = tile.batch * shape.positions + position, head * spec.v_dim + THREAD_K * part
+        place = Place(row, column, heads * spec.v_dim, index < count)
+        start = Int64(row) * place.k + column
+        values = ptx.load_floats(results.out + 2 * start, spec.dtype, THREAD_K, place.is_inside)
+        words = quantize_groups(spec.quantizer, values, results.code_scales, place)
+        ptx.store_global(results.codes + start, words, place.is_inside)
 
 
 def _count(counter: Int64) -> Int32:

@@ -45,6 +45,7 @@ from cutegemm.common.kernels.decode.combine import (
     Results,
     combine_if_last,
     lines_of,
+    quantize_results,
 )
 from cutegemm.common.kernels.decode.loads import (
     BlockTable,
@@ -93,7 +94,7 @@ Inputs = tuple[HeadTensor, GmemCache, BlockTable, Softmax, NewTokens]
 
 
 def entry(spec: DecodeSpec) -> tuple[object, ...]:
-    inputs = *[Int64(0)] * 11, Float32(0), Float32(0), zeros(NewAddresses), zeros(DecodeLayout)
+    inputs = *[Int64(0)] * 13, Float32(0), Float32(0), zeros(NewAddresses), zeros(DecodeLayout)
     return DecodeKernel(spec), fake_tensor(spec.dtype, 4), *inputs, current_stream()
 
 
@@ -103,12 +104,13 @@ class DecodeKernel:
 
     @cute.jit
     def __call__(
-        self, out: cute.Tensor, lse: Int64, workspace: Int64, q: Int64, k: Int64, k_scales: Int64,
-        v: Int64, v_scales: Int64, lengths: Int64, table: Int64, sinks: Int64, key_mask: Int64,
-        scale: Float32, out_scale: Float32, new: NewAddresses, layout: DecodeLayout,
-        stream: CUstream,
+        self, out: cute.Tensor, lse: Int64, workspace: Int64, codes: Int64, code_scales: Int64,
+        q: Int64, k: Int64, k_scales: Int64, v: Int64, v_scales: Int64, lengths: Int64,
+        table: Int64, sinks: Int64, key_mask: Int64, scale: Float32, out_scale: Float32,
+        new: NewAddresses, layout: DecodeLayout, stream: CUstream,
     ) -> None:  # fmt: skip
-        results, shape = Results(out.iterator.toint(), lse, workspace), layout.shape
+        results = Results(out.iterator.toint(), lse, workspace, codes, code_scales)
+        shape = layout.shape
         cache = GmemCache(
             layout.k.at(k),
             layout.k_scales.at(k_scales),
@@ -125,7 +127,7 @@ class DecodeKernel:
             use_pdl=self.spec.pdl,
             stream=stream,
         )
-        if shape.even_splits > 1:
+        if shape.combine_warps > 0:
             CombineKernel(self.spec)(results, shape, stream)
 
     @cute.kernel
@@ -150,16 +152,17 @@ class DecodeKernel:
         if is_uneven:
             make_plan(spec, shape, lengths, all_keys, slot, results.workspace, plan)
             split = Split.load(plan)
-        elif (cute.arch.block_idx()[0] == 0) & (shape.even_splits > 1):
+        elif (cute.arch.block_idx()[0] == 0) & (shape.combine_warps > 0):
             ptx.store_global(results.workspace, [ptx.opaque(EVEN)], cute.arch.thread_idx()[0] == 0)
         tile = DecodeTile(split.sequence, kv_head, BLOCK_QUERIES * query_block, shape)
         inputs = q, cache, table, softmax, new
         self.run(tile, split, slot, inputs, results, by_warp)
-        if is_uneven & (shape.even_splits == 1):
+        if (is_uneven | (shape.even_splits > 1)) & (shape.combine_warps == 0):
             # A real loop would hoist its invariants, and they would spill in the loop over keys.
             for turn in cutlass.range_constexpr(2):
                 if const_expr(turn):
                     split, slot = Split.load(plan + 16), 2 * shape.batch - 1 - slot
+                    split = split._replace(splits=split.splits * Int32(is_uneven))
                     tile = tile._replace(batch=split.sequence)
                     self.run(tile, split, slot, inputs, results, by_warp)
                 cute.arch.sync_threads()
@@ -191,6 +194,8 @@ class DecodeKernel:
             cute.arch.sync_threads()
             for i in cutlass.range(warp, 2 * spec.channel_pairs, spec.warps, unroll=1):
                 self.store(results, inputs[3], by_warp, tile, split, slot, i >> 1, i & 1)
+            if const_expr(spec.quantizer):
+                quantize_results(spec, results, tile, split.splits == 1)
 
     @cute.jit
     def attend(

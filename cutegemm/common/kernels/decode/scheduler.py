@@ -42,7 +42,7 @@ class DecodeShape(NamedTuple):
     shares: Int32  # how many of those slots can run at once
     unit_bits: Int32  # the plan counts keys in units of this size, so that no sum overflows
     even_splits: Int32  # of each sequence, if the batch is even; 1 if the batch fills the GPU
-    combine_warps: Int32  # in a CTA of the second kernel
+    combine_warps: Int32  # in a CTA of the second kernel; 0 if there is none
 
     @property
     def cta_slots(self) -> Int32:
