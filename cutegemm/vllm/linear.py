@@ -18,6 +18,10 @@ from cutegemm.nn.linear import Linear
 from cutegemm.nn.projection import Projection
 from cutegemm.vllm.source import Source, part_of
 
+# Latent attention and its indexer read these layers' weights by multiplying an identity matrix,
+# whose ones a calibrated scale would round or clip.
+ABSORBED = ("kv_b_proj", "wk", "weights_proj")
+
 
 class CutegemmLinearMethod(LinearMethodBase):
     """`names` are those of the file's layers that vLLM joins into this one."""
@@ -57,7 +61,7 @@ class CutegemmLinearMethod(LinearMethodBase):
             weights = [self._own_columns(layer, x) for x in weights]
         parts = ModuleList()
         for weight in (self.source.finished(self.prefix, x, self.dtype) for x in weights):
-            activations = self.source.activations if isinstance(weight, Quantized) else None
+            activations = self._activations_beside(weight)
             parts.append(Linear.from_weight(weight, activations=activations, dtype=self.dtype))
         self.source.forget(layer)
         self.tensors.clear()
@@ -82,6 +86,14 @@ class CutegemmLinearMethod(LinearMethodBase):
             return Projection(parts[0].b, bias, parts[0].activations).run(as_operand(x), x.dtype)
         result = torch.cat([part.run(as_operand(x), x.dtype) for part in parts], -1)
         return result if bias is None else result + bias
+
+    def _activations_beside(self, weight: Matrix) -> str | None:
+        if not isinstance(weight, Quantized):
+            return None
+        is_absorbed = self.prefix.rpartition(".")[2] in ABSORBED
+        if is_absorbed and weight.parts.input_amax is not None:
+            return None
+        return self.source.activations
 
     def _own_rows(self, device: torch.device) -> list[Matrix]:
         """vLLM's own loader shards each part's row numbers, which shows where its rows go."""

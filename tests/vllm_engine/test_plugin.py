@@ -62,6 +62,27 @@ def test_a_published_layout(name, tmp_path):
         assert PUBLISHED[name][-1].replace("tensor", "row") in formats_in(llm)
 
 
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])
+def test_the_weight_that_latent_attention_absorbs(scheme, tmp_path):
+    """vLLM reads it by multiplying an identity matrix, which a calibrated range would clip."""
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    plain, state = write("DeepSeek-V3.1", tmp_path)[0], load_file(tmp_path / "model.safetensors")
+    state = {k: x for k, x in state.items() if "layers.61" not in k}
+    if scheme == "static":
+        scaled = [k.removesuffix("weight_scale_inv") for k in state if k.endswith("scale_inv")]
+        state |= {f"{name}input_scale": torch.tensor(1e-3) for name in scaled}
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": scheme}
+    save(state, tmp_path, config)
+    name = "model.layers.0.self_attn.kv_b_proj"
+
+    def absorbed(model):
+        return quant_utils.get_and_maybe_dequant_weights(model.get_submodule(name), torch.bfloat16)
+
+    with engine(tmp_path) as llm:
+        assert torch.equal(llm.apply_model(absorbed)[0], plain.get_submodule(name).weight)
+
+
 def test_gpt_oss(tmp_path):
     model = decoder("gpt_oss", sliding_window=128).bfloat16()
     for name, x in model.named_parameters():
