@@ -11,15 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
+from bench.shapes import Shape
+from bench.survey import operands
 from cutegemm.dispatch import choice
 from cutegemm.ops.explain import explain
 from cutegemm.sm90.gemm import cost
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
-from cutegemm.tools.cases import example
 from cutegemm.tools.tables import markdown_table
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
-KEPT_PULL = 1.0  # toward values that earlier surveys gave
+KEPT_PULL = 0.3  # toward the rates that earlier surveys gave
+TILE_PULLS = [0.5, 0.5, 0.15]  # likewise, for each tile's corrections
 
 
 class Timing(NamedTuple):
@@ -30,14 +32,14 @@ class Timing(NamedTuple):
 
 def read(path: Path) -> dict[str, list[list[Timing]]]:
     """For each kind of main loop, the timings of each shape."""
-    times: dict[tuple[str, int, int, int], dict[str, float]] = defaultdict(dict)
+    times: dict[tuple[str, int, Shape], dict[str, float]] = defaultdict(dict)
     with path.open() as file:
-        for formats, m, n, k, config, microseconds, _ in csv.reader(file):
-            times[formats, int(m), int(n), int(k)][config] = float(microseconds)
+        for formats, count, m, n, k, config, microseconds, _ in csv.reader(file):
+            times[formats, int(count), (int(m), int(n), int(k))][config] = float(microseconds)
     kinds = defaultdict(list)
     for case, timed in times.items():
         accumulate = "fast" if any("rounded" in config for config in timed) else "fp32"
-        default = explain(*example(*case, "meta"), accumulate=accumulate, gpu="H100")
+        default = explain(*operands(*case, "meta"), accumulate=accumulate, gpu="H100")
         problem, gpu = default.problem, default.gpu
         configs = [p.config for p in choice.plans(problem, gpu, "sm90") if str(p.config) in timed]
         for kind in {mainloop_kind(problem, c.rounded) for c in configs}:
@@ -60,13 +62,13 @@ def fit(shapes: list[list[Timing]], prior: dict) -> tuple[cost.Rates, dict[str, 
     weight *= 1 + np.minimum(np.exp(best[shape_of]) / 500, 1)  # and in long calls
     known, count = prior["corrections"], len(cost.Rates._fields)
     first = np.log(
-        [*cost.Rates(**prior["rates"]), *(x for y in tiles for x in known.get(y, [1, 1]))]
+        [*cost.Rates(**prior["rates"]), *(x for y in tiles for x in known.get(y, cost.UNCORRECTED))]
     )
     strength = [KEPT_PULL if name in prior["rates"] else 0.02 for name in cost.Rates._fields]
-    strength += [KEPT_PULL if tile in known else 0.6 for tile in tiles for _ in range(2)]
+    strength += TILE_PULLS * len(tiles)
 
     def residuals(x: np.ndarray) -> np.ndarray:
-        rates, corrections = cost.Rates(*np.exp(x[:count])), np.exp(x[count:]).reshape(-1, 2)
+        rates, corrections = cost.Rates(*np.exp(x[:count])), np.exp(x[count:]).reshape(-1, 3)
         error = np.log(cost.model_us(work, rates, corrections[tile_of].T)) - measured
         # The clock differs from shape to shape, and only the order within one counts.
         common = np.bincount(shape_of, weight**2 * error) / np.bincount(shape_of, weight**2)
@@ -75,7 +77,7 @@ def fit(shapes: list[list[Timing]], prior: dict) -> tuple[cost.Rates, dict[str, 
 
     x = np.exp(least_squares(residuals, first, loss="soft_l1", f_scale=0.03, max_nfev=40).x)
     rates = cost.Rates(*(float(f"{rate:.4g}") for rate in x[:count]))
-    found = zip(tiles.tolist(), x[count:].reshape(-1, 2).round(3).tolist(), strict=True)
+    found = zip(tiles.tolist(), x[count:].reshape(-1, 3).round(3).tolist(), strict=True)
     return rates, known | dict(found)
 
 
@@ -103,7 +105,7 @@ def main() -> None:
         report.append((kind, len(shapes), len(loss), float(loss.mean()), float(loss.max())))
         rates, corrections = fit(shapes, prior)
         fitted[kind] = {"rates": rates._asdict(), "corrections": corrections}
-    text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(fitted, indent=1))
+    text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2 \3]", json.dumps(fitted, indent=1))
     cost.FITTED.write_text(text + "\n")
     print(
         markdown_table(["main loop", "shapes", "left out", "mean loss, %", "worst loss, %"], report)

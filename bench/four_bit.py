@@ -1,4 +1,7 @@
-"""4-bit weights beside BF16 cuBLAS under CUDA graphs, with any quantiser of `x` counted."""
+"""4-bit weights beside BF16 cuBLAS under CUDA graphs, with any quantiser of `x` counted.
+
+QuACK and Humming are timed too, where they are installed.
+"""
 
 import argparse
 import os
@@ -8,6 +11,7 @@ import torch
 from torch.nn.functional import linear
 
 import cutegemm
+from bench.peers import humming_layer, quack_layer
 from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
 
@@ -28,23 +32,29 @@ CASES = {
 }
 
 
-def ratios(name: str, rows: list[int], n: int, k: int) -> list[float]:
-    format, options, dtype, how = CASES[name]
-    weight = cutegemm.quantize(timing.random(n, k) * k**-0.5, format, **options)
+def ratios(name: str, rows: list[int], n: int, k: int) -> dict[str, list[float]]:
+    """For each library, cuBLAS's time over its own at each M."""
+    (format, options, dtype, how), original = CASES[name], timing.random(n, k) * k**-0.5
+    weight = cutegemm.quantize(original, format, **options)
     if options is AS_IN_AWQ:  # which also stores its scales in FP16
         scale, zero_point = weight.scale.half(), weight.zero_point
         weight = cutegemm.Quantized(weight.data, scale, format, zero_point=zero_point)
-    ours, values, found = partial(cutegemm.linear, **how), weight.dequantize(dtype), []
+    values, copies = weight.dequantize(dtype), timing.input_sets(weight)
+    layers = {"cutegemm": [partial(cutegemm.linear, weight=w, **how) for (w,) in copies]}
+    for library, make in (("QuACK", quack_layer), ("Humming", humming_layer)):
+        if first := make(name, original):
+            layers[library] = [first, *(make(name, original) for _ in copies[1:])]
+    found = {library: [] for library in layers}
     for m in rows:
         x = timing.random(m, k, dtype=dtype)
-        timing.require_close(ours(x, weight), linear(x, values), 0.05 if how else 0.01)
-        own, peer = timing.race(
-            [
-                [partial(call, *each) for each in timing.input_sets(x, w)]
-                for call, w in ((ours, weight), (linear, values))
-            ]
-        )
-        found.append(timing.ratio(peer, own))
+        timing.require_close(layers["cutegemm"][0](x), linear(x, values), 0.05 if how else 0.01)
+        for each in layers.values():
+            timing.require_close(each[0](x), linear(x, original.to(dtype)), 0.2)
+        calls = [[partial(layer, x.clone()) for layer in each] for each in layers.values()]
+        peer = [partial(linear, *each) for each in timing.input_sets(x, values)]
+        *times, cublas = timing.race([*calls, peer])
+        for library, own in zip(layers, times, strict=True):
+            found[library].append(timing.ratio(cublas, own))
     return found
 
 
@@ -55,8 +65,12 @@ def main() -> None:
     add("--rows", nargs="+", type=int, default=ROWS, help="the values of M")
     add("--size", nargs=2, type=int, default=(8192, 8192), metavar=("N", "K"))
     options, os.environ["CUTEGEMM_STRICT"] = parser.parse_args(), "1"
-    rows = [(name, *ratios(name, options.rows, *options.size)) for name in options.only]
-    print(markdown_table(["case", *(f"M = {m}" for m in options.rows)], rows))
+    rows = [
+        (name, library, *found)
+        for name in options.only
+        for library, found in ratios(name, options.rows, *options.size).items()
+    ]
+    print(markdown_table(["case", "library", *(f"M = {m}" for m in options.rows)], rows))
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def small_m() -> Iterator[Timing]:
 
 
 def batches() -> Iterator[Timing]:
-    for count, m, n, k in ((128, 48, 512, 128), (24, 1000, 1024, 1024), (32, 2048, 128, 2048)):
+    shapes = (128, 48, 512, 128), (24, 1000, 1024, 1024)
+    for count, m, n, k in (*shapes, (32, 2048, 128, 2048), (32, 2048, 2048, 128)):
         for name, b in (("K", random(count, n, k).mT), ("N", random(count, k, n))):
             case = f"{count} of {m} x {n} x {k} in BF16, b contiguous along {name}"
             yield contest(case, cutegemm.mm, {"torch.bmm": torch.bmm}, [random(count, m, k), b])

@@ -61,3 +61,13 @@ def assorted(seed: int, count: int) -> list[Shape]:
         return multiple * round(least * (most / least) ** draw(0, 1) / multiple)
 
     return [(size(8, 8192, 1), size(512, 32768, 64), size(512, 16384, 128)) for _ in range(count)]
+
+
+def batches(seed: int, count: int) -> list[tuple[int, Shape]]:
+    """How many products a batch has, and their shape. As in attention, N or K is often small."""
+    draw = random.Random(seed).choice
+    sizes, small = (256, 512, 1024, 2048, 4096), (64, 128, 128, 256, 1024)
+    found = [(draw(sizes), *[draw(small), draw(sizes)][:: draw((1, -1))]) for _ in range(count)]
+    return [
+        (max(min(2**34 // (m * n * k), 256) // draw((1, 4)), 2), (m, n, k)) for m, n, k in found
+    ]

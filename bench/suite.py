@@ -1,9 +1,8 @@
-"""Time `mm` beside torch, and DeepGEMM where it is installed, on a suite of shapes."""
+"""Time `mm` on a suite of shapes, beside torch, and DeepGEMM and QuACK where installed."""
 
 import argparse
 import os
 from collections.abc import Iterator
-from importlib.util import find_spec
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ import torch
 from tqdm import tqdm
 
 import cutegemm
+from bench.peers import deep_gemm, quack
 from bench.shapes import GEMM_SUITE, WEIGHT_SUITE, Shape, middle_suite, model_suite
-from cutegemm.formats.quantized import Matrix
 from cutegemm.tools import compare as peers
 from cutegemm.tools.cases import example, parse_formats
 from cutegemm.tools.compare import Comparison, compare
@@ -30,26 +29,12 @@ class Result(NamedTuple):
     roofline: float | None  # the share of the GPU's peak compute or bandwidth, whichever binds
 
 
-def deep_gemm_peer(formats: str, a: Matrix, b: Matrix) -> peers.Peer | None:
-    if formats != "fp8_block" or not find_spec("deep_gemm"):
-        return None
-    import deep_gemm
-
-    def multiply(a: Matrix, b: Matrix) -> None:
-        out = torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16, device=a.device)
-        deep_gemm.fp8_gemm_nt((a.data, a.scale), (b.T.data, b.T.scale), out)
-
-    # Its own quantiser writes this layout, so the transposition is not timed.
-    scale = deep_gemm.get_mn_major_tma_aligned_tensor(a.scale)
-    return peers.attempt("DeepGEMM", multiply, cutegemm.Quantized(a.data, scale, a.format), b)
-
-
 def run(formats: str, shapes: list[Shape], all_peers: bool, **options: object) -> Iterator[Result]:
     for m, n, k in tqdm(shapes, formats, disable=None):
         a, b = example(formats, m, n, k, "cuda")
         others = [peers.baseline(formats, a, b)]
         if all_peers:
-            others += [peers.same_format(formats, a, b), deep_gemm_peer(formats, a, b)]
+            others += [make(formats, a, b) for make in (peers.same_format, deep_gemm, quack)]
         plan, timing = cutegemm.explain(a, b, **options), compare(a, b, others, **options)
         peak, bandwidth, share = plan.gpu.peak(plan.problem.a.dtype), plan.gpu.bandwidth, None
         if peak and bandwidth:
@@ -84,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--draws", type=int, default=10, help="values of M for each layer")
     add("--batch-invariant", action="store_true")
     add("--kernel", help="force a back end, such as triton, or sm80 on an H100")
-    add("--baseline-only", action="store_true", help="leave out torch's other kernels and DeepGEMM")
+    add("--baseline-only", action="store_true", help="leave out every other peer")
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")

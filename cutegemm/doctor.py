@@ -57,7 +57,7 @@ def clear_cache() -> str:
 
 
 def trials(plans: list[Plan]) -> list[Trial]:
-    """For each op, the best config of each family of CuTe kernels, or else of the fallback."""
+    """For each op, the best config of each family of kernels, or else the reference."""
     found: list[Trial] = []
     for op in dict.fromkeys(plan.problem.op for plan in plans):
         options = [binding.trial_of(plan) for plan in plans if plan.problem.op == op]

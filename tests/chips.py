@@ -89,6 +89,7 @@ def build_each_call():
 
 def interpret():
     """Give CPU tensors the Triton kernels of LoRA, attention and grouped products."""
+    os.environ["CUTEGEMM_SELF_CHECK"] = "0"
     triton_only = replace(NAMED["A10"], arch="sm75", sms=2)
 
     def choose(problem, gpu, *rest):

@@ -181,7 +181,9 @@ def skip_unless_tested_here(plan):
         pytest.skip("this chip has no FP8 MMA")
     if CHIP.emulated and CHIP.folder == "sm120" and plan.builds():
         spec = plan.builds()[-1].spec
-        if not (getattr(spec, "unit_scales", False) or spec.block_scaled_mma or spec.has_fp4_cvt):
+        is_float = any(x in spec.mma_a.dtype for x in ("float4", "float8"))
+        converts = spec.dequantizes and is_float and spec.mma_b.bits == 16
+        if not (getattr(spec, "unit_scales", False) or spec.block_scaled_mma or converts):
             pytest.skip("`--chip sm120` runs this kernel with no emulator")
 
 

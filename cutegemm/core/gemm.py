@@ -178,6 +178,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class PairWeights:
+    """The rows are pairs that were not sorted. Each token's `top_k` are weighted, and added up."""
+
+    top_k: int
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Stack:
     """An operand's matrices. Product `i` of a batch takes matrix `i // repeats % count`."""
 
@@ -231,6 +239,7 @@ class GemmProblem(Problem):
     chained: tuple[str, ...] = ()
     # The products of the batch share their data, and each takes one group of K.
     ragged_k: bool = False
+    pair_weights: PairWeights | None = None
 
     @property
     def gated(self) -> bool:
@@ -247,7 +256,8 @@ class GemmProblem(Problem):
 
     @property
     def out_shape(self) -> tuple[int, int]:
-        return self.batch_count * self.m, self.n // 2 if self.gated else self.n
+        rows = self.m // self.pair_weights.top_k if self.pair_weights else self.m
+        return self.batch_count * rows, self.n // 2 if self.gated else self.n
 
     @property
     def stacks(self) -> tuple[Stack, Stack]:
@@ -283,6 +293,14 @@ class GemmProblem(Problem):
         """Whether one kind of block-scaled MMA takes both operands, on a GPU that has it."""
         a, b = self.a.descriptor, self.b.descriptor
         return a.mma_kind is not None and a.family == b.family and self.a.bits >= self.b.bits
+
+    @property
+    def has_e8m0_scales(self) -> bool:
+        """Whether both are FP8 in groups or blocks, with scales that such an MMA can apply too."""
+        return self.has_fp8_a and all(
+            x.bits == 8 and x.group > 0 and cast(Scale, x.scale).dtype == "float8_e8m0fnu"
+            for x in (self.a, self.b)
+        )
 
     @property
     def can_round_weight(self) -> bool:

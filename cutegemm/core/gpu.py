@@ -6,6 +6,8 @@ from functools import cache
 
 import torch
 
+from cutegemm.core.clusters import AMPLE_SMS, MAX_CLUSTER, largest_cluster
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -18,6 +20,10 @@ class Gpu:
     bandwidth: float | None = None  # GB/s
     tflops: tuple[float | None, ...] = (None, None, None, None)  # dense BF16, FP8, INT8, FP4
     compiled_for: str | None = None  # another GPU's target, to run this one's kernels there
+    max_cluster: int = MAX_CLUSTER  # as the driver gives it, on a small GPU or a MIG slice
+
+    def fits_cluster(self, ctas: int) -> bool:
+        return ctas <= min(self.max_cluster, self.sms)
 
     @property
     def capability(self) -> int:
@@ -105,6 +111,8 @@ def _probe(index: int) -> Gpu:
         vendor, arch = "nvidia", f"sm{device.major}{device.minor}"
         shared = device.shared_memory_per_block_optin  # type: ignore[attr-defined]
     gpu = Gpu(device.name, vendor, arch, device.multi_processor_count, shared // 1024)
+    if gpu.capability >= 90 and gpu.sms < AMPLE_SMS:
+        gpu = replace(gpu, max_cluster=largest_cluster(index, shared))
     # PCIe and NVL boards share a name with the listed ones, but not their clocks.
     label = re.sub(r"[\s_-]", "", device.name).upper()
     for known in NAMED.values():

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
-from cutegemm.formats.descriptors import Format, with_group, written_as
+from cutegemm.formats.descriptors import (
+    Format,
+    PowerScaled,
+    with_e8m0_scales,
+    with_group,
+    written_as,
+)
 from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.operand import Operand
 
@@ -26,14 +32,20 @@ class QuantizeProblem(Problem):
     calibrated: bool = False  # an `amax` is given
     aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
     symmetric: bool = True
-    rounding: str | None = None  # of MX scales, if it is not the format's default
+    rounding: str | None = None  # of E8M0 scales, if it is not the format's default
     out_dtype: str | None = None  # likewise
     has_scale: bool = False  # the result's scale is given, and is only read
 
     @property
     def descriptor(self) -> Format:
         format = with_group(self.format, self.group)
+        format = with_e8m0_scales(format) if self.rounding else format
         return written_as(format, getattr(torch, self.out_dtype)) if self.out_dtype else format
+
+    def with_rounding_of(self, format: Format) -> "QuantizeProblem":
+        """A rounding is what gives E8M0 scales to a format that usually has float ones."""
+        is_usual = self.rounding or not isinstance(format, PowerScaled)
+        return self if is_usual else replace(self, rounding=format.rounding)
 
 
 class QuantizeArgs(NamedTuple):
@@ -70,7 +82,7 @@ class QuantizeArgs(NamedTuple):
             self.rounding,
             None if self.format is format else dtype_name(self.out.dtype),
             self.has_scale,
-        )
+        ).with_rounding_of(format)
 
 
 @dataclass(frozen=True)
@@ -116,6 +128,7 @@ class CopyProblem(Problem):
     op = "copy"
 
     dtype: str
+    as_fnuz: bool = False
 
 
 class CopyArgs(NamedTuple):
@@ -123,9 +136,10 @@ class CopyArgs(NamedTuple):
 
     out: Tensor  # [B, rows, pitch], contiguous
     x: Tensor  # [B, rows, columns], in a dtype that every kernel knows
+    as_fnuz: bool = False  # the bytes are E4M3, and become the fnuz bytes for half their values
 
     def problem(self) -> CopyProblem:
-        return CopyProblem(dtype_name(self.x.dtype))
+        return CopyProblem(dtype_name(self.x.dtype), self.as_fnuz)
 
 
 @dataclass(frozen=True)

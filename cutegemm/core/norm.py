@@ -8,7 +8,7 @@ from torch import Tensor
 from cutegemm.core.kernel import Problem
 from cutegemm.core.memory_bound import QuantizeProblem
 from cutegemm.core.records import record
-from cutegemm.formats.descriptors import RAW
+from cutegemm.formats.descriptors import RAW, PowerScaled
 from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.operand import Operand
 
@@ -42,14 +42,14 @@ class RmsNormProblem(Problem):
     aligned: bool = True  # every row starts on 16 bytes, and has a multiple of 16 values
     is_long: bool = False  # a row has more than `MAX_ROW_IN_REGISTERS` values
     post_norm: bool = False  # a `PostNorm` writes `x` first
+    rounding: str | None = None  # as in `QuantizeProblem`
 
     def bare(self) -> "RmsNormProblem":
-        return replace(self, format=None, group=0, swizzled=False, post_norm=False)
+        return replace(self, format=None, group=0, swizzled=False, post_norm=False, rounding=None)
 
     def quantizer(self) -> QuantizeProblem:
-        return QuantizeProblem(
-            self.dtype, str(self.format), self.group, self.swizzled, aligned=self.aligned
-        )
+        layout = self.group, self.swizzled, False, self.aligned
+        return QuantizeProblem(self.dtype, str(self.format), *layout, rounding=self.rounding)
 
 
 class RmsNormArgs(NamedTuple):
@@ -86,4 +86,5 @@ class RmsNormArgs(NamedTuple):
             x.shape[-1] % 16 == 0 and all(is_aligned(each, 16) for each in tensors),
             x.shape[-1] > MAX_ROW_IN_REGISTERS,
             post_norm is not None,
+            result.format.rounding if isinstance(result.format, PowerScaled) else None,
         )

@@ -1,73 +1,72 @@
-"""Every private torch name that the package uses, so that an upgrade has one file to check."""
+"""Every private torch name that the package uses, so that an upgrade has one file to check.
 
+A name that this torch lacks never breaks the import. Only a call that needs it fails.
+"""
+
+import pkgutil
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from operator import or_
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
-from torch._C import _len_torch_dispatch_stack as dispatch_mode_count
-from torch._C._dynamo import eval_frame, guards
-from torch._ops import OpOverload
+from torch import DispatchKey, DispatchKeySet, Tensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
-from torch.utils import _pytree as pytree
 
-__all__ = [
-    "OpOverload",
-    "adopt_hooks",
-    "allocator",
-    "apply_to_plain",
-    "arguments_of",
-    "assert_on_device",
-    "constant_when_traced",
-    "destroy_library",
-    "dispatch_mode_count",
-    "forward_ad_level",
-    "gpu_count",
-    "grouped_mm",
-    "guard_as_builtin",
-    "has_global_hooks",
-    "has_hooks",
-    "hooks_of",
-    "int_mm",
-    "is_any_autocast_enabled",
-    "is_exporting",
-    "is_plain",
-    "local_of",
-    "make_wrapper",
-    "mark_static_address",
-    "no_torch_function",
-    "pytree",
-    "raw_stream",
-    "reinterpret",
-    "scaled_grouped_mm",
-    "scaled_mm",
-    "set_local",
-    "tensor_data",
-    "tensor_guard",
-    "tensor_requires_grad",
-    "trace_as_object",
-    "untraced",
-    "version_of",
-    "written_by",
-]
+if TYPE_CHECKING:
+    from torch._C._dynamo.guards import TensorGuards
+    from torch._ops import OpOverload
+    from torch.utils import _pytree as pytree
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Value = TypeVar("Value")
+NAMES: list[str] = []  # all that `bound` was asked for
 
-assert_on_device = torch._assert_async
+
+class Missing:
+    """It stands for a name that torch no longer has."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *arguments: object, **named: object) -> NoReturn:
+        raise RuntimeError(
+            f"cutegemm needs {self.name}, which torch {torch.__version__} lacks. Upgrade cutegemm, "
+            "or install a version of torch that docs/install.md lists."
+        )
+
+    def __getattr__(self, attribute: str) -> "Missing":
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return self
+
+
+def bound(name: str) -> Value:  # type: ignore[type-var]
+    """What has this dotted name."""
+    NAMES.append(name)
+    try:
+        return cast(Value, pkgutil.resolve_name(name))
+    except (AttributeError, ImportError):
+        return cast(Value, Missing(name))
+
+
+if not TYPE_CHECKING:
+    OpOverload, pytree = bound("torch._ops.OpOverload"), bound("torch.utils._pytree")
+is_any_autocast_enabled: Callable[[], bool] = bound("torch._C._is_any_autocast_enabled")
+dispatch_mode_count: Callable[[], int] = bound("torch._C._len_torch_dispatch_stack")
+assert_on_device: Callable[[Tensor, str], None] = bound("torch._assert_async")
 
 # The benchmarks' peers.
-int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
-grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
+int_mm: Callable[..., Tensor] = bound("torch._int_mm")
+scaled_mm: Callable[..., Tensor] = bound("torch._scaled_mm")
+grouped_mm: Callable[..., Tensor] = bound("torch._grouped_mm")
+scaled_grouped_mm: Callable[..., Tensor] = bound("torch._scaled_grouped_mm")
 
 # `reinterpret(x, shape, strides)` is `as_strided` with no checks, and no link for autograd.
 reinterpret: Callable[[Tensor, tuple[int, ...], tuple[int, ...]], Tensor]
-reinterpret = guards._reinterpret_tensor  # type: ignore[attr-defined]
+reinterpret = bound("torch._C._dynamo.guards._reinterpret_tensor")
 
 # The dispatch keys that ask nothing of a kernel. Each other one changes what a tensor means.
 _USUAL_NAMES = [
@@ -82,8 +81,13 @@ _USUAL_NAMES = [
     "ADInplaceOrView",
     "BackendSelect",
 ]
-_USUAL_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, x)) for x in _USUAL_NAMES))
-_UNUSUAL_BITS = ~_USUAL_KEYS.raw_repr()
+_keys_of: Callable[[Tensor], DispatchKeySet] = bound("torch._C._dispatch_keys")
+_included_keys: Callable[[], DispatchKeySet] = bound("torch._C._dispatch_tls_local_include_set")
+
+
+@cache
+def _unusual_bits() -> int:
+    return ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, x)) for x in _USUAL_NAMES)).raw_repr()
 
 
 def is_plain(values: Sequence[object]) -> bool:
@@ -91,17 +95,20 @@ def is_plain(values: Sequence[object]) -> bool:
 
     That rules out subclasses, dispatch modes, lazy negation, tracers and forward-mode gradients.
     """
-    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
+    bits = _included_keys().raw_repr()
     for x in values:
         if isinstance(x, Tensor):
             if type(x) not in (Tensor, torch.nn.Parameter):
                 return False
-            bits |= torch._C._dispatch_keys(x).raw_repr()
-    return not bits & _UNUSUAL_BITS and forward_ad_level() < 0
+            bits |= _keys_of(x).raw_repr()
+    return not bits & _unusual_bits() and forward_ad_level() < 0
 
 
 # It is negative unless forward-mode gradients are being computed.
 forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+
+
+_make_guard: Callable[..., "TensorGuards"] = bound("torch._C._dynamo.guards.TensorGuards")
 
 
 def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[..., bool]:
@@ -117,7 +124,7 @@ def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[.
     if (i := any_rows_in) is not None:
         free = [None] * (len(sizes[i]) - 2)
         sizes[i], strides[i] = [*free, None, sizes[i][-1]], [*free, *strides[i][-2:]]
-    make: Callable[..., guards.TensorGuards] = guards.TensorGuards
+    make = _make_guard
     if len(set(map(id, tensors))) == len(tensors):
         return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     # A guard of several tensors fails whenever one of them is passed twice.
@@ -126,6 +133,9 @@ def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[.
         for x, size, stride in zip(tensors, sizes, strides, strict=True)
     ]
     return lambda *tensors: all(check(x) for check, x in zip(each, tensors, strict=True))
+
+
+_empty_on_current: Callable[..., Tensor] = bound("torch._C._dynamo.guards._empty_strided_cuda")
 
 
 def allocator(
@@ -137,7 +147,7 @@ def allocator(
         return partial(torch.empty, shape, dtype=dtype, device=device)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * (shape[dim] or 1)
-    on_current = partial(guards._empty_strided_cuda, shape, tuple(strides), dtype)  # type: ignore[attr-defined]
+    on_current = partial(_empty_on_current, shape, tuple(strides), dtype)
     if gpu_count() == 1:
         return on_current
     usual = partial(torch.empty, shape, dtype=dtype, device=device)
@@ -176,30 +186,39 @@ def guard_as_builtin(kind: Function) -> Function:
     return kind
 
 
+_FRAMES = "torch._C._dynamo.eval_frame"
+_skip: object = bound(f"{_FRAMES}._FrameAction.SKIP")
+_strategy: Callable[..., object] = bound(f"{_FRAMES}._FrameExecStrategy")
+_set_strategy: Callable[..., None] = bound(f"{_FRAMES}.set_code_exec_strategy")
+
+
 def untraced(function: Function) -> Function:
     """Keeps Dynamo out of an eager path. It compiles the callees of a frame that it gives up on.
 
     `torch.compiler.disable` would import Dynamo, and would slow every call.
     """
-    skip = eval_frame._FrameAction.SKIP
+    if any(isinstance(x, Missing) for x in (_skip, _strategy, _set_strategy)):
+        return cast(Function, torch.compiler.disable(function))
     code = (function.func if isinstance(function, partial) else function).__code__
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+    _set_strategy(code, _strategy(_skip, _skip))
     return function
 
 
 # What a wrapper subclass of Tensor is made from.
-make_wrapper = Tensor._make_wrapper_subclass
-no_torch_function = torch._C._disabled_torch_function_impl
-tensor_data = vars(torch._C.TensorBase)["data"]
-tensor_requires_grad = vars(torch._C.TensorBase)["requires_grad"]
+_make_wrapper: Callable[..., Tensor] = bound("torch.Tensor._make_wrapper_subclass")
+no_torch_function: Callable[..., object] = bound("torch._C._disabled_torch_function_impl")
 
 
-def arguments_of(op: OpOverload) -> dict[str, object]:
+def make_wrapper(kind: type[Value], *layout: object, **options: object) -> Value:
+    return cast(Value, _make_wrapper(kind, *layout, **options))
+
+
+def arguments_of(op: "OpOverload") -> dict[str, object]:
     """Their defaults by name, in order."""
     return {x.name: x.default_value for x in op._schema.arguments}
 
 
-def written_by(op: OpOverload, args: tuple, kwargs: dict) -> list[Tensor]:
+def written_by(op: "OpOverload", args: tuple, kwargs: dict) -> list[Tensor]:
     """The tensors that a call of this op changes."""
     formals = op._schema.arguments
     given = dict(zip((x.name for x in formals), args, strict=False)) | kwargs

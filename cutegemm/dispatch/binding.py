@@ -42,7 +42,7 @@ def bind(plan: Plan, forced: bool) -> Launch:
             launch = RangeChecked(launch, partial(_bind_exact, plan), plan.problem, limit)
     if not self_check.is_needed(trial):
         return launch
-    verdict = self_check.recall(trial)
+    verdict, forced = self_check.recall(trial), forced or trial.kernel.is_fallback
     if verdict and verdict.outcome == "passed":
         return launch
     if verdict and verdict.outcome == "failed" and not forced:
@@ -88,7 +88,10 @@ def known_failure(plan: Plan) -> str | None:
 
 
 def _guarded(plan: Plan, unchecked: Launch, forced: bool) -> Launch:
-    """Asks for the self-check's verdict on each call, until it has passed or failed."""
+    """Asks for the self-check's verdict on each call, until it has passed or failed.
+
+    A kernel that is `forced` has none to give way to, so its failure is an error.
+    """
     trial, triton = trial_of(plan), cache(lambda: bind(fallback(plan), forced=True))
 
     def launch(args: Args) -> None:

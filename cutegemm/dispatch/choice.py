@@ -15,7 +15,7 @@ from cutegemm.dispatch import tuned
 from cutegemm.dispatch.lowering import PlannedStage, Step, fusable, stages_of, steps_of
 from cutegemm.dispatch.registry import KERNELS, matching
 from cutegemm.dispatch.shape import Shape
-from cutegemm.migrations.tables import translate_config
+from cutegemm.migrations.tables import is_retired, translate_config
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,8 @@ def stored(problem: ProblemT, gpu: Gpu, kernel: str, config: str) -> Plan[Proble
     """`named`, for names that an earlier release may have written to a file."""
     if (plan := named(problem, gpu, kernel, config)) or kernel not in matching(None, problem.op):
         return plan
+    if is_retired(kernel, config):
+        return choose(problem, gpu, tables=[])
     own = KERNELS[kernel]
     offered = [] if own.refusal(problem, gpu) else own.candidates(problem, gpu)
     translated = translate_config(config, map(str, offered))
@@ -160,9 +162,8 @@ def choose(
     (name, config), source = as_forced(kernel), "the order of preference"
     if isinstance(problem, GemmProblem) and config is None and not problem.ragged_k:
         source = "the cost model"
-        if plan := _from_tables(
-            problem, gpu, name, tuned.tables(gpu) if tables is None else tables
-        ):
+        tables = tuned.tables(gpu) if tables is None else tables
+        if not problem.pair_weights and (plan := _from_tables(problem, gpu, name, tables)):
             return cast(Plan, plan)
     if not (able := _able(problem, gpu, name)):
         names = matching(name, problem.op)
@@ -226,7 +227,8 @@ def _from_tables(
             if row.kernel in matching(None, problem.op):
                 if row.kernel not in matching(forced) or KERNELS[row.kernel].refusal(problem, gpu):
                     continue
-            if plan := stored(problem, gpu, row.kernel, row.config):
+            plan = stored(problem, gpu, row.kernel, row.config)
+            if plan and plan.kernel in matching(forced, problem.op):
                 return replace(plan, source=tuned.describe(path, row, problem.m))
             as_tuned = replace(problem, m=row.key.shape.m, activation=None)  # gates lack some tiles
             if not stored(as_tuned, gpu, row.kernel, row.config):

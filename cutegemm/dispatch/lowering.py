@@ -38,7 +38,7 @@ from cutegemm.core.rotary import Rotary, RotaryKind
 from cutegemm.core.torch_private import reinterpret
 from cutegemm.core.views import operand_allocator
 from cutegemm.dispatch.launch_cache import lazy_step
-from cutegemm.formats.descriptors import FORMATS, RAW, fnuz_safe
+from cutegemm.formats.descriptors import FORMATS, RAW, fnuz_safe, with_e8m0_scales
 from cutegemm.formats.numeric import as_bytes, itemsize
 from cutegemm.formats.operand import Operand
 from cutegemm.reference.memory_bound import quantized
@@ -117,6 +117,7 @@ def _copy(
     order = 1 if new.is_k_major else -1  # the copy's contiguous dimension comes last
     shape = old_stack.count, *(rows, k // old.descriptor.packing)[::order]
     strides, padded = (old_stack.stride, *old.strides[::order]), (*shape[:2], new.pitch)
+    as_fnuz = new.fnuz_safe and not old.fnuz_safe
 
     def wrap(gemm: GemmLaunch, own: Launch[CopyArgs]) -> GemmLaunch:
         copy = _with_first_layout(own)
@@ -124,19 +125,22 @@ def _copy(
         def launch(args: GemmArgs) -> None:
             x: Operand = getattr(args, name)
             source = as_bytes(x.data).as_strided(shape, strides)
-            copy(CopyArgs(data := source.new_empty(padded), source))
+            copy(CopyArgs(data := source.new_empty(padded), source, as_fnuz))
             x = x._replace(data=data)
             gemm(args._replace(a=x) if name == "a" else args._replace(b=x))
 
         return launch
 
     size = itemsize(old.dtype)
-    made = copy_of(name, "with a layout that TMA can read", prod(padded) * size)
-    return Step(made, wrap, CopyProblem("uint8" if size == 1 else old.dtype))
+    how = "converted to fnuz" if as_fnuz else "with a layout that TMA can read"
+    own = CopyProblem("uint8" if size == 1 else old.dtype, as_fnuz)
+    return Step(copy_of(name, how, prod(padded) * size), wrap, own)
 
 
 def _quantize_input(problem: GemmProblem, source: OperandType) -> Step:
     format = fnuz_safe(problem.a.descriptor) if problem.a.fnuz_safe else problem.a.descriptor
+    if problem.a.scale and problem.a.scale.dtype == "float8_e8m0fnu":
+        format = with_e8m0_scales(format)
     shape = problem.m // (problem.top_k or 1), problem.k
     swizzled = problem.a.scale is not None and problem.a.scale.swizzled
     calibrated = format.needs_tensor_amax and not problem.finds_amax
@@ -161,7 +165,7 @@ def _quantize_input(problem: GemmProblem, source: OperandType) -> Step:
     aligned = problem.has_aligned_input
     quantizer = QuantizeProblem(
         source.dtype, format.name, format.group, swizzled, calibrated, aligned
-    )
+    ).with_rounding_of(format)
     made = copy_of("a", "quantised in a separate step", prod(shape) // format.packing)
     return Step(made, wrap, None if 0 in shape else quantizer, precedes=True)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from cutegemm.common.host.decode import MAX_COMBINE_BATCH
 from cutegemm.common.host.limits import has_aligned_out, has_tma_scales
 from cutegemm.core.attention import (
     AppendKvArgs,
@@ -78,7 +79,7 @@ from cutegemm.formats.layouts import swizzle
 from cutegemm.formats.numeric import as_bytes, ceil_div, encode, largest
 from cutegemm.formats.operand import Operand
 from cutegemm.reference.memory_bound import quantized
-from cutegemm.stages import Activation, Bias, Gate, QuantizeOutput, Residual
+from cutegemm.stages import Activation, Bias, Gate, QuantizeOutput, Residual, SumOfPairs
 
 # These sizes are ragged, and span more K tiles or blocks of keys than any kernel has stages.
 M, N, K, KEYS = 520, 776, 3424, 650
@@ -113,6 +114,7 @@ def _gemm(like: GemmProblem) -> Sample:
     stacks = [count] * bool(like.batches), [count] * bool(like.experts or like.batches)
     top_k, id_dtype = 2 * bool(like.top_k), like.experts.id_dtype if like.experts else None
     m = FEW_ROWS if id_dtype else m
+    m, top_k = (3 * like.pair_weights.top_k, 1) if like.pair_weights else (m, top_k)
     m -= m % count if like.experts and like.experts.masked else 0
     m, k = (min(like.m, m), WHOLE_K) if has_tma_scales(like) else (m, K)
     a, parts_a = _operand(like.a, stacks[0], m, k)
@@ -162,6 +164,8 @@ def _gemm(like: GemmProblem) -> Sample:
         after.append(Gate(name, like.interleaved) if like.gated else Activation(name))
     if like.residual:
         after.append(Residual(_integers(like.residual.dtype, rows, columns)))
+    if pairs := like.pair_weights:
+        after.append(SumOfPairs(_powers_of_two(pairs.dtype, rows, pairs.top_k)))
     if like.out_format:
         after.append(QuantizeOutput(like.out_format))
     offsets = _indices(GROUP_ENDS) if like.experts or like.ragged_k else None
@@ -265,9 +269,12 @@ def _attention(like: AttentionProblem) -> Sample:
 
 @_sample.register
 def _decode(like: DecodeProblem) -> Sample:
-    q, k, v = _attention_inputs(like.dtype, (2, 1, 8), (2, KEYS, 2), like.head_dim, like.v_dim)
+    batch = MAX_COMBINE_BATCH + 2 if like.batch > MAX_COMBINE_BATCH else 2
+    sizes = like.head_dim, like.v_dim
+    q, k, v = _attention_inputs(like.dtype, (batch, 1, 8), (batch, KEYS, 2), *sizes)
     caches, result = (_cache(k, like.cache_dtype), _cache(v, like.cache_dtype)), None
-    lengths, out = _indices((KEYS - 3, 77)), _output(like.dtype, *q.shape[:3], v.shape[3])
+    lengths = _indices((KEYS - 3, 77) * (batch // 2))
+    out = _output(like.dtype, *q.shape[:3], v.shape[3])
     if like.quantizer:
         # Its codes may be off by one. So a channel's values are equal, and the scales are large.
         v = 4096 * v[:, :1].repeat(1, KEYS, 1, 1)
@@ -322,7 +329,8 @@ def _rms_norm(like: RmsNormProblem) -> Sample:
     if like.post_norm:  # which turns -x into -2 x, and adds 3 x
         post_norm = PostNorm(-x, 3 * x, torch.full_like(gain, 3), 0.0, 1.0)
         x = _output(like.dtype, *x.shape)
-    return _described(RmsNormArgs(result, x, gain, residual, 0.0, 1.0, post_norm))
+    args = RmsNormArgs(result, x, gain, residual, 0.0, 1.0, post_norm)
+    return _described(args, 1e-5)  # a quick division or root may be off in FP32's last bit
 
 
 @_sample.register
@@ -348,7 +356,7 @@ def _cache(x: Tensor, dtype: str) -> KvCache:
 def _quantize(like: QuantizeProblem) -> Sample:
     x = torch.randn(130, 352).to(getattr(torch, like.dtype))
     result = Operand.empty_like(x, like.descriptor, like.swizzled, like.symmetric)
-    result = result._replace(format=with_group(like.format, like.group))
+    result = result._replace(format=replace(like, out_dtype=None).descriptor)
     if like.has_scale:
         cast(Tensor, result.scale).fill_(0.03)
     result.data.view(torch.uint8).zero_()  # reused memory could hold the right answer
@@ -371,9 +379,8 @@ def _quantize_both_ways(like: QuantizeBothWaysProblem) -> Sample:
 
 @_sample.register
 def _copy(like: CopyProblem) -> Sample:
-    return _described(
-        CopyArgs(_output(like.dtype, 2, 70, 192), _integers(like.dtype, 2, 131, 70).mT)
-    )
+    x = torch.randint(256, (2, 131, 70)).to(getattr(torch, like.dtype)).mT
+    return _described(CopyArgs(x.new_ones(2, 70, 192), x, like.as_fnuz))
 
 
 @_sample.register

@@ -12,7 +12,9 @@ import subprocess
 import sys
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import cache
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from time import monotonic
 from typing import Literal, NamedTuple
@@ -66,7 +68,7 @@ class Trial(NamedTuple):
     def path(self) -> Path:
         """Where its verdict is kept. A change of source or compiler needs a new verdict."""
         builds = self.kernel.builds(self.problem, self.config, self.gpu)
-        compilers = [dsl_version_of(build) for build in builds]
+        compilers = [dsl_version_of(build) for build in builds] or [_triton_version()]
         # The trial imports every kernel's host side, and all that launches one.
         sources = source_hash(COMMAND_MODULE, *(build.module for build in builds))
         key = self.gpu.name, torch_cuda(), self.family, sources, compilers
@@ -75,6 +77,12 @@ class Trial(NamedTuple):
 
 
 _verdicts: dict[Path, tuple[Verdict, float]] = {}  # with the time at which each one expires
+
+
+@cache
+def _triton_version() -> str:
+    """Its package has another name in some builds of torch."""
+    return str(import_module("triton").__version__)
 
 
 def is_needed(trial: Trial) -> bool:

@@ -37,7 +37,7 @@ def judge(trial: Trial, device: torch.device, seconds: int) -> Verdict:
     # kernel compiles in its first launch, so it has only the process's own limit, and the other
     # CuTe kernels get more time than a GEMM, because attention has a Triton helper.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm((seconds if is_gemm else 5 * seconds) if trial.family else 0)
+    signal.alarm(0 if trial.kernel.is_fallback else seconds if is_gemm else 5 * seconds)
     print(LAUNCHING, flush=True)
     try:
         launch(args)

@@ -4,7 +4,7 @@ No other module works out a format from a bit width or a group size: it asks the
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
 from math import log2
 from typing import ClassVar, NamedTuple
@@ -78,7 +78,11 @@ class Format:
 
     def __post_init__(self) -> None:
         # Traced code cannot make this itself, as Dynamo may turn `group` into a symbol.
-        object.__setattr__(self, "text", f"Format({self.name!r}, {self.group}, {self.fnuz_safe})")
+        object.__setattr__(self, "text", f"Format{self.key}")
+
+    @property
+    def key(self) -> tuple[str | int, ...]:
+        return self.name, self.group, self.fnuz_safe
 
     @property
     def group_size(self) -> int | None:
@@ -167,7 +171,8 @@ class FloatScaled(Format):
 class Mx(Format):
     """The OCP MX formats, with a power of two in E8M0 for every 32 values."""
 
-    routine, microscaled, scales_exactly_in = "mx", True, ("bfloat16",)
+    routine, microscaled = "mx", True
+    scales_exactly_in: ClassVar[tuple[str, ...]] = ("bfloat16",)
 
     def carry(self, rounding: str | None = None) -> int:
         """What is added to amax's FP32 bits, so that it carries wherever the scale rounds up."""
@@ -185,6 +190,16 @@ class Mx(Format):
         biased = (exponent - int(log2(largest(self.dtypes[0])))).clamp(min=0)
         scale = biased.masked_fill(bits >> 23 == 0xFF, 0xFF).to(torch.uint8).view(E8M0)
         return Scaling(scale, scale.float())
+
+
+class PowerScaled(Mx):
+    """How FP8 in groups or blocks is quantised where its scales are to be E8M0, as MX's are."""
+
+    microscaled, scales_exactly_in = False, ()
+
+    @property
+    def key(self) -> tuple[str | int, ...]:
+        return *super().key, "e8m0"
 
 
 class Nvfp4(Format):
@@ -280,14 +295,12 @@ def _variants(usual: Format) -> Iterator[Format]:
         yield format
         if usual.family == "scaled fp8":
             yield replace(format, fnuz_safe=True)
+        if usual.family == "scaled fp8" and group:
+            own: dict = {x.name: getattr(format, x.name) for x in fields(format) if x.init}
+            yield replace(PowerScaled(**own), scale_dtypes=(E8M0,), rounding="up")
 
 
-# By name, group and `fnuz_safe`.
-VARIANTS = {
-    (x.name, x.group, x.fnuz_safe): x
-    for usual in (*FORMATS.values(), RAW)
-    for x in _variants(usual)
-}
+VARIANTS = {x.key: x for usual in (*FORMATS.values(), RAW) for x in _variants(usual)}
 
 
 def find_format(name: str, group_size: int | None = None, k: int | None = None) -> Format:
@@ -317,6 +330,11 @@ def mx_carry(format: Format, rounding: str | None = None) -> int:
 
 def fnuz_safe(format: Format) -> Format:
     return VARIANTS[format.name, format.group, True]
+
+
+def with_e8m0_scales(format: Format) -> Format:
+    """The same format, unless it may have either E8M0 or float scales."""
+    return VARIANTS.get((format.name, format.group, False, "e8m0"), format)
 
 
 @cache

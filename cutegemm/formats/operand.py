@@ -56,6 +56,13 @@ class Operand(NamedTuple):
         return self.format is not RAW
 
     @property
+    def scale_dtype(self) -> torch.dtype | None:
+        """The true dtype of a scale that is a tensor."""
+        if self.dtypes is not None:
+            return self.dtypes[1]
+        return self.scale.dtype if isinstance(self.scale, Tensor) else None
+
+    @property
     def has_global_rows(self) -> bool:
         """Whether each row has a global scale of its own."""
         return self.global_scale is not None and self.global_scale.dim() > 0

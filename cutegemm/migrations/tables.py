@@ -5,6 +5,15 @@ from collections.abc import Iterable
 
 # Triton's tiles have since changed their tile_k, their stages and their splits of K.
 TRITON_CONFIG = re.compile(r"(\d+x\d+)x\d+ warps=[48] stages=[2-4](?: split_k=([2-8]))?")
+# Hopper's tiles that others now beat at every shape. The cost model finds which one.
+RETIRED_TILES = {
+    "128x160x128 cluster=1x2",
+    "128x176x128 swapped",
+}
+
+
+def is_retired(kernel: str, text: str) -> bool:
+    return kernel.startswith("sm90.") and text.partition(" split_k=")[0] in RETIRED_TILES
 
 
 def translate_config(text: str, offered: Iterable[str]) -> str | None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from inspect import getattr_static
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeGuard, cast
 
 import numpy
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # the arguments of `as_strided`
+# Tensor's own properties, which a `QuantizedWeight` overrides.
+_DATA, _REQUIRES_GRAD = (getattr_static(Tensor, name) for name in ("data", "requires_grad"))
 
 
 class Kind(NamedTuple):
@@ -212,7 +215,7 @@ class QuantizedWeight(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return torch_private.tensor_data.__get__(self)
+        return _DATA.__get__(self)
 
     @data.setter
     def data(self, new: Tensor) -> None:
@@ -225,7 +228,7 @@ class QuantizedWeight(Tensor):
                 )
             target = self.map_parts(lambda x: _copy_to(x, new.device), new.dtype)
             new = cast(QuantizedWeight, target.copy_(new.detach()))
-        torch_private.tensor_data.__set__(self, new)
+        _DATA.__set__(self, new)
         own = {name: x for name, x in vars(new).items() if name in OWN and name != MIRRORED}
         for name in (AS_B, IS_PART):
             vars(self).pop(name, None)
@@ -234,7 +237,7 @@ class QuantizedWeight(Tensor):
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
-        return torch_private.tensor_requires_grad.__get__(self)
+        return _REQUIRES_GRAD.__get__(self)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -245,7 +248,7 @@ class QuantizedWeight(Tensor):
                 stacklevel=2,
             )
             value = False
-        torch_private.tensor_requires_grad.__set__(self, value)
+        _REQUIRES_GRAD.__set__(self, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedWeight":  # type: ignore[override]
         self.requires_grad = requires_grad

@@ -72,7 +72,8 @@ def explain(
 
     def plan_for(problem: Problem, forced: Forced) -> Plan:
         plan = explained(choose(problem, target, forced), forced.kernel)
-        if gpu is None and forced.kernel is None and (failure := binding.known_failure(plan)):
+        may_give_way = gpu is None and forced.kernel is None and plan.builds()
+        if may_give_way and (failure := binding.known_failure(plan)):
             other = explained(binding.fallback(plan), "triton_fallback")
             return replace(other, rejected=other.rejected | {plan.kernel: failure})
         return plan

@@ -17,7 +17,7 @@ from cutegemm.core.torch_private import is_any_autocast_enabled
 from cutegemm.core.views import operand_allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import gpu_for, lazy_launch
-from cutegemm.formats.descriptors import RAW, Format, find_format, fnuz_safe
+from cutegemm.formats.descriptors import RAW, Format, find_format
 from cutegemm.formats.operand import Operand, new_tuple
 from cutegemm.formats.quantized import as_quantized
 from cutegemm.ops.declaration import Op
@@ -36,18 +36,10 @@ class Normalize(NamedTuple):
     eps: float
     offset: float = 0.0
     residual: Tensor | None = None
-    format: str | None = None  # this and the next three are as in `Quantize`
-    group_size: int | None = None
+    format: Format = RAW  # of the result
     swizzled: bool = False
-    fnuz_safe: bool = False
     kernel: KernelOption = None
     post_norm: tuple[PostNorm, ...] = ()  # if there is one, it writes `x` first
-
-    def descriptor(self) -> Format:
-        if self.format is None:
-            return RAW
-        format = find_format(self.format, self.group_size, self.x.shape[-1])
-        return fnuz_safe(format) if self.fnuz_safe else format
 
 
 def rms_norm(
@@ -78,7 +70,8 @@ def rms_norm(
         >>> cutegemm.rms_norm(torch.full((1, 4), 3.0), torch.arange(4.0), 0.0)
         tensor([[0., 1., 2., 3.]])
     """
-    result = RMS_NORM.run(Normalize(x, gain, eps, offset, residual, out_format, kernel=kernel))
+    format = RAW if out_format is None else find_format(out_format)
+    result = RMS_NORM.run(Normalize(x, gain, eps, offset, residual, format, kernel=kernel))
     return result.data if out_format is None else as_quantized(result)  # type: ignore[return-value]
 
 
@@ -102,12 +95,11 @@ def normalized_input(
     post_norm: tuple[PostNorm, ...] = (),
 ) -> Operand:
     """A product's `a`. One kernel also quantises it, where the format is that of `early_format`."""
-    quantizer: tuple = None, None, False, False
-    if format is not None and not needs_gradient(x, norm.gain):
-        swizzled = format.microscaled and swizzles_input(format, b, gpu_for(x.device))
-        quantizer = format.name, format.group_size, swizzled, format.fnuz_safe
+    if format is None or needs_gradient(x, norm.gain):
+        format = RAW
+    swizzled = format.microscaled and swizzles_input(format, b, gpu_for(x.device))
     op = POST_NORM_AND_RMS_NORM if post_norm else RMS_NORM
-    return op.run(new_tuple(Normalize, (x, *norm, None, *quantizer, None, post_norm)))
+    return op.run(new_tuple(Normalize, (x, *norm, None, format, swizzled, None, post_norm)))
 
 
 def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | None:
@@ -116,14 +108,19 @@ def early_format(x: Tensor, b: Operand, activations: str | None) -> Format | Non
         return None
     if is_compiling() or is_any_autocast_enabled() or x.dim() < 2:
         return None
-    return _format_by_row(b.format, b.input_format, activations, gpu_for(x.device))
+    return _format_by_row(b.format, b.scale_dtype, b.input_format, activations, gpu_for(x.device))
 
 
 @cache
 def _format_by_row(
-    stored: Format, declared: str | None, activations: str | None, gpu: Gpu
+    stored: Format,
+    scales: torch.dtype | None,
+    declared: str | None,
+    activations: str | None,
+    gpu: Gpu,
 ) -> Format | None:
-    weight = Operand(stored, torch.empty(0, device="meta"), input_format=declared)
+    data = torch.empty(0, device="meta")
+    weight = Operand(stored, data, input_format=declared, dtypes=(stored.dtypes[0], scales))
     format = QuantizeInput(activations).format_for(weight, gpu)
     return format if format and format.rows == 1 and not format.needs_tensor_amax else None
 
@@ -140,8 +137,8 @@ def _check(inputs: Normalize) -> None:
                 f"is {x.dtype} {list(x.shape)}."
             )
     one_device(x=x, gain=inputs.gain, residual=residual)
-    if inputs.format is not None:
-        check_input(x, format := inputs.descriptor())
+    if (format := inputs.format) is not RAW:
+        check_input(x, format)
         if not format.scale_dtypes:
             raise ValueError(f"out_format={format.name!r} has no scale. Name a scaled format.")
         if needs_gradient(x, inputs.gain, residual):
@@ -151,13 +148,13 @@ def _check(inputs: Normalize) -> None:
 
 
 def _fake(inputs: Normalize) -> Operand:
-    if inputs.format is None:
+    if inputs.format is RAW:
         return Operand(RAW, inputs.x.new_empty(inputs.x.shape))
-    return Operand.empty_like(inputs.x, inputs.descriptor(), inputs.swizzled)
+    return Operand.empty_like(inputs.x, inputs.format, inputs.swizzled)
 
 
 def _prepare(like: Normalize) -> Callable[[Normalize], Operand]:
-    format, numbers = like.descriptor(), (float(like.eps), float(like.offset))
+    format, numbers = like.format, (float(like.eps), float(like.offset))
     if not like.x.numel():
         return _in_torch if format is RAW else lambda x: quantized(x.x, format, x.swizzled)
     allocate, launch = operand_allocator(_fake(like), like.x.device), lazy_launch(like.kernel)
@@ -182,13 +179,13 @@ def _simplify(op: Op, inputs: Normalize, is_direct: bool) -> Callable[[Normalize
     """The kernels have no backward, so autograd goes through the reference."""
     tensors = inputs.x, inputs.gain, inputs.residual
     steps_aside = needs_gradient(*tensors) or has_dtensor(*tensors)
-    return _in_torch if steps_aside and inputs.format is None else None
+    return _in_torch if steps_aside and inputs.format is RAW else None
 
 
 def _unpack(inputs: Normalize, tensors: list[Tensor]) -> Operand:
-    if inputs.format is None:
+    if inputs.format is RAW:
         return Operand(RAW, tensors[0])
-    return operand_of(tensors, inputs.descriptor(), inputs.swizzled)
+    return operand_of(tensors, inputs.format, inputs.swizzled)
 
 
 RMS_NORM = Op(

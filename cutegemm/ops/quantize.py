@@ -13,7 +13,15 @@ from cutegemm.core.records import record
 from cutegemm.core.views import as_matrix, dense_copy, operand_allocator
 from cutegemm.dispatch.choice import KernelOption, Plan
 from cutegemm.dispatch.launch import launch_like
-from cutegemm.formats.descriptors import ROUNDINGS, Format, find_format, fnuz_safe, written_as
+from cutegemm.formats.descriptors import (
+    ROUNDINGS,
+    Format,
+    PowerScaled,
+    find_format,
+    fnuz_safe,
+    with_e8m0_scales,
+    written_as,
+)
 from cutegemm.formats.layouts import check_layout
 from cutegemm.formats.numeric import FLOATS, FNUZ, dtype_name
 from cutegemm.formats.operand import Operand, new_tuple
@@ -39,10 +47,14 @@ class Quantize(NamedTuple):
     @staticmethod
     def to(x: Tensor, format: Format, swizzled: bool = False) -> "Quantize":
         layout = "swizzled" if swizzled else "linear"
-        return Quantize(x, None, format.name, format.group_size, layout, fnuz_safe=format.fnuz_safe)
+        rounding = format.rounding if isinstance(format, PowerScaled) else None
+        options = layout, True, rounding, None, format.fnuz_safe
+        return Quantize(x, None, format.name, format.group_size, *options)
 
     def descriptor(self) -> Format:
         format = find_format(self.format, self.group_size, self.x.shape[-1])
+        if self.rounding:
+            return with_e8m0_scales(format)
         return fnuz_safe(format) if self.fnuz_safe else format
 
 
@@ -72,6 +84,7 @@ def quantize(
         symmetric: False gives "int4_group" and "int8_group" a zero point for each group.
         rounding: how an MX scale becomes a power of two. "up" never clips, and is the default of
             "mxfp8". "even" is that of "mxfp4", as in compressed-tensors. "floor" is the OCP rule.
+            It also gives E8M0 scales to "fp8_group" and "fp8_block", for Blackwell's MMA.
         kernel: a back end ("sm90", "triton"), a kernel's name or a `Plan`, to force that choice.
 
     Returns:
@@ -86,7 +99,10 @@ def quantize(
             raise ValueError(f"scale is {scale}. Pass a finite number above 0.")
         scale = x.new_full((), scale, dtype=torch.float32)
     fields = x, None, format, group_size, layout, symmetric, rounding, kernel, False, scale, dtype
-    return as_quantized(QUANTIZE.run(new_tuple(Quantize, fields)))
+    result = QUANTIZE.run(new_tuple(Quantize, fields))
+    if rounding:  # what was written is an ordinary operand of its format
+        result = result._replace(format=find_format(format, group_size))
+    return as_quantized(result)
 
 
 def _check(inputs: Quantize) -> None:
@@ -96,7 +112,7 @@ def _check(inputs: Quantize) -> None:
     check_symmetric(format, inputs.symmetric)
     check_option("rounding", inputs.rounding, (None, *ROUNDINGS))
     if inputs.rounding and not format.rounding:
-        raise ValueError(f"rounding is for MX scales, which {format.name} lacks. Leave it out.")
+        raise ValueError(f"rounding is for E8M0 scales, which {format.name} lacks. Leave it out.")
     if inputs.dtype not in (None, *(written := [x for x in format.dtypes if x not in FNUZ])):
         names = " or ".join(map(str, written))
         raise ValueError(f"{format.name} cannot be written as {inputs.dtype}. Use {names}.")

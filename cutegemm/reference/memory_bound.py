@@ -127,7 +127,10 @@ def normalized(x: Tensor, norm: RmsNorm, residual: Tensor | None) -> Tensor:
 
 
 def copy(problem: CopyProblem, args: CopyArgs) -> None:
-    args.out.copy_(pad(args.x, (0, args.out.shape[2] - args.x.shape[2])))
+    x = args.x
+    if args.as_fnuz:  # only the bytes of -0 and of NaN change
+        x = x.masked_fill(x == 0x80, 0).masked_fill(x & 0x7F == 0x7F, 0x80)
+    args.out.copy_(pad(x, (0, args.out.shape[2] - x.shape[2])))
 
 
 def dequantize(problem: DequantizeProblem, args: DequantizeArgs) -> None:

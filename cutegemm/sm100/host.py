@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
-from typing import cast
 
 from cutegemm.common.host.cost import Execution, plain_grid, roofline_us
 from cutegemm.common.host.gemm import CuteGemm
@@ -12,10 +11,8 @@ from cutegemm.common.host.limits import has_tma_scales
 from cutegemm.common.host.spec import (
     ATOM_ROWS,
     MAX_STAGES,
-    BlockScaleSpec,
     GemmConfig,
     GemmSpec,
-    OperandSpec,
 )
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
@@ -67,8 +64,8 @@ class Sm100GemmSpec(GemmSpec):
         return bool(self.promote_k) and not (self.transforms or self.grouped or self.gated)
 
     @property
-    def has_fp4_cvt(self) -> bool:
-        return self.mma_a.bits == 4 and self.mma_b.dtype == "float16"
+    def has_blackwell_cvt(self) -> bool:
+        return True
 
     @property
     def registers(self) -> tuple[int, ...]:
@@ -246,9 +243,7 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
         starts_on_atoms = config.tile_n % 64 == 0 or problem.m <= config.tile_n
         tma_scales = self.kind == "block_scaled" and has_tma_scales(problem) and starts_on_atoms
         spec = Sm100GemmSpec.of(problem, config, _promote_k(problem, config), tma_scales=tma_scales)
-        if _has_e8m0_scales(problem):
-            return replace(spec, mma_a=_as_mxfp8(spec.mma_a), mma_b=_as_mxfp8(spec.mma_b))
-        return spec
+        return spec.as_mxfp8() if problem.has_e8m0_scales else spec
 
     def launch_us(self, problem: GemmProblem, config: Sm100GemmConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
@@ -262,24 +257,9 @@ class Sm100Gemm(CuteGemm[Sm100GemmConfig]):
 
 
 def _promote_k(problem: GemmProblem, config: Sm100GemmConfig) -> int:
-    if config.rounded or _has_e8m0_scales(problem):
+    if config.rounded or problem.has_e8m0_scales:
         return 0
     return problem.promote_k(fp8_acc_is_lossy=False)
-
-
-def _has_e8m0_scales(problem: GemmProblem) -> bool:
-    """Whether both operands are FP8 in groups or blocks whose scales the MMA can apply."""
-    return problem.has_fp8_a and all(
-        x.bits == 8 and x.group in (32, 64, 128) and x.scale and x.scale.dtype == "float8_e8m0fnu"
-        for x in (problem.a, problem.b)
-    )
-
-
-def _as_mxfp8(operand: OperandSpec) -> OperandSpec:
-    """Each scale is repeated for every row, and every 32 values, that it covers."""
-    scale = cast(BlockScaleSpec, operand.block_scale)
-    repeated = replace(scale, group=32, packed=True, mma_kind="mxf8f6f4", repeats=scale.group // 32)
-    return replace(operand, block_scale=repeated)
 
 
 _gemm = partial(Sm100Gemm, native_on=("sm100", "sm103", "sm110"))

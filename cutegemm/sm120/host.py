@@ -63,8 +63,8 @@ class Sm120GemmSpec(MmaSyncSpec):
         return self.is_native and "float8" in self.mma_b.dtype and not self.block_scaled_mma
 
     @property
-    def has_fp4_cvt(self) -> bool:
-        return self.is_native and self.mma_a.bits == 4 and self.mma_b.dtype == "float16"
+    def has_blackwell_cvt(self) -> bool:
+        return self.is_native
 
     @property
     def consumer_warps(self) -> int:
@@ -116,6 +116,9 @@ class Sm120Gemm(MmaSyncGemm):
             return MIXED_TILES
         promotes = self._promote_k(problem, gpu) > 0
         found = [config for kind in self.tile_kinds for config in TILES[kind][promotes]]
+        if self._repeats_scales(problem, gpu):
+            swaps = [kind == "skinny" for kind in self.tile_kinds]
+            found = [config for config in TILES["block_scaled"][0] if config.swap_ab in swaps]
         # Rows are gathered in lines of 128 bytes.
         return [
             x for x in found if x.tile_k >= 128 or self.kind == "weight_only" or not problem.top_k
@@ -128,7 +131,8 @@ class Sm120Gemm(MmaSyncGemm):
         options = {"fp16_acc": problem.has_fp16_acc, "is_native": self.is_native(gpu)}
         options["tma_scales"] = self.kind == "block_scaled" and has_tma_scales(problem)
         options["fixed_k_order"] = problem.batch_invariant
-        return Sm120GemmSpec.of(problem, config, self._promote_k(problem, gpu), **options)
+        spec = Sm120GemmSpec.of(problem, config, self._promote_k(problem, gpu), **options)
+        return spec.as_mxfp8() if self._repeats_scales(problem, gpu) else spec
 
     def launch_us(self, problem: GemmProblem, config: MmaSyncConfig, gpu: Gpu) -> float:
         spec, waves = self.spec(problem, config, gpu), plain_grid(problem, config, gpu).waves
@@ -141,7 +145,12 @@ class Sm120Gemm(MmaSyncGemm):
         return roofline_us(problem, spec, config.split_k, gpu, execution)
 
     def _promote_k(self, problem: GemmProblem, gpu: Gpu) -> int:
+        if self._repeats_scales(problem, gpu):
+            return 0
         return problem.promote_k(fp8_acc_is_lossy=not self.is_native(gpu))
+
+    def _repeats_scales(self, problem: GemmProblem, gpu: Gpu) -> bool:
+        return problem.has_e8m0_scales and self.is_native(gpu)
 
 
 _gemm = partial(Sm120Gemm, native_on=("sm120", "sm121"))

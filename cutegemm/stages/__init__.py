@@ -8,11 +8,12 @@ fields in `GemmProblem`, and code in the kernels' epilogues.
 from cutegemm.stages.activation import Activation, Gate, activation_stage
 from cutegemm.stages.addends import Bias, Residual
 from cutegemm.stages.norm import RmsNorm
+from cutegemm.stages.pairs import SumOfPairs
 from cutegemm.stages.quantize import QuantizeInput, QuantizeOutput
 
-Fusable = Bias | Activation | Gate | Residual | QuantizeOutput
+Fusable = Bias | Activation | Gate | Residual | SumOfPairs | QuantizeOutput
 # In the order in which an epilogue applies them.
-FUSABLE: tuple[type[Fusable], ...] = Bias, Activation, Gate, Residual, QuantizeOutput
+FUSABLE: tuple[type[Fusable], ...] = Bias, Activation, Gate, Residual, SumOfPairs, QuantizeOutput
 
 __all__ = [
     "FUSABLE",
@@ -24,5 +25,6 @@ __all__ = [
     "QuantizeOutput",
     "Residual",
     "RmsNorm",
+    "SumOfPairs",
     "activation_stage",
 ]

@@ -9,7 +9,8 @@ from cutegemm.core.checks import check_option
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.records import record
-from cutegemm.formats.descriptors import FORMATS, Format, find_format, fnuz_safe
+from cutegemm.formats.descriptors import FORMATS, Format, find_format, fnuz_safe, with_e8m0_scales
+from cutegemm.formats.numeric import E8M0
 from cutegemm.formats.operand import WEIGHT_ONLY, Operand
 
 OUT_FORMATS = "fp8_group", "mxfp8"
@@ -47,6 +48,9 @@ class QuantizeInput(NamedTuple):
         if (name := auto_format(stored, gpu) if name == "auto" else name) is None:
             return None
         format = format_beside(stored, name)
+        # Blackwell's MMA applies the scales itself, if both operands have them in E8M0.
+        if weight.scale_dtype == E8M0 and stored.family == format.family and gpu.capability >= 100:
+            return with_e8m0_scales(format) if format.rows == 1 else format
         # On gfx942 they are written as fnuz, NaN included. Any NaN also reaches its row's scale.
         is_by_row = format.family == "scaled fp8" and format.rows == 1
         return fnuz_safe(format) if is_by_row and gpu.arch == "gfx942" else format

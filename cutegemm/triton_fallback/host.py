@@ -35,6 +35,11 @@ class TritonKernel(Kernel[ProblemT, None, ArgsT]):
     def fused(self, problem: ProblemT, config: None, gpu: Gpu) -> ProblemT:
         return problem.bare()
 
+    def family(self, problem: ProblemT, config: None) -> str:
+        """Its problem's dtypes, formats and options. Sizes and flags add too many families."""
+        words = [x for x in vars(problem).values() if x and isinstance(x, str)]
+        return ", ".join([self.name, *dict.fromkeys(words)])
+
     def bind(self, problem: ProblemT, config: None, gpu: Gpu) -> Launch[ArgsT]:
         dtype = vars(problem)["dtype"]
         return LayoutLaunch(lambda _: triton_launch(lambda x: self.prepare(x, gpu), dtype, gpu))
@@ -77,7 +82,8 @@ class Launcher:
     def __init__(
         self, kernel: "JITFunction", grid: tuple[int, ...], *last: object, **named: object
     ) -> None:
-        self.kernel, self.grid, self.last, self.named = kernel, (*grid, 1, 1)[:3], last, named
+        self.kernel, self.grid, self.last = kernel, (*grid, 1, 1)[:3], last
+        self.named = named | {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
         self.dtypes: Sequence[torch.dtype | None] = ()
         self.compiled: Callable[..., None] | None = None
 

@@ -137,6 +137,25 @@ def test_the_main_loop_keeps_to_its_budget(gpu, formats, m, budget, tmp_path):
 
 
 @needs_dsl
+@pytest.mark.parametrize("gpu", ["B200", "RTX5090"])
+@pytest.mark.parametrize(
+    ("formats", "m", "source", "budgets"),  # on sm120: without that `cvt`, and with it
+    [
+        ("bf16:nvfp4", 4096, "E2M1", (2.7, 1.9)),
+        ("bf16:mxfp4", 64, "E2M1", (5.5, 3.6)),
+        ("bf16:mxfp8", 4096, "E4M3", (3.1, 2.2)),
+    ],
+)
+def test_blackwell_converts_straight_to_bf16(gpu, formats, m, source, budgets, tmp_path):
+    from cutegemm.common.device.dequant import HAS_BF16_CVT
+
+    build = cutegemm.explain(*operands_on_meta(formats, m, 8192, 8192), gpu=gpu).builds()[-1]
+    _, sass = compiled(build, tmp_path)
+    assert (f"F2FP.BF16.{source}" in sass) == HAS_BF16_CVT
+    assert gpu == "B200" or others_for_each_mma(sass) <= budgets[HAS_BF16_CVT]
+
+
+@needs_dsl
 @pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090"])
 @pytest.mark.parametrize("name", ["grouped_weight_only", "low_rank", "decode"])
 def test_moe_lora_and_decode_have_native_kernels(gpu, name, tmp_path):

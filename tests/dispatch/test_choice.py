@@ -3,14 +3,17 @@
 import subprocess
 import sys
 from dataclasses import replace
+from math import prod
 from types import SimpleNamespace
 
 import pytest
 import torch
+from chips import REAL
 from exact import copied
 
 import cutegemm
 from cutegemm.core import gpu as gpus
+from cutegemm.core.clusters import largest_cluster
 from cutegemm.dispatch import choice
 from cutegemm.tools.cases import example
 
@@ -147,7 +150,9 @@ def test_the_probe_on_simulated_devices(monkeypatch, name, capability, sms, peak
     device.major, device.minor = capability
     device.shared_memory_per_block_optin = 232448
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: device)
+    monkeypatch.setattr(gpus, "largest_cluster", lambda index, shared_bytes: 4)
     gpu = gpus._probe.__wrapped__(0)
+    assert gpu.max_cluster == (4 if sms < 96 and capability >= (9, 0) else 8)
     assert (gpu.sms, gpu.shared_kib, gpu.peak("bfloat16")) == (sms, 227, peak)
     assert plan("bf16", 300, 4096, 4096, gpu=gpu).kernel.startswith(kernel)
 
@@ -176,3 +181,19 @@ def test_an_amd_gpu_needs_no_nvidia_package():
         assert binding.bind(cutegemm.explain(a, a.T, gpu="MI300X"), forced=False)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("small", [{"sms": 6}, {"sms": 16, "max_cluster": 2}], ids=str)
+@pytest.mark.parametrize("name", ["H100", "B200", "RTX5090"])
+def test_every_cluster_fits_the_device(name, small):
+    gpu, sizes = replace(gpus.NAMED[name], **small), set()
+    for m in (1, 200, 2000):
+        problem = cutegemm.explain(*example("bf16", m, 64, 32768, "meta"), gpu=gpu).problem
+        plans = choice.plans(problem, gpu)
+        sizes |= {prod(x.config.cluster) * x.config.split_k for x in plans}
+    assert max(sizes) == min(small.values())
+
+
+@pytest.mark.skipif(not REAL or REAL.arch != "sm90", reason="needs a Hopper GPU")
+def test_the_driver_says_that_a_whole_gpu_fits_the_largest_cluster():
+    assert largest_cluster(0, 1024 * REAL.shared_kib) == 8

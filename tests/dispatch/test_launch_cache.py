@@ -132,5 +132,5 @@ def test_one_ffi_call_starts_the_quantiser_and_the_gemm(monkeypatch):
     kernels = [x.name for x in trace.events() if x.device_type.name == DEVICE.upper()]
     assert torch.equal(result, expected)
     assert len(calls) == len(kernels) == 2, kernels
-    assert "quantize_groups" in kernels[0]
+    assert "QuantizeKernel" in kernels[0]
     assert cutegemm.explain(cutegemm.linear, x, weight).kernel.startswith(CHIP.folder)

@@ -157,18 +157,18 @@ def test_a_self_check_needs_only_the_builds_of_its_call(op):
     for each in trials_of(op, H100):
         kernel, problem, config, gpu = each
         builds = kernel.builds(problem, config, gpu)
-        assert bool(builds) == (each.family is not None)
-        if builds:
-            small = sample(problem).problem
-            assert not kernel.refusal(small, gpu)
-            assert kernel.builds(small, config, gpu) == builds
+        assert each.family is not None
+        assert bool(builds) != kernel.is_fallback
+        small = sample(problem).problem
+        assert not kernel.refusal(small, gpu)
+        assert kernel.builds(small, config, gpu) == builds
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_self_check_passes_the_reference_and_fails_a_kernel_that_writes_nothing(op, monkeypatch):
     for problem in {problem.op: problem for problem in OPS[op](["bf16"])}.values():
         reference = KERNELS[f"reference.{problem.op}"]
-        idle = type("Idle", (), {"bind": lambda *_: launch.do_nothing, "family": lambda *_: None})
+        idle = type("Idle", (), {"bind": lambda *_: launch.do_nothing, "is_fallback": True})
         verdicts = [
             trial.judge(Trial(kernel, problem, None, CPU), torch.device("cpu"), 20).outcome
             for kernel in (reference, idle())

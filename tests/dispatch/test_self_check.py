@@ -20,7 +20,7 @@ import cutegemm
 from cutegemm import KernelUnavailableError, doctor
 from cutegemm.core import settings
 from cutegemm.core.gpu import CPU, NAMED
-from cutegemm.dispatch import binding, samples, self_check
+from cutegemm.dispatch import binding, choice, samples, self_check, trial
 from cutegemm.dispatch import launch as launch_module
 from cutegemm.dispatch.launch_cache import clear_caches
 from cutegemm.dispatch.registry import KERNELS
@@ -63,9 +63,27 @@ class Planted(Sm90Gemm):
         return launch
 
 
+class PlantedTriton(TritonGemm):
+    """The same for the kernel that serves where the other has failed."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def bind(self, problem, config, gpu):
+        run = (super() if DEVICE == "cuda" else REFERENCE).bind(problem, config, gpu)
+
+        def launch(args):
+            with (self.folder / "fallbacks").open("a") as file:
+                file.write(f"{os.getpid()}\n")
+            run(args)
+            args.out[-1, -1] += 64 * (self.folder / "triton is wrong").exists()
+
+        return launch
+
+
 class Scene:
     def __init__(self, folder):
-        self.folder, self.fallbacks = folder, 0
+        self.folder = folder
         self.a, self.b, self.expected = operands("bf16", 8, 512, 512)
 
     def plant(self, fault):
@@ -79,6 +97,11 @@ class Scene:
         pids = (self.folder / "launches").read_text().split()
         return pids.count(str(os.getpid())), len(pids) - pids.count(str(os.getpid()))
 
+    @property
+    def fallbacks(self):
+        """The launches of Triton's kernel in this process."""
+        return (self.folder / "fallbacks").read_text().split().count(str(os.getpid()))
+
     def restart(self):
         """Forget all that a new process would not know."""
         clear_caches()
@@ -90,6 +113,7 @@ class Scene:
 def scene(tmp_path, monkeypatch):
     scene = Scene(tmp_path)
     (tmp_path / "launches").touch()
+    (tmp_path / "fallbacks").touch()
     prepare(explain(scene.a, scene.b))
     (tmp_path / "cache").mkdir()
     if DEVICE == "cuda":  # kernels come from the usual cache, and verdicts stay here
@@ -101,18 +125,7 @@ def scene(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "gpu_of", lambda device: UNTRIED)
     planted = Planted(**vars(KERNELS["sm90.skinny"]), folder_name=str(tmp_path))
     monkeypatch.setitem(KERNELS, "sm90.skinny", planted)
-    triton = TritonGemm().bind if DEVICE == "cuda" else REFERENCE.bind
-
-    def bind(problem, config, gpu):
-        run = triton(problem, config, gpu)
-
-        def launch(*tensors):
-            scene.fallbacks += 1
-            run(*tensors)
-
-        return launch
-
-    monkeypatch.setattr(KERNELS["triton_fallback.gemm"], "bind", bind)
+    monkeypatch.setitem(KERNELS, "triton_fallback.gemm", PlantedTriton(tmp_path))
     scene.restart()
     yield scene
     scene.restart()
@@ -149,6 +162,42 @@ def test_a_faulty_kernel_ends_in_a_right_answer_from_triton(scene, monkeypatch, 
         scene.multiply(kernel="sm90")
 
 
+def test_a_faulty_triton_kernel_is_an_error(scene, monkeypatch):
+    (scene.folder / "triton is wrong").touch()
+    for module in (launch_module, explain_module):
+        monkeypatch.setattr(module, "gpu_of", lambda device: replace(UNTRIED, arch="sm75"))
+    for _ in range(2):
+        with pytest.raises(
+            KernelUnavailableError, match=r"triton_fallback\.gemm.*values were wrong"
+        ):
+            scene.multiply()
+        scene.restart()
+    assert scene.fallbacks == 0
+
+
+def test_a_split_of_k_has_its_own_verdict():
+    a, b, _ = operands("bf16", 8, 512, 8192)
+    problem = cutegemm.explain(a, b).problem
+    for gpu in ("A100", "H200", "B200", "RTX5090", "MI300X"):
+        trials = list(map(binding.trial_of, choice.plans(problem, NAMED[gpu])))
+        split, whole = ({x.path for x in trials if (x.config.split_k > 1) == y} for y in (1, 0))
+        assert split
+        assert whole
+        assert split.isdisjoint(whole)
+
+
+@needs_gpu
+@pytest.mark.parametrize("op", ["gemm", *precompile.OPS])
+def test_tritons_kernels_pass_their_checks(op):
+    """A wrong verdict would be an error on a GPU that has no other kernel."""
+    formats, amd = ["bf16", "fp8_block", "int8_row", "int4_group", "nvfp4"], NAMED["MI300X"]
+    plans = [x for name in formats for x in precompile.gemm_plans(name, amd)]
+    plans = plans if op == "gemm" else precompile.op_plans(op, formats[:2], amd)
+    chosen = (choice.choose(x.problem, CHIP.gpu, "triton") for x in plans)
+    for family, each in {x.family: x for x in map(binding.trial_of, chosen)}.items():
+        assert trial.judge(each, torch.device("cuda"), 0) == Verdict("passed"), family
+
+
 def test_a_check_that_could_not_run_is_tried_again_later(scene, monkeypatch):
     scene.plant("no memory")
     with pytest.warns(UserWarning, match="not run.*out of memory.*tried again"):
@@ -156,7 +205,7 @@ def test_a_check_that_could_not_run_is_tried_again_later(scene, monkeypatch):
     scene.plant("none")
     scene.multiply()
     assert (scene.launches(), scene.fallbacks) == ((0, 1), 2)
-    assert not list(scene.folder.glob("cache/checks/*.json"))
+    assert not binding.trial_of(cutegemm.explain(scene.a, scene.b)).path.exists()
     later = time.monotonic() + self_check.RETRY_SECONDS
     monkeypatch.setattr(self_check, "monotonic", lambda: later)
     scene.multiply()
@@ -228,18 +277,16 @@ def test_a_trial_needs_only_the_build_that_the_call_does(gpu, formats, options):
 
 @pytest.mark.parametrize("gpu", ["A100", "B200", "RTX5090", "MI300X"])
 def test_doctor_tries_each_family(gpu):
-    names = [
-        found.kernel.name for found in doctor.trials(precompile.gemm_plans("bf16", NAMED[gpu]))
-    ]
-    assert (
-        names
-        == {
-            "A100": ["sm80.multistage", "sm80.skinny"],
-            "B200": ["sm100.persistent"] * 2 + ["sm100.skinny"] * 2,  # one CTA, and a pair
-            "RTX5090": ["sm120.persistent", "sm120.skinny"],
-            "MI300X": ["triton_fallback.gemm"],
-        }[gpu]
-    )
+    plans = precompile.gemm_plans("bf16", NAMED[gpu])
+    families = [found.family for found in doctor.trials(plans)]
+    assert sorted(families) == sorted({binding.trial_of(plan).family for plan in plans})
+    assert {family.split(",")[0] for family in families} == {
+        "A100": {"sm80.multistage", "sm80.skinny"},
+        "B200": {"sm100.persistent", "sm100.skinny"},
+        "RTX5090": {"sm120.persistent", "sm120.skinny"},
+        "MI300X": {"triton_fallback.gemm"},
+    }[gpu]
+    assert any("split K" in family for family in families)
 
 
 def test_doctor_prints_a_report(capsys):
@@ -277,10 +324,10 @@ def fused_calls():
 @pytest.mark.parametrize(("arguments", "options"), list(fused_calls()))
 def test_a_trial_has_all_that_the_call_fuses(gpu, arguments, options):
     plan = cutegemm.explain(*arguments, gpu=gpu, **options)
-    trial = binding.trial_of(plan)
-    small, args, *_ = samples.sample(trial.problem)
-    assert trial.kernel.builds(small, plan.config, plan.gpu) == plan.builds()[-1:]
-    assert trial._replace(problem=small).family == trial.family
+    own = binding.trial_of(plan)
+    small, args, *_ = samples.sample(own.problem)
+    assert own.kernel.builds(small, plan.config, plan.gpu) == plan.builds()[-1:]
+    assert own._replace(problem=small).family == own.family
     REFERENCE.bind(small, None, CPU)(args)
     assert args.out.float().isfinite().all()
     assert len(args.out.float().unique()) > 50

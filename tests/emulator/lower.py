@@ -8,7 +8,7 @@ ELEMENTS = {"e4m3": 0, "e5m2": 1, "e2m1": 2}
 DROPPED = ("setmaxnreg", "griddepcontrol.launch_dependents")
 OPCODES = [
     *map(re.escape, (*DROPPED, "tcgen05", "mma.sync", "cp.async.bulk.tensor")),
-    r"cvt\.rn\.f16x2\.e2m1x2",
+    r"cvt\.rn\.(?:f16x2\.e2m1x2|bf16x2\.e\dm\dx2)",
     r"(?:add|sub|mul|fma)(?=[\w.]*\.f32x2)",
     r"(?:ld|st)(?=\.global[\w.:]*\.(?:v8\.\w32|v4\.\w64))",
 ]
@@ -36,10 +36,8 @@ def lower_statement(match):
         body = scaled_warp_mma(opcode, operands)
     elif opcode.startswith(("ld.", "st.")):
         body = wide_access(opcode, operands)
-    elif opcode.endswith("e2m1x2"):
-        body = statement("cvt.u32.u8", "bw0", operands[1]) + call(
-            "bw_fp4_pair", "bw0", result=operands[0]
-        )
+    elif opcode.startswith("cvt"):
+        body = widened_pair(opcode, operands)
     elif "f32x2" in opcode:
         body = packed_arithmetic(opcode, operands)
     else:
@@ -72,6 +70,20 @@ def address(operand, register):
 
 def widen(operand, register):
     return statement("mov.u32" if operand.isdigit() else "cvt.u32.u16", register, operand)
+
+
+def widened_pair(opcode, operands):
+    """FP16 holds every FP4 and FP8 value, so a conversion to BF16 may pass through it."""
+    *_, target, source = opcode.split(".")
+    body = statement(f"cvt.rn.f16x2.{source}", *operands)
+    if source == "e2m1x2":
+        body = statement("cvt.u32.u8", "bw0", operands[1])
+        body += call("bw_fp4_pair", "bw0", result=operands[0])
+    if target == "f16x2":
+        return body
+    floats = "cvt.f32.f16 low, h0; cvt.f32.f16 high, h1;"
+    body += f"{{ .reg .b16 h0, h1; .reg .f32 low, high; mov.b32 {{h0, h1}}, {operands[0]}; {floats}"
+    return body + statement("cvt.rn.bf16x2.f32", operands[0], "high", "low") + "}"
 
 
 def tensor_memory(opcode, operands):

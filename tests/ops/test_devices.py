@@ -26,6 +26,7 @@ def launches(monkeypatch):
         yield
         current.pop()
 
+    monkeypatch.setenv("CUTEGEMM_SELF_CHECK", "0")  # it would need a real GPU
     monkeypatch.setattr(torch.cuda, "device_of", device_of)
     monkeypatch.setattr(gpus, "_probe", lambda index: probed.append(index) or gpus.NAMED["MI300X"])
     monkeypatch.setattr(

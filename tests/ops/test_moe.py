@@ -42,13 +42,28 @@ SORTED_AND_NOT = pytest.mark.parametrize("sizes", [{}, {"tokens": 3, "experts": 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_with_16_bit_activations(format, backend, sizes):
     inputs, options = layer(format, **sizes), {"activations": None, "kernel": backend}
-    *sort, first, second, last = kernels(*inputs, **options)
+    found = kernels(*inputs, **options)
     product = "triton" if backend or CHIP.folder == "triton" else f"{CHIP.folder}.grouped"
+    sort, (first, second, *last) = found[: not sizes], found[not sizes :]
     assert (first[: len(product)], second[: len(product)]) == (product, product)
-    assert (sort, last) == (["triton_fallback.moe_sort"] * (not sizes), "triton_fallback.moe_sum")
+    assert sort == ["triton_fallback.moe_sort"] * (not sizes)
+    assert last == ["triton_fallback.moe_sum"] * (not second.endswith("gemv"))
     result = moe(*inputs, **options)
     assert result.dtype == inputs[0].dtype
     assert relative_error(result, by_loop(*inputs)) < 0.005
+
+
+@pytest.mark.every_chip
+@pytest.mark.parametrize(("tokens", "k"), [(1, 8), (3, 3), (1, 16), (2, 2)])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_group"])
+def test_few_tokens_on_4_bit_experts_take_two_launches(format, tokens, k):
+    inputs = layer(format, tokens, k, experts=64, hidden=384, inner=640)
+    inputs[3][0, 1], inputs[4][0, 1] = -1, torch.nan  # a pair with no expert may have any weight
+    biases = noise(64, 1280, seed=4), noise(64, 384, seed=5)
+    options = {"gate_up_bias": biases[0], "down_bias": biases[1], "activations": None}
+    assert kernels(*inputs, **options) == [f"{CHIP.folder}.grouped_gemv"] * 2
+    expected = by_loop(*inputs, biases=biases)
+    assert relative_error(moe(*inputs, **options), expected) < 0.005
 
 
 @SORTED_AND_NOT
@@ -56,7 +71,8 @@ def test_each_format_with_16_bit_activations(format, backend, sizes):
 def test_experts_with_no_gate(format, sizes):
     x, gate_up, down, ids, weights = layer(format, **sizes)
     inputs, options = (x, gate_up[:, :INNER], down, ids, weights), {"activations": None}
-    assert len(kernels(*inputs, activation="relu2", **options)) == 3 + (not sizes)
+    launches = (2 if format == "nvfp4" else 3) if sizes else 4
+    assert len(kernels(*inputs, activation="relu2", **options)) == launches
     up, down = (w.dequantize() if isinstance(w, Quantized) else w.float() for w in inputs[1:3])
     hidden = torch.einsum("th,eih->tei", x.float(), up).relu() ** 2
     shares = (weights[..., None] * (ids[..., None] == torch.arange(len(up), device=DEVICE))).sum(1)

@@ -11,6 +11,7 @@ from torch.nn.functional import rms_norm as by_torch
 
 import cutegemm
 from cutegemm.core.norm import PostNorm
+from cutegemm.formats.descriptors import RAW, find_format
 from cutegemm.formats.quantized import as_quantized
 from cutegemm.ops.norm import POST_NORM_AND_RMS_NORM, Normalize
 
@@ -116,7 +117,14 @@ def test_a_post_norm_and_the_next_norm_are_the_two_calls(format, kernel):
     branch, gain = inputs(2, 5, 2880)
     residual, x = branch.flip(1), guarded(torch.zeros_like(branch))
     first = PostNorm(branch, residual, gain.flip(0), 0.25, 1.0)
-    call = Normalize(x, gain, 1e-6, format=format, kernel=kernel, post_norm=(first,))
+    call = Normalize(
+        x,
+        gain,
+        1e-6,
+        format=find_format(format) if format else RAW,
+        kernel=kernel,
+        post_norm=(first,),
+    )
     plan = plan_of(POST_NORM_AND_RMS_NORM, call)
     assert plan.fused.post_norm == (kernel is None)
     result = POST_NORM_AND_RMS_NORM.run(call)

@@ -156,7 +156,7 @@ def test_infinity_is_not_hidden(format):
         (torch.ones(2, 64), "fp8_group", {"group_size": 32}, "64 or 128"),
         (torch.ones(2, 64), "fp8_row", {"group_size": 64}, "has no groups"),
         (torch.ones(2, 64), "fp8_row", {"layout": "swizzled"}, 'Use "linear"'),
-        (torch.ones(2, 64), "nvfp4", {"rounding": "up"}, "for MX scales"),
+        (torch.ones(2, 64), "nvfp4", {"rounding": "up"}, "for E8M0 scales"),
         (torch.ones(2, 64), "mxfp4", {"rounding": "down"}, "'up', 'even', 'floor'"),
         (torch.ones(64), "fp8_block", {}, r"x\[None\]"),
         (torch.ones(2, 64).long(), "fp8_row", {}, r"x\.float\(\)"),

@@ -16,6 +16,7 @@ import cutegemm.hf
 from cutegemm import tune
 from cutegemm.core.gpu import NAMED
 from cutegemm.dispatch import record
+from cutegemm.migrations.tables import RETIRED_TILES
 from cutegemm.nn import Linear, QuantizedWeight, fusion
 from cutegemm.tools import precompile
 from cutegemm.tools.cases import example
@@ -172,6 +173,20 @@ def test_every_row_of_a_tuned_table_is_chosen(monkeypatch):
             warnings.simplefilter("error")
             plan = cutegemm.explain(*example(formats, m, 4096, 4096, "meta"), gpu=gpu)
         assert (plan.kernel, str(plan.config)) == (kernel, config)
+
+
+@pytest.mark.parametrize("tile", sorted(RETIRED_TILES))
+def test_a_row_with_a_retired_tile_gets_the_cost_models_choice(tile, tmp_path, monkeypatch):
+    operands = example("fp8_block", 160, 4096, 4096, "meta")
+    usual, table = cutegemm.explain(*operands, gpu="H100"), tmp_path / "tuned.csv"
+    header = (FOLDER / "tuned.csv").read_text().splitlines()[0]
+    key = "1,sm90,132,160,4096,4096,fp8_group,fp8_block,bfloat16,False,"
+    table.write_text(f"{header}\n{key},sm90.skinny,{tile} split_k=2,1,1,1,0,improved,2,\n")
+    monkeypatch.setenv("CUTEGEMM_TUNED", str(table))
+    tune.main(["--check", str(table)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert cutegemm.explain(*operands, gpu="H100").config == usual.config
 
 
 def test_a_record_of_calls(capsys):

@@ -29,7 +29,8 @@ def sm90_builds():
     bias = torch.empty(1024, dtype=torch.bfloat16, device="meta")
     for formats in MMAS:
         plan = cutegemm.explain(*example(formats, 1024, 1024, 1024, "meta"), bias=bias, gpu="H100")
-        plans = [x for x in choice.plans(plan.problem, plan.gpu, "sm90") if x.config.split_k == 1]
+        plans = choice.plans(plan.problem, plan.gpu, "sm90")
+        plans = [x for x in plans if x.config == x.config.compiled]
         for i, other in enumerate(plans):
             marks = [pytest.mark.slow] * (i % 2)  # CI has time for half of them
             yield pytest.param(

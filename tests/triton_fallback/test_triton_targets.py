@@ -11,9 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+import cutegemm
 from cutegemm import KernelUnavailableError
 from cutegemm.core.attention import AttentionArgs, DecodeArgs, KvCache, RotateArgs, SoftmaxOptions
-from cutegemm.core.gpu import NAMED
+from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.core.lora import Batch, LoraDownArgs, LoraUpBackwardArgs
 from cutegemm.core.memory_bound import (
     Conv1dBackwardArgs,
@@ -38,6 +39,7 @@ from cutegemm.tools.cases import check_mm, example, gemm_args, problem_of
 from cutegemm.triton_fallback.gemm.host import TritonGemm
 
 slow = pytest.mark.slow
+T4 = Gpu("Tesla T4", "nvidia", "sm75", 40, 64)
 
 
 @pytest.fixture
@@ -55,6 +57,7 @@ def compiled(gpu, monkeypatch):
         assert [name for name in absent if source[0][name] != "constexpr"] == []
         kernel = triton.compile(ASTSource(self, *source), target, options.__dict__)
         assert kernel.metadata.shared <= 1024 * gpu.shared_kib
+        assert named["enable_fp_fusion"]
         found.append(kernel.asm["amdgcn" if amd else "ptx"])
 
     monkeypatch.setattr(JITFunction, "run", run)
@@ -63,7 +66,7 @@ def compiled(gpu, monkeypatch):
 
 @pytest.fixture
 def gpu(request):
-    return NAMED[request.param]
+    return (NAMED | {"T4": T4})[request.param]
 
 
 def launch(args, gpu):
@@ -108,7 +111,8 @@ def test_the_gemm(gpu, formats, compiled):
         checked = check_mm(*(operands := example(formats, m, 4096, 4128, "meta")))
         config = kernel.candidates(checked.problem, gpu)[0]
         out = torch.empty(checked.shape, dtype=checked.dtype, device="meta")
-        kernel.bind(checked.problem, config, gpu)(gemm_args(out, *operands))
+        fused = kernel.fused(checked.problem, config, gpu)
+        kernel.bind(fused, config, gpu)(gemm_args(out, *operands))
     assert len(compiled) == 3
     assert re.search(MMAS[gpu.name][formats], compiled[0])
 
@@ -130,12 +134,35 @@ def test_gfx942_converts_nothing_for_a_layer(gpu, formats, budget, compiled):
     assert "vgpr_spill_count: 0" in compiled[1]
 
 
+@pytest.mark.parametrize("gpu", ["MI300X", "MI355X"], indirect=True)
+@pytest.mark.parametrize("formats", ["bf16", "fp16", "int8_row", "fp8", "fp8_row", "fp8_block"])
+def test_amds_tile_for_many_rows_has_no_spill_in_its_loop(gpu, formats, compiled):
+    operands = example(formats, 4096, 8192, 4096, "meta")
+    plan = cutegemm.explain(*operands, gpu=gpu)
+    converts = gpu.arch == "gfx942" and "fp8" in formats
+    assert [x.problem.as_fnuz for x in plan.steps] == [True, True] * converts
+    TritonGemm().bind(plan.fused, plan.config, gpu)(gemm_args(empty(4096, 8192), *operands))
+    main_loop = compiled[0][compiled[0].index("v_mfma") : compiled[0].rindex("v_mfma")]
+    assert "scratch_" not in main_loop, plan.config
+
+
 @pytest.mark.parametrize("gpu", ["A100", "MI355X", "B200", "RTX5090"], indirect=True)
 @pytest.mark.parametrize("size", [128, pytest.param(64, marks=slow), pytest.param(256, marks=slow)])
 def test_the_tiles_of_prefill_fit(gpu, size, compiled):
     q = empty(2, 512, 8, size)
     launch(AttentionArgs(q, q, q, q, 0.1, True), gpu)
     assert ("cp.async.bulk.tensor" in compiled[0]) == (gpu.capability >= 90)
+
+
+@pytest.mark.parametrize("gpu", ["T4"], indirect=True)
+@pytest.mark.parametrize("formats", ["int8", "int8_row"])
+def test_a_t4_multiplies_int8_as_fp16(gpu, formats, compiled):
+    for m in (4096, 8):
+        plan = cutegemm.explain(*(operands := example(formats, m, 4096, 4128, "meta")), gpu=gpu)
+        out = torch.empty(m, 4096, dtype=getattr(torch, plan.problem.out_dtype), device="meta")
+        TritonGemm().bind(plan.fused, plan.config, gpu)(gemm_args(out, *operands))
+    assert len(compiled) >= 2
+    assert re.search(r"mma\.sync.*f16|fma\.rn", compiled[0])
 
 
 def test_thor_is_told_which_triton_it_needs(monkeypatch):

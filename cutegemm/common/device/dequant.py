@@ -20,6 +20,8 @@ from cutegemm.formats.descriptors import Int4, Int8
 FP4_NAME = "float4_e2m1fn_x2"
 FP8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 EXPONENT_BITS = {"bfloat16": 8, "float16": 5, "float8_e5m2": 5, "float8_e4m3fn": 4, FP4_NAME: 2}
+# Blackwell's `cvt` from FP4 and FP8 to BF16 came with PTX 9.2.
+HAS_BF16_CVT = cutlass.target_version(min_version="13.2")
 SIGNS, BYTE_SIGNS = ~0x7FFF7FFF, ~0x7F7F7F7F
 
 
@@ -30,7 +32,7 @@ class Dequant:
     source: str  # the dtype of the data
     target: str  # BF16, FP16 or E4M3
     has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
-    has_fp4_cvt: bool = False  # Blackwell has one from FP4 to FP16
+    has_direct_cvt: bool = False  # one instruction converts FP4 or FP8 to the target
 
     acc_scale: ClassVar[float] = 1.0  # makes up for a factor that `scaled_values` leaves out
 
@@ -42,7 +44,12 @@ class Dequant:
     @staticmethod
     def of(spec: GemmSpec) -> "Dequant":
         routine = ROUTINES[cast(str, spec.mma_a.dequant)]
-        return routine(spec.mma_a.dtype, spec.mma_a_dtype, spec.has_fp8_cvt, spec.has_fp4_cvt)
+        is_direct = spec.has_blackwell_cvt and (spec.mma_a_dtype == "float16" or HAS_BF16_CVT)
+        return routine(spec.mma_a.dtype, spec.mma_a_dtype, spec.has_fp8_cvt, is_direct)
+
+    @property
+    def converts_fp4(self) -> bool:
+        return self.has_direct_cvt and self.source == FP4_NAME
 
     def values(self, code: Int32, zero_point: Int32 | None = None) -> Int32:
         """Two unscaled values, from the low bits of `code`."""
@@ -97,8 +104,8 @@ class Dequant:
         return [x & Int32(SIGNS | 0x01C001C0) for x in placed]
 
     def _convert(self, code: Int32, dtype: str) -> Int32:
-        if dtype == FP4_NAME and self.has_fp4_cvt:
-            convert = "cvt.u8.u32 t, {$r0}; cvt.rn.f16x2.e2m1x2 {$w0}, t;"
+        if dtype == FP4_NAME and self.has_direct_cvt:
+            convert = f"cvt.u8.u32 t, {{$r0}}; cvt.rn.{ptx.PAIRS[self.target]}.e2m1x2 {{$w0}}, t;"
             return ptx.compute("{ .reg .b8 t; " + convert + " }", Int32, code)
         if dtype == FP4_NAME:
             return self._times_power_of_two(self._place_fp4(code), self._rebias(dtype))
@@ -106,13 +113,12 @@ class Dequant:
             return self._times_power_of_two(self._place_fp8(code, dtype), self._rebias(dtype))
         if dtype == "int8":
             return _biased_bytes(code ^ 0x8080, self.target)
-        halves = _fp8_to_f16x2(code, dtype)
-        if self.target == "float16":
-            return halves
+        if self.target == "float16" or self.has_direct_cvt:
+            return _fp8_to_pair(code, dtype, self.target)
         return ptx.compute(
             "{ .reg .f16 l, h; .reg .f32 x, y; mov.b32 {l, h}, {$r0};"
             " cvt.f32.f16 x, l; cvt.f32.f16 y, h; cvt.rn.bf16x2.f32 {$w0}, y, x; }",
-            Int32, halves,
+            Int32, _fp8_to_pair(code, dtype, "float16"),
         )  # fmt: skip
 
     def _rebias(self, dtype: str) -> int:
@@ -195,11 +201,17 @@ class Nvfp4Dequant(Dequant):
     def scales(self, code: Int32) -> Int32:
         return self._convert(code, "float8_e4m3fn")
 
+    def factors(self, code: Int32) -> Int32:
+        """What `times_factor` takes for the two scales in the low bytes of `code`."""
+        rebias = 0 if self.has_direct_cvt else self._rebias(FP4_NAME)
+        return self._times_power_of_two(self.scales(code), rebias - self.DEFERRED_REBIAS)
+
+    def times_factor(self, code: Int32, factors: Int32, half: int) -> Int32:
+        values = self.values(code) if self.has_direct_cvt else self._place_fp4(code)
+        return ptx.multiply_by_half(values, factors, half, self.target)
+
     def scaled_values(self, code: Int32, scale_word: Int32, byte: int) -> Int32:
-        if self.has_fp4_cvt:
-            return self._scaled(self.values(code), scale_word, byte, -self.DEFERRED_REBIAS)
-        power = self._rebias(FP4_NAME) - self.DEFERRED_REBIAS
-        return self._scaled(self._place_fp4(code), scale_word, byte, power)
+        return self.times_factor(code, self.factors(scale_word >> 16 * (byte // 2)), byte % 2)
 
     def scaled_word_values(self, codes: Int32, scale_word: Int32, byte: int) -> list[Int32]:
         power = self._rebias(FP4_NAME) - self.DEFERRED_REBIAS
@@ -324,8 +336,8 @@ def _f16x2s_to_e4m3(low: Int32, high: Int32) -> Int32:
     return ptx.compute(code, Int32, low, high)
 
 
-def _fp8_to_f16x2(code: Int32, dtype: str) -> Int32:
-    convert = f"cvt.rn.f16x2.{FP8_PAIRS[dtype]} {{$w0}}, t;"
+def _fp8_to_pair(code: Int32, dtype: str, target: str) -> Int32:
+    convert = f"cvt.rn.{ptx.PAIRS[target]}.{FP8_PAIRS[dtype]} {{$w0}}, t;"
     return ptx.compute("{ .reg .b16 t; cvt.u16.u32 t, {$r0}; " + convert + " }", Int32, code)
 
 

@@ -99,7 +99,8 @@ def epilogue(
     count = width // 8 * values_per_8_columns(spec)
     places = list(product(fragments, range(spec.out_columns // width)))
     offsets = [(fragment_pitch * fragment >> shifts[0], width * i) for fragment, i in places]
-    subtiles = [Subtile((row, column), x, work.m_end, work.group, i) for i, x in enumerate(offsets)]
+    rows = work.m_end, work.group, store.out.rows
+    subtiles = [Subtile((row, column), x, *rows, i) for i, x in enumerate(offsets)]
 
     def scaled(fragment: int, i: int) -> Numeric:
         if spec.out_dtype == "int32":

@@ -52,6 +52,7 @@ class GemmShape(NamedTuple):
     top_k: Int32
     ctas: Int32
     split_k: Int32
+    tile_n: Int32
     raster_group: Int32
     stream_k: StreamK
 
@@ -63,6 +64,7 @@ class Extras(NamedTuple):
     out_scale: Int64
     offsets: Int64  # the row that each group ends before, or else each row's expert
     tokens: Int64
+    pair_weights: Int64
     low_rank_a: Int64  # `s`
     low_rank_b: Int64  # `up`
     mask: Int64
@@ -99,6 +101,7 @@ class EpilogueArgs(NamedTuple):
 class Output(NamedTuple):
     address: Int64
     pitch: Int64
+    rows: Int32  # of one product
     columns: Int32
     scale: Int64  # of a quantised result, which is contiguous
     residual: Int64
@@ -119,6 +122,11 @@ class GemmParams(NamedTuple):
     top_k: Int32
     extras: Extras
     stream_k: StreamK
+    tile_n: Int32
+
+    def tile_rows(self, spec: GemmSpec, mode: int) -> ptx.Int:
+        """How many rows of an operand one tile takes."""
+        return self.tile_n if mode and spec.config.widths else spec.tile[mode]
 
     def of_group(self, spec: GemmSpec, group: Int32) -> "GemmParams":
         """The same parameters, with the matrices, scales and bias of one group or batch."""
@@ -221,7 +229,7 @@ class GemmKernel:
         operand_a = GmemOperand(layout_a, a, scale_a, global_a, Int64(0), amax)
         operand_b = GmemOperand(shape.b, b, scale_b, global_b, zero_point, Int64(0))
         output = Output(
-            out.iterator.toint(), shape.out_pitch, shape.b.rows >> int(self.spec.gated),
+            out.iterator.toint(), shape.out_pitch, m, shape.b.rows >> int(self.spec.gated),
             extras.out_scale, extras.residual, shape.residual_pitch, Boolean(False),
         )  # fmt: skip
         params = GemmParams(
@@ -235,6 +243,7 @@ class GemmKernel:
             shape.top_k,
             extras,
             shape.stream_k,
+            shape.tile_n,
         )
         self.launch(params.with_lower_half_first(self.spec), shape, stream)
 

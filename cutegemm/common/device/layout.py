@@ -20,6 +20,7 @@ FRAGMENT_ROWS = 16
 # The bits in which lane indices differ, among the lanes that hold one row, or one column.
 ROW_LANES, COLUMN_LANES = (1, 2), (4, 8, 16)
 ALL_LANES = ROW_LANES + COLUMN_LANES
+IN_QUAD = 0x1C1F  # makes a shuffle count lanes from the first of a row's four
 
 
 def lane_coord() -> tuple[Int32, Int32]:

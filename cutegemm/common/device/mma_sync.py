@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from cutlass import Float16, Float32, Int32, Numeric, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import apply_acc_scale, interleave_halves
+from cutegemm.common.device.dequant import Dequant, apply_acc_scale, interleave_halves
 from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype, lane_coord
 from cutegemm.common.device.ptx import div_mod
 from cutegemm.common.device.scales import BlockScales, KTile
@@ -132,12 +132,16 @@ class WarpMma:
         two_b = cache(partial(self._ldmatrix, 1, k_tile, k))
         return Step(k, a, lambda n: two_b(8 * (n & -2))[2 * (n % 2) :][:2])
 
+    @property
+    def interleaves(self) -> bool:
+        return self.spec.interleaves and not Dequant.of(self.spec).converts_fp4
+
     def _run_steps(self, k_tile: KTile, k: int) -> Iterator[Step]:
         """Each lane takes a run of K, of which a step has up to 16 bytes of `mma_b`."""
         spec, tile, (row, pair) = self.spec, SmemTile.of(self.spec, 1), lane_coord()
         run = Run(self.corner[0] + row, 0, k, spec.run_k // 2 * pair, spec.run_k, 4 * spec.run_k)
         rows = [
-            dequant_run(self.bases[0], self.scales, k_tile, run._replace(down=x), spec.interleaves)
+            dequant_run(self.bases[0], self.scales, k_tile, run._replace(down=x), self.interleaves)
             for x in range(0, spec.warp_tile[0], 8)
         ]
         stage, count = self.bases[1] + k_tile.stage.index * tile.bytes, min(len(rows[0]), 4)
@@ -147,7 +151,7 @@ class WarpMma:
             address = stage + tile.shift(first, 8 * n, k * tile.itemsize + 4 * start)
             vector = ptx.smem_tensor(address, Int32, count).load()
             words = [vector[i] for i in range(count)]
-            return interleave_halves(words) if spec.interleaves else words
+            return interleave_halves(words) if self.interleaves else words
 
         for start in range(0, len(rows[0]), count):
             a: list[Sequence[Int32]] = [

@@ -6,7 +6,7 @@ tile keeps stale bytes, which reach only outputs that are never stored.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias, cast
 
 import cutlass
@@ -46,14 +46,23 @@ class TmaBox:
 
     tile: SmemTile
     multicast: int = 1
+    own_lines: Int32 | None = None  # if a tile has fewer than its stage, as decided at run time
+
+    def fitted(self, spec: GemmSpec, params: GemmParams, mode: int) -> "TmaBox":
+        """A box may then start between two repeats of the swizzle, which goes by the address."""
+        return replace(self, own_lines=params.tile_n) if mode and spec.config.widths else self
+
+    @property
+    def lines(self) -> Int:
+        return self.tile.lines if self.own_lines is None else self.own_lines
 
     @property
     def width(self) -> int:
         return self.tile.swizzle_bytes // self.tile.itemsize
 
     @property
-    def height(self) -> int:
-        return self.tile.lines // self.multicast
+    def height(self) -> Int:
+        return self.lines >> (self.multicast.bit_length() - 1)
 
     def tensor_map(
         self, address: Int64, sizes: Sequence[Int], strides: Sequence[Int64], box: Sequence[Int]
@@ -124,12 +133,12 @@ class TmaLoader:
         self, maps: Sequence[Int64], first_row: Int32, rows: Int32, outer: tuple[Int32, ...] = ()
     ) -> TileLoad:
         """`maps` holds the map for whole boxes, and then the one for the last rows, if any."""
-        tile, height = self.box.tile, self.box.height
+        tile, lines, height = self.box.tile, self.box.lines, self.box.height
         row = first_row + self.multicast_index * height if tile.operand.k_major else first_row
         if len(maps) == 1 or not tile.operand.k_major:
-            return TileLoad(maps[0], row, True, Int32(tile.bytes), outer)
+            return TileLoad(maps[0], row, True, Int32(lines * tile.line_bytes), outer)
         map = cutlass.select_(row + height <= rows, *maps)
-        size = cutlass.max(cutlass.min(rows - first_row, tile.rows), 0) * tile.line_bytes
+        size = cutlass.max(cutlass.min(rows - first_row, lines), 0) * tile.line_bytes
         return TileLoad(map, row, row < rows, size, outer)
 
     def load(self, load: TileLoad, k_tile: Int32, stage: Int32, barrier: Int32) -> None:
@@ -302,7 +311,7 @@ class Producer:
         size, column = itemsize(str(spec.residual)), work.origin[1 - mode] >> int(spec.gated)
         width = cutlass.min(spec.tile[1 - mode] >> int(spec.gated), out.columns - column)
         rows = cutlass.min(spec.tile[mode], work.m_end - work.origin[mode]) * Int32(width > 0)
-        first = Int64(work.group * work.m_end + work.origin[mode])
+        first = Int64(work.group * out.rows + work.origin[mode])
         for row in cutlass.range(rows, unroll=1):
             address = out.residual + ((first + row) * out.residual_pitch + column) * size
             code = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
@@ -370,8 +379,10 @@ class Producer:
             index, mask = column, (2 ** (rows * columns) - 1) // (2**rows - 1) << (first + row)
         else:
             index, mask = row, (2**rows - 1) << (first + column * rows)
-        base = self.storage.stage_base(mode)
-        return TmaLoader(self.boxes[mode], base, self.l2_policy(mode), index, Int16(mask))
+        box = self.boxes[mode].fitted(self.spec, self.params, mode)
+        return TmaLoader(
+            box, self.storage.stage_base(mode), self.l2_policy(mode), index, Int16(mask)
+        )
 
     def first_row(self, mode: int, work: WorkTile) -> Int32:
         return work.origin[mode]

@@ -15,14 +15,14 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import GemmParams, StreamK
-from cutegemm.common.device.ptx import ceil_div, div_mod
+from cutegemm.common.device.ptx import Int, ceil_div, div_mod
 from cutegemm.common.host.spec import GROUP_TABLE_BYTES, GemmSpec
 
 
 class WorkTile(NamedTuple):
     origin: tuple[Int32, Int32]  # its first row of `mma_a`, and of `mma_b`
     group: Int32  # which expert, or which product of a batch
-    m_end: Int32  # the row of `a` and of the output that its group ends before
+    m_end: Int32  # the row of `a` and of the output that it, or its group, ends before
     k_begin: Int32  # its first K tile
     k_tiles: Int32
     split: Int32  # which of the CTAs that share this output tile has this part of K
@@ -42,7 +42,7 @@ class GroupTable:
         return ptx.smem_tensor(self.base + 8 * group, Int32, 2)
 
     @cute.jit
-    def fill(self, spec: GemmSpec, params: GemmParams, m: Int32, cluster_rows: int) -> None:
+    def fill(self, spec: GemmSpec, params: GemmParams, m: Int32, cluster_rows: Int) -> None:
         """Offsets that fall or pass M are clamped, so nothing is written outside the output."""
         lane = cute.arch.lane_idx()
         if cute.arch.warp_idx() == 0:
@@ -146,7 +146,7 @@ class TileScheduler:
         first, rank = div_mod(cute.arch.block_idx()[0], spec.cluster_size)
         stride = div_mod(cute.arch.grid_dim()[0], spec.cluster_size)[0]
         column, row = div_mod(rank, cluster[0])
-        extents = [spec.tile[i] * cluster[i] for i in range(2)]
+        extents = [params.tile_rows(spec, i) * cluster[i] for i in range(2)]
         down, across = (ceil_div(params.operands[i].layout.rows, extents[i]) for i in range(2))
         total = down * across * params.groups if spec.batched else down * across
         num_tiles, table, stream_k = ceil_div(total - first, stride), None, None
@@ -208,6 +208,8 @@ class TileScheduler:
             group = self.params.expert_of(self.spec, group) if self.spec.id_dtype else group
         origin = self._rasterize(index, clusters)
         origin[mode] += m_begin
+        if self.spec.config.widths:
+            m_end = cutlass.min(m_end, origin[mode] + self.params.tile_n)
         return WorkTile((origin[0], origin[1]), group, m_end, *part, slot, k_span)
 
     def group_rows(self, group: Int32) -> tuple[Int32, Int32]:
@@ -227,7 +229,8 @@ class TileScheduler:
         first_row = raster * height
         column, row = div_mod(within, cutlass.min(height, clusters[0] - first_row))
         column = cutlass.select_((raster & 1) == 1, clusters[1] - 1 - column, column)
-        block, cluster, tile = (first_row + row, column), self.spec.config.cluster, self.spec.tile
+        block, cluster = (first_row + row, column), self.spec.config.cluster
+        tile = [self.params.tile_rows(self.spec, i) for i in range(2)]
         return [(block[i] * cluster[i] + self.cta_coord[i]) * tile[i] for i in range(2)]
 
 

@@ -34,11 +34,12 @@ class Subtile(NamedTuple):
     offset: tuple[int, int]  # of this subtile from there
     m_end: Int32
     batch: Int32
+    batch_rows: Int32
     number: int  # how many subtiles the warp has already stored in this call
 
     def flat_row(self, spec: GemmSpec, row: Int32) -> Int64:
         """The results of a batch lie one below another."""
-        return Int64(row + self.batch * self.m_end if spec.batched else row)
+        return Int64(row + self.batch * self.batch_rows if spec.batched else row)
 
 
 def values_per_8_columns(spec: GemmSpec) -> int:
@@ -281,21 +282,24 @@ class TmaStore(SmemStore):
         cute.arch.fence_view_async_shared()  # TMA reads through another proxy
         cute.arch.sync_warp()
         row, column = self.output_coord(subtile)
-        if self.spec.grouped:
-            self.drain_in_group(subtile.m_end - row, index, row, column)
+        if self.spec.ends_inside_tile:
+            place = row, subtile.flat_row(self.spec, row), column, subtile.batch
+            self.drain_rows(subtile.m_end - row, index, *place)
         else:
             self.drain_by_tma(index, row, column, subtile.batch)
         cute.arch.cp_async_bulk_commit_group()
 
     @cute.jit
-    def drain_in_group(self, rows: Int32, index: Int32, row: Int32, column: Int32) -> None:
-        """TMA cannot stop where a group's rows end."""
+    def drain_rows(
+        self, rows: Int32, index: Int32, row: Int32, flat_row: Int64, column: Int32, batch: Int32
+    ) -> None:
+        """TMA cannot stop where the rows of a group or of a narrower tile end."""
         if rows >= _store_tile(self.spec)[0]:
-            self.drain_by_tma(index, row, column, None)
-        else:
-            self.drain_vectors(index, Int64(row), column, rows)
+            self.drain_by_tma(index, row, column, batch)
+        elif rows > 0:
+            self.drain_vectors(index, flat_row, column, rows)
 
-    def drain_by_tma(self, index: Int32, row: Int32, column: Int32, batch: Int32 | None) -> None:
+    def drain_by_tma(self, index: Int32, row: Int32, column: Int32, batch: Int32) -> None:
         matrix, tile = self.tma.tma_tensor, _store_tile(self.spec)
         matrix = matrix[None, None, batch] if self.spec.batched else matrix
         tiles = cute.local_tile(cute.domain_offset((row, column), matrix), tile, (None, None))

@@ -19,7 +19,8 @@ class TmaGemmKernel(GemmKernel):
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         """A cluster holds the CTAs that share loads, times the splits of K."""
         spec = self.spec
-        maps_a, maps_b = (self.boxes[i].operand_maps(spec, params, i) for i in range(2))
+        boxes = [box.fitted(spec, params, mode) for mode, box in enumerate(self.boxes)]
+        maps_a, maps_b = (box.operand_maps(spec, params, mode) for mode, box in enumerate(boxes))
         tma_out = TmaStore.describe(spec, params)
         self.kernel(maps_a, maps_b, tma_out, scale_maps(spec, params), params).launch(
             grid=(shape.ctas, shape.split_k, 1),

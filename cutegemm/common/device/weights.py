@@ -11,8 +11,14 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import Dequant, Int4Dequant, MxDequant, fp4_to_e4m3
-from cutegemm.common.device.layout import SmemTile, lane_coord, value_coord
+from cutegemm.common.device.dequant import (
+    Dequant,
+    Int4Dequant,
+    MxDequant,
+    Nvfp4Dequant,
+    fp4_to_e4m3,
+)
+from cutegemm.common.device.layout import IN_QUAD, SmemTile, lane_coord, value_coord
 from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.scales import BlockScales, KTile
 from cutegemm.common.host.spec import BlockScaleSpec
@@ -80,6 +86,18 @@ def weight_reader(
         zero = zero_point(start, down) if spec.mma_a.zero_point else None
         return cast(Int4Dequant, Dequant.of(spec)).e4m3_table(zero, factor(start, down))
 
+    @cache
+    def own_factors(half: int, down: int) -> Int32:
+        """Each of a row's four lanes converts one word of the K tile's NVFP4 scales for all."""
+        index = 4 * k_tile.index_in_chunk + (lane_column >> 1)
+        word = ptx.smem_tensor(scales.address(k_tile.chunk, index, 0, row + lane_row + down), Int32)
+        return cast(Nvfp4Dequant, Dequant.of(spec)).factors(word[0] >> 16 * half)
+
+    @cache
+    def factors(pair: int, down: int) -> Int32:
+        own = own_factors(pair % 2, down)
+        return cute.arch.shuffle_sync(own, pair // 2, mask_and_clamp=IN_QUAD)
+
     def register(k: int, down: int) -> Int32:
         address = tile.shift(first, down, k * bits // 8)
         code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
@@ -99,6 +117,8 @@ def weight_reader(
         if not spec.packed_scales:
             values = dequant.values(code, zero)
             return dequant.rounded_values(values, factor(start, down), scale.dtype)
+        if isinstance(dequant, Nvfp4Dequant) and spec.tile[2] == 4 * spec.scale_word_k:
+            return dequant.times_factor(code, factors(k // 32, down), byte % 2)
         word = scale_word(start, down)
         if exponent is None:
             return dequant.scaled_values(code, word, byte)

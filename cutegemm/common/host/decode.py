@@ -136,6 +136,7 @@ class CuteDecode(Kernel[DecodeProblem, DecodeConfig, DecodeArgs]):
             "appending": problem.appends,
             "rotary": problem.rotary,
             "quantising": problem.quantizer,
+            "large batch": problem.batch > MAX_COMBINE_BATCH,
         }
         words = self.name, problem.dtype, f"{problem.cache_dtype} cache", f"D={problem.head_dim}"
         return ", ".join([*words, *(word for word, x in features.items() if x)])

@@ -18,6 +18,7 @@ from cutegemm.common.host.spec import (
     OperandSpec,
 )
 from cutegemm.core.build import Build
+from cutegemm.core.clusters import MAX_CLUSTER
 from cutegemm.core.gemm import (
     FP8_PROMOTION,
     GemmArgs,
@@ -30,7 +31,6 @@ from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Copy, Kernel, Launch, copy_of
 from cutegemm.formats.numeric import ceil_div
 
-MAX_CLUSTER = 8
 MAX_MMA_SYNC_STAGES = 6
 # How many powers of two below the largest scale a 4-bit weight keeps all its bits, in each dtype.
 RELATIVE_EXPONENTS = {"float8": 11, "float16": 22, "bfloat16": 64}
@@ -58,6 +58,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
     also_runs_on: ClassVar[tuple[str, ...]] = ()
     persistent: ClassVar[bool] = True
     has_tf32: ClassVar[bool] = False
+    sums_pairs: ClassVar[bool] = False
 
     def mma_refusal(self, problem: GemmProblem, gpu: Gpu) -> str | None:
         """Why this back end cannot serve a problem that the shared rules allow."""
@@ -78,7 +79,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         """Whether the config's splits of K fit in one cluster, and have idle SMs to fill."""
         splits = config.split_k
         return (
-            config.cluster[0] * config.cluster[1] * splits <= MAX_CLUSTER
+            gpu.fits_cluster(prod(config.cluster) * splits)
             and self.grid(problem, config, gpu).suits_split(splits)
             and self.spec(problem, config, gpu).can_split(splits)
         )
@@ -88,7 +89,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         if (stream_k := plan_stream_k(problem, config, gpu)).parts == 1:
             return 0
         spec = self.spec(problem, config, gpu)
-        part_bytes = 4 * config.tile_m * config.tile_n + FLAG_BYTES * spec.acc_warps
+        part_bytes = 4 * spec.tile[0] * spec.tile[1] + FLAG_BYTES * spec.acc_warps
         return stream_k.tiles * spec.cluster_size * stream_k.parts * part_bytes
 
     def quantizes_a(self, problem: GemmProblem, config: ConfigT) -> bool:
@@ -119,6 +120,9 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         features = {
             "clustered": config.cluster != (1, 1),
             "stream-K": config.stream_k,
+            "split K": config.split_k > 1,
+            "run-time width": config.widths,
+            "hybrid": config.tile_m > 64 and config.tile_m % 64,
             "gated": problem.gated,
             "residual": problem.residual,
             "batched": problem.batches,
@@ -127,6 +131,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
             "quantising a": problem.unquantized_a,
             "unaligned out": not limits.has_aligned_out(problem),
             "rounded": config.rounded,
+            "summed": problem.pair_weights,
             "swizzled": self.kind == "block_scaled" and limits.has_tma_scales(problem),
         }
         return ", ".join([self.name, formats, *(word for word, x in features.items() if x)])
@@ -156,6 +161,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
                 return f"it takes {b.format} with FP8 groups of {FP8_PROMOTION} only"
         elif self.kind == "weight_only":
             return "it needs a quantised b to dequantise"
+        if problem.pair_weights and not self.sums_pairs:
+            return "it does not add up the experts of a token"
         own = self.mma_refusal(problem, gpu) or extensions.refusal(problem)
         return own or limits.refusal(limits.lowered(problem))
 
@@ -197,7 +204,8 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         return list(islice(found, 1))
 
     def _tiles(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
-        return extensions.suited(problem, self.configs(problem, gpu))
+        suited = extensions.suited(problem, self.configs(problem, gpu))
+        return [config for config in suited if gpu.fits_cluster(prod(config.cluster))]
 
     def _splits(self, problem: GemmProblem, config: ConfigT, gpu: Gpu) -> Iterator[ConfigT]:
         yield config
@@ -261,6 +269,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         return launch.Schedule(
             self.grid(problem, config, gpu).ctas,
             config.split_k,
+            config.tile_n,
             raster_group(problem, config, gpu),
             self.workspace_bytes(problem, config, gpu),
             range(0) if problem.batches else range(end - height + 1, end + 1),

@@ -13,9 +13,12 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 
 CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
 LANE_K = 32
-LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 2.7e6
+SUMMING_WARPS = 16  # in a CTA that takes all the experts of a token
+LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 3.1e6
 SIXTEEN_ROW_US = 1.5, 1.97  # for a K tile, with one CTA on an SM and with two
-GROUP_COST = 0.03  # what each further group in a chunk adds, as a share of the time
+# What these add, as a share of the time: each further row, several groups in a chunk, and summing
+# those groups apart.
+ROW_COST, GROUPS_COST, PROMOTION_COST = 0.02, 0.1, 0.12
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ SIXTEEN_ROWS = GemvConfig(32, 16, 8 * CHUNK, swap_ab=True, ctas_per_sm=2)
 class Gemv(CuteGemm[GemvConfig]):
     """It needs only `mma.sync`, so each back end has one."""
 
-    module, persistent = "cutegemm.common.kernels.gemv", False
+    module, persistent, sums_pairs = "cutegemm.common.kernels.gemv.kernel", False, True
 
     @staticmethod
     def beside(gemm: CuteGemm) -> tuple["Gemv", "Gemv"]:
@@ -55,6 +58,8 @@ class Gemv(CuteGemm[GemvConfig]):
             return "it serves one product, not a batch"
         if problem.experts and not problem.experts.id_dtype:
             return "it serves only the few pairs that `moe` does not sort"
+        if problem.pair_weights and problem.pair_weights.top_k > SUMMING_WARPS:
+            return f"it adds up at most {SUMMING_WARPS} experts of a token"
         if (problem.m > 16 and not problem.experts) or problem.batch_invariant:
             return "it serves up to 16 rows, and so is not batch-invariant"
         if not (a.is_k_major and scale):
@@ -70,24 +75,35 @@ class Gemv(CuteGemm[GemvConfig]):
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[GemvConfig]:
-        small, medium, large = map(GemvConfig.with_warps, (4, 8, 16))
+        """Several groups in a chunk are quicker to multiply into the weight than to sum apart."""
+        found = self._by_size(problem, gpu)
+        rounds = problem.can_round_weight and problem.a.dtype == "bfloat16"
+        if rounds and 0 < problem.promote_k() < CHUNK:
+            return found + [replace(config, rounded=True) for config in found]
+        return found
+
+    def _by_size(self, problem: GemmProblem, gpu: Gpu) -> list[GemvConfig]:
+        small, medium, large = map(GemvConfig.with_warps, (4, 8, SUMMING_WARPS))
+        if gpu.arch != "sm90":  # two on an SM would spill
+            large = replace(large, ctas_per_sm=1)
+        if problem.pair_weights:  # with an SM for each CTA, more warps keep more loads in flight
+            is_alone = gpu.arch == "sm90" and self.grid(problem, large, gpu).tiles <= gpu.sms
+            return [GemvConfig.with_warps(2 * SUMMING_WARPS) if is_alone else large]
         if problem.experts:
             return [small, medium]
         if problem.m > 8:
             return [SIXTEEN_ROWS]
-        if gpu.arch != "sm90":  # two on an SM would spill
-            large = replace(large, ctas_per_sm=1)
         if self.grid(problem, large, gpu).waves == 1:
             return [medium, large]
         return [small, medium] if self.grid(problem, small, gpu).waves > 1 else [medium]
 
     def spec(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> GemmSpec:
         options = {"has_fp8_cvt": gpu.has_fp8, "has_pdl": gpu.has_pdl}
-        return GemmSpec.of(problem, config, problem.promote_k(), **options)
+        return GemmSpec.of(problem, config, 0 if config.rounded else problem.promote_k(), **options)
 
     def grid(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> Grid:
-        if problem.experts:  # each row has tiles of its own
-            problem = replace(problem, m=problem.m * config.tile_n, experts=None)
+        if problem.experts:  # each row of the output has tiles of its own
+            problem = replace(problem, m=problem.out_shape[0] * config.tile_n, experts=None)
         return super().grid(problem, config, gpu)
 
     def can_split(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> bool:
@@ -96,7 +112,7 @@ class Gemv(CuteGemm[GemvConfig]):
     def launch_us(self, problem: GemmProblem, config: GemvConfig, gpu: Gpu) -> float:
         waves = max(problem.n / (config.tile_m * gpu.sms * config.ctas_per_sm), 1)
         waiting = K_TILE_US * waves * ceil_div(problem.k, config.tile_k)
-        if config == SIXTEEN_ROWS:  # its instructions take longer than its loads
+        if config.tile_n == SIXTEEN_ROWS.tile_n:  # its instructions take longer than its loads
             grid = self.grid(problem, config, gpu)
             waiting = (
                 SIXTEEN_ROW_US[grid.ctas_per_sm - 1]
@@ -108,5 +124,7 @@ class Gemv(CuteGemm[GemvConfig]):
         reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
         if gpu.arch != "sm90":  # it then competes with `roofline_us`, and so must count alike
             reading = problem.moved_bits / (8e3 * bandwidth_of(gpu))
-        more_groups = CHUNK // (problem.promote_k() or CHUNK) - 1
-        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + GROUP_COST * more_groups))
+        extra = 0.0 if self.extension or config.tile_n > 8 else ROW_COST * (problem.m - 1)
+        if 0 < problem.promote_k() < CHUNK:
+            extra += GROUPS_COST + PROMOTION_COST * (not config.rounded)
+        return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + extra))

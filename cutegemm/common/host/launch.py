@@ -27,10 +27,10 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 from cutegemm.formats.operand import Operand, RawScale
 from cutegemm.jit.cache import load
 from cutegemm.jit.ffi import tvm_ffi
-from cutegemm.stages import Bias, Residual
+from cutegemm.stages import Bias, Residual, SumOfPairs
 
 DEQUANT_WORKSPACE_BYTES = 30 * 2**20
-NO_ADDRESSES = (0,) * 8
+NO_ADDRESSES = (0,) * 9
 Stages: TypeAlias = tuple[Stage, ...]
 
 
@@ -55,6 +55,7 @@ def address(x: Tensor | None) -> int:
 class Schedule(NamedTuple):
     ctas: int
     split_k: int
+    tile_n: int
     raster_group: int
     workspace_bytes: int
     rows: range  # each M that has the same tiles, and so the same schedule
@@ -99,6 +100,7 @@ class FfiGemm(FfiLaunch):
                 problem.top_k,
                 schedule.ctas,
                 schedule.split_k,
+                schedule.tile_n,
                 schedule.raster_group,
                 tuple(schedule.stream_k[:3]),
             )
@@ -142,6 +144,7 @@ class FfiGemm(FfiLaunch):
         size = self.workspace_bytes
         workspace = out.new_empty(size, dtype=torch.uint8) if size else None
         residual = 0
+        pair_weights = cast(SumOfPairs, after[-1]).weights if self.problem.pair_weights else None
         for stage in after:
             residual = stage.residual.data_ptr() if type(stage) is Residual else residual
         addresses = (
@@ -149,6 +152,7 @@ class FfiGemm(FfiLaunch):
             0 if out_scale is None else out_scale.data_ptr(),
             0 if offsets is None else offsets.data_ptr(),
             0 if tokens is None else tokens.data_ptr(),
+            0 if pair_weights is None else pair_weights.data_ptr(),
             *(map(address, low_rank) if low_rank else (0, 0, 0)),
             0 if workspace is None else workspace.data_ptr(),
         )

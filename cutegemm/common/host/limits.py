@@ -57,7 +57,7 @@ def lowered(problem: GemmProblem) -> GemmProblem:
         has_words = b.is_k_major and b.aligned and b.pitch * itemsize(b.dtype) % 4 == 0
         least = MIN_COPY_ROWS_OF_WORDS if has_words else MIN_COPY_ROWS
         for index in range(2 if problem.out_shape[0] >= least else 1):
-            problem = _with_copy(problem, index) if _operand_refusal(problem, index) else problem
+            problem = with_copy(problem, index) if _operand_refusal(problem, index) else problem
     if problem.gated and not _can_interleave(problem):
         return replace(problem, activation=None, residual=None, interleaved=False).with_fp32_out()
     if problem.out_format and problem.out_shape[1] % FORMATS[problem.out_format].group:
@@ -70,7 +70,8 @@ def _can_quantize_a(problem: GemmProblem) -> bool:
     format = problem.a.descriptor
     is_simple = format.routine == "float" and format.rows <= 1 and not problem.finds_amax
     is_small = problem.m <= MAX_INPUT_ROWS and not problem.extension
-    return is_simple and is_small and problem.has_aligned_input
+    has_float_scales = not (problem.a.scale and problem.a.scale.dtype == "float8_e8m0fnu")
+    return is_simple and has_float_scales and is_small and problem.has_aligned_input
 
 
 def _can_interleave(problem: GemmProblem) -> bool:
@@ -82,13 +83,14 @@ def _can_interleave(problem: GemmProblem) -> bool:
     return problem.b.is_k_major and problem.n // 2 % rows == 0
 
 
-def _with_copy(problem: GemmProblem, index: int) -> GemmProblem:
+def with_copy(problem: GemmProblem, index: int, fnuz_safe: bool = False) -> GemmProblem:
     """`a` or `b` in a workspace, with a pitch of whole 128-byte lines."""
     operand, rows = (problem.a, problem.b)[index], (problem.m, problem.n)[index]
     is_k_major = operand.is_k_major or operand.bits != 16 or operand.strides[0] != 1
     lines, length = (rows, problem.k // operand.descriptor.packing)[:: 1 if is_k_major else -1]
     pitch = ceil_div(length * itemsize(operand.dtype), 128) * 128 // itemsize(operand.dtype)
     copy = replace(operand, strides=(pitch, 1) if is_k_major else (1, pitch), aligned=True)
+    copy = replace(copy, fnuz_safe=True) if fnuz_safe else copy
     problem = replace(problem, b=copy) if index else replace(problem, a=copy)
     if batches := problem.batches:
         stack = replace(problem.stacks[index], stride=lines * pitch)

@@ -10,7 +10,7 @@ from math import gcd
 from typing import Literal, TypeVar, cast
 
 from cutegemm.common.host import limits
-from cutegemm.core.gemm import GATES, GemmProblem, OperandType, is_weight_only
+from cutegemm.core.gemm import GATES, GemmProblem, OperandType, PairWeights, is_weight_only
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import ceil_div, itemsize
 
@@ -39,10 +39,16 @@ class GemmConfig:
     stream_k: bool = False  # all CTAs share the K tiles of the last wave
     # Scales that 16 bits cannot hold exactly go into the weight, rather than into FP32 sums.
     rounded: bool = False
+    # If there are any, one build serves each of these as `tile_n`, which is then a run-time
+    # argument too. A tile multiplies the narrowest that holds its rows. It needs `swap_ab`.
+    widths: tuple[int, ...] = ()
 
-    @property
-    def unsplit(self) -> "GemmConfig":
-        return self if self.split_k == 1 else replace(self, split_k=1)
+    @cached_property
+    def compiled(self) -> "GemmConfig":
+        """What is left of it without the run-time arguments."""
+        tile_n = max(self.widths, default=self.tile_n)
+        is_same = self.split_k == 1 and tile_n == self.tile_n
+        return self if is_same else replace(self, tile_n=tile_n, split_k=1)
 
     def options(self) -> dict[str, bool]:
         """The words that this kind of config adds to its text, and whether each one applies."""
@@ -170,6 +176,7 @@ class GemmSpec:
     id_dtype: str | None  # of the experts' ids, where each row is a group of its own
     ragged_k: bool  # each product of a batch takes one group of K
     masked_rows: bool  # each group has an equal share of the rows, of which it uses the first few
+    pair_weights: PairWeights | None
     _: KW_ONLY
     tma_scales: bool = False  # block scales come with the stages, rather than in chunks
     has_fp8_cvt: bool = True  # Ampere has no instruction that converts FP8
@@ -193,7 +200,7 @@ class GemmSpec:
             config.swap_ab,
         )
         spec = cls(
-            config.unsplit,
+            config.compiled,
             a,
             b,
             problem.out_dtype,
@@ -209,11 +216,22 @@ class GemmSpec:
             problem.experts.id_dtype if problem.experts else None,
             problem.ragged_k,
             problem.experts is not None and problem.experts.masked,
+            problem.pair_weights,
             **extra,
         )
         if spec.out_format and not spec.can_quantize_out:
             spec = replace(spec, out_dtype="float32", out_format=None)
         return cast(SpecT, _interned(spec))
+
+    def as_mxfp8(self: SpecT) -> SpecT:
+        """Repeats each E8M0 scale for every row, and every 32 values, that it covers."""
+
+        def repeated(operand: OperandSpec) -> OperandSpec:
+            scale = cast(BlockScaleSpec, operand.block_scale)
+            own = replace(scale, group=32, packed=True, repeats=scale.group // 32)
+            return replace(operand, block_scale=replace(own, mma_kind="mxf8f6f4"))
+
+        return replace(self, mma_a=repeated(self.mma_a), mma_b=repeated(self.mma_b))
 
     @property
     def operands(self) -> tuple[OperandSpec, OperandSpec]:
@@ -253,6 +271,11 @@ class GemmSpec:
     @property
     def gathers(self) -> bool:
         return self.operands[self.m_mode].gathered
+
+    @property
+    def ends_inside_tile(self) -> bool:
+        """Whether a tile's rows may end before the output's do, where TMA would not stop."""
+        return self.grouped or bool(self.config.widths)
 
     @property
     def epilogue_columns(self) -> int:
@@ -319,7 +342,8 @@ class GemmSpec:
         return False
 
     @property
-    def has_fp4_cvt(self) -> bool:
+    def has_blackwell_cvt(self) -> bool:
+        """Whether the GPU converts FP4 to 16 bits, and FP8 straight to BF16."""
         return False
 
     @property
@@ -516,8 +540,8 @@ class MmaSyncSpec(GemmSpec):
 
     @property
     def interleaves(self) -> bool:
-        """Whether `mma_b` takes the order in which 4-bit codes dequantise most cheaply."""
-        is_4_by_16 = self.mma_a.bits == 4 and self.mma_b.bits == 16 and not self.has_fp4_cvt
+        """Whether `mma_b` may take the order in which 4-bit codes are cheapest with no `cvt`."""
+        is_4_by_16 = self.mma_a.bits == 4 and self.mma_b.bits == 16
         return is_4_by_16 and self.warp_tile[1] <= self.warp_tile[0] and not self.fixed_k_order
 
     @property

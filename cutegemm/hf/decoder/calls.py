@@ -24,7 +24,7 @@ from cutegemm.ops.attention.decode import decode_attention
 from cutegemm.ops.attention.prefill import attention
 from cutegemm.ops.attention.rotate import rotate
 from cutegemm.ops.norm import rms_norm
-from cutegemm.ops.quantize import quantize
+from cutegemm.ops.quantize import QUANTIZE, Quantize
 from cutegemm.stages import RmsNorm
 from cutegemm.stages.quantize import swizzles_input
 
@@ -108,9 +108,9 @@ def _projected(
     if not is_last:
         return own.run(as_operand(x), x.dtype)
     if format := own.format_in_groups(x):  # as in a step, whose attention quantises
-        layout = "swizzled" if swizzles_input(format, own.b, gpu_for(x.device)) else "linear"
-        a = quantize(x, format.name, group_size=format.group_size, layout=layout)
-        own.after_kernel(a.parts, x.dtype, residual)
+        swizzled = swizzles_input(format, own.b, gpu_for(x.device))
+        a = QUANTIZE.run(Quantize.to(x, format, swizzled))
+        own.after_kernel(a, x.dtype, residual)
     return own.after_kernel(as_operand(x), x.dtype, residual)
 
 

@@ -8,20 +8,23 @@ from torch import Tensor
 
 from cutegemm.core.checks import check_float, check_tensor, one_device
 from cutegemm.core.gemm import GATES
+from cutegemm.core.gpu import CPU
 from cutegemm.core.moe import MoeSortArgs, MoeSumArgs
 from cutegemm.core.records import record
 from cutegemm.core.torch_private import allocator
-from cutegemm.dispatch.choice import KernelOption, as_forced
+from cutegemm.dispatch.choice import KernelOption, as_forced, choose
 from cutegemm.dispatch.launch import gpu_for, lazy_launch
 from cutegemm.dispatch.launch_cache import lazy_step
-from cutegemm.formats.descriptors import RAW, Format
+from cutegemm.dispatch.registry import KERNELS
+from cutegemm.formats.descriptors import FORMATS, RAW, Format
 from cutegemm.formats.numeric import dtype_name
 from cutegemm.formats.operand import Operand
+from cutegemm.ops.gemm.calls import Result
 from cutegemm.ops.gemm.dequantize import values_of
 from cutegemm.ops.gemm.fp8_training import check_recipe
-from cutegemm.ops.gemm.grouped import GroupedProduct, prepare_grouped
+from cutegemm.ops.gemm.grouped import GroupedProduct, check_grouped, prepare_grouped
 from cutegemm.ops.quantize import QUANTIZE, Quantize
-from cutegemm.stages import Activation, Bias, Gate, QuantizeInput, QuantizeOutput
+from cutegemm.stages import Activation, Bias, Gate, QuantizeInput, QuantizeOutput, SumOfPairs
 from cutegemm.stages.quantize import OUT_FORMATS, bounded, format_beside
 
 MAX_UNSORTED = 32
@@ -68,9 +71,9 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
     if fuses := _is_out_format(second_format, device):
         after += (QuantizeOutput(cast(Format, second_format).name),)
     first_options = None if fuses else x.dtype, like.first_kernel, like.ids.shape[1], id_dtype
-    first_product = _product(first_format, device, after, *first_options)
+    first_product = _product(first_format, device, *first_options)
     second_options = x.dtype, like.kernel, 0 if is_sorted else 1, id_dtype
-    second_product = _product(None if fuses else second_format, device, (), *second_options)
+    second_product = _product(None if fuses else second_format, device, *second_options)
     indices = [allocator([size], torch.int32, device) for size in (experts, pairs, pairs)]
     sort, add_up = lazy_launch(), lazy_launch()
 
@@ -81,9 +84,12 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
         if is_sorted:
             sort(MoeSortArgs(offsets, cast(Tensor, tokens), cast(Tensor, rows), ids))
         x, gate_up = calibrated(x.contiguous(), gate_up, inputs.activations)
-        hidden = first_product(x, gate_up, gate_up_bias, offsets, tokens)
+        hidden = first_product(x, gate_up, gate_up_bias, after, offsets, tokens)
         hidden, down = calibrated(hidden, down, inputs.activations)
-        results = second_product(hidden, down, down_bias, offsets, None)
+        last = () if is_sorted or pairs == len(x) else (SumOfPairs(weights),)
+        results = second_product(hidden, down, down_bias, last, offsets, None)
+        if len(results) < pairs:
+            return results
         add_up(MoeSumArgs(out := allocate(), results, rows, ids, weights, experts))
         return out
 
@@ -93,7 +99,6 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
 def _product(
     format: Format | None,
     device: torch.device,
-    after: tuple,
     out_dtype: torch.dtype | None,
     kernel: KernelOption,
     top_k: int,
@@ -102,12 +107,13 @@ def _product(
     """A grouped product with weights of `[E, N, K]`, whose input is quantised to `format`."""
     only_rounds = format is not None and _lacks_mma(format, device)
     before = (QuantizeInput(format.name),) if format and not only_rounds else ()
-    run = lazy_step(prepare_grouped)
+    run = lazy_step(_prepare)
 
     def product(
         x: Tensor | Operand,
         weight: Operand,
         bias: Tensor | None,
+        after: tuple,
         offsets: Tensor,
         tokens: Tensor | None,
     ) -> Tensor:
@@ -119,6 +125,19 @@ def _product(
         return cast(Tensor, run(GroupedProduct(a, weight.T, offsets, before, stages, *options)))
 
     return product
+
+
+def _prepare(like: GroupedProduct) -> Callable[[GroupedProduct], Result]:
+    """It leaves out a last stage of `SumOfPairs`, unless the best kernel without it can do it."""
+    if not (like.after and type(like.after[-1]) is SumOfPairs):
+        return prepare_grouped(like)
+    gpu, bare = gpu_for(like.a.data.device), like._replace(after=like.after[:-1])
+    if gpu != CPU and as_forced(like.kernel).config is None:
+        kernel = KERNELS[choose(check_grouped(bare).problem, gpu, like.kernel).kernel]
+        if not (kernel.is_fallback or kernel.refusal(check_grouped(like).problem, gpu)):
+            return prepare_grouped(like)
+    run = prepare_grouped(bare)
+    return lambda product: run(product._replace(after=product.after[:-1]))
 
 
 def calibrated(x: Tensor, weight: Operand, activations: str | None) -> tuple[Tensor, Operand]:
@@ -147,9 +166,9 @@ def _lacks_mma(format: Format, device: torch.device) -> bool:
 
 
 def _is_out_format(format: Format | None, device: torch.device) -> bool:
-    if format is None or format.fnuz_safe or _lacks_mma(format, device):
+    if format is None or _lacks_mma(format, device):
         return False
-    return format.name in OUT_FORMATS and format.group != 64
+    return format.name in OUT_FORMATS and format is FORMATS[format.name]
 
 
 def _input_format(inputs: Moe, weight: Operand) -> Format | None:

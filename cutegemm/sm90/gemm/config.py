@@ -1,6 +1,6 @@
 """The choices that shape the Hopper GEMM, and everything that follows from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegemm.common.host.spec import CHUNK_WORDS, MAX_STAGES, GemmConfig, GemmSpec
@@ -22,6 +22,11 @@ class Sm90GemmConfig(GemmConfig):
         The test costs 1% on every tile, which clusters along M do not win back.
         """
         return not (self.swap_ab or self.pingpong or self.cluster[0] > 1)
+
+    @property
+    def tail_rows(self) -> int:
+        """A hybrid tile has a few rows beyond its blocks of 64, which `tail.py` multiplies."""
+        return self.tile_m % 64
 
     def options(self) -> dict[str, bool]:
         return {
@@ -49,11 +54,23 @@ class Sm90GemmSpec(GemmSpec):
         """The accumulator fragments of 16 rows that each consumer warp holds."""
         return self.tile[0] // (16 * self.acc_warps)
 
+    def mma_n_of(self, width: int) -> int:
+        """The width of one wgmma. Promotion needs a second set of registers of this width."""
+        return width // 2 if self.promote_k and self.tile[1] > 192 else width
+
     @property
     def mma_n(self) -> int:
-        """The width of one wgmma. Promotion needs a second set of registers of this width."""
-        too_wide = self.promote_k and self.tile[1] > 192
-        return self.tile[1] // 2 if too_wide else self.tile[1]
+        return self.mma_n_of(self.tile[1])
+
+    @property
+    def tail(self) -> "Sm90GemmSpec":
+        """A hybrid tile's last rows, as a swapped tile of their own."""
+        config = Sm90GemmConfig(self.tile[1], self.config.tail_rows, self.tile[2], swap_ab=True)
+        return replace(self, config=config, mma_a=self.mma_b, mma_b=self.mma_a)
+
+    @property
+    def can_quantize_out(self) -> bool:
+        return super().can_quantize_out and not self.config.tail_rows
 
     @property
     def preloads_scales(self) -> bool:
@@ -61,7 +78,7 @@ class Sm90GemmSpec(GemmSpec):
         tile_n, run = self.tile[1], self.mma_b.rows_per_scale(self.tile[1])
         by_row = self.block_scales[0] == self.tile[0]
         scales = (tile_n // 4 if run == 1 else tile_n // run) * (2 if by_row else 1)
-        acc = (self.fragments * tile_n + self.mma_n) // 2
+        acc = (self.fragments * tile_n + self.mma_n) // 2 + self.config.tail_rows * tile_n // 256
         return acc + scales + 24 <= self.consumer_registers  # 24 for addresses and counters
 
     @property
@@ -71,6 +88,8 @@ class Sm90GemmSpec(GemmSpec):
         More than eight promotions in a row would double the time of a build, for 1% more.
         """
         wide = self.tile[0] * self.tile[1] >= 128 * 160 and not self.config.swap_ab
+        if self.config.tail_rows and self.tile[1] == 256:  # it has no registers to spare
+            return 1
         if wide and 0 < self.block_scales[1] <= 16 and self.scale_word_k == self.tile[2]:
             return CHUNK_WORDS * self.mma_n // self.tile[1]
         return 1

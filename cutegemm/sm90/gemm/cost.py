@@ -17,6 +17,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, mainloop_kin
 
 FITTED = Path(__file__).with_name("cost.json")
 H100_BANDWIDTH = 3350
+UNCORRECTED = [1.0, 1.0, 1.0]
 PROMOTION_WAIT = 15  # the wait for one more partial accumulator, counted in scalar values
 
 
@@ -85,7 +86,8 @@ class Rates(NamedTuple):
 def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
     """This uses only plain arithmetic, so that the fit can pass arrays.
 
-    `correction` is a tile shape's measured time over the model's: in one wave, and in many.
+    `correction` is a tile shape's measured time over the model's: in one wave, in many, and for
+    its start alone.
     """
 
     def soft_max(power: float, *times: float) -> float:
@@ -111,7 +113,9 @@ def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
     start = work.pdl * rate.pdl_launch + (1 - work.pdl) * rate.launch
     start += work.clustered * rate.cluster + work.relaunches * rate.relaunch
     reduce = rate.split * work.split_kb * work.waves + rate.stream * work.stream_kb
-    total = start + soft_max(rate.memory_overlap, work.waves * tile, memory) + reduce
+    total = (
+        start * correction[2] + soft_max(rate.memory_overlap, work.waves * tile, memory) + reduce
+    )
     return total * (correction[1] + (correction[0] - correction[1]) / work.waves)
 
 
@@ -132,7 +136,7 @@ class Tile(NamedTuple):
     def of(problem: GemmProblem, config: Sm90GemmConfig) -> "Tile":
         spec, rows = spec_of(problem, config), config.tile_n if config.swap_ab else config.tile_m
         return Tile(
-            _one_k_tile(spec),
+            _one_k_tile(spec, config.tile_n),
             spec.stages,
             ceil_div(ceil_div(problem.k, config.tile_k), config.split_k),
             config.tile_m * config.tile_n,
@@ -140,7 +144,7 @@ class Tile(NamedTuple):
             config.pingpong,
             config.consumers,
             rows,
-            rows // config.consumers if config.skips_rows else rows,
+            rows // config.consumers if config.skips_rows else 8 if config.widths else rows,
         )
 
 
@@ -214,7 +218,7 @@ def estimates_us(
     tile = Tile._make(map(spread, zip(*(Tile.of(problem, x) for x in configs), strict=True)))
     pairs = replace(problem, m=cast(int, m[rows]))
     work = _work(pairs, tile, Clusters._make(map(spread, cast(list, each))), gpu)
-    correction = spread([corrections.get(tile_name(x), [1, 1]) for x in configs])
+    correction = spread([corrections.get(tile_name(x), UNCORRECTED) for x in configs])
     handicap = _handicap(cast(bool, spread([_thrashes(x) for x in configs])), work.drift)
     times = np.full((len(sizes), len(configs)), np.inf)
     times[rows, columns] = handicap * model_us(work, rates, list(correction))
@@ -224,7 +228,7 @@ def estimates_us(
 def corrected_us(
     config: Sm90GemmConfig, work: Work, rates: Rates, corrections: dict[str, list[float]]
 ) -> float:
-    correction = corrections.get(tile_name(config), [1, 1])
+    correction = corrections.get(tile_name(config), UNCORRECTED)
     return _handicap(_thrashes(config), work.drift) * model_us(work, rates, correction)
 
 
@@ -242,17 +246,17 @@ def _handicap(thrashes: bool, drift: float) -> float:
 
 @cache
 def tile_name(config: Sm90GemmConfig) -> str:
-    return str(config.unsplit)
+    return str(config.compiled)
 
 
 @cache
-def _one_k_tile(spec: Sm90GemmSpec) -> tuple[float, float, float, float, float]:
-    tile_m, tile_n, tile_k = spec.tile
+def _one_k_tile(spec: Sm90GemmSpec, tile_n: int) -> tuple[float, float, float, float, float]:
+    tile_m, _, tile_k = spec.tile
     bytes_a, bytes_b = tile_m * tile_k * spec.mma_a.bits / 8, tile_n * tile_k * spec.mma_b.bits / 8
-    rereads = 0 if spec.dequantizes else tile_n // spec.mma_n
+    rereads = 0 if spec.dequantizes else tile_n // spec.mma_n_of(tile_n)
     scalars = tile_m * tile_k / 128 if spec.dequantizes else 0
     if spec.promote_k:
-        per_column = spec.block_scales[1] == tile_n
+        per_column = spec.block_scales[1] == spec.tile[1]
         scalars += tile_m * tile_n / 128 * tile_k / spec.promote_k * (2 if per_column else 1)
     if spec.dequantizes and 0 < spec.promote_k < 128:  # the fit has seen only groups of 128
         scalars += PROMOTION_WAIT * (tile_k / spec.promote_k - tile_k / 128)

@@ -1,5 +1,6 @@
 """The Hopper GEMMs as dispatch sees them. `kernel.py` serves all of them."""
 
+from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -17,7 +18,11 @@ from cutegemm.sm90.gemm import cost, tiles
 from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, spec_of
 
 MAX_ROW_SCALED_INPUT_ROWS = 2  # beyond this, a separate quantiser is at least a tenth faster
-RANGE_ENDS = sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))})
+# The ends of the ranges of M that are ranked together. Few programs need the second list.
+RANGE_ENDS = (
+    sorted({range_end(m) for m in (*range(1, 16), *range(16, 2**14 + 1, 16))}),
+    sorted({range_end(m) for m in range(2**14 + 256, 2**20 + 1, 256)}),
+)
 
 
 class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
@@ -50,23 +55,25 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
     def launch_us(self, problem: GemmProblem, config: Sm90GemmConfig, gpu: Gpu) -> float:
         if problem.ragged_k:
             problem = replace(problem, k=ceil_div(problem.k, problem.batch_count))
-        worthwhile = problem.experts or problem.ragged_k or tiles.is_worth_a_build(problem, config)
-        return cost.estimate_us(problem, config, gpu) if worthwhile else inf
+        if config.stream_k and problem.m < tiles.MIN_STREAM_K_ROWS:
+            return inf
+        return cost.estimate_us(problem, config, gpu)
 
     def rank(self, problem: GemmProblem, gpu: Gpu) -> Ranking[Sm90GemmConfig]:
         """With arrays, all ranges of M together take little longer than one does without."""
-        if problem.experts or problem.ragged_k or problem.m > RANGE_ENDS[-1]:
+        ends = next((each for each in RANGE_ENDS if problem.m <= each[-1]), None)
+        if problem.experts or problem.ragged_k or not ends:
             return super().rank(problem, gpu)
         configs = self.candidates(replace(problem, m=1), gpu)  # one row allows the most splits
         kinds = groupby(configs, lambda config: config.rounded)
-        times = np.hstack([cost.estimates_us(problem, list(x), RANGE_ENDS, gpu) for _, x in kinds])
+        times = np.hstack([cost.estimates_us(problem, list(x), ends, gpu) for _, x in kinds])
         if problem.out_format:
-            every_m = replace(problem, m=cast(int, np.array(RANGE_ENDS)))
+            every_m = replace(problem, m=cast(int, np.array(ends)))
             for column, config in zip(times.T, configs, strict=True):
                 column += self.unfused_us(every_m, config, gpu)
-        costly = set(tiles.many_row_configs(problem))
-        times[: RANGE_ENDS.index(tiles.MANY_ROWS) + 1, [x.unsplit in costly for x in configs]] = inf
-        best = zip(RANGE_ENDS, times.min(1).tolist(), times.argmin(1).tolist(), strict=True)
+        streams = [config.stream_k for config in configs]
+        times[: bisect_left(ends, tiles.MIN_STREAM_K_ROWS), streams] = inf
+        best = zip(ends, times.min(1).tolist(), times.argmin(1).tolist(), strict=True)
         return {m: (microseconds, configs[index]) for m, microseconds, index in best}
 
 

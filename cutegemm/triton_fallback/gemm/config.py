@@ -13,6 +13,7 @@ from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize
 
 MAX_SPLITS = 8
+MIN_CONVERTED_ROWS = 256
 
 # These are tile_m, tile_n, warps and stages, from the largest down. AMD's warps have 64 lanes, and
 # its compiler does best with two stages.
@@ -109,6 +110,16 @@ def _in_words(spec: TritonOperandSpec, problem: GemmProblem, index: int) -> Trit
     return spec
 
 
+def with_fnuz_copies(problem: GemmProblem, gpu: Gpu) -> GemmProblem:
+    """Many rows pay for a copy that converts E4M3 once. In the main loop, its registers spill."""
+    if problem.out_shape[0] < MIN_CONVERTED_ROWS or problem.extension or problem.batch_invariant:
+        return problem
+    for index, spec in enumerate(operand_specs(problem, gpu)):
+        if spec.values == "converted":
+            problem = limits.with_copy(problem, index, fnuz_safe=True)
+    return problem
+
+
 def promotes_fp8(problem: GemmProblem, a: TritonOperandSpec, gpu: Gpu) -> bool:
     """Whether an FP8 MMA's accumulators are added into FP32 registers during the main loop."""
     return a.values == "cast" and gpu.vendor == "nvidia" and problem.accumulate != "fast"
@@ -118,6 +129,8 @@ def _values(operand: OperandType, problem: GemmProblem, gpu: Gpu) -> tuple[Value
     a, both = problem.a, {problem.a.dtype, problem.b.dtype}
     if gpu.arch == "gfx950" and (a.dtype, problem.b.format) == ("bfloat16", "mxfp4"):
         return "stored", SCALED.get(operand.dtype, "bf16")  # it converts and scales FP4 in hardware
+    if both == {"int8"} and 0 < gpu.capability < 80:  # Triton cannot compile Turing's INT8 MMA
+        return "dequantized", "fp16"
     if itemsize(operand.dtype) > 1 or both == {"int8"}:
         return "stored", None
     has_scaled_dot = gpu.has_scaled_mma and gpu.arch != "sm121"  # there Triton emulates it
@@ -160,6 +173,7 @@ def tile_count(problem: GemmProblem, config: TritonGemmConfig) -> int:
 
 def configs(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
     """The configs that suit the formats, with the likely best first."""
+    problem = with_fnuz_copies(problem, gpu)
     found = _that_fit(problem, gpu)
     if problem.batch_invariant:  # another tile may use another MMA, which rounds differently
         return [next(config for config in found if config.tile_m == 64)]
@@ -218,7 +232,8 @@ def _that_fit(problem: GemmProblem, gpu: Gpu) -> list[TritonGemmConfig]:
                 elif has_tma(problem, gpu):
                     stages = 3  # of two K tiles each: see `unroll_of`
             spare = b.values == "dequantized" or b.scales_in == "dot"
-            found.append(
-                TritonGemmConfig(tile_m, tile_n, tile_k, warps, min(stages, max(fit - spare, 2)))
-            )
+            # Under Triton 3.9, the largest tile has no registers for a whole K tile in flight.
+            depth = tile_k // 2 if tile_m * tile_n > 128 * 256 else tile_k
+            stages = min(stages, max(fit - spare, 2))
+            found.append(TritonGemmConfig(tile_m, tile_n, depth, warps, stages))
     return found

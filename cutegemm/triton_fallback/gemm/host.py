@@ -1,6 +1,6 @@
 """The Triton GEMM and an operand's copy, for dispatch."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from math import gcd
 
 import torch
@@ -27,6 +27,7 @@ from cutegemm.triton_fallback.gemm.config import (
     promotes_fp8,
     tile_count,
     unroll_of,
+    with_fnuz_copies,
 )
 from cutegemm.triton_fallback.host import (
     Launcher,
@@ -79,8 +80,20 @@ class TritonGemm(Kernel[GemmProblem, TritonGemmConfig, GemmArgs]):
         return configs(problem, gpu)
 
     def fused(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> GemmProblem:
-        problem = problem.with_quantized_a()
-        return problem.with_fp32_out() if problem.out_format else problem
+        problem = with_fnuz_copies(problem.with_quantized_a(), gpu)
+        if problem.out_format or problem.pair_weights:
+            return replace(problem, pair_weights=None).with_fp32_out()
+        return problem
+
+    def family(self, problem: GemmProblem, config: TritonGemmConfig) -> str:
+        features = {
+            str(problem.extension).replace("_", "-"): problem.extension,
+            f"{config.tile_m}x{config.tile_n}" if config.split_k == 1 else "split K": True,
+            "gated": problem.gated,
+            "batched": problem.batches,
+        }
+        formats = f"{problem.a.format} x {problem.b.format}"
+        return ", ".join([self.name, formats, *(x for x in features if features[x])])
 
     def copies(self, problem: GemmProblem, config: TritonGemmConfig, gpu: Gpu) -> list[Copy]:
         size = 4 * config.split_k * problem.m * problem.n
@@ -224,8 +237,9 @@ def copy(like: CopyArgs, gpu: Gpu) -> Launch[CopyArgs]:
         like.x.stride(),
     )
     tiles = count * ceil_div(height, COPY_TILE) * ceil_div(pitch, COPY_TILE)
-    run = Launcher(kernel.copy, (tiles,), height, width, pitch, stride, tuple(strides), COPY_TILE)
-    return lambda args: run(*args)
+    layout = height, width, pitch, stride, tuple(strides)
+    run = Launcher(kernel.copy, (tiles,), *layout, COPY_TILE, like.as_fnuz)
+    return lambda args: run(args.out, args.x)
 
 
 KERNELS: list[Kernel] = [

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from cutegemm.triton_fallback.device import activate, apply_gate, load_block, maximum
+from cutegemm.triton_fallback.device import activate, apply_gate, halve_as_fnuz, load_block, maximum
 from cutegemm.triton_fallback.gemm.loads import (
     epilogue_scales,
     k_tile_scales,
@@ -123,8 +123,8 @@ def gemm(
                 scales_a, scales_b = loaded_a, loaded_b
             else:
                 acc += tl.dot(x, y) * (loaded_a * loaded_b.T)
-        elif x.dtype == tl.int8 and acc.dtype == tl.float32:
-            acc += tl.dot(x, y).to(tl.float32)
+        elif A.dtype == "int8" and (x.dtype != tl.int8 or acc.dtype == tl.float32):
+            acc += tl.dot(x, y).to(acc.dtype)  # one K tile's sum is exact in either dtype
         else:
             acc = tl.dot(
                 x, y, acc, PRECISION, max_num_imprecise_acc=SPEC.promote_k, out_dtype=acc.dtype
@@ -278,7 +278,7 @@ def running_end(offsets: tensor, m: int) -> tensor:
 @triton.jit(do_not_specialize=["height"])
 def copy(
     out: tensor, x: tensor, height: int, width: int, pitch: int, matrix_stride: int,
-    strides: tl.tuple, TILE: constexpr,
+    strides: tl.tuple, TILE: constexpr, AS_FNUZ: constexpr,
 ) -> None:  # fmt: skip
     """It works in square tiles, so that both sides of a transposing copy are coalesced."""
     down, across, tile = tl.cdiv(height, TILE), tl.cdiv(pitch, TILE), tl.program_id(0)
@@ -286,5 +286,7 @@ def copy(
     rows = tile // across % down * TILE + tl.arange(0, TILE)
     columns = tile % across * TILE + tl.arange(0, TILE)
     values = load_block(x + matrix * matrix_stride, strides, rows, height, columns, width)
+    if AS_FNUZ:
+        values = halve_as_fnuz(values)
     target = out + (matrix * height + rows)[:, None] * pitch + columns[None, :]
     tl.store(target, values, (rows < height)[:, None] & (columns < pitch)[None, :])

@@ -57,6 +57,7 @@ def quantize(like: QuantizeArgs, gpu: Gpu) -> Launch[QuantizeArgs]:
             format.rows,
             dtype,
             has_fp8_cvt,
+            mx_carry(format, like.rounding),
             num_warps=format.rows // 16,
         ).taking(*dtypes)
         return lambda args: run(args.x, args.result.data, args.result.scale)

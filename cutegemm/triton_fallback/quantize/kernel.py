@@ -88,7 +88,7 @@ def quantize_groups(
 @triton.jit(do_not_specialize=["height"])
 def quantize_blocks(
     x: tensor, data: tensor, scale: tensor, height: int, k: int, row_stride: int,
-    BLOCK: constexpr, DTYPE: constexpr, HAS_FP8_CVT: constexpr,
+    BLOCK: constexpr, DTYPE: constexpr, HAS_FP8_CVT: constexpr, CARRY: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one square block. Each matrix of a batch has `height` rows."""
     block, across, down = tl.program_id(0), tl.cdiv(k, BLOCK), tl.cdiv(height, BLOCK)
@@ -97,10 +97,14 @@ def quantize_blocks(
     columns = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_bounds = (within < height) & (columns < k)
     values = tl.load(x + rows * row_stride + columns, in_bounds, 0).to(tl.float32)
-    divisor = float_scale(tl.max(magnitudes(values)), DTYPE)
-    tl.store(scale + block, divisor)
-    codes = encode(divide(values, divisor), DTYPE, HAS_FP8_CVT)
-    tl.store(data + rows * k + columns, codes, in_bounds)
+    if scale.dtype.element_ty == tl.uint8:
+        stored = mx_scale(tl.max(magnitudes(values)), DTYPE, CARRY)
+        values *= mx_inverse(stored)
+    else:
+        stored = float_scale(tl.max(magnitudes(values)), DTYPE)
+        values = divide(values, stored)
+    tl.store(scale + block, stored)
+    tl.store(data + rows * k + columns, encode(values, DTYPE, HAS_FP8_CVT), in_bounds)
 
 
 @triton.jit(do_not_specialize=["height"])

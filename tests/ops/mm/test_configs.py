@@ -98,7 +98,7 @@ def test_every_config_with_scales_that_tma_loads(formats, shape):
     check_every_config(expected, a, b)
 
 
-@pytest.mark.skipif(CHIP.folder != "sm100", reason="this chip promotes them")
+@pytest.mark.skipif(not SCALED_MMA, reason="this chip promotes them")
 @pytest.mark.parametrize("group", [64, 128])
 def test_every_config_gives_e8m0_block_scales_to_the_mma(group):
     a, b, expected = operands("fp8_block", 300, 520, 1184, scale_dtype=E8M0, group=group)

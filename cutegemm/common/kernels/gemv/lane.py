@@ -1,11 +1,9 @@
-"""4-bit weights times a few rows, straight from global memory.
+"""A lane's part of the GEMV.
 
 The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
 whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
 Where the accumulators take the scales, an MMA must stay inside one group. The four lanes of a row
 then exchange words, until each has a quarter of each group.
-
-In `moe`, each pair of a token and an expert has CTAs of its own.
 """
 
 from collections.abc import Iterable
@@ -14,118 +12,20 @@ from itertools import product
 from typing import NamedTuple, cast
 
 import cutlass
-from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.arch import inline_ptx, shuffle_sync
-from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.dequant import Dequant, apply_acc_scale, interleave_halves
-from cutegemm.common.device.epilogue import EpilogueParams, epilogue, zero_row
-from cutegemm.common.device.launch import GemmKernel, GemmParams, GemmShape, GmemOperand
-from cutegemm.common.device.layout import FRAGMENT_ROWS, lane_coord
+from cutegemm.common.device.dequant import Dequant, interleave_halves
+from cutegemm.common.device.launch import GemmParams, GmemOperand
+from cutegemm.common.device.layout import IN_QUAD, lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
-from cutegemm.common.device.pipeline import PipelineState
 from cutegemm.common.device.ptx import Bool, div_mod
 from cutegemm.common.device.scales import load_float_scale, scale_offset
-from cutegemm.common.device.scheduler import TileScheduler, WorkTile
-from cutegemm.common.device.split_k import WARP_BYTES
-from cutegemm.common.device.store import DirectStore
+from cutegemm.common.device.scheduler import WorkTile
 from cutegemm.common.host.gemv import CHUNK, LANE_K
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
-
-PREFETCHING_SMS = 132
-IN_QUAD = 0x1C1F  # makes a shuffle count lanes from the first of four
-
-
-def entry(spec: GemmSpec) -> tuple[object, ...]:
-    return GemvKernel(spec, warps=spec.tile[2] // CHUNK).compile_arguments()
-
-
-class GemvKernel(GemmKernel):
-    def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
-        self.kernel(params).launch(
-            grid=(shape.ctas, 1, 1),
-            block=(32 * self.warps, 1, 1),
-            min_blocks_per_mp=self.spec.config.ctas_per_sm,
-            preferred_smem_carveout=25,
-            use_pdl=self.spec.has_pdl,
-            stream=stream,
-        )
-
-    @cute.kernel
-    def kernel(self, params: GemmParams) -> None:
-        spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
-        acc = cute.make_rmem_tensor((spec.tile[1] // 2, spec.tile[0] // FRAGMENT_ROWS), Float32)
-        vectors = cute.make_tensor(acc.iterator, (4, cute.size(acc) // 4))
-        pitch = self.warps * WARP_BYTES
-        partial_accs = ptx.allocate_bytes(smem, vectors.shape[1] * pitch)  # [vector][warp][lane]
-        epilogue_params = EpilogueParams.allocate(smem, spec)
-        acc.fill(0.0)
-        if const_expr(spec.grouped):
-            if const_expr(spec.has_pdl):
-                self.prefetch(Lane.of(spec, params, self.pair_tile(params, is_guess=True)))
-                ptx.wait_for_previous_kernel()
-            work = self.pair_tile(params, is_guess=False)
-            has_expert = params.expert_of(spec, work.origin[1]) >= 0
-            if not has_expert and work.origin[0] == 0:
-                zero_row(spec, params.out, Int64(work.origin[1]))
-        else:
-            work, has_expert = TileScheduler.make(spec, params, smem).work_tile(Int32(0)), True
-        lane, state = Lane.of(spec, params, work), PipelineState.start()
-        k_end = params.k * Int32(has_expert) if const_expr(spec.grouped) else params.k
-        waits = spec.has_pdl and not spec.grouped
-        if const_expr(waits):
-            self.prefetch(lane)
-        # A wait in the loop keeps the arithmetic on addresses ahead of it, where it costs nothing.
-        # The smallest CTAs come in many waves, and most start too late to gain from that.
-        waits_in_loop = waits and self.warps > 4
-        if const_expr(waits and not waits_in_loop):
-            ptx.wait_for_previous_kernel()
-        for k in cutlass.range(warp * CHUNK, k_end, spec.tile[2], unroll=1):
-            if const_expr(waits_in_loop):
-                ptx.wait_for_previous_kernel()
-            lane.mma(acc, k)
-        if const_expr(waits_in_loop):  # a warp may have had no chunk
-            ptx.wait_for_previous_kernel()
-        mine = partial_accs + 16 * cute.arch.thread_idx()[0]
-        for i in cutlass.range_constexpr(vectors.shape[1]):
-            ptx.smem_tensor(mine + i * pitch, Float32, 4).store(vectors[None, i].load())
-        if warp == self.warps - 1:  # it has the fewest chunks
-            epilogue_params.load(state, work, params)
-        cute.arch.sync_threads()
-
-        if (warp == 0) & has_expert:  # it adds up all warps' accumulators, in a fixed order
-            for i in cutlass.range_constexpr(vectors.shape[1]):
-                for other in cutlass.range_constexpr(1, self.warps):
-                    part = ptx.smem_tensor(mine + i * pitch + other * WARP_BYTES, Float32, 4)
-                    vectors[None, i].store(vectors[None, i].load() + part.load())
-            apply_acc_scale(spec, acc)
-            epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
-
-    def pair_tile(self, params: GemmParams, is_guess: bool) -> WorkTile:
-        """A guess reads the id before the previous kernel has ended, and so leaves it out of L1."""
-        spec, zero, one = self.spec, Int32(0), Int32(1)
-        tiles = ptx.ceil_div(params.operands[0].layout.rows, spec.tile[0])
-        row, tile = div_mod(cute.arch.block_idx()[0], tiles)
-        if is_guess:
-            address = params.extras.offsets + Int64(row * itemsize(str(spec.id_dtype)))
-            found = cutlass.min(ptx.load_words(address, 4, hint=".cg")[0], params.groups - 1)
-        else:
-            found = params.expert_of(spec, row)
-        origin, expert = (tile * spec.tile[0], row), cutlass.max(found, 0)
-        return WorkTile(origin, expert, row + 1, zero, zero, zero, one, zero, (zero, zero))
-
-    @cute.jit
-    def prefetch(self, lane: "Lane") -> None:
-        """The first CTAs start beside the previous kernel. L2 sees its writes, so this is safe."""
-        spec, thread = self.spec, cute.arch.thread_idx()[0]
-        if cute.arch.block_idx()[0] < PREFETCHING_SMS * spec.config.ctas_per_sm:
-            if const_expr(self.warps < 16):
-                lane.prefetch_chunk(cute.arch.warp_idx() * CHUNK)
-            elif thread < spec.tile[0]:
-                lane.prefetch_row(thread)
 
 
 class Run(NamedTuple):
@@ -133,7 +33,7 @@ class Run(NamedTuple):
 
     words: list[Int32]
     packed_scales: Int32 | None = None  # if they are multiplied into the values
-    scale: Float32 | None = None  # if it is applied to the accumulators
+    scale: Float32 | None = None  # which the accumulators take, unless the config is `rounded`
     zero_point: Int32 | None = None
 
 
@@ -207,7 +107,7 @@ class Lane:
     def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
         """Where this lane's run starts, among four from `start`, and whether that is inside K."""
         k = start + LANE_K // 2 * lane_coord()[1]
-        if self.spec.promote_k:  # K is then made of whole chunks
+        if self.spec.promote_k or not self.spec.packed_scales:  # K is then made of whole chunks
             return k, None
         return cutlass.min(k, self.params.k - LANE_K), k < self.params.k
 
@@ -225,7 +125,9 @@ class Lane:
     def _load_runs(self, k: Int32, in_bounds: Bool | None) -> list[Run]:
         rows, (line, column) = self._weight_rows(), lane_coord()
         if len(rows) < 4 or self.spec.promote_k != CHUNK:
-            return [self._with_scales(self._load_run(*x, k, in_bounds), *x, k) for x in rows]
+            scales = [self._with_scales(Run([]), *x, k) for x in rows]
+            runs = [self._load_run(*x, k, in_bounds) for x in rows]
+            return [x._replace(words=run.words) for x, run in zip(scales, runs, strict=True)]
         # Four rows' addresses would spill. A quad shares them, so each lane loads one row's scale.
         runs = [self._load_run(*x, k, in_bounds) for x in rows]
         mine = self._with_scales(Run([]), *self._weight_row(line + 4 * column), k)
@@ -263,8 +165,10 @@ class Lane:
         if (scale := operand.block_scale) is None:
             return run
         columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]
-        offset = scale_offset(scale, weight.layout, row, *columns)
-        if not self.spec.promote_k:
+        # A stride of 32 bits saves registers, of which the loop has none to spare.
+        layout = weight.layout._replace(scale_k_stride=Int64(Int32(weight.layout.scale_k_stride)))
+        offset = scale_offset(scale, layout, row, *columns)
+        if not self.spec.promote_k and scale.packed:
             scales = ptx.load_global(weight.scale + offset, ptx.UINTS[LANE_K // scale.group])
             return run._replace(packed_scales=Int32(scales))
         if operand.zero_point:
@@ -275,7 +179,10 @@ class Lane:
 
     def _dequant(self, run: Run, word: int) -> list[Int32]:
         dequant, codes = Dequant.of(self.spec), run.words[word]
-        if run.packed_scales is None:
-            return dequant.word_values(codes, run.zero_point)
-        group = cast(BlockScaleSpec, self.spec.mma_a.block_scale).group
-        return dequant.scaled_word_values(codes, run.packed_scales, 8 * word // group)
+        scale = cast(BlockScaleSpec, self.spec.mma_a.block_scale)
+        if run.packed_scales is not None:
+            return dequant.scaled_word_values(codes, run.packed_scales, 8 * word // scale.group)
+        values = dequant.word_values(codes, run.zero_point)
+        if not self.spec.config.rounded:
+            return values
+        return [dequant.rounded_values(x, run.scale, scale.dtype) for x in values]

@@ -1,0 +1,1 @@
+"""4-bit weights times a few rows, straight from global memory."""
