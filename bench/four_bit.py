@@ -16,12 +16,14 @@ from cutegemm.tools import timing
 from cutegemm.tools.tables import markdown_table
 
 ROWS = [1, 8, 12, 16, 64, 256, 1024, 4096]
-AS_IN_AWQ, FP8 = {"symmetric": False}, {"activations": "fp8_row"}
+AS_IN_AWQ, AS_IN_KIMI = {"symmetric": False}, {"group_size": 32}
+FP8 = {"activations": "fp8_row"}
 # The weight's format and options, the dtype of `x`, and the options of `linear`.
 CASES = {
     "int4": ("int4_group", {}, torch.bfloat16, {}),
     "int4_zero_points_fp16": ("int4_group", AS_IN_AWQ, torch.float16, {}),
     "int4_groups_of_32": ("int4_group", {"group_size": 32}, torch.bfloat16, {}),
+    "int4_groups_of_32_bf16": ("int4_group", AS_IN_KIMI, torch.bfloat16, {}),
     "int4_fp8": ("int4_group", {}, torch.bfloat16, FP8),
     "int4_fp8_fast": ("int4_group", {}, torch.bfloat16, FP8 | {"accumulate": "fast"}),
     "mxfp4": ("mxfp4", {}, torch.bfloat16, {}),
@@ -36,8 +38,8 @@ def ratios(name: str, rows: list[int], n: int, k: int) -> dict[str, list[float]]
     """For each library, cuBLAS's time over its own at each M."""
     (format, options, dtype, how), original = CASES[name], timing.random(n, k) * k**-0.5
     weight = cutegemm.quantize(original, format, **options)
-    if options is AS_IN_AWQ:  # which also stores its scales in FP16
-        scale, zero_point = weight.scale.half(), weight.zero_point
+    if options is AS_IN_AWQ or options is AS_IN_KIMI:  # those files have 16-bit scales
+        scale, zero_point = weight.scale.to(dtype), weight.zero_point
         weight = cutegemm.Quantized(weight.data, scale, format, zero_point=zero_point)
     values, copies = weight.dequantize(dtype), timing.input_sets(weight)
     layers = {"cutegemm": [partial(cutegemm.linear, weight=w, **how) for (w,) in copies]}

@@ -15,12 +15,13 @@ from vllm import LLM, SamplingParams
 from bench.generate import MODELS
 from cutegemm.tools.tables import markdown_table
 
-# What a checkpoint in each format declares.
+# What a checkpoint in each format declares. Real ones leave the routers in 16 bits.
 SCHEMES = {
     "fp8_block": {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
+        "ignored_layers": [f"model.layers.{i}.mlp.gate" for i in range(48)],
     },
     "int4_group": {
         "quant_method": "gptq",
@@ -28,6 +29,7 @@ SCHEMES = {
         "group_size": 128,
         "sym": True,
         "desc_act": False,
+        "dynamic": {r"-:.*mlp\.gate$": {}},
     },
 }
 BATCHES, PROMPT, NEW_TOKENS, LONG_PROMPT = (1, 32, 256), 64, (16, 80), 4096
@@ -63,9 +65,14 @@ def start(name: str, format: str, is_ours: bool, **options: object) -> LLM:
 
 
 def fill_codes(model: torch.nn.Module) -> None:
-    """vLLM's dummy weights have codes near zero, on which a GPU runs faster."""
-    for x in (y.data for y in model.parameters() if y.numel() > 2**18):
-        if x.dtype == torch.float8_e4m3fn:
+    """vLLM's dummy weights have codes near zero, on which a GPU runs faster.
+
+    Large embeddings let each token decide its own experts, alike on both sides.
+    """
+    for name, x in ((name, y.data) for name, y in model.named_parameters() if y.numel() > 2**18):
+        if "embed" in name:
+            x.normal_()
+        elif x.dtype == torch.float8_e4m3fn:
             x.copy_(torch.randn(x.shape, dtype=torch.bfloat16, device=x.device) * 100)
         elif x.dtype in (torch.int32, torch.uint8) and type(x) is torch.Tensor:
             x.random_(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
@@ -94,14 +101,15 @@ def speeds(llm: LLM, rounds: int = 3) -> list[int]:
     return [*found, round(LONG_PROMPT / prompt)]
 
 
-def measure(name: str, format: str, is_ours: bool) -> list[int]:
-    return speeds(start(name, format, is_ours))
+def measure(name: str, format: str, is_ours: bool, backend: str) -> list[int]:
+    return speeds(start(name, format, is_ours, linear_backend=backend))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.serving", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--formats", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--linear-backend", default="auto", help="vLLM's own, such as marlin")
     options, rows = parser.parse_args(), []
     os.environ.update(ENVIRONMENT)
     works = [*(f"batch {x}" for x in BATCHES), f"a prompt of {LONG_PROMPT}"]
@@ -109,7 +117,8 @@ def main() -> None:
         found = []
         for is_ours in True, False:  # an engine keeps its memory until its process ends
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                found.append(pool.submit(measure, name, format, is_ours).result())
+                job = pool.submit(measure, name, format, is_ours, options.linear_backend)
+                found.append(job.result())
         rows += [
             (name, format, work, x, y, x / y) for work, x, y in zip(works, *found, strict=True)
         ]

@@ -54,9 +54,10 @@ def stand_in(name):
             "decode",
             "rms_norm",
             "rotate",
+            "grouped_gemv",
         ):  # these refuse other GPUs
             key = f"sm120.{own}"
-            KERNELS[key] = replace(KERNELS[key], native_on=(CHIP.gpu.arch,))
+            KERNELS[key] = replace(KERNELS[key], native_on=(*KERNELS[key].native_on, CHIP.gpu.arch))
     if CHIP.emulated:  # these builds must never be taken for the real ones
         if not settings.cache_dir().name.startswith("emulated-"):  # as it is in xdist's workers
             folder = settings.cache_dir() / f"emulated-{link.version()}"

@@ -17,7 +17,7 @@ from cutegemm.ops.lora.inputs import LoRA
 
 
 class FormatFields:
-    """Release 71e3fea pickled a format's fields."""
+    """Version 0.1.0 pickled a format's fields."""
 
     name: str
     group: int

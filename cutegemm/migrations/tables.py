@@ -7,8 +7,11 @@ from collections.abc import Iterable
 TRITON_CONFIG = re.compile(r"(\d+x\d+)x\d+ warps=[48] stages=[2-4](?: split_k=([2-8]))?")
 # Hopper's tiles that others now beat at every shape. The cost model finds which one.
 RETIRED_TILES = {
+    "128x112x128 cluster=2x1",
     "128x160x128 cluster=1x2",
     "128x176x128 swapped",
+    "128x208x128 cluster=1x2",
+    "128x256x128 cluster=1x2",
 }
 
 

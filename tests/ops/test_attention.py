@@ -157,6 +157,17 @@ def test_the_largest_fp16_scores_choose_the_best_key(size):
         assert relative_error(attention(q, k, v, pv="fp8"), by_torch(q, k, v)) < ERRORS["fp8"]
 
 
+@pytest.mark.parametrize("rise", [0.5, 2.7, 2.8, 20.0])
+@on_each_backend
+def test_scores_that_rise_with_each_block_of_keys(rise, kernel):
+    """Hopper's running maximum moves only when it has fallen behind by 4 ln 2."""
+    q, k, v = inputs(200, 2048, 128, batch=1, heads=(1, 1))
+    q[..., 0], k[0, :, 0, 0] = 1, torch.arange(2048, device=DEVICE) // 128 * rise
+    q[..., 1:] /= 64
+    out = attention(q, k, v, scale=1.0, kernel=kernel)
+    assert relative_error(out, by_torch(q, k, v, scale=1.0)) < ERRORS[torch.float16]
+
+
 @interpreted
 @pytest.mark.parametrize("qk", [None, "int8"])
 @pytest.mark.parametrize(

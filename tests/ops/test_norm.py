@@ -126,7 +126,8 @@ def test_a_post_norm_and_the_next_norm_are_the_two_calls(format, kernel):
         post_norm=(first,),
     )
     plan = plan_of(POST_NORM_AND_RMS_NORM, call)
-    assert plan.fused.post_norm == (kernel is None)
+    has_conversion = format is None or CHIP.gpu.has_fp8  # which Ampere lacks
+    assert plan.fused.post_norm == (kernel is None and has_conversion)
     result = POST_NORM_AND_RMS_NORM.run(call)
     expected = rms_norm(branch, first.gain, 0.25, offset=1.0, residual=residual, kernel=kernel)
     assert torch.equal(x, expected)

@@ -1,4 +1,4 @@
-"""What release 6590017 stored still opens, and what its manual showed is still there."""
+"""What version 0.1.1 stored still opens, and what its manual showed is still there."""
 
 import copy
 import json

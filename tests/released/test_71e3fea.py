@@ -1,4 +1,4 @@
-"""What release 71e3fea stored still opens, and what it offered is still there."""
+"""What version 0.1.0 stored still opens, and what it offered is still there."""
 
 import csv
 import io

@@ -62,9 +62,12 @@ class RowExponents:
 
 def weight_reader(
     stages: Int32, scales: BlockScales, k_tile: KTile, row: Int32,
-    exponents: RowExponents | None = None,
+    exponents: RowExponents | None = None, preloads: bool = False,
 ) -> WeightReader:  # fmt: skip
-    """For one K tile, and the warp that starts at `row`. It reads each scale only once."""
+    """For one K tile, and the warp that starts at `row`. It reads each scale only once.
+
+    With `preloads`, it reads all the codes at once, so that the warp waits for them only once.
+    """
     spec, (lane_row, lane_column) = scales.spec, lane_coord()
     tile, bits = SmemTile.of(spec, 0), spec.mma_a.bits
     count, scale = 32 // spec.mma_b.bits, cast(BlockScaleSpec, spec.mma_a.block_scale)
@@ -98,9 +101,15 @@ def weight_reader(
         own = own_factors(pair % 2, down)
         return cute.arch.shuffle_sync(own, pair // 2, mask_and_clamp=IN_QUAD)
 
-    def register(k: int, down: int) -> Int32:
+    def load(k: int, down: int) -> Int32:
         address = tile.shift(first, down, k * bits // 8)
-        code = Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
+        return Int32(ptx.smem_tensor(address, ptx.UINTS[size])[0]) & (256**size - 1)
+
+    places = product(range(0, spec.tile[2], 4 * count), (0, 8))
+    loaded = {place: load(*place) for place in places if preloads}
+
+    def register(k: int, down: int) -> Int32:
+        code = loaded[k, down] if (k, down) in loaded else load(k, down)
         if spec.widens_fp4:
             return fp4_to_e4m3(code)
         dequant, start = Dequant.of(spec), k - k % (spec.scale_word_k or 1)

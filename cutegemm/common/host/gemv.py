@@ -14,11 +14,11 @@ from cutegemm.formats.numeric import ceil_div, itemsize
 CHUNK = 128  # the values of K that a warp loads at a time, which is 16 bytes for each lane
 LANE_K = 32
 SUMMING_WARPS = 16  # in a CTA that takes all the experts of a token
-LAUNCH_US, K_TILE_US, BYTES_PER_US = 2.0, 0.9, 3.1e6
-SIXTEEN_ROW_US = 1.5, 1.97  # for a K tile, with one CTA on an SM and with two
+LAUNCH_US, K_TILE_US, BYTES_PER_US = 1.3, 0.9, 3.0e6
+SIXTEEN_ROW_US = 1.6, 2.05  # for a K tile, with one CTA on an SM and with two
 # What these add, as a share of the time: each further row, several groups in a chunk, and summing
-# those groups apart.
-ROW_COST, GROUPS_COST, PROMOTION_COST = 0.02, 0.1, 0.12
+# those groups apart. Promotion doubles a row's cost, and the groups' work hides it.
+ROW_COST, GROUPS_COST, PROMOTION_COST = 0.017, 0.1, 0.12
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,8 @@ class Gemv(CuteGemm[GemvConfig]):
         reading = problem.n * problem.k * (0.5 + scale_bytes) / BYTES_PER_US
         if gpu.arch != "sm90":  # it then competes with `roofline_us`, and so must count alike
             reading = problem.moved_bits / (8e3 * bandwidth_of(gpu))
-        extra = 0.0 if self.extension or config.tile_n > 8 else ROW_COST * (problem.m - 1)
+        rows = 0 if self.extension or config.tile_n > 8 else problem.m - 1
+        extra = ROW_COST * rows * (2 if problem.promote_k() else 1)
         if 0 < problem.promote_k() < CHUNK:
-            extra += GROUPS_COST + PROMOTION_COST * (not config.rounded)
+            extra = GROUPS_COST + PROMOTION_COST * (not config.rounded)
         return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + extra))

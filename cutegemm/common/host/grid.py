@@ -20,6 +20,7 @@ MAX_SPLIT_WAVES = 7
 # Stream-K: the most equal parts of a tile, the fewest K tiles in one, and how many K tiles'
 # time it takes to hand over a part's accumulators.
 MAX_STREAM_SPLITS, MIN_STREAM_K_TILES, HANDOVER_K_TILES = 4, 8, 4
+MAX_SCALE_WORD_K = 128  # a part of K must start on a word of block scales
 
 Number = TypeVar("Number", int, float)
 
@@ -124,7 +125,9 @@ def plan_stream_k(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> StreamK
         return StreamK()
     clusters = Clusters.of(config, gpu)
     count = plan_grid(problem, config, gpu).tiles // clusters.size
-    return StreamK.of(count, clusters.capacity, ceil_div(problem.k, config.tile_k))
+    step = ceil_div(MAX_SCALE_WORD_K, config.tile_k) if problem.b.group else 1
+    plan = StreamK.of(count, clusters.capacity, ceil_div(problem.k, step * config.tile_k))
+    return plan._replace(k_tiles=step * plan.k_tiles)
 
 
 def raster_group(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> int:

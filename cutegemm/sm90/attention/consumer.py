@@ -112,7 +112,7 @@ class Consumer:
         self.mma_qk(first, first)
         warpgroup.wait_group(0)
         self.release_qk(first, first, first)
-        self.softmax.update(scores)
+        self.softmax.exponentiate(self.softmax.begin(scores))
         self.softmax.pack(self.p)
         self.v.wait(first)
         self.zero_other_values(first, first)
@@ -138,19 +138,31 @@ class Consumer:
         self.release_qk(number, step, i)
         rescales = self.softmax.rescales()
         totals = self.softmax.restart(offsets) if starts_tile else None
-        self.softmax.update(scores)
+        # P @ V ends about a quarter of the way through the exponentials. The others come after
+        # the wait, where they hide the packing of P. That gains a tenth at a head size of 128.
+        exponents = self.softmax.begin(scores)
+        early = len(exponents) if self.spec.quantizes_pv else len(exponents) // 4
+        self.softmax.exponentiate(exponents[:early])
         self.v.wait(step)  # waiting here keeps ptxas from moving the next wait up
         warpgroup.wait_group(0)
         self.v.release(step - 1)
+        if not (totals or self.spec.quantizes_pv):
+            self.rescale_output()
+        self.softmax.exponentiate(exponents[early:])
         self.softmax.pack(self.p)
         if self.spec.quantizes_pv and (totals or not self.has_long_turn):
             rescale_rows(self.acc_o, rescales, partial_acc)
         if totals:
             self.zero_other_values(number, step)
             self.store(number - 1, totals)
-        elif not self.spec.quantizes_pv:
-            rescale_rows(self.acc_o, self.softmax.rescales())
         self.zero_masked_values(scores, step)
+
+    @cute.jit
+    def rescale_output(self) -> None:
+        """Most blocks leave every row's `row_max` as it was: see `MAX_LAG`."""
+        factors = self.softmax.rescales()
+        if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+            rescale_rows(self.acc_o, factors)
 
     def last_block(self, number: Int32, step: Int32) -> None:
         partial_acc = self.mma_pv(step)

@@ -18,6 +18,8 @@ from cutegemm.common.device.pipeline import Pipeline
 from cutegemm.common.device.ptx import ceil_div, div_mod
 from cutegemm.sm90.attention.host import STATIC_TILES, Sm90AttentionSpec
 
+LONG_TILE = 8  # blocks of keys
+
 
 class AttentionShape(NamedTuple):
     batch: Int32
@@ -117,6 +119,9 @@ class AttentionScheduler:
         ptx.wait_for_previous_kernel()
         while not is_done:
             self.pipeline.producer_acquire(self.pipeline.state_at(number))
+            if number >= STATIC_TILES:  # a long tile leaves time to claim the next one later
+                if self.tile(number - 1).field(Field.BLOCKS) >= LONG_TILE:
+                    self.pipeline.producer_acquire(self.pipeline.state_at(number + 1))
             index = self._claim(turn)
             is_done, turn = index >= total, turn + 1
             rows = self._describe(self.tile(number), cutlass.min(index, total - 1), is_done)
@@ -148,10 +153,12 @@ class AttentionScheduler:
             ptx.smem_tensor(tile.address + 4 * int(field), Int32)[0] = value
             return value
 
-        section, within = div_mod(index, shape.heads_in_l2 * shape.tiles)
-        first = section * shape.heads_in_l2
-        size = cutlass.min(shape.heads_in_l2, shape.batch * shape.heads - first)
-        from_last, offset = div_mod(within, size)
+        # The section with fewer heads comes first. As the last, it would leave the SMs uneven.
+        whole, count = shape.heads_in_l2, shape.batch * shape.heads
+        missing = ceil_div(count, whole) * whole - count
+        end = (div_mod(div_mod(index, shape.tiles)[0] + missing, whole)[0] + 1) * whole - missing
+        first = cutlass.max(end - whole, 0)
+        from_last, offset = div_mod(index - first * shape.tiles, end - first)
         batch, head = div_mod(first + offset, shape.heads)
         sequence, position = write(Field.BATCH, batch), shape.tiles - 1 - from_last
         write(Field.KV_HEAD, div_mod(write(Field.HEAD, head) * shape.kv_heads, shape.heads)[0])

@@ -20,6 +20,9 @@ from cutegemm.core.attention import FP8_P_POWER, HUGE_SCORE, LOWEST
 # In FP8, P is relative to its own block's maximum, so that small probabilities survive. That is
 # at most 2^40 below the row's, and above 2^20 the FMA's error could push P out of FP8's range.
 FP8_REACH, FP8_HUGE_SCORE = 40.0, 2.0**20
+# In 16 bits, `row_max` stays while the true maximum is less than this above it, so that most blocks
+# need not rescale the output.
+MAX_LAG = 4.0
 
 
 class Scores(NamedTuple):
@@ -64,13 +67,22 @@ class Scores(NamedTuple):
         return values, scale
 
 
+class Exponent(NamedTuple):
+    """The probability at this place of the fragment is `exp2(value * factor + addend)`."""
+
+    place: int
+    value: Numeric
+    factor: Float32
+    addend: Float32
+
+
 @dataclass(frozen=True)
 class OnlineSoftmax:
     dtype: str  # of P
     row_max: cute.Tensor  # what the probabilities are relative to
     row_sum: cute.Tensor  # of this lane's columns only
     rescale: cute.Tensor  # what the last change of `row_max` multiplies earlier results by
-    true_max: cute.Tensor  # this differs from `row_max` only in FP8
+    true_max: cute.Tensor  # this is kept only in FP8
     p: cute.Tensor  # the last block's probabilities, before normalisation
 
     @staticmethod
@@ -80,7 +92,9 @@ class OnlineSoftmax:
         self._clear()
         return self
 
-    def update(self, scores: Scores) -> None:
+    def begin(self, scores: Scores) -> list[Exponent]:
+        """Finds each row's maximum. `exponentiate` then takes the result, in any parts."""
+        exponents = []
         for row in range(2):
             values, scale = scores.row(row)
             each = list(values.values())
@@ -89,12 +103,16 @@ class OnlineSoftmax:
             block_max = ptx.all_reduce(own_max, cute.arch.fmax, ROW_LANES)
             row_max, is_huge = self._new_max(row, block_max * scale)
             self.rescale[row] = ptx.exp2(self.row_max[row] - row_max)
-            row_sum = self.row_sum[row] * self.rescale[row]
-            factor, addend = _exponent_terms(scale, block_max, row_max, is_huge)
-            for i, value in values.items():
-                self.p[i] = _ordered_exp2(Float32(value), factor, addend)
-                row_sum += self.p[i]
-            self.row_max[row], self.row_sum[row] = row_max, row_sum
+            self.row_max[row] = row_max
+            self.row_sum[row] *= self.rescale[row]
+            terms = _exponent_terms(scale, block_max, row_max, is_huge)
+            exponents += [Exponent(i, x, *terms) for i, x in values.items()]
+        return exponents
+
+    def exponentiate(self, exponents: list[Exponent]) -> None:
+        for i, value, factor, addend in exponents:
+            self.p[i] = _ordered_exp2(Float32(value), factor, addend)
+            self.row_sum[value_coord(i)[0] // 8] += self.p[i]
 
     def rescales(self) -> list[Float32]:
         return [self.rescale[0], self.rescale[1]]
@@ -129,6 +147,8 @@ class OnlineSoftmax:
         """The next `row_max`, and whether it is huge."""
         if "float8" not in self.dtype:
             row_max = cute.arch.fmax(self.row_max[row], block_max)
+            is_near = row_max - self.row_max[row] < MAX_LAG
+            row_max = cutlass.select_(is_near, self.row_max[row], row_max)
             return row_max, cute.math.absf(row_max) > HUGE_SCORE
         self.true_max[row] = cute.arch.fmax(self.true_max[row], block_max)
         row_max = cute.arch.fmax(block_max, self.true_max[row] - FP8_REACH)

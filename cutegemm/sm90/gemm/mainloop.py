@@ -199,7 +199,9 @@ class Mainloop:
             return None
         exponents = self.exponents if self.spec.normalizes_scales else None
         stages, scales = self.storage.stage_base(0), self.storage.scales
-        return cache(weight_reader(stages, scales, k_tile, self.row, exponents))
+        return cache(
+            weight_reader(stages, scales, k_tile, self.row, exponents, not self.spec.drains)
+        )
 
     def mma_and_promote(
         self, acc: cute.Tensor, partial_acc: cute.Tensor, k_tile: KTile, has_next: Boolean

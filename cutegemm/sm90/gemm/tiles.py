@@ -30,13 +30,13 @@ TILES = {
         *SKINNY,
         swapped(64, 80, 256, 1),
         *fitted(64, 112, 144, cluster=ALONG_N),
-        *fitted(128, 96, 128, 160, cluster=ALONG_N),
+        *fitted(128, 96, 128, 160, 192, cluster=ALONG_N),
         *fitted(128, 128, 160, 192, 224, 256, cluster=ALONG_M),
         *fitted(128, 128, cluster=(4, 1)),
         *fitted(128, 96, cluster=(2, 2)),
         *fitted(256, 128, 160, 192, cluster=ALONG_M),
         *fitted(192, 96, 128, 160, 192, cluster=ALONG_N),
-        *fitted(192, 160),
+        *fitted(192, 160, 192),
         Config(64, 128, 256, 1),
         Config(64, 64, 256, 1),
         *(Config(128, n, 128) for n in (80, 192, 224, 256)),
@@ -51,7 +51,7 @@ TILES = {
         swapped(128, 64, 128),
         *fitted(128, 160),
         *fitted(128, 224, step=16),
-        *fitted(128, 96, 128, cluster=ALONG_N),
+        *fitted(128, 96, 128, 160, cluster=ALONG_N),
         *fitted(128, 160, 192, cluster=ALONG_M),
         *fitted(128, 224, step=16, cluster=ALONG_M),
         *fitted(192, 96, 128, cluster=ALONG_N),
@@ -63,6 +63,7 @@ TILES = {
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 160)),
         Config(128, 128, 128, cluster=(4, 1)),
         Config(192, 128, 128, 3, cluster=ALONG_N),
+        Config(192, 112, 128, 3),
     ],
     "block_scaled": [
         *SKINNY,
@@ -70,10 +71,10 @@ TILES = {
         Config(64, 128, 256, 1),
         *(Config(128, n, 256) for n in (48, 64)),
         *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
-        *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 112, 128, 192, 224, 256)),
-        *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 144, 192, 208, 256)),
+        *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 128, 192, 224, 256)),
+        *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 144, 192)),
         *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (96, 128)),
-        Config(192, 112, 128, 3),
+        *(Config(192, n, 128, 3) for n in (112, 128)),
         Config(192, 128, 128, 3, cluster=ALONG_M),
         *(Config(m, 128, 128) for m in (144, 160)),
         Config(272, 128, 128, cluster=ALONG_N),
@@ -129,8 +130,10 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
         found = _for_bits(tuple(TILES[kind]), problem.a.bits)
     else:
         found = _weight_only(problem)
-    if kind in STREAM_K_TILES and not (problem.batch_invariant or problem.extension):
-        shared = _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)
+    if not (problem.batch_invariant or problem.extension):
+        shared = [x for x in found if x.tile_n == 256 and x.cluster == (1, 1)]
+        if kind in STREAM_K_TILES:
+            shared = _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)
         found = found + [replace(config, stream_k=True) for config in shared]
     if problem.a.dtype == "int8":  # beyond 32, the width of its wgmma is a multiple of 16
         found = [_in_steps_of_16(config) for config in found if config.tile_n % 16 == 0]
