@@ -38,7 +38,7 @@ def fuse(module: Module) -> None:
 @cache
 def _has_usual_form(forward: Callable[..., object]) -> bool:
     function = proofs.unwrapped(forward)
-    if function.__code__ is NO_GRAD_CODE:  # ours runs only where no gradient is needed
+    while function.__code__ is NO_GRAD_CODE:  # ours runs only where no gradient is needed
         function = proofs.unwrapped(vars(function)["__wrapped__"])
     # Some releases of transformers also turn autocast off, by the name of the device.
     names = {*NAMES, "isinstance", "str", "maybe_autocast", "autocast"}
