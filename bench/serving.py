@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from math import isfinite
 from multiprocessing import get_context
 from statistics import median
 
@@ -61,6 +62,7 @@ def start(name: str, format: str, is_ours: bool, **options: object) -> LLM:
         **options,
     )
     llm.apply_model(fill_codes)
+    require_finite(llm)
     return llm
 
 
@@ -73,9 +75,18 @@ def fill_codes(model: torch.nn.Module) -> None:
         if "embed" in name:
             x.normal_()
         elif x.dtype == torch.float8_e4m3fn:
-            x.copy_(torch.randn(x.shape, dtype=torch.bfloat16, device=x.device) * 100)
+            values = torch.randn(x.shape, dtype=torch.bfloat16, device=x.device) * 100
+            x.copy_(values.clamp_(-448, 448))
         elif x.dtype in (torch.int32, torch.uint8) and type(x) is torch.Tensor:
             x.random_(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+
+
+def require_finite(llm: LLM) -> None:
+    """After a NaN, every token would go to the same experts."""
+    options = SamplingParams(max_tokens=1, logprobs=0, detokenize=False)
+    (result,) = llm.generate({"prompt_token_ids": [1, 2, 3]}, options, use_tqdm=False)
+    if not isfinite(result.outputs[0].cumulative_logprob):
+        raise ArithmeticError("the model's logits are not finite")
 
 
 def seconds(llm: LLM, batch: int, length: int, count: int) -> float:

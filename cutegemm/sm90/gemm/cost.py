@@ -48,6 +48,7 @@ class Work(NamedTuple):
     drift: float  # from 0 to 1: how far CTAs can drift apart, and so miss in L2
     memory_mb: float  # scaled to an H100's bandwidth
     padding: float  # from 0 to 1: how far a tile overshoots a small M
+    strips: float  # the output's share of `memory_mb`, over a tile's columns in units of 128
     rereads: float  # 1 if clusters race each other for the same weights
 
 
@@ -77,6 +78,7 @@ class Rates(NamedTuple):
     uneven: float = 0.02
     padding: float = 0.02
     reread: float = 0.02
+    strip: float = 1e-3
     throttle: float = 0.2  # an exponent: fewer busy SMs run at a higher clock
     skip: float = 0.2  # likewise, for warpgroups whose rows are past M
     overlap: float = 8.0  # an exponent: how well an SM's units work side by side
@@ -109,6 +111,7 @@ def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
     tile = work.k_tiles * k_tile + rate.exposed * work.exposed_kb + rate.store * work.stores
     per_mb = rate.memory + rate.few_readers / work.readers + rate.reread * work.rereads
     per_mb += rate.uneven * (work.readers / work.busy - 1) / work.waves
+    per_mb += rate.strip * work.strips
     memory = work.memory_mb * (per_mb + rate.padding * work.padding)
     start = work.pdl * rate.pdl_launch + (1 - work.pdl) * rate.launch
     start += work.clustered * rate.cluster + work.relaunches * rate.relaunch
@@ -162,6 +165,7 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
     saved = clusters.stream_k * (1 - stream_k.k_tiles / tile.k_tiles) / grid.waves
     exposed = where(tile.pingpong, 1 / grid.waves, 1)
     multiplied_rows = ceil_div(m, tile.row_step) * tile.row_step
+    written_bits = 8 * m * problem.n * problem.batch_count * itemsize(problem.out_dtype)
     return Work(
         *tile.one_k_tile,
         refills=maximum(1 - tile.stages / (tile.k_tiles * grid.waves), 0.01) / (tile.stages - 1),
@@ -182,6 +186,7 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
         drift=minimum((grid.waves - 1) * problem.k * problem.b.bits / 4e6, 1),
         memory_mb=problem.moved_bits / 8e6 * H100_BANDWIDTH / (gpu.bandwidth or H100_BANDWIDTH),
         padding=minimum(maximum(tile.rows - m, 0) / 128, 1),
+        strips=written_bits / problem.moved_bits * 128 * tile.rows / tile.accs,
         rereads=grid.weight_reads > 1,
     )
 
