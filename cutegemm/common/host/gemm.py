@@ -35,7 +35,8 @@ MAX_MMA_SYNC_STAGES = 6
 # How many powers of two below the largest scale a 4-bit weight keeps all its bits, in each dtype.
 RELATIVE_EXPONENTS = {"float8": 11, "float16": 22, "bfloat16": 64}
 FOLDED_INT4_EXPONENTS = 9  # below that, a code of 1 times its scale is subnormal in E4M3
-STEP_US, STEP_BYTES_PER_US = 2.0, 2.5e6  # of a memory-bound kernel beside the GEMM
+# Of a memory-bound kernel beside the GEMM. Its launch also costs the host, and so loses a near tie.
+STEP_US, STEP_BYTES_PER_US = 2.1, 2.5e6
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
 Ranking: TypeAlias = dict[int, tuple[float, ConfigT]]  # by M: the lowest estimate, and its config

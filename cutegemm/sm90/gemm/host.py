@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from math import inf
+from operator import itemgetter
 from typing import cast
 
 import numpy as np
@@ -37,10 +38,16 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
         return problem.m <= (MAX_ROW_SCALED_INPUT_ROWS if is_by_row else MAX_INPUT_ROWS)
 
     def best(self, problem: GemmProblem, gpu: Gpu) -> tuple[float, Sm90GemmConfig]:
-        """A tile that quantises `a` itself saves a launch."""
+        """A tile that quantises `a` itself saves a launch, which the ranking does not know."""
         microseconds, config = super().best(problem, gpu)
-        saves = self.launched(problem).unquantized_a and self.quantizes_a(problem, config)
-        return microseconds - STEP_US * bool(saves), config
+        if problem.m > MAX_INPUT_ROWS or not self.launched(problem).unquantized_a:
+            return microseconds, config
+        if self.quantizes_a(problem, config):
+            return microseconds - STEP_US, config
+        tiles = [x for x in self._tiles(problem, gpu) if self.quantizes_a(problem, x)]
+        others = (x for tile in tiles for x in self._splits(problem, tile, gpu))
+        times = [(self.estimate_us(problem, x, gpu) - STEP_US, x) for x in others]
+        return min([(microseconds, config), *times], key=itemgetter(0))
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[Sm90GemmConfig]:
         if problem.ragged_k:
