@@ -44,8 +44,9 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
             return microseconds, config
         if self.quantizes_a(problem, config):
             return microseconds - STEP_US, config
-        tiles = [x for x in self._tiles(problem, gpu) if self.quantizes_a(problem, x)]
-        others = (x for tile in tiles for x in self._splits(problem, tile, gpu))
+        launched = self.launched(problem)
+        narrowest = [x for x in self._tiles(launched, gpu) if self.quantizes_a(problem, x)]
+        others = (x for tile in narrowest for x in self._splits(launched, tile, gpu))
         times = [(self.estimate_us(problem, x, gpu) - STEP_US, x) for x in others]
         return min([(microseconds, config), *times], key=itemgetter(0))
 
