@@ -89,6 +89,15 @@ def test_512_values_of_m_need_a_handful_of_kernels(formats):
     assert len({build for chosen in plans for build in chosen.builds()}) <= 10
 
 
+@pytest.mark.parametrize("name", ["fp8_row", "fp8_block"])
+@pytest.mark.parametrize(("n", "k"), [(512, 512), (4096, 4096), (6144, 4096), (2048, 4096)])
+def test_one_token_takes_one_launch_on_hopper(name, n, k):
+    x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (1, n))
+    chosen = cutegemm.explain(cutegemm.linear, x, cutegemm.quantize(weight, name), gpu="H100")
+    assert chosen.fused.unquantized_a
+    assert not chosen.preceded_by
+
+
 def test_a_forced_kernel_serves_or_says_why_not():
     assert plan("bf16", 8, 512, 512, kernel="sm90.persistent").kernel == "sm90.persistent"
     assert plan("bf16", 8, 512, 512, kernel="triton").kernel == "triton_fallback.gemm"

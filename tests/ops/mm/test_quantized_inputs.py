@@ -102,16 +102,6 @@ def test_a_gemm_that_quantises_few_rows_itself_gives_the_same_bits(name, group, 
     assert fused >= 4
 
 
-@pytest.mark.skipif(CHIP.folder != "sm90", reason="only Hopper's GEMM quantises its input")
-@pytest.mark.parametrize("name", ["fp8_row", "fp8_block"])
-@pytest.mark.parametrize(("n", "k"), [(512, 512), (4096, 4096), (6144, 4096), (2048, 4096)])
-def test_one_token_takes_one_launch(name, n, k):
-    x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (1, n))
-    plan = explain(cutegemm.linear, x, cutegemm.quantize(weight, name))
-    assert plan.fused.unquantized_a
-    assert not plan.preceded_by
-
-
 def test_out_may_be_the_input_that_is_quantised():
     skip_without_conversion("fp8")
     weight, _ = operand("fp8_block", 8192, 8192)
