@@ -134,6 +134,10 @@ class OperandType:
         return self.scale.group if self.scale else 0
 
     @property
+    def has_e8m0_scales(self) -> bool:
+        return self.scale is not None and self.scale.dtype == "float8_e8m0fnu"
+
+    @property
     def is_k_major(self) -> bool:
         return self.strides[1] == 1
 
@@ -298,8 +302,7 @@ class GemmProblem(Problem):
     def has_e8m0_scales(self) -> bool:
         """Whether both are FP8 in groups or blocks, with scales that such an MMA can apply too."""
         return self.has_fp8_a and all(
-            x.bits == 8 and x.group > 0 and cast(Scale, x.scale).dtype == "float8_e8m0fnu"
-            for x in (self.a, self.b)
+            x.bits == 8 and x.group > 0 and x.has_e8m0_scales for x in (self.a, self.b)
         )
 
     @property

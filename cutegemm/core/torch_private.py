@@ -124,12 +124,11 @@ def tensor_guard(*tensors: Tensor, any_rows_in: int | None = None) -> Callable[.
     if (i := any_rows_in) is not None:
         free = [None] * (len(sizes[i]) - 2)
         sizes[i], strides[i] = [*free, None, sizes[i][-1]], [*free, *strides[i][-2:]]
-    make = _make_guard
     if len(set(map(id, tensors))) == len(tensors):
-        return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        return _make_guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     # A guard of several tensors fails whenever one of them is passed twice.
     each = [
-        make(x, dynamic_dims_sizes=[size], dynamic_dims_strides=[stride]).check
+        _make_guard(x, dynamic_dims_sizes=[size], dynamic_dims_strides=[stride]).check
         for x, size, stride in zip(tensors, sizes, strides, strict=True)
     ]
     return lambda *tensors: all(check(x) for check, x in zip(each, tensors, strict=True))

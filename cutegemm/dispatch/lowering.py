@@ -139,7 +139,7 @@ def _copy(
 
 def _quantize_input(problem: GemmProblem, source: OperandType) -> Step:
     format = fnuz_safe(problem.a.descriptor) if problem.a.fnuz_safe else problem.a.descriptor
-    if problem.a.scale and problem.a.scale.dtype == "float8_e8m0fnu":
+    if problem.a.has_e8m0_scales:
         format = with_e8m0_scales(format)
     shape = problem.m // (problem.top_k or 1), problem.k
     swizzled = problem.a.scale is not None and problem.a.scale.swizzled

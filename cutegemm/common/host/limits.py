@@ -70,8 +70,7 @@ def _can_quantize_a(problem: GemmProblem) -> bool:
     format = problem.a.descriptor
     is_simple = format.routine == "float" and format.rows <= 1 and not problem.finds_amax
     is_small = problem.m <= MAX_INPUT_ROWS and not problem.extension
-    has_float_scales = not (problem.a.scale and problem.a.scale.dtype == "float8_e8m0fnu")
-    return is_simple and has_float_scales and is_small and problem.has_aligned_input
+    return is_simple and is_small and problem.has_aligned_input and not problem.a.has_e8m0_scales
 
 
 def _can_interleave(problem: GemmProblem) -> bool:

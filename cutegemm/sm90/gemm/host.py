@@ -40,11 +40,10 @@ class Sm90Gemm(CuteGemm[Sm90GemmConfig]):
     def best(self, problem: GemmProblem, gpu: Gpu) -> tuple[float, Sm90GemmConfig]:
         """A tile that quantises `a` itself saves a launch, which the ranking does not know."""
         microseconds, config = super().best(problem, gpu)
-        if problem.m > MAX_INPUT_ROWS or not self.launched(problem).unquantized_a:
+        if problem.m > MAX_INPUT_ROWS or not (launched := self.launched(problem)).unquantized_a:
             return microseconds, config
         if self.quantizes_a(problem, config):
             return microseconds - STEP_US, config
-        launched = self.launched(problem)
         narrowest = [x for x in self._tiles(launched, gpu) if self.quantizes_a(problem, x)]
         others = (x for tile in narrowest for x in self._splits(launched, tile, gpu))
         times = [(self.estimate_us(problem, x, gpu) - STEP_US, x) for x in others]

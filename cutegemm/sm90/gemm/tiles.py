@@ -131,9 +131,10 @@ def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     else:
         found = _weight_only(problem)
     if not (problem.batch_invariant or problem.extension):
-        shared = [x for x in found if x.tile_n == 256 and x.cluster == (1, 1)]
         if kind in STREAM_K_TILES:
             shared = _for_bits(tuple(STREAM_K_TILES[kind]), problem.a.bits)
+        else:
+            shared = [x for x in found if x.tile_n == 256 and x.cluster == (1, 1)]
         found = found + [replace(config, stream_k=True) for config in shared]
     if problem.a.dtype == "int8":  # beyond 32, the width of its wgmma is a multiple of 16
         found = [_in_steps_of_16(config) for config in found if config.tile_n % 16 == 0]
