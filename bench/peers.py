@@ -4,7 +4,7 @@ A library quantises and repacks a weight in its own way, and that is not timed.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -35,13 +35,16 @@ def deep_gemm(formats: str, a: Matrix, b: Matrix) -> Peer | None:
         return None
     import deep_gemm
 
+    if hasattr(deep_gemm, "set_pdl"):  # version 2.1 lacks it, and later ones leave it off
+        deep_gemm.set_pdl(True)
+    # Its own quantiser writes this layout, so each copy of `a` is converted before it is timed.
+    aligned = cache(deep_gemm.get_mn_major_tma_aligned_tensor)
+
     def multiply(a: Matrix, b: Matrix) -> None:
         out = torch.empty(a.shape[0], b.shape[1], dtype=torch.bfloat16, device=a.device)
-        deep_gemm.fp8_gemm_nt((a.data, a.scale), (b.T.data, b.T.scale), out)
+        deep_gemm.fp8_gemm_nt((a.data, aligned(a.scale)), (b.T.data, b.T.scale), out)
 
-    # Its own quantiser writes this layout, so the transposition is not timed.
-    scale = deep_gemm.get_mn_major_tma_aligned_tensor(a.scale)
-    return attempt("DeepGEMM", multiply, cutegemm.Quantized(a.data, scale, a.format), b)
+    return attempt("DeepGEMM", multiply, a, b)
 
 
 def quack(formats: str, a: Matrix, b: Matrix) -> Peer | None:
