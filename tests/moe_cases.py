@@ -1,10 +1,7 @@
 """A layer of experts, and its reference."""
 
 import torch
-from exact import (
-    DEVICE,
-    explain,
-)
+from exact import DEVICE, explain
 
 from cutegemm import Quantized, moe, quantize
 from cutegemm.stages import Gate

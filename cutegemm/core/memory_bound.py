@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.core.kernel import Problem
-from cutegemm.formats.descriptors import (
-    Format,
-    PowerScaled,
-    with_e8m0_scales,
-    with_group,
-    written_as,
-)
+from cutegemm.formats.descriptors import Format, with_e8m0_scales, with_group, written_as
 from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.operand import Operand
 
@@ -41,11 +35,6 @@ class QuantizeProblem(Problem):
         format = with_group(self.format, self.group)
         format = with_e8m0_scales(format) if self.rounding else format
         return written_as(format, getattr(torch, self.out_dtype)) if self.out_dtype else format
-
-    def with_rounding_of(self, format: Format) -> "QuantizeProblem":
-        """A rounding is what gives E8M0 scales to a format that usually has float ones."""
-        is_usual = self.rounding or not isinstance(format, PowerScaled)
-        return self if is_usual else replace(self, rounding=format.rounding)
 
 
 class QuantizeArgs(NamedTuple):
@@ -79,10 +68,10 @@ class QuantizeArgs(NamedTuple):
             self.amax is not None,
             is_aligned(x, 16) and self.pitch * x.itemsize % 16 == x.shape[-1] % 16 == 0,
             self.result.zero_point is None,
-            self.rounding,
+            self.rounding or format.required_rounding,
             None if self.format is format else dtype_name(self.out.dtype),
             self.has_scale,
-        ).with_rounding_of(format)
+        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from cutegemm.core.kernel import Problem
 from cutegemm.core.memory_bound import QuantizeProblem
 from cutegemm.core.records import record
-from cutegemm.formats.descriptors import RAW, PowerScaled
+from cutegemm.formats.descriptors import RAW
 from cutegemm.formats.numeric import dtype_name, is_aligned
 from cutegemm.formats.operand import Operand
 
@@ -86,5 +86,5 @@ class RmsNormArgs(NamedTuple):
             x.shape[-1] % 16 == 0 and all(is_aligned(each, 16) for each in tensors),
             x.shape[-1] > MAX_ROW_IN_REGISTERS,
             post_norm is not None,
-            result.format.rounding if isinstance(result.format, PowerScaled) else None,
+            result.format.required_rounding,
         )

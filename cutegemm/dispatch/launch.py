@@ -11,14 +11,7 @@ from cutegemm.common.host.launch import FfiLaunch
 from cutegemm.core import settings
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import CPU, Gpu, gpu_of
-from cutegemm.core.kernel import (
-    Args,
-    Copy,
-    Launch,
-    Problem,
-    SelfDescribingArgs,
-    for_layout,
-)
+from cutegemm.core.kernel import Args, Copy, Launch, Problem, SelfDescribingArgs, for_layout
 from cutegemm.dispatch import binding, record
 from cutegemm.dispatch.choice import Forced, KernelOption, as_forced, choose, rows_with_same_plan
 from cutegemm.dispatch.launch_cache import lazy_step, recall, remember

@@ -162,10 +162,15 @@ def _quantize_input(problem: GemmProblem, source: OperandType) -> Step:
 
         return launch
 
-    aligned = problem.has_aligned_input
     quantizer = QuantizeProblem(
-        source.dtype, format.name, format.group, swizzled, calibrated, aligned
-    ).with_rounding_of(format)
+        source.dtype,
+        format.name,
+        format.group,
+        swizzled,
+        calibrated,
+        problem.has_aligned_input,
+        rounding=format.required_rounding,
+    )
     made = copy_of("a", "quantised in a separate step", prod(shape) // format.packing)
     return Step(made, wrap, None if 0 in shape else quantizer, precedes=True)
 

@@ -90,6 +90,11 @@ class Format:
         return self.group or (WHOLE_ROW if self.group_sizes else None)
 
     @property
+    def required_rounding(self) -> str | None:
+        """The `rounding` that a quantiser needs, beside the name, to write this format."""
+        return None
+
+    @property
     def needs_tensor_amax(self) -> bool:
         """Whether a scale follows from the largest magnitude of the whole tensor."""
         return self.has_global_scale or bool(self.scale_dtypes and not self.rows)
@@ -200,6 +205,10 @@ class PowerScaled(Mx):
     @property
     def key(self) -> tuple[str | int, ...]:
         return *super().key, "e8m0"
+
+    @property
+    def required_rounding(self) -> str | None:
+        return self.rounding
 
 
 class Nvfp4(Format):

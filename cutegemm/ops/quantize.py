@@ -16,7 +16,6 @@ from cutegemm.dispatch.launch import launch_like
 from cutegemm.formats.descriptors import (
     ROUNDINGS,
     Format,
-    PowerScaled,
     find_format,
     fnuz_safe,
     with_e8m0_scales,
@@ -47,8 +46,7 @@ class Quantize(NamedTuple):
     @staticmethod
     def to(x: Tensor, format: Format, swizzled: bool = False) -> "Quantize":
         layout = "swizzled" if swizzled else "linear"
-        rounding = format.rounding if isinstance(format, PowerScaled) else None
-        options = layout, True, rounding, None, format.fnuz_safe
+        options = layout, True, format.required_rounding, None, format.fnuz_safe
         return Quantize(x, None, format.name, format.group_size, *options)
 
     def descriptor(self) -> Format:

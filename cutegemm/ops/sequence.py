@@ -6,12 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegemm.core.checks import (
-    check_float,
-    check_option,
-    one_device,
-    softmax_scale,
-)
+from cutegemm.core.checks import check_float, check_option, one_device, softmax_scale
 from cutegemm.core.memory_bound import (
     GATED_DELTA_CHUNK,
     Conv1dArgs,

@@ -6,13 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cutegemm.core.gemm import (
-    Experts,
-    GemmArgs,
-    GemmProblem,
-    OperandType,
-    Stack,
-)
+from cutegemm.core.gemm import Experts, GemmArgs, GemmProblem, OperandType, Stack
 from cutegemm.formats.descriptors import FORMATS
 from cutegemm.formats.numeric import as_bytes, with_dtype
 from cutegemm.formats.operand import Operand

@@ -18,11 +18,7 @@ from cutegemm.core.memory_bound import (
     QuantizeBothWaysProblem,
     QuantizeProblem,
 )
-from cutegemm.core.moe import (
-    MoeSortProblem,
-    MoeSumBackwardProblem,
-    MoeSumProblem,
-)
+from cutegemm.core.moe import MoeSortProblem, MoeSumBackwardProblem, MoeSumProblem
 from cutegemm.core.norm import RmsNormProblem
 from cutegemm.reference import attention, gemm, lora, memory_bound, moe
 

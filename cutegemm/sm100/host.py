@@ -8,12 +8,7 @@ from cutegemm.common.host.cost import Execution, plain_grid, roofline_us
 from cutegemm.common.host.gemm import CuteGemm
 from cutegemm.common.host.gemv import Gemv
 from cutegemm.common.host.limits import has_tma_scales
-from cutegemm.common.host.spec import (
-    ATOM_ROWS,
-    MAX_STAGES,
-    GemmConfig,
-    GemmSpec,
-)
+from cutegemm.common.host.spec import ATOM_ROWS, MAX_STAGES, GemmConfig, GemmSpec
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu
 from cutegemm.formats.numeric import ceil_div, itemsize

@@ -9,13 +9,7 @@ import torch
 
 from cutegemm.core.attention import AppendKvProblem, AttentionProblem, DecodeProblem, RotateProblem
 from cutegemm.core.build import Build
-from cutegemm.core.gemm import (
-    MAX_INPUT_ROWS,
-    Experts,
-    GemmProblem,
-    LowRank,
-    OperandType,
-)
+from cutegemm.core.gemm import MAX_INPUT_ROWS, Experts, GemmProblem, LowRank, OperandType
 from cutegemm.core.gpu import NAMED, Gpu
 from cutegemm.core.kernel import Problem
 from cutegemm.core.lora import LoraDownBackwardProblem, LoraDownProblem, LoraUpBackwardProblem

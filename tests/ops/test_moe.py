@@ -3,15 +3,7 @@
 import pytest
 import torch
 from chips import CHIP
-from exact import (
-    DEVICE,
-    SCALED_MMA,
-    guarded,
-    needs_gpu,
-    own_plans,
-    prepare,
-    relative_error,
-)
+from exact import DEVICE, SCALED_MMA, guarded, needs_gpu, own_plans, prepare, relative_error
 from moe_cases import INNER, E, H, by_loop, kernels, layer, noise
 from torch.utils._pytree import tree_map_only
 

@@ -15,13 +15,7 @@ from cutegemm.common.device import ptx
 from cutegemm.common.device.launch import current_stream, fake_tensor
 from cutegemm.common.device.layout import ALL_LANES
 from cutegemm.common.device.ptx import ceil_div, div_mod
-from cutegemm.common.device.quantize import (
-    THREAD_K,
-    amax_of,
-    divide,
-    float_scale,
-    scale_down,
-)
+from cutegemm.common.device.quantize import THREAD_K, amax_of, divide, float_scale, scale_down
 from cutegemm.common.device.scales import swizzled_offset
 from cutegemm.common.host.memory_bound import QuantizeSpec
 from cutegemm.formats.numeric import itemsize

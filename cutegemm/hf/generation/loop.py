@@ -4,11 +4,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from transformers import (
-    Cache,
-    GenerationConfig,
-    PreTrainedModel,
-)
+from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import BaseStreamer
 
 from cutegemm.core.torch_private import has_global_hooks

@@ -25,12 +25,7 @@ from cutegemm.ops.gemm.both_ways import (
     weight_rows,
 )
 from cutegemm.ops.gemm.calls import Result
-from cutegemm.ops.gemm.grouped import (
-    GROUPED_PRODUCT,
-    RAGGED_PRODUCT,
-    GroupedProduct,
-    bias_gradient,
-)
+from cutegemm.ops.gemm.grouped import GROUPED_PRODUCT, RAGGED_PRODUCT, GroupedProduct, bias_gradient
 from cutegemm.ops.gemm.product import PRODUCT, unpack_result
 from cutegemm.ops.gemm.ragged import RaggedProduct
 from cutegemm.ops.gemm.simplify import simplify

@@ -20,12 +20,7 @@ from cutegemm.ops.gemm import arguments, gradients, ragged
 from cutegemm.ops.gemm.arguments import Checked, Product, check
 from cutegemm.ops.gemm.calls import Result, gemm_launch, into_out, quantized_allocator
 from cutegemm.ops.gemm.operands import ScaleLayout
-from cutegemm.ops.gemm.product import (
-    cast_operands,
-    fake_result,
-    multiply,
-    unpack_result,
-)
+from cutegemm.ops.gemm.product import cast_operands, fake_result, multiply, unpack_result
 from cutegemm.ops.gemm.ragged import RaggedProduct
 from cutegemm.ops.gemm.simplify import simplify
 from cutegemm.stages import Bias, QuantizeInput

@@ -18,6 +18,7 @@ from cutegemm.common.device import ptx
 from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, lane_coord, zero_lines
 from cutegemm.common.device.pipeline import Pipeline
 from cutegemm.common.host.spec import OperandSpec
+from cutegemm.sm90 import wgmma
 from cutegemm.sm90.attention.host import Sm90AttentionSpec
 from cutegemm.sm90.attention.key_mask import load_key_mask, zero_masked_lines
 from cutegemm.sm90.attention.rows import Queries, store_tile
@@ -258,7 +259,7 @@ class Consumer:
             a, place = self.queries.staged, (self.warp >> 2, Int32(0))
         elif self.spec.q_in_registers:
             a, place = self.queries.words, None  # type: ignore[assignment]
-        wgmma(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
+        multiply(self.acc_s, a, place, self.k.tiles, self.k.stage(step), True, accumulate=False)
 
     def mma_pv(self, step: Int32) -> cute.Tensor:
         """FP8 accumulators keep only about 14 bits, so there each block gets its own."""
@@ -268,31 +269,28 @@ class Consumer:
             acc = self.partial_acc
             rescale_rows(self.acc_o, [self.rescales[0], self.rescales[1]], acc)
             self.rescales.store(self.softmax.rescale.load())
-        wgmma(acc, self.p, None, self.v.tiles, self.v.stage(step), is_fp8, accumulate=not is_fp8)
+        multiply(acc, self.p, None, self.v.tiles, self.v.stage(step), is_fp8, accumulate=not is_fp8)
         return acc
 
 
-def wgmma(
+def multiply(
     acc: cute.Tensor, a: cute.Tensor, a_place: tuple[Int32, Int32] | None, b_tiles: cute.Tensor,
     b_stage: Int32, b_is_k_major: bool, accumulate: bool,
 ) -> None:  # fmt: skip
-    """Issues one group. `a` is words in registers, or else `a_place` has its block and stage."""
+    """Issues a group of wgmmas. `a` is in registers, unless `a_place` has its block and stage."""
     dtype, shape = b_tiles.element_type, (64, 2 * cute.size(acc))
     source = warpgroup.OperandSource.SMEM if a_place else warpgroup.OperandSource.RMEM
     majors = OperandMajorMode.K, OperandMajorMode.K if b_is_k_major else OperandMajorMode.MN
     mma = make_trivial_tiled_mma(dtype, dtype, *majors, acc.element_type, (1, 1, 1), shape, source)
-    b = mma.make_fragment_B(mma.get_slice(0).partition_B(b_tiles))[None, 0, None, b_stage]
+    b = wgmma.operand_b(mma, b_tiles)[None, 0, None, b_stage]
     if a_place:
-        a = mma.make_fragment_A(mma.get_slice(0).partition_A(a))[None, a_place[0], None, a_place[1]]
+        a = wgmma.operand_a(mma, a)[None, a_place[0], None, a_place[1]]
     else:
         words = a.load()
         a = mma.make_fragment_A(mma.partition_shape_A((64, cute.size(b_tiles, mode=[1]))))
         cute.recast_tensor(cute.make_tensor(a.iterator, cute.size(a)), Int32).store(words)
         a = a[None, 0, None]
-    target = cute.make_tensor(acc.iterator, cute.make_layout(mma.partition_shape_C(shape)))
     warpgroup.fence()
     for k in range(cute.size(b, mode=[1])):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
-        operands = (cute.append_ones(x[None, k], up_to_rank=3) for x in (a, b))
-        cute.gemm(mma, target, *operands, target)
+        wgmma.issue(mma, acc, a[None, k], b[None, k], accumulate or k > 0)
     warpgroup.commit_group()

@@ -23,11 +23,7 @@ from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device.epilogue import epilogue, zero_spare_rows
 from cutegemm.common.device.launch import GemmParams
-from cutegemm.common.device.layout import (
-    FRAGMENT_ROWS,
-    SmemTile,
-    acc_dtype,
-)
+from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, acc_dtype
 from cutegemm.common.device.pipeline import PipelineState, pass_turn, take_turn
 from cutegemm.common.device.producer import (
     Producer,

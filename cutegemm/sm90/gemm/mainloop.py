@@ -13,20 +13,16 @@ from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import apply_acc_scale
 from cutegemm.common.device.dropout import apply_mask, load_mask
 from cutegemm.common.device.launch import GemmParams
-from cutegemm.common.device.layout import (
-    SmemTile,
-    keep_k_span,
-)
+from cutegemm.common.device.layout import SmemTile, keep_k_span
 from cutegemm.common.device.pipeline import PINGPONG_BARRIER, PipelineState
-from cutegemm.common.device.producer import (
-    SharedStorage,
-)
+from cutegemm.common.device.producer import SharedStorage
 from cutegemm.common.device.ptx import Bool
 from cutegemm.common.device.scales import KTile
 from cutegemm.common.device.scheduler import WorkTile, low_rank_k_tiles
 from cutegemm.common.device.weights import RowExponents, WeightReader, weight_reader
-from cutegemm.sm90.gemm import wgmma
+from cutegemm.sm90 import wgmma
 from cutegemm.sm90.gemm.config import Sm90GemmSpec
+from cutegemm.sm90.gemm.mma import in_registers, tiled_mma
 from cutegemm.sm90.gemm.tail import Tail
 
 RAGGED_BARRIER = PINGPONG_BARRIER + 2
@@ -256,11 +252,11 @@ class Mainloop:
         `half` says which `mma_n` columns of the tile they cover.
         """
         spec, stage, mma_k = self.spec, k_tile.stage.index, 256 // self.spec.mma_b.bits
-        mma, (smem_a, smem_b) = wgmma.tiled_mma(spec, self.mma_n), self.storage.stages
+        mma, (smem_a, smem_b) = tiled_mma(spec, self.mma_n), self.storage.stages
         b = wgmma.operand_b(mma, wgmma.rows_of(smem_b, SmemTile.of(spec, 1), range(self.width)))
         steps = [(k, fragment) for k in ks[::mma_k] for fragment in targets]
         if weights:
-            a = [wgmma.in_registers(spec, mma, weights(k, 64 * fragment)) for k, fragment in steps]
+            a = [in_registers(spec, mma, weights(k, 64 * fragment)) for k, fragment in steps]
         else:
             rows = range(spec.tile[0] - spec.config.tail_rows)
             blocks = wgmma.operand_a(mma, wgmma.rows_of(smem_a, SmemTile.of(spec, 0), rows))

@@ -20,8 +20,9 @@ from cutegemm.common.device.ptx import Int
 from cutegemm.common.device.scales import BlockScales, KTile
 from cutegemm.common.device.scheduler import WorkTile
 from cutegemm.common.device.store import DirectStore
-from cutegemm.sm90.gemm import wgmma
+from cutegemm.sm90 import wgmma
 from cutegemm.sm90.gemm.config import Sm90GemmSpec
+from cutegemm.sm90.gemm.mma import tiled_mma
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Tail:
         assert len(pieces) <= 1 + has_rounds
         if round >= len(pieces):
             return None
-        (fragment, part), mma = pieces[round], wgmma.tiled_mma(spec, width)
+        (fragment, part), mma = pieces[round], tiled_mma(spec, width)
         a = wgmma.operand_a(mma, smem_b)[None, self.block + fragment, None, stage]
         b = wgmma.operand_b(mma, wgmma.rows_of(smem_a, SmemTile.of(whole, 0), self.rows))
         partial_acc = cute.make_rmem_tensor(width // 2, Float32)

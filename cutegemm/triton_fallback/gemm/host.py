@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegemm.common.host.launch import ensure_context
-from cutegemm.core.gemm import (
-    FP8_PROMOTION,
-    GemmArgs,
-    GemmProblem,
-    OperandType,
-)
+from cutegemm.core.gemm import FP8_PROMOTION, GemmArgs, GemmProblem, OperandType
 from cutegemm.core.gpu import Gpu
 from cutegemm.core.kernel import Copy, Kernel, Launch, copy_of
 from cutegemm.core.memory_bound import CopyArgs, CopyProblem

@@ -9,13 +9,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.kv_cache import (
-    AppendLayout,
-    CacheWriter,
-    Coord,
-    GmemSide,
-    store_head,
-)
+from cutegemm.common.device.kv_cache import AppendLayout, CacheWriter, Coord, GmemSide, store_head
 from cutegemm.common.device.launch import HeadStrides, HeadTensor
 from cutegemm.common.device.rotary import GmemRotary, RotaryAddresses, RotaryLayout
 from cutegemm.common.host.decode import BLOCK_QUERIES, DecodeSpec

@@ -1,4 +1,4 @@
-"""How the Hopper GEMM issues one wgmma, of any width."""
+"""Which wgmma the Hopper GEMM uses, and its A operand where that is a dequantised weight."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.layout import (
-    SmemTile,
-    acc_dtype,
-)
-from cutegemm.common.device.ptx import Bool
+from cutegemm.common.device.layout import acc_dtype
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90.gemm.config import Sm90GemmSpec
 
@@ -36,27 +32,6 @@ def tiled_mma(spec: Sm90GemmSpec, mma_n: int) -> cute.TiledMma:
     return make_trivial_tiled_mma(*dtypes, *majors, acc_dtype(spec), (1, 1, 1), (64, mma_n), source)
 
 
-def rows_of(stages: cute.Tensor, tile: SmemTile, rows: range) -> cute.Tensor:
-    """Some rows of each stage of an operand, as (row, K, stage). A part of them must be K-major."""
-    if len(rows) == tile.rows:
-        return stages
-    width, count = tile.swizzle_bytes // tile.itemsize, cute.size(stages, mode=[2])
-    shape = len(rows), (width, tile.k_elements // width), count
-    strides = width, (1, tile.rows * width), tile.rows * tile.k_elements
-    layout = cute.make_layout(shape, stride=strides)
-    return cute.make_tensor(stages.iterator + rows.start * width, layout)
-
-
-def operand_a(mma: cute.TiledMma, stages: cute.Tensor) -> cute.Tensor:
-    """The descriptors, as (mma, block of 64 rows, k, stage)."""
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(stages))
-
-
-def operand_b(mma: cute.TiledMma, stages: cute.Tensor) -> cute.Tensor:
-    """The descriptors, as (mma, block of the wgmma's width, k, stage)."""
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(stages))
-
-
 def in_registers(spec: Sm90GemmSpec, mma: cute.TiledMma, words: Sequence[Int32]) -> cute.Tensor:
     """The A operand that these words of a dequantised weight make."""
     shape = mma.partition_shape_A((64, 256 // spec.mma_b.bits))
@@ -65,13 +40,3 @@ def in_registers(spec: Sm90GemmSpec, mma: cute.TiledMma, words: Sequence[Int32])
     for i, word in enumerate(words):
         registers[i] = word
     return a[None, 0, 0]
-
-
-def issue(
-    mma: cute.TiledMma, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Bool
-) -> None:
-    """A wgmma that is narrower than `acc` uses its first values."""
-    shape = mma.partition_shape_C((64, cute.size(mma.shape_mnk, mode=[1])))
-    target = cute.make_tensor(acc.iterator, cute.make_layout(shape))
-    mma.set(warpgroup.Field.ACCUMULATE, accumulate)
-    cute.gemm(mma, target, *(cute.append_ones(x, up_to_rank=3) for x in (a, b)), target)
