@@ -54,7 +54,7 @@ class Mainloop:
         spec = self.spec
         pipeline = self.storage.pipeline
         scale_pipeline = self.storage.scales.pipeline
-        if const_expr(spec.promote_k or spec.config.widths):
+        if const_expr(spec.promote_k or len(spec.config.widths)):  # DSL 4.8's `or` takes no tuple
             acc.fill(0.0)
         if const_expr(self.tail is not None):
             cast(Tail, self.tail).acc.fill(0.0)
