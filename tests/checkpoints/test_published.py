@@ -243,7 +243,8 @@ def write(name, folder):
 
 def save(state, folder, config=None):
     tensors = {k: x.contiguous().clone() for k, x in state.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (file := folder / "model.safetensors").unlink(missing_ok=True)  # a loaded model may map it
+    save_file(tensors, file, {"format": "pt"})
     if config:
         path = folder / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))

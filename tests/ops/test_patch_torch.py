@@ -24,6 +24,10 @@ has_fp8_kernels = pytest.mark.skipif(
 )
 
 
+def lacking(*arguments, **options):
+    raise NotImplementedError("The call stayed with torch, which has no kernel for it on a CPU.")
+
+
 @pytest.fixture
 def served(monkeypatch):
     """Patches torch, and gives the names of our kernels that have been launched since."""
@@ -36,8 +40,11 @@ def served(monkeypatch):
     monkeypatch.setattr(binding, "bind", watched)
     monkeypatch.setattr(patch, "DISPATCH_KEY", DEVICE.upper())
     clear_caches()
-    with cutegemm.patch_torch():
-        yield names
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU"):
+            library.impl("_scaled_mm_v2", lacking, "CPU")  # torch 2.11 has none to replace
+        with cutegemm.patch_torch():
+            yield names
     clear_caches()
 
 
@@ -172,7 +179,8 @@ def test_a_call_that_is_lacking_stays_with_torch(served):
     scales = a.scale / 16, b.scale
     result = torch._scaled_mm(a.data, b.data.T, *scales, out_dtype=E4M3)
     assert torch.equal(result.float(), (product / 16).to(E4M3).float())
-    with pytest.raises((RuntimeError, ValueError), match="Invalid scaling configuration"):
+    torchs_words = "Invalid scaling configuration|only supports per-tensor scaling for CPU"
+    with pytest.raises((RuntimeError, ValueError), match=torchs_words):
         torch._scaled_mm(a.data, b.data.T, torch.ones(3, 5, device=DEVICE), b.scale, **BF16)
     assert not served
 

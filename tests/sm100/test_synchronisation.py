@@ -47,6 +47,15 @@ def plan_of(formats, config, shape):
     return next(plan for plan in choice.plans(problem, gpu) if str(plan.config) == config)
 
 
+def without_unused_scalars(ptx):
+    """DSL 4.9 drops these parameters itself, and 4.8 keeps them."""
+
+    def if_used(declaration):
+        return declaration[0] if len(re.findall(rf"{declaration[1]}\b", ptx)) > 1 else ""
+
+    return re.sub(r",\s+\.param \.u\d+ (\w+)", if_used, ptx)
+
+
 def readable(ptx):
     """The same PTX, in the forms that the verifier can follow addresses through."""
     maps = re.findall(r"cvta\.param\.u64\s+(%\w+), (%\w+)", ptx)
@@ -59,7 +68,7 @@ def readable(ptx):
 
 
 def launch_of(plan):
-    """The launch in the verifier's format. The compiler drops parameters that are not used."""
+    """The launch in the verifier's format, with only the parameters that are used."""
     problem, spec = plan.problem, plan.builds()[0].spec
     order, grid = -1 if plan.config.swap_ab else 1, plan_grid(problem, plan.config, plan.gpu)
     maps, scalars = [], []
@@ -119,7 +128,7 @@ def launch_of(plan):
 
 def verify(plan, folder, without=None):
     compile_library(plan.builds()[0], torch_cuda(), folder)
-    ptx = readable(next(folder.glob("*.ptx")).read_text())
+    ptx = readable(without_unused_scalars(next(folder.glob("*.ptx")).read_text()))
     assert without is None or without in ptx
     (folder / "checked.ptx").write_text(ptx.replace(without, "") if without else ptx)
     (folder / "launch.json").write_text(json.dumps(launch_of(plan)))
