@@ -150,8 +150,9 @@ class Lane:
             for i in (i for i in range(4) if not i & bit):
                 low, high = words[i], words[i + bit]
                 other = cute.arch.shuffle_sync_bfly(cutlass.select_(is_high, low, high), bit)
-                words[i] = cutlass.select_(is_high, other, low)
-                words[i + bit] = cutlass.select_(is_high, high, other)
+                # In DSL 4.8 `select_` gives a raw value, which `lop3` refuses.
+                words[i] = Int32(cutlass.select_(is_high, other, low))
+                words[i + bit] = Int32(cutlass.select_(is_high, high, other))
         return (
             Run(
                 words[i : i + size],
