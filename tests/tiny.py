@@ -84,8 +84,15 @@ def saved(model, folder, **options):
     return folder
 
 
+def replace_weights(folder, state):
+    """safetensors 0.6 would write into the old file, which a loaded model may still map."""
+    tensors = {k: x.contiguous().clone() for k, x in state.items()}
+    (file := folder / "model.safetensors").unlink(missing_ok=True)
+    save_file(tensors, file, {"format": "pt"})
+
+
 def edit(folder, change, **config):
     change(state := load_file(folder / "model.safetensors"))
-    save_file({k: x.clone() for k, x in state.items()}, folder / "model.safetensors")
+    replace_weights(folder, state)
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))

@@ -8,8 +8,8 @@ import pytest
 import torch
 from architectures import DECODERS, small
 from exact import DEVICE, E4M3, E8M0, FP4_VALUES, relative_error
-from safetensors.torch import load_file, save_file
-from tiny import TOKENS, logits, needs_transformers_5, transformers
+from safetensors.torch import load_file
+from tiny import TOKENS, logits, needs_transformers_5, replace_weights, transformers
 
 import cutegemm
 from cutegemm.nn import QuantizedWeight
@@ -242,9 +242,7 @@ def write(name, folder):
 
 
 def save(state, folder, config=None):
-    tensors = {k: x.contiguous().clone() for k, x in state.items()}
-    (file := folder / "model.safetensors").unlink(missing_ok=True)  # a loaded model may map it
-    save_file(tensors, file, {"format": "pt"})
+    replace_weights(folder, state)
     if config:
         path = folder / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))

@@ -7,8 +7,16 @@ import pytest
 import torch
 from architectures import DECODERS, small
 from exact import DEVICE, relative_error
-from safetensors.torch import load_file, save_file
-from tiny import TOKENS, logits, logits_without_cutegemm, needs_transformers_5, ours, transformers
+from safetensors.torch import load_file
+from tiny import (
+    TOKENS,
+    logits,
+    logits_without_cutegemm,
+    needs_transformers_5,
+    ours,
+    replace_weights,
+    transformers,
+)
 
 import cutegemm
 from cutegemm import dequantize_model, export, from_pretrained, quantize, quantize_model, summary
@@ -137,6 +145,7 @@ def test_an_export_has_a_tensor_for_each_expert(name, format, tmp_path):
 
 def test_compressed_tensors_alone_loads_exported_experts(tmp_path):
     pytest.importorskip("compressed_tensors")
+    pytest.importorskip("transformers", "5.17")  # 5.12 does not read quantised experts
     models, folders = [], [tmp_path / x for x in ("mixtral", "qwen3_moe", "gpt_oss")]
     for folder, format in zip(folders, ("int4_group", "int8_row", "fp8_row"), strict=True):
         plain = plain_model(folder.name, tmp_path / "plain" / folder.name)
@@ -156,7 +165,7 @@ def rewritten(folder, change, config):
     state = load_file(folder / "model.safetensors")
     for key in [key for key in state if ".experts." in key and not key.endswith("bias")]:
         state |= change(key, state.pop(key))
-    save_file({k: x.contiguous() for k, x in state.items()}, folder / "model.safetensors")
+    replace_weights(folder, state)
     stored = transformers.AutoConfig.from_pretrained(folder)
     stored.quantization_config = config
     stored.save_pretrained(folder)
