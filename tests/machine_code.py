@@ -46,7 +46,7 @@ def others_for_each_mma(sass):
     return len(loop) / sum("MMA" in text for text in loop) - 1
 
 
-def compiled(build, folder, may_spill=False):
+def compiled(build, folder):
     if not has_disassembler:
         pytest.skip("needs nvidia-cuda-cuobjdump, from the extra `test`")
     library = compile_library(build, torch_cuda(), folder)
@@ -55,5 +55,5 @@ def compiled(build, folder, may_spill=False):
     (cubin,) = folder.glob("*.cubin")
     sass = dump(cubin, "-sass")
     assert f"code for {build.target}" in sass
-    assert may_spill or not re.search(r"\b(STL|LDL)\b", sass), "registers spill"
+    assert not re.search(r"\b(STL|LDL)\b", sass), "registers spill"
     return cubin, sass

@@ -88,12 +88,12 @@ def test_the_other_sm90_kernels(build, tmp_path):
 
 
 @needs_dsl
-@pytest.mark.parametrize(("group_size", "symmetric"), [(32, False), (64, True)])
-def test_the_gemv_exchanges_the_words_of_small_groups(group_size, symmetric, tmp_path):
-    x, weight = (torch.empty(rows, 4096, dtype=torch.float16, device="meta") for rows in (1, 4096))
+@pytest.mark.parametrize(
+    ("group_size", "symmetric", "rows"), [(32, False, 1), (64, True, 1), (32, True, 13)]
+)
+def test_the_gemv_loads_small_groups_a_chunk_ahead(group_size, symmetric, rows, tmp_path):
+    x, weight = (torch.empty(m, 4096, dtype=torch.float16, device="meta") for m in (rows, 4096))
     weight = cutegemm.quantize(weight, "int4_group", group_size=group_size, symmetric=symmetric)
-    first = cutegemm.explain(x, weight.T, gpu="H100")
-    plans = choice.plans(first.problem, first.gpu, "sm90.gemv")
-    plan = next(x for x in plans if not x.config.rounded)
-    _, sass = compiled(plan.builds()[-1], tmp_path, may_spill=True)  # as docs/gpus.md says
-    assert "SHFL.BFLY" in sass
+    plan = cutegemm.explain(x, weight.T, gpu="H100", kernel="sm90.gemv")
+    _, sass = compiled(plan.builds()[-1], tmp_path)
+    assert sass.index("LDSM") < sass.rindex("LDGSTS") < sass.index("HMMA")

@@ -315,11 +315,12 @@ def movmatrix(register: Int32) -> Int32:
 
 def cp_async(
     smem: Int32, gmem: Int64, size: int, valid_bytes: Int32 | None = None,
-    predicate: Boolean | None = None,
+    predicate: Boolean | None = None, hint: str = "",
 ) -> None:  # fmt: skip
     """Starts a copy of 4 or 16 bytes. The bytes past `valid_bytes` become zero."""
     cache = "cg" if size == 16 else "ca"  # only 16-byte copies can bypass L1
-    code, inputs = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}", [smem, gmem]
+    code = f"cp.async.{cache}.shared.global{hint} [{{$r0}}], [{{$r1}}], {size}"
+    inputs = [smem, gmem]
     if valid_bytes is not None:
         code, inputs = code + ", {$r2}", [*inputs, valid_bytes]
     inline_ptx(code + ";", read_only_args=inputs, predicate=predicate)

@@ -16,9 +16,11 @@ LANE_K = 32
 SUMMING_WARPS = 16  # in a CTA that takes all the experts of a token
 LAUNCH_US, K_TILE_US, BYTES_PER_US = 1.3, 0.9, 3.0e6
 SIXTEEN_ROW_US = 1.6, 2.05  # for a K tile, with one CTA on an SM and with two
-# What these add, as a share of the time: each further row, several groups in a chunk, and summing
-# those groups apart. Promotion doubles a row's cost, and the groups' work hides it.
-ROW_COST, GROUPS_COST, PROMOTION_COST = 0.017, 0.1, 0.12
+# Each cost is a share of the time. Promotion doubles that of a further row.
+ROW_COST = 0.017
+# With several groups in a chunk: rounding a scale of `a`'s dtype into the weight, or any other.
+ROUNDING_COST, WIDE_ROUNDING_COST = 0.03, 0.14
+STAGING_COST, ZERO_POINT_COST = 0.08, 0.3  # or else summing the groups apart
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Gemv(CuteGemm[GemvConfig]):
         return None
 
     def configs(self, problem: GemmProblem, gpu: Gpu) -> list[GemvConfig]:
-        """Several groups in a chunk are quicker to multiply into the weight than to sum apart."""
+        """Several groups in a chunk may be quicker to round into the weight than to sum apart."""
         found = self._by_size(problem, gpu)
         rounds = problem.can_round_weight and problem.a.dtype == "bfloat16"
         if rounds and 0 < problem.promote_k() < CHUNK:
@@ -126,6 +128,9 @@ class Gemv(CuteGemm[GemvConfig]):
             reading = problem.moved_bits / (8e3 * bandwidth_of(gpu))
         rows = 0 if self.extension or config.tile_n > 8 else problem.m - 1
         extra = ROW_COST * rows * (2 if problem.promote_k() else 1)
-        if 0 < problem.promote_k() < CHUNK:
-            extra = GROUPS_COST + PROMOTION_COST * (not config.rounded)
+        if config.rounded:
+            is_narrow = scale.dtype == problem.a.dtype
+            extra = ROW_COST * rows + (ROUNDING_COST if is_narrow else WIDE_ROUNDING_COST)
+        elif 0 < problem.promote_k() < CHUNK:
+            extra = ROW_COST * rows / 3 + STAGING_COST + ZERO_POINT_COST * problem.b.zero_point
         return float(LAUNCH_US + (waiting**4 + reading**4) ** 0.25 * (1 + extra))

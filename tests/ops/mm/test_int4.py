@@ -85,6 +85,26 @@ def test_each_tile_of_the_gemv_on_fp4(formats, shape):
     check(expected, a, b, **forced(GEMV))
 
 
+@with_gemv
+@pytest.mark.parametrize("m", [5, 13])
+@pytest.mark.parametrize(
+    ("formats", "options"),
+    [
+        ("bf16:int4-32", {}),
+        ("bf16:int4-64z", {"scale_dtype": torch.bfloat16}),
+        ("fp16:mxfp4", {"layout": "swizzled"}),
+    ],
+)
+def test_each_config_of_the_gemv_on_small_groups(formats, options, m):
+    """Each warp has several chunks, so its addresses of the scales must move on with them."""
+    a, b, expected = operands(formats, m, 328, 4480, **options)
+    default = explain(a, b, out_dtype=torch.bfloat16, kernel=GEMV)
+    plans = choice.plans(default.problem, default.gpu, GEMV)
+    assert any(plan.builds()[-1].spec.promote_k in (32, 64) for plan in plans)
+    for plan in plans:
+        check(expected, a, b, out_dtype=torch.bfloat16, kernel=plan)
+
+
 @on_each_backend("fp8_row:int4-128", "fp8_tensor:int4-32z", "fp8_group:int4-64z", "fp8_row:int4-K")
 def test_fp8_activations_on_int4(formats, backend):
     a, b, expected = operands(formats, 21, 328, 2336, fp8=E5M2 if "tensor" in formats else E4M3)

@@ -26,6 +26,7 @@ from cutegemm.common.device.store import DirectStore
 from cutegemm.common.host.gemv import CHUNK
 from cutegemm.common.host.spec import GemmSpec
 from cutegemm.common.kernels.gemv.lane import Lane
+from cutegemm.common.kernels.gemv.staged import StagedLane
 from cutegemm.core.gemm import PairWeights
 from cutegemm.formats.numeric import itemsize
 
@@ -38,12 +39,17 @@ def entry(spec: GemmSpec) -> tuple[object, ...]:
 
 
 class GemvKernel(GemmKernel):
+    @property
+    def is_staged(self) -> bool:
+        """Whether a chunk has several sums, for which `staged.py` deals out the weight."""
+        return 0 < self.spec.promote_k < CHUNK
+
     def launch(self, params: GemmParams, shape: GemmShape, stream: CUstream) -> None:
         self.kernel(params).launch(
             grid=(shape.ctas, 1, 1),
             block=(32 * self.warps, 1, 1),
             min_blocks_per_mp=self.spec.config.ctas_per_sm,
-            preferred_smem_carveout=25,
+            preferred_smem_carveout=50 if self.is_staged and self.spec.tile[0] > 16 else 25,
             use_pdl=self.spec.has_pdl,
             stream=stream,
         )
@@ -56,11 +62,12 @@ class GemvKernel(GemmKernel):
         pitch = self.warps * WARP_BYTES
         partial_accs = ptx.allocate_bytes(smem, vectors.shape[1] * pitch)  # [vector][warp][lane]
         epilogue_params = EpilogueParams.allocate(smem, spec)
+        stage = self.allocate_stage(smem)
         acc.fill(0.0)
         if const_expr(spec.grouped):
             place = self.place(params)
             if const_expr(spec.has_pdl):
-                self.prefetch(Lane.of(spec, params, self.pair_tile(params, *place, is_guess=True)))
+                self.prefetch(self.lane(params, self.pair_tile(params, *place, is_guess=True)))
                 ptx.wait_for_previous_kernel()
             work = self.pair_tile(params, *place, is_guess=False)
             has_expert = params.expert_of(spec, work.origin[1]) >= 0
@@ -68,22 +75,17 @@ class GemvKernel(GemmKernel):
                 zero_row(spec, params.out, Int64(work.origin[1]))
         else:
             work, has_expert = TileScheduler.make(spec, params, smem).work_tile(Int32(0)), True
-        lane, state = Lane.of(spec, params, work), PipelineState.start()
+        lane, state = self.lane(params, work, stage), PipelineState.start()
         k_end = params.k * Int32(has_expert) if const_expr(spec.grouped) else params.k
         waits = spec.has_pdl and not spec.grouped
         if const_expr(waits):
             self.prefetch(lane)
-        # A wait in the loop keeps the arithmetic on addresses ahead of it, where it costs nothing.
+        # A late wait keeps the arithmetic on addresses ahead of it, where that costs nothing.
         # The smallest CTAs come in many waves, and most start too late to gain from that.
-        waits_in_loop = waits and self.warps > 4
-        if const_expr(waits and not waits_in_loop):
+        waits_late = waits and self.warps > 4
+        if const_expr(waits and not waits_late):
             ptx.wait_for_previous_kernel()
-        for k in cutlass.range(warp * CHUNK, k_end, spec.tile[2], unroll=1):
-            if const_expr(waits_in_loop):
-                ptx.wait_for_previous_kernel()
-            lane.mma(acc, k)
-        if const_expr(waits_in_loop):  # a warp may have had no chunk
-            ptx.wait_for_previous_kernel()
+        lane.accumulate(acc, warp * CHUNK, k_end, spec.tile[2], waits_late)
         mine = partial_accs + 16 * cute.arch.thread_idx()[0]
         for i in cutlass.range_constexpr(vectors.shape[1]):
             ptx.smem_tensor(mine + i * pitch, Float32, 4).store(vectors[None, i].load())
@@ -98,6 +100,19 @@ class GemvKernel(GemmKernel):
                     vectors[None, i].store(vectors[None, i].load() + part.load())
             apply_acc_scale(spec, acc)
             epilogue(acc, epilogue_params, state, DirectStore(spec, params.out), work, (0, 0))
+
+    def allocate_stage(self, smem: SmemAllocator) -> Int32 | None:
+        """Shared memory for this warp's chunk of the weight, if a chunk has several sums."""
+        if not self.is_staged:
+            return None
+        size = self.spec.tile[0] * CHUNK // 2
+        return ptx.allocate_bytes(smem, self.warps * size, 128) + size * cute.arch.warp_idx()
+
+    def lane(self, params: GemmParams, work: WorkTile, stage: Int32 | None = None) -> Lane:
+        spec = self.spec
+        row = params.token_of(spec, work.origin[1]) if spec.grouped else work.origin[1]
+        fields = spec, params.of_group(spec, work.group), (work.origin[0], row)
+        return Lane(*fields) if stage is None else StagedLane(*fields, stage)
 
     def place(self, params: GemmParams) -> tuple[Int32, Int32]:
         """In `moe`: this CTA's row of the output, and its tile in that row."""
@@ -143,18 +158,18 @@ class SummingGemvKernel(GemvKernel):
         pair = token * weights.top_k + choice
         first, step = CHUNK * part, CHUNK * ptx.ceil_div(self.warps - choice, weights.top_k)
         if const_expr(spec.has_pdl):
-            guess = Lane.of(spec, params, self.pair_tile(params, pair, tile, is_guess=True))
+            guess = self.lane(params, self.pair_tile(params, pair, tile, is_guess=True))
             for k in cutlass.range(first, params.k * Int32(self.starts_early()), step, unroll=1):
                 guess.prefetch_chunk(k)
             ptx.wait_for_previous_kernel()
         work = self.pair_tile(params, pair, tile, is_guess=False)
-        lane, has_expert = Lane.of(spec, params, work), params.expert_of(spec, pair) >= 0
+        lane = self.lane(params, work, self.allocate_stage(smem))
+        has_expert = params.expert_of(spec, pair) >= 0
         weight = ptx.load_global(params.extras.pair_weights, ptx.DTYPES[weights.dtype], pair)
         epilogue_params.load(state, work, params)
         acc = cute.make_rmem_tensor((4, 1), Float32)
         acc.fill(0.0)
-        for k in cutlass.range(first, params.k * Int32(has_expert), step, unroll=1):
-            lane.mma(acc, k)
+        lane.accumulate(acc, first, params.k * Int32(has_expert), step)
         apply_acc_scale(spec, acc)
         cute.arch.sync_warp()
         sums, reader = (

@@ -2,30 +2,28 @@
 
 The order of K does not matter to a sum. So a lane takes 32 consecutive values of each operand, in
 whole 16-byte loads, and feeds them to `mma.sync` in place of the values that it expects.
-Where the accumulators take the scales, an MMA must stay inside one group. The four lanes of a row
-then exchange words, until each has a quarter of each group.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, cast
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint8, cute
+from cutlass import Float32, Int32, Int64, Uint8, const_expr, cute
 from cutlass.cute.arch import inline_ptx, shuffle_sync
 
 from cutegemm.common.device import ptx
 from cutegemm.common.device.dequant import Dequant, interleave_halves
 from cutegemm.common.device.launch import GemmParams, GmemOperand
-from cutegemm.common.device.layout import IN_QUAD, lane_coord
+from cutegemm.common.device.layout import lane_coord
 from cutegemm.common.device.mma_sync import mma_16bit
 from cutegemm.common.device.ptx import Bool, div_mod
 from cutegemm.common.device.scales import load_float_scale, scale_offset
-from cutegemm.common.device.scheduler import WorkTile
 from cutegemm.common.host.gemv import CHUNK, LANE_K
 from cutegemm.common.host.spec import BlockScaleSpec, GemmSpec
 from cutegemm.formats.numeric import itemsize
+
+WIDE_FETCH = ".L2::256B"  # a warp's load also brings its neighbours' parts of a row into L2
 
 
 class Run(NamedTuple):
@@ -42,11 +40,6 @@ class Lane:
     spec: GemmSpec
     params: GemmParams
     origin: tuple[Int32, Int32]  # the first row of the weight, and of the activations
-
-    @staticmethod
-    def of(spec: GemmSpec, params: GemmParams, work: WorkTile) -> "Lane":
-        row = params.token_of(spec, work.origin[1]) if spec.grouped else work.origin[1]
-        return Lane(spec, params.of_group(spec, work.group), (work.origin[0], row))
 
     def prefetch_chunk(self, chunk: Int32) -> None:
         for weight, row in self._weight_rows():
@@ -68,41 +61,49 @@ class Lane:
             code = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
             inline_ptx(code, read_only_args=[address & -16, size & -16], predicate=size >= 16)
 
-    @property
-    def groups(self) -> int:
-        """How many groups of a chunk are summed apart."""
-        return CHUNK // (self.spec.promote_k or CHUNK)
+    @cute.jit
+    def accumulate(
+        self, acc: cute.Tensor, first: Int32, end: Int32, step: ptx.Int, waits: bool = False
+    ) -> None:
+        """Adds the products of the chunks in a range of K. It can wait for the previous kernel."""
+        for chunk in cutlass.range(first, end, step, unroll=1):
+            if const_expr(waits):  # in the loop, it comes after the arithmetic on addresses
+                ptx.wait_for_previous_kernel()
+            k, in_bounds = self._first_k(chunk)
+            self._mma(acc, self._load_runs(k, in_bounds), self._x_addresses(k), 16, in_bounds)
+        if const_expr(waits):  # a warp may have had no chunk
+            ptx.wait_for_previous_kernel()
 
-    def mma(self, acc: cute.Tensor, chunk: Int32) -> None:
-        """Adds the products of the chunk that starts at this value of K."""
-        spec, x, (k, in_bounds) = self.spec, self.params.operands[1], self._first_k(chunk)
-        groups = zip(*map(self._by_group, self._load_runs(k, in_bounds)), strict=True)
-        if self.groups > 1:
-            lane = cute.arch.lane_idx() & 3
-            k = chunk + (8 * lane if self.groups == 4 else 32 * (lane & 1) + 8 * (lane & 2))
-        first = self.origin[1] + lane_coord()[0]
+    def _x_addresses(self, k: Int32) -> list[Int64]:
+        """In this lane's row of each 8 rows of the activations."""
+        spec, x, first = self.spec, self.params.operands[1], self.origin[1] + lane_coord()[0]
         last = self.origin[1] if spec.grouped else x.layout.rows - 1
         rows = [cutlass.min(first + down, last) for down in range(0, spec.tile[1], 8)]
+        return [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
+
+    def _mma(
+        self, acc: cute.Tensor, runs: list[Run], addresses: list[Int64], stride: int,
+        in_bounds: Bool | None = None,
+    ) -> None:  # fmt: skip
+        """Adds the runs' products. The activations of two words are `stride` bytes apart."""
+        spec = self.spec
         # Each MMA has a fragment of the weight, and 8 rows of `x`.
-        blocks = list(product(range(acc.shape[1]), range(len(rows))))
-        starts = [x.data + 2 * (row * x.layout.pitch + Int64(k)) for row in rows]
-        for number, runs in enumerate(groups):
-            addresses = [start + 2 * number * spec.promote_k for start in starts]
-            sums = {
-                (f, n): [Float32(0.0) if spec.promote_k else acc[4 * n + i, f] for i in range(4)]
-                for f, n in blocks
-            }
-            for word in range(len(runs[0].words)):
-                # Past K, `x` is zero too, because 0 x inf would be NaN.
-                b = [ptx.load_words(address + 16 * word, 16, in_bounds) for address in addresses]
-                b = [interleave_halves(words) for words in b]
-                a = [self._dequant(run, word) for run in runs]
-                for i, (f, n) in product((0, 2), blocks):
-                    fragment = [row[i + j] for j in (0, 1) for row in a[2 * f : 2 * f + 2]]
-                    sums[f, n] = mma_16bit(spec.mma_b.dtype, fragment, b[n][i : i + 2], sums[f, n])
-            for (f, n), i in product(blocks, range(4)):
-                value, scale = sums[f, n][i], runs[2 * f + i // 2].scale
-                acc[4 * n + i, f] = acc[4 * n + i, f] + value * scale if spec.promote_k else value
+        blocks = list(product(range(acc.shape[1]), range(len(addresses))))
+        sums = {
+            (f, n): [Float32(0.0) if spec.promote_k else acc[4 * n + i, f] for i in range(4)]
+            for f, n in blocks
+        }
+        for word in range(len(runs[0].words)):
+            # Past K, `x` is zero too, because 0 x inf would be NaN.
+            b = [ptx.load_words(address + stride * word, 16, in_bounds) for address in addresses]
+            b = [interleave_halves(words) for words in b]
+            a = [self._dequant(run, word) for run in runs]
+            for i, (f, n) in product((0, 2), blocks):
+                fragment = [row[i + j] for j in (0, 1) for row in a[2 * f : 2 * f + 2]]
+                sums[f, n] = mma_16bit(spec.mma_b.dtype, fragment, b[n][i : i + 2], sums[f, n])
+        for (f, n), i in product(blocks, range(4)):
+            value, scale = sums[f, n][i], runs[2 * f + i // 2].scale
+            acc[4 * n + i, f] = acc[4 * n + i, f] + value * scale if spec.promote_k else value
 
     def _first_k(self, start: Int32) -> tuple[Int32, Bool | None]:
         """Where this lane's run starts, among four from `start`, and whether that is inside K."""
@@ -138,37 +139,25 @@ class Lane:
 
     def _load_run(self, weight: GmemOperand, row: Int32, k: Int32, in_bounds: Bool | None) -> Run:
         address = self._weight_address(weight, row, k)
-        return Run(list(ptx.load_words(address, LANE_K // 2, in_bounds, ".L1::no_allocate")))
+        hint = ".L1::no_allocate" + WIDE_FETCH
+        return Run(list(ptx.load_words(address, LANE_K // 2, in_bounds, hint)))
 
-    def _by_group(self, run: Run) -> Iterable[Run]:
-        """A lane's part of each group. Narrower loads would need no exchange, but are slower."""
-        if self.groups == 1:
-            return [run]
-        words, lane, size = list(run.words), cute.arch.lane_idx(), 4 // self.groups
-        for bit in (2, 1)[: self.groups // 2]:
-            is_high = (lane & bit) != 0
-            for i in (i for i in range(4) if not i & bit):
-                low, high = words[i], words[i + bit]
-                other = cute.arch.shuffle_sync_bfly(cutlass.select_(is_high, low, high), bit)
-                # In DSL 4.8 `select_` gives a raw value, which `lop3` refuses.
-                words[i] = Int32(cutlass.select_(is_high, other, low))
-                words[i + bit] = Int32(cutlass.select_(is_high, high, other))
-        return (
-            Run(
-                words[i : i + size],
-                *(x if x is None else shuffle_sync(x, i, mask_and_clamp=IN_QUAD) for x in run[1:]),
-            )
-            for i in range(0, 4, size)
-        )
+    @property
+    def _scale(self) -> BlockScaleSpec:
+        return cast(BlockScaleSpec, self.spec.mma_a.block_scale)
+
+    def _scale_offset(self, row: Int32, k: Int32) -> Int64:
+        layout, group = self.params.operands[0].layout, self._scale.group
+        # A stride of 32 bits saves registers, of which the loop has none to spare.
+        layout = layout._replace(scale_k_stride=Int64(Int32(layout.scale_k_stride)))
+        columns = div_mod(k, group)[0], div_mod(self.params.k, group)[0]
+        return scale_offset(self._scale, layout, row, *columns)
 
     def _with_scales(self, run: Run, weight: GmemOperand, row: Int32, k: Int32) -> Run:
         operand = self.spec.mma_a
         if (scale := operand.block_scale) is None:
             return run
-        columns = div_mod(k, scale.group)[0], div_mod(self.params.k, scale.group)[0]
-        # A stride of 32 bits saves registers, of which the loop has none to spare.
-        layout = weight.layout._replace(scale_k_stride=Int64(Int32(weight.layout.scale_k_stride)))
-        offset = scale_offset(scale, layout, row, *columns)
+        offset = self._scale_offset(row, k)
         if not self.spec.promote_k and scale.packed:
             scales = ptx.load_global(weight.scale + offset, ptx.UINTS[LANE_K // scale.group])
             return run._replace(packed_scales=Int32(scales))
@@ -179,8 +168,7 @@ class Lane:
         return run._replace(scale=load_float_scale(scale.dtype, weight.scale, offset))
 
     def _dequant(self, run: Run, word: int) -> list[Int32]:
-        dequant, codes = Dequant.of(self.spec), run.words[word]
-        scale = cast(BlockScaleSpec, self.spec.mma_a.block_scale)
+        dequant, codes, scale = Dequant.of(self.spec), run.words[word], self._scale
         if run.packed_scales is not None:
             return dequant.scaled_word_values(codes, run.packed_scales, 8 * word // scale.group)
         values = dequant.word_values(codes, run.zero_point)
