@@ -20,7 +20,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, mainloop_kind
 from cutegemm.tools.tables import markdown_table
 
 HELD_OUT = 4  # every fourth shape takes no part in the first fit
-KEPT_PULL = 0.3  # toward the rates that earlier surveys gave
+KEPT_PULL = 0.1  # toward the rates that earlier surveys gave
 TILE_PULLS = [0.5, 0.5, 0.15]  # likewise, for each tile's corrections
 
 

@@ -63,6 +63,12 @@ def assorted(seed: int, count: int) -> list[Shape]:
     return [(size(8, 8192, 1), size(512, 32768, 64), size(512, 16384, 128)) for _ in range(count)]
 
 
+def small_layers(seed: int, count: int) -> list[Shape]:
+    """A small model's layers at a few rows, where a split of K decides how full the GPU is."""
+    draw = random.Random(seed).randint
+    return [(draw(9, 40), 256 * draw(8, 24), 256 * draw(8, 24)) for _ in range(count)]
+
+
 def batches(seed: int, count: int) -> list[tuple[int, Shape]]:
     """How many products a batch has, and their shape. As in attention, N or K is often small."""
     draw = random.Random(seed).choice

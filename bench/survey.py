@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from bench.shapes import GEMM_SUITE, Shape, assorted, batches, middle_suite, model_suite
+from bench.shapes import (
+    GEMM_SUITE,
+    Shape,
+    assorted,
+    batches,
+    middle_suite,
+    model_suite,
+    small_layers,
+)
 from cutegemm.core.gemm import GemmProblem
 from cutegemm.core.gpu import Gpu, gpu_of
 from cutegemm.dispatch import binding, choice
@@ -80,7 +88,7 @@ def main() -> None:
     add("--least-m", type=int, default=1, help="leave out the shapes with fewer rows")
     options = parser.parse_args()
     shapes = GEMM_SUITE + model_suite(options.seed, 13) + assorted(options.seed, 40)
-    shapes += middle_suite(options.seed, 4)
+    shapes += middle_suite(options.seed, 4) + small_layers(options.seed, 30)
     shapes = [shape for shape in shapes if shape[0] >= options.least_m]
     with options.file.open("a", newline="") as file:
         for formats in parse_formats(options.formats):

@@ -399,7 +399,10 @@ class Producer:
         # A group may turn out to need a second tile, and the products of a batch may share `b`.
         if mode == m_mode or self.spec.grouped or self.spec.batched:
             return Int64(EVICT_NORMAL)
-        is_read_once = self.scheduler.clusters[m_mode] == 1
+        clusters = self.scheduler.clusters
+        is_read_once = clusters[m_mode] == 1
+        if self.spec.config.swap_ab:  # the tiles of a single wave read it together
+            is_read_once |= clusters[0] * clusters[1] <= self.scheduler.stride
         return cutlass.select_(is_read_once, Int64(EVICT_FIRST), Int64(EVICT_NORMAL))
 
     def _plan(self, loader: TmaLoader, mode: int, work: WorkTile) -> list[TileLoad]:

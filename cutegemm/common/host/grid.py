@@ -136,6 +136,9 @@ def raster_group(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> int:
     if problem.experts:
         return max(round(side / height), 1)
     rows = ceil_div(problem.n if config.swap_ab else problem.m, height)
+    if config.cluster != (1, 1) and plan_grid(problem, config, gpu).waves == 1:
+        # L2 serves neighbours faster if they read alike, so they share what each loads more of.
+        return 1 if config.tile_m * config.cluster[0] > config.tile_n * config.cluster[1] else rows
     return ceil_div(rows, max(round(rows * height / side), 1))
 
 

@@ -14,6 +14,7 @@ SM_SMEM_BYTES = 228 * 1024  # the driver keeps 1 KiB of it for each CTA
 class Sm90GemmConfig(GemmConfig):
     consumers: int = 2  # the warpgroups that multiply
     pingpong: bool = False  # the consumers take whole tiles in turn, instead of sharing each one
+    max_stages: int = MAX_STAGES  # with fewer, the store buffers get the shared memory
 
     @property
     def skips_rows(self) -> bool:
@@ -33,6 +34,7 @@ class Sm90GemmConfig(GemmConfig):
             "ping-pong": self.pingpong,
             f"consumers={self.consumers}": self.consumers != 2,
             f"cluster={self.cluster[0]}x{self.cluster[1]}": self.cluster != (1, 1),
+            f"stages={self.max_stages}": self.max_stages < MAX_STAGES,
             f"resident={self.ctas_per_sm}": self.ctas_per_sm > 1,
         }
 
@@ -139,15 +141,17 @@ class Sm90GemmSpec(GemmSpec):
         def beside(columns: int) -> int:
             """How many stages fit beside store buffers for this many columns."""
             stores = self._store_column_bytes * min(self.out_columns * self.fragments, columns)
-            return min((self._available_smem - stores) // self.stage_bytes, MAX_STAGES)
+            return min((self._available_smem - stores) // self.stage_bytes, self.config.max_stages)
 
         if self.store_policy != "tma":
             return beside(self.store_buffers[0] * self.store_buffers[1])
         if self.config.pingpong:  # which hides the epilogue
             return beside(32)
-        # Wide store buffers gain more than a fifth stage. Small tiles often wait for memory.
+        # Wide store buffers gain more than a fifth stage, except in a swapped tile, whose stores
+        # are narrow anyway. Small tiles often wait for memory.
+        wanted = 5 if self.config.swap_ab and not self.dequantizes else 4
         is_small = self.tile[0] * self.tile[1] <= 128 * 112 and not self.config.swap_ab
-        return max(beside(128), min(beside(32), 4), min(beside(16), 7) * is_small)
+        return max(beside(128), min(beside(32), wanted), min(beside(16), 7) * is_small)
 
     @cached_property
     def store_buffers(self) -> tuple[int, int]:

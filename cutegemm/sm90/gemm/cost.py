@@ -18,7 +18,7 @@ from cutegemm.sm90.gemm.config import Sm90GemmConfig, Sm90GemmSpec, mainloop_kin
 FITTED = Path(__file__).with_name("cost.json")
 H100_BANDWIDTH = 3350
 UNCORRECTED = [1.0, 1.0, 1.0]
-PROMOTION_WAIT = 15  # the wait for one more partial accumulator, counted in scalar values
+PROMOTION_WAIT = 22  # the wait for one more partial accumulator, counted in scalar values
 
 
 class Work(NamedTuple):
@@ -44,7 +44,8 @@ class Work(NamedTuple):
     readers: float  # the share of the SMs that have a CTA
     alone: float  # 1 if no other warpgroup covers a consumer's pauses
     clustered: float
-    pdl: float  # 1 if it can start beside the kernel before it
+    pdl: float  # 1 if all of it can start beside a kernel like itself
+    crowded: float  # from 0 to 1: how likely an SM is to fill its spare place, while another idles
     drift: float  # from 0 to 1: how far CTAs can drift apart, and so miss in L2
     memory_mb: float  # scaled to an H100's bandwidth
     padding: float  # from 0 to 1: how far a tile overshoots a small M
@@ -78,6 +79,7 @@ class Rates(NamedTuple):
     uneven: float = 0.02
     padding: float = 0.02
     reread: float = 0.02
+    crowd: float = 0.5  # a share of a tile's time
     strip: float = 1e-3
     throttle: float = 0.2  # an exponent: fewer busy SMs run at a higher clock
     skip: float = 0.2  # likewise, for warpgroups whose rows are past M
@@ -109,6 +111,7 @@ def model_us(work: Work, rate: Rates, correction: Sequence[float]) -> float:
         rate.latency * work.refills,
     )
     tile = work.k_tiles * k_tile + rate.exposed * work.exposed_kb + rate.store * work.stores
+    tile *= 1 + rate.crowd * work.crowded
     per_mb = rate.memory + rate.few_readers / work.readers + rate.reread * work.rereads
     per_mb += rate.uneven * (work.readers / work.busy - 1) / work.waves
     per_mb += rate.strip * work.strips
@@ -166,6 +169,10 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
     exposed = where(tile.pingpong, 1 / grid.waves, 1)
     multiplied_rows = ceil_div(m, tile.row_step) * tile.row_step
     written_bits = 8 * m * problem.n * problem.batch_count * itemsize(problem.out_dtype)
+    size, load = clusters.size * splits, grid.active_ctas / (gpu.sms * grid.ctas_per_sm)
+    # CTAs that start beside the previous kernel go where there is room, and so spread unevenly.
+    has_spare_place = clusters.ctas_per_sm > grid.ctas_per_sm
+    is_uneven = (grid.ctas_per_sm > 1) | (size & (size - 1) > 0)
     return Work(
         *tile.one_k_tile,
         refills=maximum(1 - tile.stages / (tile.k_tiles * grid.waves), 0.01) / (tile.stages - 1),
@@ -181,8 +188,9 @@ def _work(problem: GemmProblem, tile: Tile, clusters: Clusters, gpu: Gpu) -> Wor
         used_rows=multiplied_rows / (ceil_div(m, tile.rows) * tile.rows),
         readers=minimum(grid.active_ctas / gpu.sms, 1),
         alone=tile.consumers * grid.ctas_per_sm == 1,
-        clustered=clusters.size * splits > 1,
-        pdl=clusters.ctas_per_sm > grid.ctas_per_sm,
+        clustered=size > 1,
+        pdl=(clusters.ctas_per_sm > 1) & (2 * grid.active_ctas <= clusters.capacity * size),
+        crowded=has_spare_place * is_uneven * maximum(2 * load - 1, 0),
         drift=minimum((grid.waves - 1) * problem.k * problem.b.bits / 4e6, 1),
         memory_mb=problem.moved_bits / 8e6 * H100_BANDWIDTH / (gpu.bandwidth or H100_BANDWIDTH),
         padding=minimum(maximum(tile.rows - m, 0) / 128, 1),
@@ -224,7 +232,8 @@ def estimates_us(
     pairs = replace(problem, m=cast(int, m[rows]))
     work = _work(pairs, tile, Clusters._make(map(spread, cast(list, each))), gpu)
     correction = spread([corrections.get(tile_name(x), UNCORRECTED) for x in configs])
-    handicap = _handicap(cast(bool, spread([_thrashes(x) for x in configs])), work.drift)
+    thrashes = cast(bool, spread([_thrashes(x) for x in configs]))
+    handicap = _handicap(thrashes, cast(bool, spread([x.stream_k for x in configs])), work)
     times = np.full((len(sizes), len(configs)), np.inf)
     times[rows, columns] = handicap * model_us(work, rates, list(correction))
     return times
@@ -234,7 +243,7 @@ def corrected_us(
     config: Sm90GemmConfig, work: Work, rates: Rates, corrections: dict[str, list[float]]
 ) -> float:
     correction = corrections.get(tile_name(config), UNCORRECTED)
-    return _handicap(_thrashes(config), work.drift) * model_us(work, rates, correction)
+    return _handicap(_thrashes(config), config.stream_k, work) * model_us(work, rates, correction)
 
 
 def _thrashes(config: Sm90GemmConfig) -> bool:
@@ -244,9 +253,9 @@ def _thrashes(config: Sm90GemmConfig) -> bool:
     return accs < 100 * loaded_rows and accs < 128 * 256
 
 
-def _handicap(thrashes: bool, drift: float) -> float:
-    """Thrashing is too seldom for the fit to learn, so the estimate is raised by hand."""
-    return 1 + thrashes * minimum(0.5 * drift, 0.06)
+def _handicap(thrashes: bool, stream_k: bool, work: Work) -> float:
+    """Thrashing is too seldom for the fit to learn. Stream-K with no tile to share is no gain."""
+    return 1 + thrashes * minimum(0.5 * work.drift, 0.06) + 0.1 * stream_k * (work.stream_kb == 0)
 
 
 @cache

@@ -29,10 +29,11 @@ TILES = {
     "plain": [
         *SKINNY,
         swapped(64, 80, 256, 1),
-        *fitted(64, 112, 144, cluster=ALONG_N),
+        *fitted(64, 80, 112, 144, 176, 224, cluster=ALONG_N),
+        *fitted(64, 112, 144, cluster=(4, 1)),
         *fitted(128, 96, 128, 160, 192, cluster=ALONG_N),
         *fitted(128, 128, 160, 192, 224, 256, cluster=ALONG_M),
-        *fitted(128, 128, cluster=(4, 1)),
+        *fitted(128, 128, 160, cluster=(4, 1)),
         *fitted(128, 96, cluster=(2, 2)),
         *fitted(256, 128, 160, 192, cluster=ALONG_M),
         *fitted(192, 96, 128, 160, 192, cluster=ALONG_N),
@@ -57,6 +58,7 @@ TILES = {
         *fitted(192, 96, 128, cluster=ALONG_N),
         *fitted(256, 96, 128),
         *fitted(128, 128, cluster=(4, 1)),
+        *fitted(64, 80, cluster=ALONG_N),
         swapped(64, 80, 256, 1),
         *(Config(128, n, 256) for n in (48, 64)),
         *(Config(128, n, 128) for n in (80, 128, 224, 256)),
@@ -69,18 +71,20 @@ TILES = {
         *SKINNY,
         swapped(64, 48, 128, 1, ctas_per_sm=2),
         Config(64, 128, 256, 1),
-        *(Config(128, n, 256) for n in (48, 64)),
-        *(Config(128, n, 128) for n in (96, 128, 160, 176, 192, 224, 256)),
+        *(Config(128, n, 256) for n in (48, 64, 80)),
+        *(Config(128, n, 128) for n in (96, 128, 144, 160, 176, 192, 208, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_M) for n in (96, 128, 192, 224, 256)),
         *(Config(128, n, 128, cluster=ALONG_N) for n in (128, 144, 192)),
         *(Config(192, n, 128, 3, cluster=ALONG_N) for n in (96, 128)),
-        *(Config(192, n, 128, 3) for n in (112, 128)),
+        *(Config(192, n, 128, 3) for n in (96, 112, 128)),
         Config(192, 128, 128, 3, cluster=ALONG_M),
         *(Config(m, 128, 128) for m in (144, 160)),
         Config(272, 128, 128, cluster=ALONG_N),
         Config(144, 256, 128),
     ],
 }
+# With K this short, the stores decide the time, so their buffers get the fourth stage's memory.
+MAX_SHORT_K, SHORT_K_TILE = 256, Config(128, 256, 128, cluster=ALONG_M, max_stages=3)
 # With fewer rows than this, splitting K in a cluster hands over accumulators faster than stream-K.
 MIN_STREAM_K_ROWS = 129
 STREAM_K_TILES = {
@@ -117,7 +121,10 @@ WIDE_4_BIT = {
 }
 # For a 16-bit `a`, by the bits of `b`. They need fewer splits of K.
 NARROW = {
-    4: [swapped(64, n, 256, 1, ctas_per_sm=2) for n in (16, 32)],
+    4: [
+        *(swapped(64, n, 256, 1, ctas_per_sm=ctas) for n in (16, 32) for ctas in (2, 3)),
+        swapped(128, 32, 128, ctas_per_sm=2),
+    ],
     8: [swapped(64, 16, 128, 1, ctas_per_sm=2)],
 }
 # For 4-bit weights beside FP8, with no promotion. They are faster than the others at every M.
@@ -127,7 +134,8 @@ FAST_4_BIT = [replace(x, tile_k=max(x.tile_k, 128), rounded=True) for x in WEIGH
 def configs(problem: GemmProblem, swap_ab: bool) -> list[Sm90GemmConfig]:
     kind = mainloop_kind(problem)
     if kind in TILES:
-        found = _for_bits(tuple(TILES[kind]), problem.a.bits)
+        is_short = kind == "plain" and problem.k <= MAX_SHORT_K and not problem.extension
+        found = _for_bits((*TILES[kind], *[SHORT_K_TILE] * is_short), problem.a.bits)
     else:
         found = _weight_only(problem)
     if not (problem.batch_invariant or problem.extension):
