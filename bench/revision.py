@@ -177,7 +177,7 @@ def warm_calls(package: ModuleType) -> dict[str, Callable[[], object]]:
     a, b = (in_package(package, each) for each in example("fp8_block", *overhead.SHAPE, "cuda"))
     layers = {
         name: package.nn.Linear(512, 512, True, "cuda", x.dtype, format=name).requires_grad_(False)
-        for name in ("fp8_block", "nvfp4")
+        for name in ("fp8_block", "fp8_row", "nvfp4", "int4_group")
     }
     q, lengths = random(1, 16, 4, 128), torch.full((1,), 16, dtype=torch.int32, device="cuda")
     gate_up, down = (package.quantize(random(4, n, 512), "fp8_block") for n in (1024, 512))

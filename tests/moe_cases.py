@@ -13,11 +13,13 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
-def layer(format="bf16", tokens=37, k=3, experts=E, hidden=H, inner=INNER):
+def layer(format="bf16", tokens=37, k=3, experts=E, hidden=H, inner=INNER, **options):
     """The positional arguments. Some ids are repeated, and some belong to no expert."""
     dtype = torch.float16 if format == "fp16" else torch.bfloat16
     stacks = noise(experts, 2 * inner, hidden) / 16, noise(experts, hidden, inner, seed=1) / 11
-    stacks = [w.to(dtype) if format.endswith("16") else quantize(w, format) for w in stacks]
+    stacks = [
+        w.to(dtype) if format.endswith("16") else quantize(w, format, **options) for w in stacks
+    ]
     ids = torch.randint(-1, experts + 1, (tokens, k), generator=torch.Generator().manual_seed(0))
     return [
         noise(tokens, hidden, seed=2).to(dtype),

@@ -140,12 +140,15 @@ def test_each_config_gathers_rows(formats, options):
 
 
 @pytest.mark.every_chip
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_group"])
-def test_a_few_pairs_take_the_gemv(format):
+@pytest.mark.parametrize(
+    ("format", "group_size"),
+    [("mxfp4", None), ("nvfp4", None), ("int4_group", None), ("int4_group", 32)],
+)
+def test_a_few_pairs_take_the_gemv(format, group_size):
     gemv = f"{CHIP.folder}.grouped_gemv"
     if gemv not in KERNELS or not KERNELS[gemv].is_native(CHIP.gpu):
         pytest.skip("this chip has no GEMV")
-    inputs = layer(format, tokens=2, experts=40, hidden=1280, inner=384)
+    inputs = layer(format, tokens=2, experts=40, hidden=1280, inner=384, group_size=group_size)
     inputs[3][0, 1] = -1
     options = {"gate_up_bias": noise(40, 768), "down_bias": noise(40, 1280), "activations": None}
     assert kernels(*inputs, **options, kernel=gemv)[:2] == [gemv] * 2
