@@ -125,7 +125,7 @@ NARROW = {
         *(swapped(64, n, 256, 1, ctas_per_sm=ctas) for n in (16, 32) for ctas in (2, 3)),
         swapped(128, 32, 128, ctas_per_sm=2),
     ],
-    8: [swapped(64, 16, 128, 1, ctas_per_sm=2)],
+    8: [swapped(64, n, 128, 1, ctas_per_sm=2) for n in (16, 32)],
 }
 # For 4-bit weights beside FP8, with no promotion. They are faster than the others at every M.
 FAST_4_BIT = [replace(x, tile_k=max(x.tile_k, 128), rounded=True) for x in WEIGHT_ONLY]
@@ -173,7 +173,7 @@ def _weight_only(problem: GemmProblem) -> list[Sm90GemmConfig]:
     found = PROMOTED_WEIGHT_ONLY if promote_k else unpromoted
     if promote_k == 128 and bits == 4:
         found = found + WIDE_4_BIT[problem.a.bits]
-    has_narrow = (promote_k == 128 and problem.a.bits == 16) if promote_k else bits == 4
+    has_narrow = not promote_k or (promote_k == 128 and problem.a.bits == 16)
     # On a smaller 4-bit layer the GEMV is as fast, and the host launches it sooner.
     if has_narrow and (problem.n >= 1024 or bits == 8) and not problem.experts:
         found = found + NARROW[bits]
