@@ -15,7 +15,7 @@ import cutegemm
 from cutegemm.core import gpu as gpus
 from cutegemm.core.clusters import largest_cluster
 from cutegemm.dispatch import choice
-from cutegemm.tools.cases import example
+from cutegemm.tools.cases import ExpertLayer, example
 
 
 def plan(formats, m, n, k, **options):
@@ -87,6 +87,16 @@ def test_512_values_of_m_need_a_handful_of_kernels(formats):
     a, b = example(formats, 512, 4096, 4096, "meta")
     plans = [cutegemm.explain(a[:m], b, gpu="H100") for m in range(1, 513)]
     assert len({build for chosen in plans for build in chosen.builds()}) <= 10
+
+
+@pytest.mark.parametrize(
+    ("layer", "tokens", "is_narrow"),
+    [(ExpertLayer(4, 2, 512, 512), 16, False), (ExpertLayer(128, 8, 2048, 768), 1, True)],
+)
+def test_experts_give_up_a_fused_quantiser_only_for_a_clear_gain(layer, tokens, is_narrow):
+    gpu = gpus.NAMED["H100"]
+    first = next(x for x in layer.problems("fp8_block", tokens, gpu) if x.op == "gemm")
+    assert choice.choose(first, gpu).config.swap_ab == is_narrow
 
 
 @pytest.mark.parametrize("name", ["fp8_row", "fp8_block"])

@@ -37,6 +37,7 @@ RELATIVE_EXPONENTS = {"float8": 11, "float16": 22, "bfloat16": 64}
 FOLDED_INT4_EXPONENTS = 9  # below that, a code of 1 times its scale is subnormal in E4M3
 # Of a memory-bound kernel beside the GEMM. Its launch also costs the host, and so loses a near tie.
 STEP_US, STEP_BYTES_PER_US = 2.1, 2.5e6
+OUTPUT_STEP_US = 2.6  # the host also allocates an FP32 result for it
 
 ConfigT = TypeVar("ConfigT", bound=GemmConfig)
 Ranking: TypeAlias = dict[int, tuple[float, ConfigT]]  # by M: the lowest estimate, and its config
@@ -192,7 +193,7 @@ class CuteGemm(Kernel[GemmProblem, ConfigT, GemmArgs]):
         """What the separate quantiser costs, after a tile that cannot quantise its result."""
         if not problem.out_format or self.spec(problem, config, gpu).out_format:
             return 0.0
-        return STEP_US + 8 * prod(problem.out_shape) / STEP_BYTES_PER_US
+        return OUTPUT_STEP_US + 8 * prod(problem.out_shape) / STEP_BYTES_PER_US
 
     def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[ConfigT]:
         problem = self.launched(problem)
