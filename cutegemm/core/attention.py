@@ -6,6 +6,7 @@ cache keeps its kernel.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -66,6 +67,7 @@ class AttentionProblem(Problem):
     v_dim: int = 0  # V's head size, if that is not `head_dim`
     sinks_dtype: str | None = None
     pv: str | None = None
+    group: int = 1  # 1, 2 or 4: each run of this many query heads has one KV head
 
     @property
     def restores_mean(self) -> bool:
@@ -101,6 +103,7 @@ class AttentionArgs(NamedTuple):
             _v_dim(self.k, self.v),
             self.softmax.sinks_dtype,
             self.pv,
+            gcd(self.q.shape[2] // self.k.shape[2], 4),
         )
 
 

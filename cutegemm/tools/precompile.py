@@ -157,9 +157,8 @@ def _lora(formats: list[str]) -> Iterator[Problem]:
 
 def _attention(formats: list[str]) -> Iterator[Problem]:
     for dtype in HALVES:
-        yield from (
-            AttentionProblem(dtype, size, None, x) for size in HEAD_SIZES for x in (False, True)
-        )
+        for size, packed, group in product(HEAD_SIZES, (False, True), (1, 2, 4)):
+            yield AttentionProblem(dtype, size, packed=packed, group=group)
         for qk, pv in product(("int8", "fp8"), (None, "fp8")):
             yield AttentionProblem(dtype, 128, qk, pv=pv)
 

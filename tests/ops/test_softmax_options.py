@@ -16,6 +16,7 @@ from attention_cases import (
     nans,
     on_device,
     on_each_backend,
+    random,
 )
 from chips import INTERPRETED
 from exact import DEVICE, E4M3, needs_gpu, relative_error
@@ -52,6 +53,24 @@ def test_a_window_of_several_blocks(sizes):
     assert_close((out[0], lse[0]), by_rows(q[0], k[0], v[0], **options))
     out, lse = decode(q[:, -5:], k, v, on_device([1000]), **options)
     assert_close((out[0], lse[0]), by_rows(q[0, -5:], k[0], v[0], **options))
+
+
+@needs_gpu
+@pytest.mark.parametrize("group", [3, 6, 12])
+@pytest.mark.parametrize("size", [192, 256])
+def test_each_head_of_a_tile_has_its_own_sink_and_lse(size, group):
+    """On Hopper these tiles have one, two and four heads."""
+    shapes = (8, 200, 2 * group, size), *[(8, 900, 2, size)] * 2
+    q, k, v, sinks = random(torch.float16, *shapes, (2 * group,))
+    mask = (torch.arange(900, device=DEVICE) % 7 != 3).repeat(8, 1)
+    k[~mask], v[~mask] = torch.nan, torch.nan
+    options = {"window": 700, "sinks": 4 * sinks, "key_mask": mask}
+    out, lse = attention(q, k, v, causal=True, return_lse=True, **options)
+    for i, kv_head in ((0, 1), (7, 0), (7, 1)):
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        own = options | {"sinks": 4 * sinks[heads], "key_mask": mask[i].tolist()}
+        expected = by_rows(q[i, :, heads], k[i, :, kv_head:], v[i, :, kv_head:], **own)
+        assert_close((out[i, :, heads], lse[i, :, heads]), expected)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ def other_sm90_builds():
         replace(problem_of(Shape(4096, 4096, 4096, "fp32", "fp32", "float32")), tf32=True),
     )
     problems += tuple(AttentionProblem("bfloat16", 128, qk) for qk in (None, "int8"))
+    problems += (AttentionProblem("bfloat16", 256, group=4),)
     # These batches get two CTAs on an SM, and one.
     for dtype, cache, batch in (("float16", "float16", 80), ("bfloat16", "float8_e4m3fn", 132)):
         problems += (DecodeProblem(dtype, cache, 128, batch, 1, 8),)

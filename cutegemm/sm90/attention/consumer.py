@@ -15,7 +15,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cutegemm.common.device import ptx
-from cutegemm.common.device.layout import FRAGMENT_ROWS, SmemTile, lane_coord, zero_lines
+from cutegemm.common.device.layout import SmemTile, lane_coord, zero_lines
 from cutegemm.common.device.pipeline import Pipeline
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90 import wgmma
@@ -37,6 +37,7 @@ class Stages(NamedTuple):
 
     tiles: cute.Tensor  # (row, K, stage), as an operand of its product
     pipeline: Pipeline
+    cluster_size: int  # the CTAs that fill a stage together
 
     def stage(self, step: Int32) -> Int32:
         return self.pipeline.state_at(step).index
@@ -45,7 +46,7 @@ class Stages(NamedTuple):
         self.pipeline.consumer_wait(self.pipeline.state_at(step))
 
     def release(self, step: Int32) -> None:
-        self.pipeline.consumer_release(self.pipeline.state_at(step))
+        self.pipeline.consumer_release(self.pipeline.state_at(step), self.cluster_size)
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,7 @@ class Consumer:
     def last_block(self, number: Int32, step: Int32) -> None:
         partial_acc = self.mma_pv(step)
         warpgroup.wait_group(0)
+        self.v.release(step)
         if self.spec.quantizes_pv:
             rescale_rows(self.acc_o, self.softmax.rescales(), partial_acc)
         self.store(number, self.softmax.restart(self.queries.softmax_offsets()))
@@ -189,8 +191,8 @@ class Consumer:
         return smem, self.v.tiles.iterator.toint() + self.v.stage(step) * smem.bytes
 
     def store(self, number: Int32, totals: list[tuple[Float32, Float32]]) -> None:
-        row = FRAGMENT_ROWS * self.warp + lane_coord()[0]
-        store_tile(self.scheduler, self.scheduler.tile(number), row, self.out, self.acc_o, totals)
+        tile = self.scheduler.tile(number)
+        store_tile(self.scheduler, tile, self.warp, self.out, self.acc_o, totals)
         self.scheduler.release(number)
         self.acc_o.fill(0.0)
         if self.has_long_turn:
@@ -199,13 +201,18 @@ class Consumer:
             for row in range(2):
                 self.rescales[row] = Float32(ptx.opaque(0))
 
+    def q_step(self, number: Int32) -> Int32:
+        """A tile has a step of Q for each warpgroup."""
+        return number * self.spec.consumers + (self.warp >> 2)
+
     def load_queries(self, number: Int32) -> None:
-        self.q.wait(number)
+        step = self.q_step(number)
+        self.q.wait(step)
         if self.spec.q_in_registers or self.spec.stages_q:
             stages, tile = self.q.tiles.iterator.toint(), self.scheduler.tile(number)
-            self.queries.load(self.scheduler, tile, stages, self.q.stage(number), self.warp)
+            self.queries.load(self.scheduler, tile, stages, self.q.stage(step), self.warp)
             cute.arch.fence_view_async_shared()  # TMA refills the stage through another proxy
-            self.q.release(number)
+            self.q.release(step)
         if self.spec.stages_q:
             cute.arch.barrier(barrier_id=self.own_barrier, number_of_threads=128)
 
@@ -214,7 +221,7 @@ class Consumer:
         self.k.release(step)
         if const_expr(not (self.spec.q_in_registers or self.spec.stages_q)):
             if i + 1 == self.scheduler.tile(number).field(Field.BLOCKS):
-                self.q.release(number)
+                self.q.release(self.q_step(number))
 
     def scores(self, number: Int32, i: Int32, is_masked: bool) -> Scores:
         """How a block's products will become scores."""
@@ -232,7 +239,7 @@ class Consumer:
             scores = scores._replace(key_mask=load_key_mask(self.scheduler, tile, block))
         if not is_masked:
             return scores
-        start, row = block * spec.tile_kv, FRAGMENT_ROWS * self.warp + lane_coord()[0]
+        start, row = block * spec.tile_kv, self.scheduler.origin(self.warp)[1] + lane_coord()[0]
         own = [tile.field(Field.DIAGONAL) + row + down - start for down in (0, 8)]
         last = [cutlass.min(x, tile.field(Field.KEYS) - 1 - start) for x in own]
         first = [x + 1 - shape.window for x in own] if spec.window else None
@@ -254,7 +261,7 @@ class Consumer:
         return PINGPONG_BARRIER + self.spec.consumers + (self.warp >> 2)
 
     def mma_qk(self, number: Int32, step: Int32) -> None:
-        a, place = self.q.tiles, (self.warp >> 2, self.q.stage(number))
+        a, place = self.q.tiles, (Int32(0), self.q.stage(self.q_step(number)))
         if self.spec.stages_q:
             a, place = self.queries.staged, (self.warp >> 2, Int32(0))
         elif self.spec.q_in_registers:

@@ -26,6 +26,7 @@ from cutegemm.jit.ffi import tvm_ffi
 
 QK_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 SMEM_BYTES, MAX_STAGES = 226 * 1024, 4
+WARPGROUP_ROWS = 64
 STATIC_TILES = 3  # a CTA takes this many tiles by its index, and then asks a counter for more
 
 
@@ -36,8 +37,9 @@ class Sm90AttentionSpec:
     pv_dtype: str
     head_dim: int  # both are rounded up to a multiple of 64
     v_dim: int
-    tile_q: int
+    tile_q: int  # a CTA's rows
     tile_kv: int
+    tile_heads: int  # with several, each warpgroup of a cluster has the same queries of one head
     packed: bool
     window: bool
     softcap: bool
@@ -54,6 +56,8 @@ class Sm90AttentionSpec:
             tile_kv = 64 if is_8_bit else 96 if max(head_dim, v_dim) == 192 else 80
         # At a head size of 64 the softmax takes longest, and a third warpgroup hides more of it.
         tile_q = 192 if head_dim == v_dim == 64 and not is_8_bit else 128
+        # Several heads in a tile waste less on the diagonal, but only with short blocks of keys.
+        tile_heads = problem.group if tile_kv < 128 and not is_8_bit else 1
         return Sm90AttentionSpec(
             problem.dtype,
             QK_DTYPES[problem.qk] if problem.qk else problem.dtype,
@@ -62,6 +66,7 @@ class Sm90AttentionSpec:
             v_dim,
             tile_q,
             tile_kv,
+            tile_heads,
             problem.packed,
             "window" in problem.options,
             "softcap" in problem.options,
@@ -72,7 +77,17 @@ class Sm90AttentionSpec:
 
     @property
     def consumers(self) -> int:
-        return self.tile_q // 64
+        return self.tile_q // WARPGROUP_ROWS
+
+    @property
+    def cluster_size(self) -> int:
+        """The CTAs that share a tile. Each loads a part of the keys and values for them all."""
+        return ceil_div(self.tile_heads, self.consumers)
+
+    @property
+    def tile_queries(self) -> int:
+        """Of each head."""
+        return self.tile_q * self.cluster_size // self.tile_heads
 
     @property
     def quantizes_qk(self) -> bool:
@@ -95,6 +110,7 @@ class Sm90AttentionSpec:
 
     @property
     def q_stages(self) -> int:
+        """Of each warpgroup, so that its next queries need not wait for the others."""
         return 2 if self.consumers > 2 else 1
 
     @property
@@ -118,6 +134,8 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
             return "it needs head sizes that are multiples of 8, or of 16 for qk"
         if problem.pv and (problem.v_dim or problem.head_dim) > 128:
             return "it has the registers for pv up to a head size of 128"
+        if not gpu.fits_cluster(Sm90AttentionSpec.of(problem).cluster_size):
+            return "it needs a cluster of two CTAs"
         if not problem.positive_scale:
             return "it needs a scale above zero"
         return None if problem.aligned else "it needs every row of q, k and v to start on 16 bytes"
@@ -126,6 +144,7 @@ class Sm90Attention(Kernel[AttentionProblem, None, AttentionArgs]):
         spec = Sm90AttentionSpec.of(problem)
         words = f"qk={problem.qk}", f"pv={problem.pv}", f"D={spec.head_dim}/{spec.v_dim}"
         features = ["packed"] * spec.packed + ["key_mask"] * spec.key_mask
+        features += [f"heads={spec.tile_heads}"] * (spec.tile_heads > 1)
         return ", ".join([self.name, problem.dtype, *words, *features])
 
     def builds(self, problem: AttentionProblem, config: None, gpu: Gpu) -> list[Build]:
@@ -172,8 +191,10 @@ def _layout(like: AttentionArgs, spec: Sm90AttentionSpec, gpu: Gpu) -> tuple[obj
     q, k, v, starts, softmax = like.q, like.k, like.v, like.cu_seqlens_q, like.softmax
     (batch, queries, heads, head_dim), (_, keys, kv_heads, v_dim) = q.shape, v.shape
     sequences = 1 if starts is None else len(starts) - 1
-    tiles = queries // spec.tile_q + sequences if spec.packed else ceil_div(queries, spec.tile_q)
-    ctas = min(total := tiles * batch * heads, gpu.sms)
+    step = spec.tile_queries
+    tiles = queries // step + sequences if spec.packed else ceil_div(queries, step)
+    total = tiles * batch * heads // spec.tile_heads
+    clusters = min(total, gpu.sms // spec.cluster_size)
     shape = (
         batch,
         queries,
@@ -187,12 +208,12 @@ def _layout(like: AttentionArgs, spec: Sm90AttentionSpec, gpu: Gpu) -> tuple[obj
         sequences,
         keys // spec.tile_kv + sequences,
         tiles,
-        heads_in_l2(q, k, sequences),
+        heads_in_l2(q, k, sequences) // spec.tile_heads,
         int(like.causal),
         softmax.window or 0,
-        ctas,
+        clusters,
         like.scale,
         softmax.softcap or 0.0,
     )
     strides = map(tma_strides, (q, quantized_keys_like(k) if like.qk else k, v))
-    return tvm_ffi.convert((*strides, shape)), total > STATIC_TILES * ctas
+    return tvm_ffi.convert((*strides, shape)), total > STATIC_TILES * clusters

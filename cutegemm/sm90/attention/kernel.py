@@ -3,13 +3,15 @@
 warps 0-2     load_tiles       TMA loads of Q, K and V, each into a pipeline of its own
 warp 3        scheduler.run    finds the CTA's next tile of queries
 from warp 4   Consumer.attend  warpgroups of 64 queries each
+
+Where a tile has four heads, two CTAs share it, and each multicasts half of its keys and values.
 """
 
 from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Int16, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from cutegemm.common.device import ptx
@@ -26,7 +28,7 @@ from cutegemm.common.device.producer import (
 )
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.sm90.attention.consumer import Consumer, Stages
-from cutegemm.sm90.attention.host import Sm90AttentionSpec
+from cutegemm.sm90.attention.host import WARPGROUP_ROWS, Sm90AttentionSpec
 from cutegemm.sm90.attention.rows import Queries
 from cutegemm.sm90.attention.scheduler import (
     AttentionScheduler,
@@ -54,13 +56,13 @@ def entry(spec: Sm90AttentionSpec) -> tuple[object, ...]:
 
 class Sm90AttentionKernel:
     def __init__(self, spec: Sm90AttentionSpec) -> None:
-        self.spec = spec
+        self.spec, cluster = spec, spec.cluster_size
         # FP8 wgmma takes only K-major operands, so V then comes transposed.
         v_tile = (spec.tile_kv, spec.v_dim)[:: -1 if spec.quantizes_pv else 1]
         self.boxes = [
-            TmaBox(SmemTile(OperandSpec(spec.dtype), spec.tile_q, spec.head_dim)),
-            TmaBox(SmemTile(OperandSpec(spec.qk_dtype), spec.tile_kv, spec.head_dim)),
-            TmaBox(SmemTile(OperandSpec(spec.pv_dtype), *v_tile)),
+            TmaBox(SmemTile(OperandSpec(spec.dtype), WARPGROUP_ROWS, spec.head_dim)),
+            TmaBox(SmemTile(OperandSpec(spec.qk_dtype), spec.tile_kv, spec.head_dim), cluster),
+            TmaBox(SmemTile(OperandSpec(spec.pv_dtype), *v_tile), cluster),
         ]
 
     @cute.jit
@@ -72,7 +74,8 @@ class Sm90AttentionKernel:
             self.clear(counter).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
         maps = [self.tensor_map(i, x, layout[:3][i], layout.shape) for i, x in enumerate((q, k, v))]
         self.kernel(maps, out.iterator.toint(), counter, extras, layout.shape).launch(
-            grid=(layout.shape.ctas, 1, 1),
+            grid=(layout.shape.clusters * self.spec.cluster_size, 1, 1),
+            cluster=(self.spec.cluster_size, 1, 1) if self.spec.cluster_size > 1 else None,
             block=(128 * (1 + self.spec.consumers), 1, 1),
             min_blocks_per_mp=1,
             use_pdl=True,
@@ -110,24 +113,31 @@ class Sm90AttentionKernel:
         shape: AttentionShape,
     ) -> None:  # fmt: skip
         spec, warp, smem = self.spec, cute.arch.warp_idx(), SmemAllocator()
+        counts = spec.q_stages * spec.consumers, spec.stages, spec.stages
         tiles = [
-            allocate_tiles(smem, spec.dtype, (spec.tile_q, spec.head_dim), spec.q_stages),
+            allocate_tiles(smem, spec.dtype, (WARPGROUP_ROWS, spec.head_dim), counts[Q]),
             allocate_tiles(smem, spec.qk_dtype, (spec.tile_kv, spec.head_dim), spec.stages),
             allocate_tiles(
                 smem, spec.pv_dtype, (spec.v_dim, spec.tile_kv), spec.stages, spec.quantizes_pv
             ),
         ]
         queries = Queries.allocate(smem, spec)
-        counts = spec.q_stages, spec.stages, spec.stages
-        stages = [Stages(x, Pipeline.allocate(smem, counts[i])) for i, x in enumerate(tiles)]
+        stages = [
+            Stages(x, Pipeline.allocate(smem, counts[i]), self.boxes[i].multicast)
+            for i, x in enumerate(tiles)
+        ]
         scheduler = AttentionScheduler.allocate(smem, spec, shape, extras, counter)
         if warp == 0:
             with cute.arch.elect_one():
-                for i in cutlass.range_constexpr(3):
-                    stages[i].pipeline.init(1, 4 * spec.consumers)
-                scheduler.pipeline.init(1, 3 + 4 * spec.consumers)
+                stages[Q].pipeline.init(1, 4)
+                for i in cutlass.range_constexpr(K, V + 1):
+                    stages[i].pipeline.init(1, 4 * spec.consumers * spec.cluster_size)
+                scheduler.init_barriers(readers=3 + 4 * spec.consumers)
                 cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
+        if const_expr(spec.cluster_size > 1):  # the other CTA arrives on these barriers too
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(REGISTERS[spec.consumers][0])
@@ -149,37 +159,41 @@ class Sm90AttentionKernel:
         scheduler: AttentionScheduler,
     ) -> None:  # fmt: skip
         box, pipeline = self.boxes[which], stages.pipeline
-        loader = TmaLoader(box, stages.tiles.iterator.toint(), Int64(EVICT_NORMAL))
+        part, mask = scheduler.rank if box.multicast > 1 else 0, Int16(2**box.multicast - 1)
+        loader = TmaLoader(box, stages.tiles.iterator.toint(), Int64(EVICT_NORMAL), part, mask)
         number, state = Int32(0), pipeline.state_at(Int32(0))
         has_tile = scheduler.wait(number)
         while has_tile:
             tile = scheduler.tile(number)
-            count = Int32(1) if const_expr(which == Q) else tile.field(Field.BLOCKS)
+            count = self.spec.consumers if const_expr(which == Q) else tile.field(Field.BLOCKS)
             for i in cutlass.range(count, unroll=1):
-                row, *outer = self.coord(which, tile, i, scheduler.shape)
+                row, *outer = self.coord(which, tile, i, scheduler)
+                row += part * box.height
                 load = TileLoad(map, row, True, Int32(box.tile.bytes), tuple(outer))
                 pipeline.producer_acquire(state)
                 with cute.arch.elect_one():
                     barrier = pipeline.full_barrier(state)
                     cute.arch.mbarrier_arrive_and_expect_tx(barrier, load.stage_bytes)
                     loader.load(load, Int32(0), state.index, barrier.toint())
+                    if const_expr(which == K):
+                        scheduler.report_load(i, count)
                 state = pipeline.advance(state)
             scheduler.release(number)
             number += 1
             has_tile = scheduler.wait(number)
+        if const_expr(box.multicast > 1):
+            pipeline.producer_tail(state)
 
     def coord(
-        self, which: int, tile: AttentionTile, i: Int32, shape: AttentionShape
+        self, which: int, tile: AttentionTile, i: Int32, scheduler: AttentionScheduler
     ) -> tuple[Int32, Int32, Int32]:
-        """Where a box starts, in the last three dimensions of its tensor map."""
-        batch, head = tile.field(Field.BATCH), tile.field(Field.KV_HEAD)
+        """Where a tile's step `i` starts, in the last three dimensions of its tensor map."""
+        batch = tile.field(Field.BATCH)
         if which == Q:
-            return tile.field(Field.FIRST_ROW), tile.field(Field.HEAD), batch
-        block = tile.field(Field.LAST_BLOCK) - i
+            head, query = scheduler.origin(4 * i)
+            return tile.field(Field.FIRST_ROW) + query, tile.field(Field.HEAD) + head, batch
+        block, head = tile.field(Field.LAST_BLOCK) - i, tile.field(Field.KV_HEAD)
         if which == V and self.spec.quantizes_pv:
-            return (
-                Int32(0),
-                head,
-                batch * shape.key_blocks + tile.field(Field.FIRST_KEY_BLOCK) + block,
-            )
+            first = batch * scheduler.shape.key_blocks + tile.field(Field.FIRST_KEY_BLOCK)
+            return Int32(0), head, first + block
         return tile.field(Field.FIRST_KEY) + block * self.spec.tile_kv, head, batch

@@ -21,7 +21,7 @@ from cutegemm.common.device.layout import (
 from cutegemm.common.host.spec import OperandSpec
 from cutegemm.core.attention import LARGEST_8_BIT
 from cutegemm.formats.numeric import itemsize
-from cutegemm.sm90.attention.host import Sm90AttentionSpec
+from cutegemm.sm90.attention.host import WARPGROUP_ROWS, Sm90AttentionSpec
 from cutegemm.sm90.attention.scheduler import AttentionScheduler, AttentionTile, Field
 
 
@@ -52,8 +52,8 @@ class Queries:
         warp: Int32,
     ) -> None:  # fmt: skip
         spec, lane = self.spec, cute.arch.lane_idx()
-        smem = SmemTile(OperandSpec(spec.dtype), spec.tile_q, spec.head_dim)
-        base, row = stages + stage * smem.bytes, FRAGMENT_ROWS * warp
+        smem = SmemTile(OperandSpec(spec.dtype), WARPGROUP_ROWS, spec.head_dim)
+        base, row = stages + stage * smem.bytes, FRAGMENT_ROWS * (warp & 3)
         steps = range(0, smem.line_bytes, 32)
         if not spec.quantizes_qk:
             first = base + smem.offset(row + (lane & 15), lane & 16)
@@ -76,7 +76,8 @@ class Queries:
                 self.offsets[half] = factor * _times_mean(values, scheduler, tile)
         if self.staged is not None:
             smem = SmemTile(OperandSpec(spec.qk_dtype), spec.tile_q, spec.head_dim)
-            first = self.staged.iterator.toint() + smem.offset(row + (lane & 15), lane & 16)
+            line = FRAGMENT_ROWS * warp + (lane & 15)
+            first = self.staged.iterator.toint() + smem.offset(line, lane & 16)
             for i in range(0, cute.size(self.words), 4):
                 words = [self.words[i + j] for j in range(4)]
                 ptx.stmatrix(smem.shift(first, 0, 8 * i), words, False)
@@ -112,12 +113,14 @@ def _head_address(
 
 
 def store_tile(
-    scheduler: AttentionScheduler, tile: AttentionTile, row: Int32, out: Int64, acc: cute.Tensor,
+    scheduler: AttentionScheduler, tile: AttentionTile, warp: Int32, out: Int64, acc: cute.Tensor,
     totals: list[tuple[Float32, Float32]],
 ) -> None:  # fmt: skip
-    """`totals` has the row_max and the row_sum of this lane's two rows, which start at `row`."""
+    """`totals` has the row_max and the row_sum of this lane's two rows."""
     spec, shape, extras, column = scheduler.spec, scheduler.shape, scheduler.extras, lane_coord()[1]
-    head, factors, lines = tile.field(Field.HEAD), [], []
+    own_head, first_row = scheduler.origin(warp)
+    head, row = tile.field(Field.HEAD) + own_head, first_row + lane_coord()[0]
+    factors, lines = [], []
     is_stored = [row + down < tile.field(Field.ROWS) for down in (0, 8)]
     for half, (row_max, row_sum) in enumerate(totals):
         token = Int64(tile.field(Field.BATCH)) * shape.queries + (tile.field(Field.FIRST_ROW) + row)
