@@ -39,7 +39,7 @@ from cutegemm.tools.cases import ExpertLayer, check_mm, example, format_pair, pr
 
 # Some kernels take only a few rows. Others differ where a row of scales ends inside a word.
 SHAPES = [(m, n, k) for m, n in ((4096, 4096), (1, 128)) for k in (4096, 4096 + 32)]
-HALVES, HEAD_SIZES = ("bfloat16", "float16"), (64, 128, 256)
+HALVES, HEAD_SIZES, HEAD_GROUPS = ("bfloat16", "float16"), (64, 128, 256), (1, 2, 4)
 
 
 def gemm_plans(formats: str, gpu: Gpu) -> list[Plan]:
@@ -77,12 +77,21 @@ def builds_of(plans: Iterable[Plan]) -> list[Build]:
 
 
 def builds_for_record(entries: list[record.Entry], gpu: Gpu) -> list[Build]:
-    """An older record's GEMMs get each quantiser that it left out, before them or inside them."""
+    """An older record's GEMMs get each quantiser that it left out, before them or inside them.
+
+    Its attention gets a kernel for each number of query heads that may share a KV head.
+    """
     entries = entries + [
         entry._replace(problem=problem, version=record.VERSION)
         for entry in entries
         if entry.version < 3 and isinstance(entry.problem, GemmProblem)
         for problem in _quantizing(entry.problem)
+    ]
+    entries += [
+        entry._replace(problem=replace(entry.problem, group=group))
+        for entry in entries
+        if entry.version < 4 and isinstance(entry.problem, AttentionProblem)
+        for group in HEAD_GROUPS
     ]
     unlisted = _quantizers_before([cast(GemmProblem, x.problem) for x in entries if x.version == 1])
     builds = [build for entry in entries for build in builds_for_entry(entry, gpu)]
@@ -157,7 +166,7 @@ def _lora(formats: list[str]) -> Iterator[Problem]:
 
 def _attention(formats: list[str]) -> Iterator[Problem]:
     for dtype in HALVES:
-        for size, packed, group in product(HEAD_SIZES, (False, True), (1, 2, 4)):
+        for size, packed, group in product(HEAD_SIZES, (False, True), HEAD_GROUPS):
             yield AttentionProblem(dtype, size, packed=packed, group=group)
         for qk, pv in product(("int8", "fp8"), (None, "fp8")):
             yield AttentionProblem(dtype, 128, qk, pv=pv)

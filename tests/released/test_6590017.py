@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -196,6 +197,15 @@ def test_a_record_of_calls(capsys):
     assert [entry.problem.op for entry in entries] == EXPECTED["record"]["ops"]
     names = {build.name for build in precompile.builds_for_record(entries, NAMED["H100"])}
     assert names >= {"sm90.quantize", "sm90.weight_only", "sm90.grouped_weight_only"}
+
+
+@pytest.mark.parametrize("heads", [3, 6, 12])
+def test_recorded_attention_is_built_for_any_number_of_heads(heads):
+    (entry,) = (x for x in record.read(FOLDER / "calls.jsonl") if x.problem.op == "attention")
+    wide = entry._replace(problem=replace(entry.problem, head_dim=256))
+    q, k = (torch.empty(1, 9, x, 256, dtype=torch.bfloat16, device="meta") for x in (heads, 1))
+    plan = cutegemm.explain(cutegemm.attention, q, k, k, causal=True, window=4, gpu="H100")
+    assert plan.builds()[-1] in precompile.builds_for_record([wide], NAMED["H100"])
 
 
 @pytest.mark.parametrize("name", EXPECTED["signatures"])
