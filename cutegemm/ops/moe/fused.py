@@ -75,7 +75,7 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
     second_options = x.dtype, like.kernel, 0 if is_sorted else 1, id_dtype
     second_product = _product(None if fuses else second_format, device, *second_options)
     indices = [allocator([size], torch.int32, device) for size in (experts, pairs, pairs)]
-    sort, add_up = lazy_launch(), lazy_launch()
+    sort, add_up, may_sum = lazy_launch(), lazy_launch(), not is_sorted and pairs > len(x)
 
     def call(inputs: Moe) -> Tensor:
         x, ids, weights, gate_up, down, gate_up_bias, down_bias = inputs[:7]
@@ -86,9 +86,9 @@ def prepare_moe(like: Moe) -> Callable[[Moe], Tensor]:
         x, gate_up = calibrated(x.contiguous(), gate_up, inputs.activations)
         hidden = first_product(x, gate_up, gate_up_bias, after, offsets, tokens)
         hidden, down = calibrated(hidden, down, inputs.activations)
-        last = () if is_sorted or pairs == len(x) else (SumOfPairs(weights),)
+        last = (SumOfPairs(weights),) if may_sum else ()
         results = second_product(hidden, down, down_bias, last, offsets, None)
-        if len(results) < pairs:
+        if may_sum and results.shape[0] < pairs:
             return results
         add_up(MoeSumArgs(out := allocate(), results, rows, ids, weights, experts))
         return out
