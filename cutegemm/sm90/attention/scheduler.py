@@ -165,10 +165,8 @@ class AttentionScheduler:
     @cute.jit
     def _claim(self, turn: Int32) -> Int32:
         """The first turns go back and forth over the clusters, which evens out their work."""
-        own, count = (
-            div_mod(cute.arch.block_idx()[0], self.spec.cluster_size)[0],
-            self.shape.clusters,
-        )
+        own = div_mod(cute.arch.block_idx()[0], self.spec.cluster_size)[0]
+        count = self.shape.clusters
         index = turn * count + cutlass.select_((turn & 1) == 1, count - 1 - own, own)
         if (turn >= STATIC_TILES) & (self.counter != 0):
             taken = Int32(0)
