@@ -21,7 +21,6 @@ from cutegemm.common.device.pipeline import Pipeline
 from cutegemm.common.device.producer import (
     EVICT_NORMAL,
     TensorMap,
-    TileLoad,
     TmaBox,
     TmaLoader,
     map_addresses,
@@ -168,8 +167,7 @@ class Sm90AttentionKernel:
             count = self.spec.consumers if const_expr(which == Q) else tile.field(Field.BLOCKS)
             for i in cutlass.range(count, unroll=1):
                 row, *outer = self.coord(which, tile, i, scheduler)
-                row += part * box.height
-                load = TileLoad(map, row, True, Int32(box.tile.bytes), tuple(outer))
+                load = loader.plan([map], row, Int32(0), tuple(outer))  # one map needs no bound
                 pipeline.producer_acquire(state)
                 with cute.arch.elect_one():
                     barrier = pipeline.full_barrier(state)
