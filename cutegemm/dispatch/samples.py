@@ -248,7 +248,8 @@ def _moe_sum_backward(like: MoeSumBackwardProblem) -> Sample:
 
 @_sample.register
 def _attention(like: AttentionProblem) -> Sample:
-    shapes = (1, 400, 2 * like.group), (1, KEYS, 2)
+    # A verdict also covers other groups, so query heads must always share their KV head.
+    shapes = (1, 400, 2 * (like.group if like.group > 1 else 3)), (1, KEYS, 2)
     q, k, v = _attention_inputs(like.dtype, *shapes, like.head_dim, like.v_dim)
     starts = (_indices([0, 150, x]) if like.packed else None for x in (390, KEYS))
     args = AttentionArgs(

@@ -19,6 +19,7 @@ from exact import DEVICE, explain, guarded, integers, needs_gpu, operands, prepa
 import cutegemm
 from cutegemm import KernelUnavailableError, doctor
 from cutegemm.core import settings
+from cutegemm.core.attention import AttentionProblem
 from cutegemm.core.gpu import CPU, NAMED
 from cutegemm.dispatch import binding, choice, samples, self_check, trial
 from cutegemm.dispatch import launch as launch_module
@@ -331,3 +332,10 @@ def test_a_trial_has_all_that_the_call_fuses(gpu, arguments, options):
     REFERENCE.bind(small, None, CPU)(args)
     assert args.out.float().isfinite().all()
     assert len(args.out.float().unique()) > 50
+
+
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_the_sample_of_attention_has_query_heads_that_share_a_kv_head(group):
+    small, args, *_ = samples.sample(AttentionProblem("bfloat16", 128, group=group))
+    assert small.group == group
+    assert args.q.shape[2] > args.k.shape[2] > 1
